@@ -1,0 +1,71 @@
+"""Training images decoded once, shrunk, and kept in one memory-mapped file."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+from PIL import Image
+
+from robench.data.batches import batch_ranges, in_workers
+from robench.data.images import FileReader, ImageSet
+from robench.hashing import digest
+from robench.progress import progress
+from robench.storage import atomic
+
+FORMAT = 1
+CHUNK = 256
+SCHEMA = pa.schema([("size_and_pixels", pa.large_binary())])
+
+
+class CacheReader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.column = pa.ipc.open_file(pa.memory_map(str(path))).read_all()["size_and_pixels"]
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return CacheReader, (self.path,)  # a worker maps the file anew, and copies nothing
+
+    def content(self, source: int) -> bytes:
+        return bytes(self.column[source].as_py())
+
+    def read(self, source: int) -> Image.Image:
+        content = self.content(source)
+        width, height = np.frombuffer(content[:8], np.uint32).tolist()
+        return Image.frombytes("RGB", (width, height), content[8:])
+
+
+def presized(images: ImageSet, side: int, folder: Path, workers: int) -> ImageSet:
+    """`images` with the shorter side at most `side`. The cache can be deleted at any time."""
+    if isinstance(images.reader, FileReader):
+        stamps: object = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, images.sources)]
+    else:
+        stamps = images.digest
+    path = folder / f"{digest(FORMAT, images.listing_digest, stamps, side)}.arrow"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            chunks = in_workers(partial(_shrink, images, side), batch_ranges(len(images), CHUNK), workers)
+            with (
+                atomic(path) as temporary,
+                pa.ipc.new_file(str(temporary), SCHEMA) as file,
+                progress(len(images), "decoding", "image") as bar,
+            ):
+                for chunk in chunks:
+                    file.write_batch(pa.record_batch([chunk], SCHEMA))
+                    bar.update(len(chunk))
+    return replace(images, sources=range(len(images)), reader=CacheReader(path))
+
+
+def _shrink(images: ImageSet, side: int, indices: range) -> list[bytes]:
+    encoded = []
+    for index in indices:
+        image = images.read(index)
+        assert isinstance(image, Image.Image)
+        if (scale := side / min(image.size)) < 1:
+            image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
+        encoded.append(np.array(image.size, np.uint32).tobytes() + image.tobytes())
+    return encoded

@@ -1,0 +1,61 @@
+"""Image files as the RGB pictures that they show."""
+
+import os
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from robench.errors import RobenchError, first_line
+
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+MAX_MEGAPIXELS = 100
+MAX_MEGABYTES = 256
+
+
+class UnreadableImage(RobenchError):
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return (
+            f"Cannot read {self.path}: {self.reason}.\n"
+            "`robench data check` lists all such files, and --skip-unreadable leaves them out."
+        )
+
+
+def check_file_size(path: str) -> None:
+    try:
+        size = os.path.getsize(path)  # noqa: PTH202 - a Path per image is slow at ImageNet's size
+    except OSError as error:
+        raise UnreadableImage(path, str(error.strerror)) from error
+    if not size:
+        raise UnreadableImage(path, "the file is empty")
+    if size > MAX_MEGABYTES * 2**20:
+        raise UnreadableImage(path, f"it is past the limit of {MAX_MEGABYTES} MB")
+
+
+def decode(path: str) -> Image.Image:
+    check_file_size(path)
+    too_large = UnreadableImage(path, f"it is past the limit of {MAX_MEGAPIXELS} megapixels")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            if image.width * image.height > MAX_MEGAPIXELS * 1e6:
+                raise too_large
+            image.load()
+            return to_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except (OSError, SyntaxError, ValueError) as error:
+        raise UnreadableImage(path, first_line(error)) from error
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no agreed range; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits, not scale them
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

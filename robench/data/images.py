@@ -1,0 +1,121 @@
+"""A list of labelled images, wherever they are kept."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from robench.data.decoding import UnreadableImage, check_file_size, decode
+from robench.errors import RobenchError
+from robench.hashing import digest
+from robench.runtime import cpu_count
+
+log = logging.getLogger(__name__)
+
+
+class Reader(Protocol):
+    def read(self, source: Any) -> Image.Image | Tensor: ...
+
+    def content(self, source: Any) -> bytes:
+        """Bytes that change whenever the image does."""
+
+
+class FileReader:
+    def read(self, source: str) -> Image.Image:
+        return decode(source)
+
+    def content(self, source: str) -> bytes:
+        check_file_size(source)
+        try:
+            return Path(source).read_bytes()
+        except OSError as error:
+            raise UnreadableImage(source, str(error.strerror)) from error
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    ids: Sequence[str]
+    """`class/file` for files, so that an image keeps its id, and its random draws, in every layout."""
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    sources: Sequence[Any]
+    reader: Reader
+    indexed: bool = False
+    """Whether the classes are output indices rather than names."""
+    skipped: int = 0
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def read(self, index: int) -> Image.Image | Tensor:
+        return self.reader.read(self.sources[index])
+
+    def take(self, indices: Sequence[int]) -> Self:
+        return replace(
+            self,
+            ids=[self.ids[index] for index in indices],
+            labels=self.labels[list(indices)],
+            sources=[self.sources[index] for index in indices],
+        )
+
+    def sample(self, limit: int | None, seed: int = 0) -> Self:
+        """A class-balanced sample. With one seed, a smaller sample lies within a larger one."""
+        if limit is not None and limit < 1:
+            raise RobenchError(f"--limit must be at least 1, not {limit}.")
+        if limit is None or limit >= len(self):
+            if limit is not None and limit > len(self):
+                log.warning("--limit %d is more than the %d images there are; using all of them.", limit, len(self))
+            return self
+        seen = [0] * len(self.classes)
+        turns = []
+        for index in sorted(range(len(self)), key=lambda index: digest(seed, self.ids[index])):
+            label = self.labels[index]
+            turns.append((seen[label], digest(seed, seen[label], self.classes[label]), index))
+            seen[label] += 1
+        return self.take(sorted(index for *_, index in sorted(turns)[:limit]))
+
+    def unreadable(self) -> dict[int, UnreadableImage]:
+        def attempt(index: int) -> UnreadableImage | None:
+            try:
+                self.read(index)
+            except UnreadableImage as error:
+                return error.with_traceback(None)
+            return None
+
+        return {index: error for index, error in enumerate(self._map(attempt)) if error}
+
+    def without_unreadable(self) -> Self:
+        bad = self.unreadable()
+        if len(bad) == len(self):
+            raise RobenchError(f"None of the {len(self)} images can be read. `robench data check` says why.")
+        if bad:
+            log.warning("Skipping %d unreadable images, such as %s.", len(bad), next(iter(bad.values())).path)
+        return replace(self.take([index for index in range(len(self)) if index not in bad]), skipped=len(bad))
+
+    def checksum(self, index: int) -> str:
+        return hashlib.sha256(self.reader.content(self.sources[index])).hexdigest()
+
+    @cached_property
+    def listing_digest(self) -> str:
+        """Identifies names and labels, without reading any image."""
+        return digest(list(self.ids), self.labels.tolist(), self.classes)
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies names, labels and content."""
+        return digest(self.listing_digest, self._map(self.checksum))
+
+    def _map(self, function: Any) -> list[Any]:
+        if not isinstance(self.reader, FileReader):  # a user's Dataset need not be thread-safe
+            return [function(index) for index in range(len(self))]
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            chunks = (range(start, min(start + 1024, len(self))) for start in range(0, len(self), 1024))
+            return [value for chunk in chunks for value in pool.map(function, chunk)]

@@ -1,0 +1,74 @@
+"""How a picture becomes a model's input."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.data import create_transform
+from torch import Tensor
+
+from robench.errors import RobenchError
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The default is the crop of ImageNet-C, without normalisation."""
+
+    size: tuple[int, int] = (224, 224)
+    crop_pct: float = 0.875
+    crop_mode: str = "center"
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+    def __post_init__(self) -> None:
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+            raise RobenchError("--mean and --std take three numbers each, and --std must be positive.")
+        if max(*self.mean, *self.std) > 1:
+            raise RobenchError("--mean and --std apply to pixels in [0, 1]. Divide them by 255.")
+        if not 0 < self.crop_pct <= 2 or min(self.size) < 1:
+            raise RobenchError("--crop-pct is a fraction such as 0.875, and --input-size a positive number of pixels.")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        chosen = {field.name: values[field.name] for field in fields(cls)}
+        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in chosen.items()})
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @cached_property
+    def _transform(self) -> Any:
+        return create_transform(
+            (3, *self.size),
+            crop_pct=self.crop_pct,
+            crop_mode=self.crop_mode,
+            interpolation=self.interpolation,
+            mean=self.mean,
+            normalize=False,
+        )
+
+    def crop(self, image: Image.Image | Tensor) -> Tensor:
+        """A picture resized and cropped, as uint8. A tensor is the user's finished input and passes through."""
+        return image if isinstance(image, Tensor) else self._transform(image)
+
+
+def to_unit(images: Tensor) -> Tensor:
+    """Contiguous float32 in [0, 1]. torchattacks cannot take channels-last input."""
+    return (images.float() / 255 if images.dtype == torch.uint8 else images.float()).contiguous()
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return images if images.dtype == torch.uint8 else (images * 255).round().to(torch.uint8)
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """A uint8 batch at another size, with nothing cropped."""
+    if images.shape[-2:] == size:
+        return images
+    resized = F.interpolate(images.float(), size, mode="bilinear", antialias=True)
+    return resized.round_().clamp_(0, 255).to(torch.uint8)

@@ -1,0 +1,26 @@
+"""The class-specific tint of the shortcut test (Jain et al., Tinted-STL10)."""
+
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+TINTED_STL10 = ("210", "120", "110", "021", "012", "011", "102", "201", "101", "111")
+
+
+@cache
+def palette(classes: int) -> np.ndarray:
+    """Each class's offset to pixels in [0, 1], as [classes, 3]. Every row sums to 1/3."""
+    if classes <= len(TINTED_STL10):
+        colours = np.array([[int(digit) for digit in colour] for colour in TINTED_STL10[:classes]])
+    else:
+        # The coarsest triangular grid with enough points, thinned evenly.
+        side = next(side for side in range(classes) if (side + 1) * (side + 2) // 2 >= classes)
+        grid = np.array([(r, g, side - r - g) for r in range(side + 1) for g in range(side + 1 - r)])
+        colours = grid[np.linspace(0, len(grid) - 1, classes).round().astype(int)]
+    return colours / (3 * colours.sum(axis=1, keepdims=True))
+
+
+def tint(image: Image.Image, label: int, classes: int) -> Image.Image:
+    table = np.arange(256) + np.round(255 * palette(classes)[label])[:, None]
+    return image.point(table.clip(0, 255).astype(int).ravel().tolist())

@@ -1,0 +1,103 @@
+"""Any network, behind one interface: pixels in [0, 1] in, float32 logits out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robench.data.preprocessing import Preprocessing
+from robench.errors import RobenchError
+from robench.models.gating import Gated, GateMode
+from robench.results.record import ModelInfo
+from robench.runtime import autocast
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network with everything needed to use it correctly."""
+
+    network: nn.Module
+    info: ModelInfo
+    preprocessing: Preprocessing
+    classes: tuple[str, ...] | None = None
+    """The name of each output, where known."""
+
+
+class Classifier(nn.Module):
+    """Normalises once, and keeps only the `outputs` that compete."""
+
+    mean: Tensor
+    std: Tensor
+    outputs: Tensor | None
+
+    def __init__(
+        self, network: nn.Module, preprocessing: Preprocessing, precision: str = "fp32", outputs: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.precision = precision
+        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
+        self.register_buffer("outputs", outputs)
+        # torchattacks calls train() afterwards on a wrapper that it found in train mode.
+        self.training = False
+
+    @property
+    def is_gated(self) -> bool:
+        return isinstance(self.network, Gated)
+
+    def normalize(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+    def forward(self, images: Tensor) -> Tensor:
+        with autocast(images.device, self.precision):
+            return self._logits(self.network(self.normalize(images)))
+
+    def gated_forward(self, images: Tensor, mode: GateMode) -> tuple[Tensor, Tensor]:
+        assert isinstance(self.network, Gated)
+        with autocast(images.device, self.precision):
+            output, gates = self.network.gated_forward(self.normalize(images), mode)
+        return self._logits(output), gates.float()
+
+    def _logits(self, output: Any) -> Tensor:
+        logits = extract_logits(output).float()
+        return logits if self.outputs is None else logits.index_select(1, self.outputs)
+
+
+def extract_logits(output: Any) -> Tensor:
+    if hasattr(output, "logits"):
+        output = output.logits
+    elif isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
+    candidates = [part for part in parts if isinstance(part, Tensor) and part.ndim == 2 and part.is_floating_point()]
+    if len(candidates) != 1:
+        shapes = [list(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        raise RobenchError(
+            f"The model returns {shapes}, in which robench cannot single out logits of shape [batch, classes]. "
+            "Wrap it so that it returns the logits alone."
+        )
+    return candidates[0]
+
+
+@contextmanager
+def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put `network` on `device`, in eval mode and without weight gradients, then put everything back."""
+    modes = [(module, module.training) for module in network.modules()]
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    home = next((tensor.device for tensor in (*network.parameters(), *network.buffers())), device)
+    network.eval()
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        network.to(device)
+        yield
+    finally:
+        network.to(home)
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,198 @@
+"""The Foveated Dynamic Transformer. Equation numbers are the paper's; docs/model.md has the open choices.
+
+Shapes: B images, N = 1 + P tokens (the class token, then P patches), C channels.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath, Mlp, to_2tuple
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from robench.models.gating import GateMode
+
+KERNEL_SIZES = (3, 5)
+LEVELS = 1 + len(KERNEL_SIZES)
+
+
+class Foveation(nn.Module):
+    """Eq. 1-4: queries, keys and values that each take a third of three ever wider views."""
+
+    def __init__(self, dim: int, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.grid = grid
+        self.linear = nn.Linear(dim, dim)
+        self.depthwise = nn.ModuleList(
+            nn.Conv2d(dim, dim, size, padding=size // 2, groups=dim, bias=False) for size in KERNEL_SIZES
+        )
+        self.pointwise = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in KERNEL_SIZES)
+
+    def init_weights(self) -> None:
+        # The levels are chained, so each must keep the variance, or the widest view starts near zero.
+        for weight in (*self.depthwise.parameters(), *self.pointwise.parameters()):
+            nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """[B, N, C] to one [B, N, 3, C/3] per level, where the 3 are the level's share of q, k and v."""
+        levels = [self.linear(x)]
+        for depthwise, pointwise in zip(self.depthwise, self.pointwise, strict=True):
+            cls, patches = levels[-1].split([1, x.shape[1] - 1], dim=1)  # Eq. 1
+            # Tokens are a channels-last image already, so these permutations move no data.
+            patches = depthwise(patches.unflatten(1, self.grid).permute(0, 3, 1, 2))
+            levels.append(pointwise(torch.cat([cls, patches.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)))  # Eq. 2
+        return [level.unflatten(-1, (3, -1)) for level in levels]  # Eq. 3
+
+
+class Fixation(nn.Module):
+    """Eq. 5: two logits on each patch's query."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(dim, 2)
+
+    def forward(self, levels: list[Tensor]) -> Tensor:
+        """The log-odds [B, P] of fixating each patch."""
+        # Applied level by level, so that the queries of skipped tokens are never assembled.
+        weights = self.linear.weight.chunk(LEVELS, dim=1)
+        logits = self.linear.bias
+        for level, weight in zip(levels, weights, strict=True):
+            logits = logits + F.linear(level.flatten(0, 1)[:, 0], weight).float()
+        return (logits[:, 0] - logits[:, 1]).view(levels[0].shape[:2])[:, 1:]
+
+
+class FoveatedBlock(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        grid: tuple[int, int],
+        mlp_ratio: float,
+        drop_path: float,
+        norm_layer: type[nn.Module],
+        **_unused_vit_options: Any,
+    ) -> None:
+        super().__init__()
+        self.num_heads = num_heads
+        self.norm1 = norm_layer(dim)
+        self.foveation = Foveation(dim, grid)
+        self.fixation = Fixation(dim)
+        self.proj = nn.Linear(dim, dim)
+        self.norm2 = norm_layer(dim)
+        self.mlp = Mlp(dim, int(dim * mlp_ratio))
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gated(x, "hard")[0]
+
+    def gated(
+        self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The new tokens [B, N, C] and the patches' gates [B, P]."""
+        levels = self.foveation(self.norm1(x))  # Eq. 7
+        odds = self.fixation(levels)
+        if self.training:
+            # Two-way Gumbel-softmax is a sigmoid of the log-odds plus logistic noise.
+            odds = (odds + (logistic_noise(odds.shape, odds.device) if noise is None else noise)) / temperature
+        gates = torch.ones_like(odds) if mode == "open" else (odds > 0).to(odds.dtype)  # Eq. 6
+        if mode == "hard" and not self.training:
+            return self.packed(x, levels, gates), gates
+        if mode != "open":
+            soft = odds.sigmoid()
+            gates = gates + (soft - soft.detach())
+        return self.dense(x, levels, gates), gates
+
+    def dense(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
+        """Eq. 11-12: compute every token and mask. The gates get their gradient from the blend."""
+        gates = F.pad(gates, (1, 0), value=1.0)
+        y = x + self.drop_path(self.proj(self.attend(levels, gates.detach() > 0.5)))
+        y = y + self.drop_path(self.mlp(self.norm2(y)))
+        return torch.lerp(x, y, gates.unsqueeze(-1).to(x.dtype))  # Eq. 10
+
+    def packed(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
+        """Eq. 8-10: compute the fixated tokens alone. Attention pads to the batch's longest image."""
+        batch, tokens, _ = x.shape
+        fixated = F.pad(gates, (1, 0), value=1.0) > 0
+        counts = fixated.sum(dim=1)
+        longest, total = torch.stack([counts.max(), counts.sum()]).tolist()  # the block's one host sync
+        order = fixated.argsort(dim=1, descending=True, stable=True)[:, :longest]
+        rows = (order + tokens * torch.arange(batch, device=x.device)[:, None]).flatten()
+        levels = [level.flatten(0, 1).index_select(0, rows).unflatten(0, (batch, longest)) for level in levels]
+        real = None if total == batch * longest else fixated.gather(1, order)
+        attended = self.attend(levels, real).flatten(0, 1)
+        if real is not None:
+            unpadded = real.flatten().argsort(descending=True, stable=True)[:total]
+            attended, rows = attended.index_select(0, unpadded), rows[unpadded]
+        flat = x.flatten(0, 1)
+        y = flat.index_select(0, rows) + self.proj(attended)
+        y = y + self.mlp(self.norm2(y))
+        return flat.index_copy(0, rows, y).view_as(x)
+
+    def split_heads(self, levels: list[Tensor]) -> tuple[Tensor, ...]:
+        """Eq. 4: q, k and v, each [B, heads, tokens, C/heads]."""
+        return tuple(part.transpose(1, 2) for part in torch.cat(levels, -1).unflatten(-1, (self.num_heads, -1)).unbind(2))
+
+    def attend(self, levels: list[Tensor], keys: Tensor | None) -> Tensor:
+        """Eq. 9, over the keys that are marked."""
+        q, k, v = self.split_heads(levels)
+        mask = None if keys is None else keys[:, None, None, :]
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+
+
+class FDT(VisionTransformer):
+    """DeiT's embedding and head around foveated blocks."""
+
+    def __init__(
+        self,
+        img_size: int | tuple[int, int] = 224,
+        patch_size: int = 16,
+        embed_dim: int = 384,
+        gate_temperature: float = 1.0,
+        **options: Any,
+    ) -> None:
+        if embed_dim % 3:
+            raise ValueError(f"FDT splits its channels in three, which embed_dim={embed_dim} does not allow.")
+        height, width = to_2tuple(img_size)
+        block: Any = partial(FoveatedBlock, grid=(height // patch_size, width // patch_size))
+        super().__init__(img_size=img_size, patch_size=patch_size, embed_dim=embed_dim, block_fn=block, **options)
+        self.gate_temperature = gate_temperature
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.norm_pre(self._pos_embed(self.patch_embed(images)))
+
+    def forward_features(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        if attn_mask is not None or is_causal:
+            raise ValueError("FDT makes its own attention masks.")
+        return self.gated_features(x, "hard")[0]
+
+    def gated_features(self, images: Tensor, mode: GateMode, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        x, gates = self.embed(images), []
+        for depth, block in enumerate(self.foveated_blocks):
+            x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature)
+            gates.append(gate)
+        return self.norm(x), torch.stack(gates, dim=1)
+
+    def gated_forward(self, images: Tensor, mode: GateMode, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Logits, and gates [B, blocks, P]. In training, `noise` of the gates' shape replaces their own draws."""
+        features, gates = self.gated_features(images, mode, noise)
+        return self.forward_head(features), gates
+
+    @property
+    def foveated_blocks(self) -> list[FoveatedBlock]:
+        return [block for block in self.blocks if isinstance(block, FoveatedBlock)]
+
+    def gated_macs(self, gates: Tensor) -> Tensor:
+        """Each image's multiply-accumulates, with LayerNorm at two per element."""
+        c, patches = self.embed_dim, gates.shape[-1]
+        hidden = self.foveated_blocks[0].mlp.fc1.out_features
+        n = 1 + gates.round().long().sum(dim=-1)  # [B, blocks]
+        every_token = (1 + patches) * (LEVELS * c * c + 2 * c) + patches * c * (sum(k * k for k in KERNEL_SIZES) + 2)
+        fixated = n * (c * c + 2 * c * hidden + 2 * c) + 2 * n * n * c
+        ends = patches * self.patch_embed.proj.weight.numel() + 2 * (1 + patches) * c + c * self.num_classes
+        return (every_token + fixated).sum(dim=1) + ends
+
+
+def logistic_noise(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.rand(shape, device=device).logit(eps=1e-7)

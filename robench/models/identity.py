@@ -1,0 +1,39 @@
+"""A digest of what a network computes, so that a changed model never meets an old result."""
+
+import inspect
+import re
+from functools import cache
+
+from torch import Tensor, nn
+
+from robench.hashing import digest
+from robench.models.weights import tensor_digest
+
+LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")
+
+
+def network_digest(network: nn.Module, *also: object) -> str:
+    """Covers weights, structure, plain attributes such as a temperature, and the source of user classes."""
+    tensors = dict(network.state_dict()) | dict(network.named_buffers())
+    structure = []
+    for name, module in network.named_modules():
+        attributes = {key: value for key, value in vars(module).items() if key[0] != "_" and key != "training"}
+        tensors |= {f"{name}.{key}": value for key, value in attributes.items() if isinstance(value, Tensor)}
+        settings = {
+            key: _source(value) if inspect.isfunction(value) else re.sub(r" at 0x\w+", "", repr(value))
+            for key, value in attributes.items()
+            if inspect.isfunction(value) or isinstance(value, int | float | str | tuple | list)
+        }
+        structure.append((name, type(module).__name__, _source(type(module)), settings))
+    return digest(tensor_digest(tensors), structure, *also)
+
+
+@cache
+def _source(definition: type) -> str:
+    if definition.__module__.startswith(LIBRARIES):
+        return definition.__name__
+    try:
+        return inspect.getsource(definition)
+    except (OSError, TypeError):  # defined at a prompt
+        code = getattr(getattr(definition, "forward", definition), "__code__", None)
+        return re.sub(r" at 0x\w+", "", repr((code.co_code, code.co_consts, code.co_names))) if code else ""

@@ -1,0 +1,109 @@
+"""Weight files: robench's own, and the checkpoints that other code saves."""
+
+import argparse
+import hashlib
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from robench.errors import RobenchError, first_line, some
+from robench.storage import check_format, write_bytes
+
+FORMAT = 1
+NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
+WRAPPER_NAMES = ("module", "_orig_mod")
+
+
+def tensor_digest(tensors: Mapping[str, Any]) -> str:
+    sha = hashlib.sha256()
+    for name, value in sorted(tensors.items()):
+        if isinstance(value, Tensor):
+            value = value.dequantize() if value.is_quantized else value
+            sha.update(f"{name}{tuple(value.shape)}{value.dtype}".encode())
+            sha.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return sha.hexdigest()[:16]
+
+
+def save(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+    # Copies, because safetensors refuses tensors that share memory.
+    stored = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
+    header = {**description, "format": FORMAT, "checksum": tensor_digest(stored)}
+    write_bytes(path, safetensors.torch.save(stored, {"robench": json.dumps(header)}))
+
+
+def describe(path: Path) -> dict[str, Any] | None:
+    """The description in a file of robench's, without reading its tensors. None for anyone else's file."""
+    if path.suffix.lower() != ".safetensors":
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get("robench")
+        description = json.loads(text) if text else None
+    except (SafetensorError, OSError, ValueError) as error:
+        raise RobenchError(f"{path} is damaged or missing ({first_line(error)}). Restore it or train again.") from error
+    if description is not None:
+        check_format(description, FORMAT, path)
+    return description
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    """The tensors of any checkpoint, without the nesting and prefixes that training scripts add."""
+    if not path.is_file():
+        raise RobenchError(f"There is no checkpoint at {path}.")
+    if path.suffix.lower() == ".safetensors":
+        description, tensors = describe(path), safetensors.torch.load_file(path)
+        if description and description["checksum"] != tensor_digest(tensors):
+            raise RobenchError(f"{path} is damaged (its checksum differs). Restore it or train again.")
+        return tensors
+    try:
+        # timm's and DeiT's scripts store their flags; a Namespace runs no code.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
+        raise RobenchError(
+            f"{path} is damaged, or holds Python objects, which robench does not unpickle. "
+            "Save the weights with torch.save(model.state_dict(), PATH)."
+        ) from error
+    while isinstance(content, Mapping) and (
+        nested := [key for key in NESTING_KEYS if isinstance(content.get(key), Mapping)]
+    ):
+        content = content[nested[0]]
+    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise RobenchError(f"{path} holds no weights, at its top or under {some(NESTING_KEYS)}.")
+    return dict(content)
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+def load_into(network: nn.Module, tensors: Mapping[str, Tensor], source: object) -> None:
+    """Load every weight or none."""
+    expected = network.state_dict()
+    own_names = {plain_name(name): name for name in expected}
+    given = {plain_name(name): value for name, value in tensors.items()}
+    if not given.keys() & own_names.keys() and all(name.startswith("model.") for name in given):
+        given = {name.removeprefix("model."): value for name, value in given.items()}  # as Lightning saves it
+    # Checkpoints from before torch 0.4.1 lack this counter, which inference never reads.
+    counters = {name: expected[own] for name, own in own_names.items() if name.endswith("num_batches_tracked")}
+    given = counters | given
+    problems = {
+        "missing": sorted(own_names.keys() - given.keys()),
+        "unexpected": sorted(given.keys() - own_names.keys()),
+        "of another shape": [
+            f"{name} {list(value.shape)}, not {list(expected[own_names[name]].shape)}"
+            for name, value in given.items()
+            if name in own_names and isinstance(value, Tensor) and value.shape != expected[own_names[name]].shape
+        ],
+    }
+    if any(problems.values()):
+        details = "; ".join(f"{kind}: {some(names, 2)}" for kind, names in problems.items() if names)
+        raise RobenchError(f"{source} does not fit the model. Weights {details}.")
+    network.load_state_dict({own_names[name]: value for name, value in given.items()})

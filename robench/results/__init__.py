@@ -1,0 +1,1 @@
+"""Per-image records, their store, and statistics on them. Nothing here imports torch."""

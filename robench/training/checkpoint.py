@@ -1,0 +1,42 @@
+"""The state from which an interrupted run goes on."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from robench.models import weights
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+def save_checkpoint(
+    path: Path, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, description: dict[str, Any]
+) -> None:
+    """No generator state is needed, because every step derives its own seeds."""
+    tensors = {f"model/{name}": value for name, value in network.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"optimizer/{index}/{key}": value for key, value in state.items()}
+    weights.save(path, tensors, description | {"optimizer": "adamw", "scaler": scaler.state_dict()})
+
+
+def load_checkpoint(
+    path: Path, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
+) -> list[dict[str, float]]:
+    """Restore the state, and return the metrics of the finished epochs."""
+    description, model = weights.describe(path), {}
+    assert description is not None
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for name, value in weights.read(path).items():
+        part, _, key = name.partition("/")
+        if part == "model":
+            model[key] = value
+        else:
+            index, _, key = key.partition("/")
+            state.setdefault(int(index), {})[key] = value
+    weights.load_into(network, model, path)
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    if description["scaler"]:
+        scaler.load_state_dict(description["scaler"])
+    return list(description["metrics"])

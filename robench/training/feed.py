@@ -1,0 +1,87 @@
+"""Augmented training batches. Each is a function of the seed, epoch and step, which is what makes resuming exact."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.data import Mixup, create_transform
+from timm.data.random_erasing import RandomErasing
+from torch import Tensor
+
+from robench.data.batches import on_device
+from robench.data.images import ImageSet
+from robench.data.preprocessing import Preprocessing, to_unit
+from robench.data.tint import tint
+from robench.errors import RobenchError
+from robench.hashing import derive_seed
+from robench.runtime import Runtime, rank, seed_host, seeded, world_size
+from robench.training.recipe import Recipe
+
+
+class Feed:
+    def __init__(self, images: ImageSet, recipe: Recipe, preprocessing: Preprocessing, seed: int, tinted: bool) -> None:
+        self.images, self.recipe, self.preprocessing, self.seed, self.tinted = images, recipe, preprocessing, seed, tinted
+        self.rank, self.ranks = rank(), world_size()
+        self.mixes = recipe.mixup > 0 or recipe.cutmix > 0
+        multiple = self.ranks * (2 if self.mixes else 1)  # mixup pairs the images of each process
+        if recipe.batch_size % multiple:
+            raise RobenchError(f"The recipe's batch_size, {recipe.batch_size}, must be a multiple of {multiple} here.")
+        self.batch_size = min(recipe.batch_size, len(images) // multiple * multiple)
+        if self.batch_size < 2:
+            raise RobenchError(f"{len(images)} training images are too few for a batch.")
+        self.steps = len(images) // self.batch_size
+        try:
+            self.augment = create_transform(
+                recipe.img_size,
+                is_training=True,
+                scale=(recipe.min_crop_area, 1.0),
+                hflip=recipe.hflip,
+                color_jitter=None,
+                auto_augment=recipe.auto_augment or None,
+                interpolation=recipe.interpolation,
+                mean=preprocessing.mean,
+                use_prefetcher=True,
+            )
+        except (AssertionError, ValueError) as error:
+            raise RobenchError(f"auto_augment = '{recipe.auto_augment}' is not a policy that timm knows.") from error
+
+    def order(self, epoch: int) -> np.ndarray:
+        """This process's image indices, as [steps, its share of the batch]."""
+        shuffled = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(len(self.images))
+        repeated = shuffled.repeat(self.recipe.repeated_augmentation)[: self.steps * self.batch_size]
+        return repeated.reshape(self.steps, self.ranks, -1)[:, self.rank]
+
+    def _load(self, epoch: int, order: np.ndarray, step: int) -> Tensor:
+        pixels = []
+        with seeded(0, torch.device("cpu")):
+            for position, index in enumerate(order[step], start=self.rank * order.shape[1]):
+                image = self.images.read(int(index))
+                assert isinstance(image, Image.Image)
+                if self.tinted:
+                    image = tint(image, self.images.labels[index], len(self.images.classes))
+                seed_host(derive_seed(self.seed, "augment", epoch, step, position))
+                pixels.append(torch.as_tensor(self.augment(image)))
+        return torch.stack(pixels)
+
+    def epoch(self, epoch: int, runtime: Runtime) -> Iterator[tuple[Tensor, Tensor]]:
+        """Normalised images and soft targets. Normalisation, erasing and mixup run on the device."""
+        recipe, device, classes = self.recipe, runtime.device, len(self.images.classes)
+        mean, std = (torch.tensor(v, device=device).view(3, 1, 1) for v in (self.preprocessing.mean, self.preprocessing.std))
+        erase = RandomErasing(recipe.random_erasing, mode="pixel", device=device)
+        mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.label_smoothing, num_classes=classes)
+        order = self.order(epoch)
+        labels = torch.from_numpy(self.images.labels[order]).to(device)
+        for step, pixels in enumerate(on_device(partial(self._load, epoch, order), range(self.steps), runtime)):
+            images = (to_unit(pixels) - mean) / std
+            with seeded(derive_seed(self.seed, "mix", epoch, step, self.rank), device):
+                if recipe.random_erasing:
+                    images = erase(images)
+                if self.mixes:
+                    images, targets = mix(images, labels[step])
+                else:
+                    one_hot = F.one_hot(labels[step], classes)
+                    targets = one_hot * (1 - recipe.label_smoothing) + recipe.label_smoothing / classes
+            yield images, targets

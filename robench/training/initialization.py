@@ -1,0 +1,44 @@
+"""Starting a run from given weights."""
+
+import logging
+from pathlib import Path
+
+from timm.layers import resample_abs_pos_embed
+from torch import Tensor, nn
+
+from robench.errors import RobenchError, some
+from robench.models import weights
+from robench.models.fdt import FDT
+from robench.models.loading import WEIGHTS_FILE, create_timm
+
+log = logging.getLogger(__name__)
+
+
+def read_initial(source: str) -> dict[str, Tensor]:
+    if source.startswith("timm/"):
+        return create_timm(source.removeprefix("timm/"), pretrained=True).state_dict()
+    path = Path(source).expanduser()
+    tensors = weights.read(path / WEIGHTS_FILE if path.is_dir() else path)
+    return {weights.plain_name(name): value for name, value in tensors.items()}
+
+
+def initialize(network: nn.Module, given: dict[str, Tensor], source: str) -> None:
+    """Copy in `given`. Only a head for other classes, and the layers that FDT adds to DeiT, may stay random."""
+    own = network.state_dict()
+    optional: tuple[str, ...] = ()
+    if isinstance(network, FDT) and any(".attn.qkv." in name for name in given):
+        given = {name.replace(".attn.proj.", ".proj."): value for name, value in given.items()}
+        optional = (".foveation.", ".fixation.")
+    if "pos_embed" in given and "pos_embed" in own and given["pos_embed"].shape[2:] == own["pos_embed"].shape[2:]:
+        prefix = 0 if getattr(network, "no_embed_class", False) else int(getattr(network, "num_prefix_tokens", 0))
+        grid = list(network.get_submodule("patch_embed").grid_size)  # type: ignore[arg-type]
+        given = given | {"pos_embed": resample_abs_pos_embed(given["pos_embed"], grid, num_prefix_tokens=prefix)}
+    heads = getattr(network, "pretrained_cfg", {}).get("classifier", ())
+    head_prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
+
+    fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
+    left = [name for name in own if name not in fitting]
+    if unfit := [name for name in left if not name.startswith(head_prefixes) and not any(p in name for p in optional)]:
+        raise RobenchError(f"--init {source} does not fit the model: it has no weights of the right shape for {some(unfit)}.")
+    network.load_state_dict(own | fitting)
+    log.info("Starting from %s: %d tensors copied, %d random.", source, len(fitting), len(left))

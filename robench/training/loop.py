@@ -1,0 +1,138 @@
+"""The training loop."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from timm.optim import param_groups_weight_decay
+from timm.scheduler import CosineLRScheduler
+from torch import Tensor, nn
+
+from robench.data.batches import batch_ranges, load_batch, on_device
+from robench.data.images import ImageSet
+from robench.data.preprocessing import to_unit
+from robench.errors import RobenchError
+from robench.hashing import derive_seed
+from robench.models.classifier import Classifier
+from robench.runtime import Runtime, rank, sum_over_ranks, world_size
+from robench.training.feed import Feed
+from robench.training.objective import Objective, StepResult
+
+log = logging.getLogger(__name__)
+
+STEPS_BETWEEN_CHECKS = 20  # reading the loss waits for the GPU
+VALIDATION_CACHE_BYTES = 2**30
+
+
+class Trainer:
+    def __init__(
+        self,
+        network: nn.Module,
+        feed: Feed,
+        budget: float | None,
+        runtime: Runtime,
+        per_pass: int | None = None,
+        compiled: bool = False,
+    ) -> None:
+        recipe = feed.recipe
+        self.network, self.feed, self.runtime = network.to(runtime.device), feed, runtime
+        share = feed.batch_size // world_size()
+        self.per_pass = min(per_pass or share, share)
+        self.objective = Objective(network, runtime, budget, recipe.budget_weight, compiled)
+        undecayed = getattr(network, "no_weight_decay", set)()
+        groups = param_groups_weight_decay(network, recipe.weight_decay, undecayed)
+        self.optimizer = torch.optim.AdamW(groups, recipe.lr, fused=True)
+        self.schedule = CosineLRScheduler(
+            self.optimizer,
+            t_initial=recipe.epochs * feed.steps,
+            lr_min=recipe.min_lr,
+            warmup_t=round(recipe.warmup_epochs * feed.steps),
+            warmup_lr_init=recipe.warmup_lr,
+            t_in_epochs=False,
+        )
+        self._validation_batches: list[Tensor] = []
+
+    def step(self, images: Tensor, targets: Tensor, number: int) -> StepResult:
+        self.schedule.step_update(number)
+        result = self._backward(images, targets, derive_seed(self.feed.seed, "step", number))
+        scaler = self.objective.scaler
+        if self.feed.recipe.clip_grad:
+            scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.feed.recipe.clip_grad)
+        scaler.step(self.optimizer)
+        scaler.update()
+        return result
+
+    def _backward(self, images: Tensor, targets: Tensor, seed: int) -> StepResult:
+        while True:
+            self.optimizer.zero_grad()
+            try:
+                return self.objective.backward(images, targets, seed, self.per_pass)
+            except torch.OutOfMemoryError as error:
+                # Under DDP the other processes are already waiting inside this step, so it cannot be redone.
+                if self.per_pass == 1 or world_size() > 1:
+                    raise RobenchError(
+                        f"Out of memory at {self.per_pass} images per pass. Repeat the command with a smaller "
+                        "--batch-size or on a larger device; it goes on from the last epoch."
+                    ) from error
+            self.per_pass = (self.per_pass + 1) // 2
+            log.warning("Out of memory: accumulating the batch over passes of %d images.", self.per_pass)
+
+    def train_epoch(self, epoch: int, on_step: Callable[[], object]) -> dict[str, float]:
+        self.network.train()
+        started, results = time.monotonic(), []
+        for step, (images, targets) in enumerate(self.feed.epoch(epoch, self.runtime)):
+            results.append(self.step(images, targets, epoch * self.feed.steps + step))
+            if step % STEPS_BETWEEN_CHECKS == 0:
+                _require_finite([results[-1].loss], epoch)
+            on_step()
+        loss = torch.stack([result.loss for result in results]).mean()
+        _require_finite([loss, *self.network.parameters()], epoch)
+        fixation = torch.stack([result.fixation for result in results]).mean(dim=0).tolist()
+        return {
+            "epoch": epoch + 1,
+            "lr": self.optimizer.param_groups[0]["lr"],
+            "loss": loss.item(),
+            "train_accuracy": 100 * torch.stack([result.accuracy for result in results]).mean().item(),
+            "images_per_pass": self.per_pass,
+            "seconds": time.monotonic() - started,
+        } | {f"train_fixation_{block}": ratio for block, ratio in enumerate(fixation)}
+
+    @torch.no_grad()
+    def validate(self, images: ImageSet) -> dict[str, float]:
+        """For the log only: the last epoch's weights are kept, whatever this says."""
+        self.network.eval()
+        device, preprocessing = self.runtime.device, self.feed.preprocessing
+        classifier = Classifier(self.network, preprocessing, self.runtime.precision).to(device)
+        ranges = batch_ranges(len(images), self.per_pass)[rank() :: world_size()]
+        load = partial(load_batch, images, preprocessing.crop)
+        keep = len(images) * 3 * preprocessing.size[0] * preprocessing.size[1] < VALIDATION_CACHE_BYTES
+        if keep and [len(batch) for batch in self._validation_batches] != [len(indices) for indices in ranges]:
+            self._validation_batches = [batch.cpu() for batch in on_device(load, ranges, self.runtime)]
+        batches = self._validation_batches if keep else on_device(load, ranges, self.runtime)
+
+        sums = torch.zeros(1 + self.objective.gate_shape[0], device=device)
+        for indices, pixels in zip(ranges, batches, strict=True):
+            pixels = to_unit(pixels.to(device))
+            if classifier.is_gated:
+                logits, gates = classifier.gated_forward(pixels, "hard")
+                sums[1:] += gates.mean(dim=2).sum(dim=0)
+            else:
+                logits = classifier(pixels)
+            sums[0] += (logits.argmax(dim=1) == torch.from_numpy(images.labels[indices]).to(device)).sum()
+        accuracy, *fixation = (total / len(images) for total in sum_over_ranks(sums).tolist())
+        metrics = {"val_accuracy": 100 * accuracy}
+        if fixation:
+            metrics["val_fixation"] = sum(fixation) / len(fixation)
+        return metrics | {f"val_fixation_{block}": ratio for block, ratio in enumerate(fixation)}
+
+
+def _require_finite(tensors: list[Tensor], epoch: int) -> None:
+    if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+        kept = f"The checkpoint of epoch {epoch} is kept." if epoch else "No epoch was finished."
+        raise RobenchError(
+            f"The loss stopped being finite in epoch {epoch + 1}. {kept}\n"
+            "Go on with --precision fp32, or start again (--overwrite) with a lower lr or with clip_grad."
+        )

@@ -1,0 +1,91 @@
+"""The gradient of one global batch, however it is split over processes and forward passes."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from robench.hashing import derive_seed
+from robench.models.classifier import extract_logits
+from robench.models.fdt import FDT, logistic_noise
+from robench.runtime import Runtime, autocast, rank, seeded, sum_over_ranks, world_size
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Means over the global batch."""
+
+    loss: Tensor
+    accuracy: Tensor
+    fixation: Tensor
+    """Per block; empty without gates."""
+
+
+class _WithGates(nn.Module):
+    """DDP sees only `forward`, so the gates must come out of it."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits, and each block's fixation ratio summed over the images."""
+        if isinstance(self.network, FDT):
+            logits, gates = self.network.gated_forward(images, "hard", noise)
+            return logits, gates.mean(dim=2).sum(dim=0)
+        return extract_logits(self.network(images)), images.new_zeros(0)
+
+
+class Objective:
+    """Eq. 14: cross-entropy, plus the budget loss of Eq. 13."""
+
+    def __init__(
+        self, network: nn.Module, runtime: Runtime, budget: float | None, budget_weight: float, compiled: bool = False
+    ) -> None:
+        self.runtime, self.budget, self.budget_weight = runtime, budget or 0.0, budget_weight
+        self.gate_shape = (len(network.blocks), network.patch_embed.num_patches) if isinstance(network, FDT) else (0, 0)
+        self.model: nn.Module = _WithGates(network)
+        if compiled:
+            self.model.compile()
+        if world_size() > 1:
+            self.model = DistributedDataParallel(self.model)
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+
+    def backward(self, images: Tensor, targets: Tensor, seed: int, per_pass: int) -> StepResult:
+        """Add the batch's gradient to the weights. `images` is this process's share, taken `per_pass` at a time."""
+        device, total = images.device, len(images) * world_size()
+        with seeded(seed, device):
+            noise = logistic_noise((total, *self.gate_shape), device).chunk(world_size())[rank()]
+        passes = list(zip(images.split(per_pass), targets.split(per_pass), noise.split(per_pass), strict=True))
+
+        def forward(index: int) -> tuple[Tensor, Tensor]:
+            with seeded(derive_seed(seed, rank(), index), device), autocast(device, self.runtime.precision):
+                return self.model(passes[index][0], passes[index][2])
+
+        # Eq. 13 squares a mean over the whole batch, so that mean must be known before any backward pass.
+        fixation = None
+        if len(passes) > 1 and self.gate_shape[0]:
+            with torch.no_grad():
+                fixation = sum_over_ranks(torch.stack([forward(i)[1] for i in range(len(passes))]).sum(dim=0)) / total
+
+        sums = images.new_zeros(2)
+        for index, (_, target, _) in enumerate(passes):
+            defer = isinstance(self.model, DistributedDataParallel) and index < len(passes) - 1
+            with self.model.no_sync() if defer else nullcontext():  # type: ignore[operator]
+                logits, fixated = forward(index)
+                if fixation is None:
+                    fixation = sum_over_ranks(fixated.detach()) / total
+                task = F.cross_entropy(logits.float(), target, reduction="sum")
+                # The second term has Eq. 13's gradient, as d(m - b)^2 = 2 (m - b) dm.
+                loss = task + self._per_block(2 * (fixation - self.budget) * fixated)
+                self.scaler.scale(loss * world_size() / total).backward()  # DDP averages over processes
+            sums += torch.stack([task.detach(), (logits.argmax(dim=1) == target.argmax(dim=1)).sum()])
+        assert fixation is not None
+        task_loss, accuracy = sum_over_ranks(sums) / total
+        return StepResult(task_loss + self._per_block((fixation - self.budget) ** 2), accuracy, fixation)
+
+    def _per_block(self, values: Tensor) -> Tensor:
+        return self.budget_weight * values.sum() / max(len(values), 1)

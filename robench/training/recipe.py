@@ -1,0 +1,79 @@
+"""A recipe: every setting of a training run but the model, budget, tint and seed."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from robench.definitions import Definition, normal_key, read_toml, validate
+from robench.errors import RobenchError
+from robench.workspace import PathLike, Workspace
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Recipe(Definition):
+    """model_zoo/recipes/paper.toml explains each key."""
+
+    img_size: Count
+    patch_size: Count
+    crop_pct: Annotated[float, Field(gt=0, le=1)]
+    interpolation: Literal["bilinear", "bicubic"]
+    presize: Annotated[int, Field(ge=0)]
+    epochs: Count
+    warmup_epochs: NonNegative
+    batch_size: Annotated[int, Field(ge=2)]
+    lr: Positive
+    warmup_lr: NonNegative
+    min_lr: NonNegative
+    weight_decay: NonNegative
+    clip_grad: NonNegative
+    drop_path: Fraction
+    label_smoothing: Fraction
+    min_crop_area: Annotated[float, Field(gt=0, le=1)]
+    hflip: Fraction
+    auto_augment: str
+    random_erasing: Fraction
+    mixup: NonNegative
+    cutmix: NonNegative
+    repeated_augmentation: Count
+    budget_weight: NonNegative
+    gate_temperature: Positive
+
+
+def default_recipe(model: str, data: str) -> str:
+    return "demo" if data == "demo" else "nano" if "nano" in model else "paper"
+
+
+def load_recipe(
+    workspace: Workspace, name: PathLike | None, model: str, data: str, epochs: int | None = None
+) -> Recipe:
+    default = default_recipe(model, data)
+    path = workspace.definition("recipes", name or default)
+    recipe = validate(Recipe, _values(workspace, path, model, default, ()), path)
+    if epochs is not None:
+        changes = {"epochs": epochs, "warmup_epochs": recipe.warmup_epochs * epochs / recipe.epochs}
+        recipe = validate(Recipe, recipe.model_dump() | changes, "--epochs")
+    if recipe.warmup_epochs >= recipe.epochs:
+        raise RobenchError(f"{path}: warmup_epochs ({recipe.warmup_epochs:g}) must be below epochs ({recipe.epochs}).")
+    return recipe
+
+
+def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in seen:
+        raise RobenchError(f"{path} extends itself.")
+    values = read_toml(path)
+    per_model = values.pop("models", {})
+    if not isinstance(per_model, dict) or not all(isinstance(table, dict) for table in per_model.values()):
+        raise RobenchError(f"{path}: settings for one model go in a table such as [models.fdt-b].")
+    # A file that lists a few changes means them as changes to the recipe that would have been used.
+    parent = values.pop("extends", None if values.keys() >= Recipe.model_fields.keys() else default)
+    inherited = {}
+    if parent is not None:
+        beside = path.parent / str(parent)
+        parent_path = beside if beside.is_file() else workspace.definition("recipes", str(parent))
+        inherited = _values(workspace, parent_path, model, default, (*seen, path.resolve()))
+    return inherited | values | per_model.get(normal_key(model), {})

@@ -1,0 +1,228 @@
+"""One training run, from its settings to its stored weights."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import timm
+import torch
+from filelock import FileLock, Timeout
+from timm.data import resolve_data_config
+from torch import nn
+
+from robench.data.cache import presized
+from robench.data.preprocessing import Preprocessing
+from robench.data.registry import open_data
+from robench.errors import RobenchError, some, unknown
+from robench.models import weights
+from robench.models.loading import WEIGHTS_FILE, create_timm, run_folder
+from robench.progress import progress
+from robench.results.provenance import provenance
+from robench.results.store import Store
+from robench.runtime import Runtime, gather_from_ranks, rank, seeded
+from robench.storage import PARTIAL_SUFFIX, write_text
+from robench.training.checkpoint import CHECKPOINT_FILE, load_checkpoint, save_checkpoint
+from robench.training.feed import Feed
+from robench.training.initialization import initialize, read_initial
+from robench.training.loop import Trainer
+from robench.training.recipe import Recipe, load_recipe
+from robench.workspace import PathLike, Workspace
+from robench.zoo import ARCHITECTURES, DEFAULT_BUDGET, RunName, has_budget
+
+log = logging.getLogger(__name__)
+
+# Two commands mean the same run when they agree on these.
+DEFINING_KEYS = ("architecture", "recipe", "init", "classes", "images")
+
+
+def train(
+    model: str,
+    data: PathLike | None = None,
+    *,
+    budget: float | None = None,
+    seed: int = 0,
+    tinted: bool = False,
+    epochs: int | None = None,
+    recipe: PathLike | None = None,
+    init: PathLike | None = None,
+    overwrite: bool = False,
+    skip_unreadable: bool = False,
+    tensorboard: bool = False,
+    compile: bool = False,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    precision: str | None = None,
+    workers: int | None = None,
+    root: PathLike | None = None,
+) -> Path:
+    """Train a zoo model or a timm architecture, or go on with it, and return the path of its weights.
+
+    `batch_size` is the number of images per forward pass; the recipe's batch is reached by accumulation.
+    """
+    workspace = Workspace.at(root)
+    dataset = open_data(data, workspace)
+    run = name_run(model, budget, tinted or dataset.tinted, seed)
+    settings = load_recipe(workspace, recipe, run.model, dataset.name, epochs)
+    runtime = Runtime.choose(device, precision, workers, training=True)
+    images = dataset.split("train")
+    validation = dataset.split("val") if "val" in dataset.splits else None
+    if skip_unreadable:
+        images, validation = images.without_unreadable(), validation and validation.without_unreadable()
+    initial = read_initial(str(init)) if init else None
+    with seeded(seed, torch.device("cpu")):
+        network, architecture, arguments, preprocessing = build_network(run.model, settings, len(images.classes))
+    description = {
+        "run": asdict(run),
+        "architecture": architecture,
+        "arguments": arguments,
+        "preprocessing": preprocessing.as_dict(),
+        "classes": list(images.classes),
+        "data": dataset.name,
+        "images": images.listing_digest,
+        "skipped": images.skipped,
+        "recipe": settings.model_dump(),
+        "init": weights.tensor_digest(initial) if initial else None,
+        "precision": runtime.precision,
+        "provenance": provenance(runtime.device_name),
+    }
+    if initial:
+        initialize(network, initial, str(init))
+
+    folder = run_folder(workspace, dataset.name, run)
+    final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
+    with _exclusive(folder), ExitStack() as cleanup:
+        # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
+        resume = checkpoint.exists() and _is_same_run(checkpoint, description, overwrite)
+        if not resume and not overwrite and final.exists() and _is_same_run(final, description, overwrite):
+            log.info("%s is already trained on %s. --overwrite trains it again.", run, dataset.name)
+            return final
+        gather_from_ranks(None)  # every process has decided before any writes
+        if settings.presize:
+            images = presized(images, settings.presize, workspace.datasets / "cache", runtime.workers)
+        feed = Feed(images, settings, preprocessing, seed, tinted and not dataset.tinted)
+        trainer = Trainer(network, feed, run.budget, runtime, batch_size, compile)
+        state = (network, trainer.optimizer, trainer.objective.scaler)
+        metrics = load_checkpoint(checkpoint, *state) if resume else []
+        board = cleanup.enter_context(_tensorboard(folder, len(metrics))) if tensorboard and rank() == 0 else None
+        log.info(
+            "Training %s on %s: %d images, %d px, epochs %d to %d, on %s in %s.",
+            *(run, dataset.name, len(images), settings.img_size, len(metrics) + 1, settings.epochs),
+            *(runtime.device_name, runtime.precision),
+        )
+        with progress(settings.epochs * feed.steps, str(run), "step", len(metrics) * feed.steps) as bar:
+            for epoch in range(len(metrics), settings.epochs):
+                metrics.append(trainer.train_epoch(epoch, bar.update) | (trainer.validate(validation) if validation else {}))
+                if rank() == 0:
+                    save_checkpoint(checkpoint, *state, description | {"metrics": metrics})
+                    _report_epoch(folder, metrics, settings.epochs, board)
+        if rank() == 0:
+            Store(workspace.results).save_training(dataset.name, run, metrics)
+            weights.save(final, network.state_dict(), description | {"metrics": metrics})
+            checkpoint.unlink()
+        gather_from_ranks(None)
+    return final
+
+
+def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunName:
+    model = model.lower().removeprefix("timm/")
+    if model not in ARCHITECTURES and not timm.is_model(model):
+        raise unknown("model", model, [*ARCHITECTURES, *timm.list_models()])
+    if not has_budget(model):
+        if budget is not None:
+            raise RobenchError(f"{model} has no gates, so it takes no --budget.")
+    elif budget is None:
+        budget = DEFAULT_BUDGET
+    elif not 0.01 <= budget <= 1:
+        raise RobenchError(f"--budget is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
+    if seed < 0:
+        raise RobenchError("--seed cannot be negative.")
+    return RunName(model, budget and float(budget), tinted, seed)
+
+
+def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, str, dict[str, Any], Preprocessing]:
+    """A fresh network, the timm name and arguments that rebuild it, and its preprocessing."""
+    architecture = ARCHITECTURES.get(model, model)
+    arguments: dict[str, Any] = {"num_classes": classes}
+    config = timm.get_pretrained_cfg(architecture.partition(".")[0])
+    if config and config.fixed_input_size:
+        arguments["img_size"] = recipe.img_size
+    if model in ARCHITECTURES:
+        if recipe.img_size % recipe.patch_size:
+            raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
+        arguments["patch_size"] = recipe.patch_size
+    if has_budget(model):
+        arguments["gate_temperature"] = recipe.gate_temperature
+    try:
+        network = create_timm(architecture, **arguments, drop_path_rate=recipe.drop_path or None)
+    except TypeError:
+        log.warning("%s has no stochastic depth; training it without drop_path.", model)
+        network = create_timm(architecture, **arguments)
+    evaluation = {
+        "size": (recipe.img_size, recipe.img_size),
+        "crop_pct": recipe.crop_pct,
+        "crop_mode": "center",
+        "interpolation": recipe.interpolation,
+    }
+    return network, architecture, arguments, Preprocessing.from_dict(resolve_data_config(model=network) | evaluation)
+
+
+def _is_same_run(path: Path, description: dict[str, Any], overwrite: bool) -> bool:
+    """Whether `path` holds the run described. Anything else there is an error, unless it may be overwritten."""
+    try:
+        stored = weights.describe(path) or {}
+        weights.read(path)
+    except RobenchError as error:
+        if overwrite:
+            return False
+        raise RobenchError(f"{error}\n--overwrite starts this run afresh.") from error
+    wanted = json.loads(json.dumps(description))
+    changed = [key for key in DEFINING_KEYS if stored.get(key) != wanted[key]]
+    if "recipe" in changed:
+        changed.remove("recipe")
+        before = stored.get("recipe", {})
+        changed += [f"{key} (was {before.get(key)})" for key, value in wanted["recipe"].items() if before.get(key) != value]
+    if changed and not overwrite:
+        raise RobenchError(
+            f"{path.parent} holds this run with other settings: {some(changed)}.\n"
+            "Pass --overwrite to replace it, or use another --seed or --root."
+        )
+    return not changed
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    if rank():
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "training.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise RobenchError(f"Another process is training {folder.name}. Wait for it, or use another --seed.") from error
+    with lock:
+        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        yield
+
+
+def _tensorboard(folder: Path, finished_epochs: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise RobenchError("--tensorboard needs the tensorboard package: pip install tensorboard") from error
+    return SummaryWriter(str(folder / "tensorboard"), purge_step=finished_epochs + 1)
+
+
+def _report_epoch(folder: Path, metrics: list[dict[str, float]], epochs: int, board: Any) -> None:
+    write_text(folder / "metrics.csv", pd.DataFrame(metrics).to_csv(index=False, float_format="%.6g"))
+    last = metrics[-1]
+    shown = ("loss", "train_accuracy", "val_accuracy", "val_fixation")
+    log.info("epoch %d/%d  %s", last["epoch"], epochs, "  ".join(f"{key} {last[key]:.2f}" for key in shown if key in last))
+    if board:
+        for key, value in last.items():
+            board.add_scalar(key, value, last["epoch"])
