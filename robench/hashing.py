@@ -1,7 +1,10 @@
 """Stable identities and seeds, derived from content."""
 
 import hashlib
+import inspect
 import json
+import re
+from typing import Any
 
 
 def digest(*content: object) -> str:
@@ -12,3 +15,13 @@ def digest(*content: object) -> str:
 def derive_seed(*content: object) -> int:
     """A 32-bit seed, the widest that every generator in use takes whole."""
     return int(digest(*content)[:8], 16)
+
+
+def source_of(definition: Any) -> str:
+    """The source of a class or function or, where it has none, its compiled code."""
+    try:
+        return inspect.getsource(definition)
+    except (OSError, TypeError):
+        members = vars(definition).values() if isinstance(definition, type) else [definition]
+        codes = [member.__code__ for member in members if hasattr(member, "__code__")]
+        return re.sub(r" at 0x\w+", "", repr([(code.co_code, code.co_consts, code.co_names) for code in codes]))

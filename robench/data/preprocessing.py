@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 from robench.errors import RobenchError
 
@@ -72,3 +73,15 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
         return images
     resized = F.interpolate(images.float(), size, mode="bilinear", antialias=True)
     return resized.round_().clamp_(0, 255).to(torch.uint8)
+
+
+IMAGENET_C = Preprocessing()
+
+
+def imagenet_c_crop(image: Image.Image | Tensor) -> Tensor:
+    """The 224 px image that gets corrupted. A tensor is cropped already, so it is only resized."""
+    return resize(to_bytes(image)[None], IMAGENET_C.size)[0] if isinstance(image, Tensor) else IMAGENET_C.crop(image)
+
+
+def as_stored(image: Image.Image | Tensor) -> Tensor:
+    return image if isinstance(image, Tensor) else pil_to_tensor(image)

@@ -6,7 +6,7 @@ from functools import cache
 
 from torch import Tensor, nn
 
-from robench.hashing import digest
+from robench.hashing import digest, source_of
 from robench.models.weights import tensor_digest
 
 LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")
@@ -30,10 +30,4 @@ def network_digest(network: nn.Module, *also: object) -> str:
 
 @cache
 def _source(definition: type) -> str:
-    if definition.__module__.startswith(LIBRARIES):
-        return definition.__name__
-    try:
-        return inspect.getsource(definition)
-    except (OSError, TypeError):  # defined at a prompt
-        code = getattr(getattr(definition, "forward", definition), "__code__", None)
-        return re.sub(r" at 0x\w+", "", repr((code.co_code, code.co_consts, code.co_names))) if code else ""
+    return definition.__name__ if definition.__module__.startswith(LIBRARIES) else source_of(definition)

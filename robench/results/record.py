@@ -87,3 +87,9 @@ class Identity:
             "condition": Condition(**values["condition"]),
         }
         return cls(**(values | parts))
+
+
+def format_eps(eps: float, norm: str | None) -> str:
+    """In 255ths where that is how people would write it."""
+    levels = eps * 255
+    return f"{levels:g}/255" if norm == "linf" and eps and abs(levels * 40 - round(levels * 40)) < 1e-9 else f"{eps:g}"

@@ -1,0 +1,118 @@
+"""torchattacks, with its traps handled. An attack only proposes images; `checked` and the caller judge them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchattacks
+from torch import Tensor, nn
+
+from robench.attacks.catalog import norm_of, registered
+from robench.errors import RobenchError
+from robench.runtime import seeded
+
+MAX_TARGETS = 9
+MIN_CLASSES_FOR_TARGETS = 4
+TOLERANCE = 1e-6
+
+
+class Target(nn.Module):
+    """The model as an attack sees it. Counts passes, and notices NaN gradients, which attacks step over."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        # torchattacks takes the device from the first parameter, and a model may have none.
+        self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+        self.passes = 0
+        self.saw_nan = torch.zeros((), dtype=torch.bool, device=device)
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.passes += len(images)
+        if not (images.requires_grad and torch.is_grad_enabled()):
+            return self.model(images)
+        images = images.view_as(images)
+        images.register_hook(self._inspect)
+        logits = self.model(images)
+        # A model that cuts the graph has zero gradients, to be flagged like any other's.
+        return logits if logits.requires_grad else logits + 0 * images.flatten(1).sum(dim=1, keepdim=True)
+
+    def _inspect(self, gradient: Tensor) -> Tensor:
+        self.saw_nan |= ~gradient.sum().isfinite()
+        return gradient.contiguous()  # PGDL2 calls view() on it
+
+
+class ShiftInvariantCW(torchattacks.CW):
+    """torchattacks masks logits by multiplying with 0, which hides a negative runner-up."""
+
+    def f(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return margin(outputs, labels).clamp(min=-self.kappa)
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The true class's lead over the runner-up."""
+    others = logits.scatter(1, labels[:, None], -torch.inf)
+    return logits.gather(1, labels[:, None])[:, 0] - others.amax(dim=1)
+
+
+def why_skipped(name: str, classes: int) -> str | None:
+    if name == "apgdt" and classes < MIN_CLASSES_FOR_TARGETS:
+        return f"its loss needs at least {MIN_CLASSES_FOR_TARGETS} classes, and there are {classes}"
+    return None
+
+
+def simplest_equivalent(name: str, settings: Mapping[str, Any], deterministic: bool) -> tuple[str, dict[str, Any]]:
+    """On a deterministic model all EOT samples agree, and EOTPGD is PGD step for step."""
+    if name == "eotpgd" and deterministic:
+        return "pgd", {key: value for key, value in settings.items() if key != "eot_iter"}
+    return name, dict(settings)
+
+
+def propose(
+    target: Target, name: str, settings: Mapping[str, Any], images: Tensor, labels: Tensor, classes: int, seed: int
+) -> Tensor:
+    if settings.get("eps") == 0:
+        return images
+    options = {key: value for key, value in settings.items() if key != "code"}
+    if name in ("apgd", "apgdt"):
+        options["seed"] = seed  # they reseed the global generator with it
+    if name == "apgdt":
+        options["n_classes"] = min(MAX_TARGETS + 1, classes)
+    with seeded(seed, images.device), torch.enable_grad():
+        if name in registered:
+            proposed = registered[name][0](target, images.clone(), labels.clone(), **options)
+        else:
+            kind = ShiftInvariantCW if name == "cw" else getattr(torchattacks, name.upper())
+            proposed = kind(target, **options)(images, labels)
+    norm = "l2" if settings.get("norm") == "L2" else norm_of(name)
+    return checked(proposed, images, norm, settings.get("eps", 0), name)
+
+
+def checked(proposed: Tensor, images: Tensor, norm: str | None, eps: float, name: str) -> Tensor:
+    """`proposed`, once it is known to hold valid images within the bound. One with NaNs falls back to the clean image."""
+    if not isinstance(proposed, Tensor) or proposed.shape != images.shape:
+        raise RobenchError(f"The attack '{name}' must return a tensor of the shape it was given.")
+    proposed = proposed.detach().to(images)
+    proposed = torch.where(proposed.flatten(1).isfinite().all(dim=1)[:, None, None, None], proposed, images)
+    if proposed.min() < -TOLERANCE or proposed.max() > 1 + TOLERANCE:
+        raise RobenchError(f"The attack '{name}' returned pixels outside [0, 1].")
+    if norm and (size := distance(proposed, images, norm).max().item()) > eps * (1 + 1e-4) + 10 * TOLERANCE:
+        raise RobenchError(f"The attack '{name}' moved an image by {size:.5g} in {norm}, past its eps of {eps:.5g}.")
+    return proposed.clamp(0, 1)
+
+
+def distance(first: Tensor, second: Tensor, norm: str) -> Tensor:
+    difference = (first - second).flatten(1)
+    return difference.abs().amax(dim=1) if norm == "linf" else difference.square().sum(dim=1).sqrt()
+
+
+def gradient_faults(target: Target, images: Tensor, labels: Tensor, use_margin: bool = False) -> tuple[Tensor, Tensor]:
+    """Per image: whether the loss's gradient is all zero, and whether it has a NaN or an infinity."""
+    images = images.detach().requires_grad_()
+    with torch.enable_grad():
+        logits = target(images)
+        loss = margin(logits, labels).sum() if use_margin else F.cross_entropy(logits, labels)
+        size = torch.autograd.grad(loss, images)[0].flatten(1).abs().amax(dim=1)
+    return size == 0, ~size.isfinite()

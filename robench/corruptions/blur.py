@@ -1,0 +1,85 @@
+"""Blur."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy import ndimage, sparse
+from torch import Tensor
+
+from robench.corruptions.draws import Draws
+from robench.corruptions.filters import constant, correlate, gaussian_blur, gaussian_weights, streak, table, zoom_taps
+
+# Five doublings follow a chain of 32 copies. Each link has a chance below 0.44, so longer ones do not occur.
+POINTER_JUMPS = 5
+
+
+def defocus_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    kernel = _disk(*((3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5))[severity - 1], images.device)
+    return correlate(images.float(), kernel, (kernel.shape[-1] // 2,) * 4, "reflect")
+
+
+def glass_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    sigma, reach, rounds = ((0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2))[severity - 1]
+    _, _, height, width = images.shape
+    pixels = gaussian_blur(images.float(), sigma).floor_().flatten(2)
+    source = _displaced(draws, height, width, reach)
+    for _ in range(rounds - 1):
+        source = source.gather(1, _displaced(draws, height, width, reach))
+    return gaussian_blur(pixels.gather(2, source[:, None].expand_as(pixels)).view(images.shape), sigma)
+
+
+def motion_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    radius, sigma = ((10, 3), (15, 5), (15, 8), (15, 12), (20, 15))[severity - 1]
+    return streak(images.float(), radius, sigma, draws.uniform() * 90 - 45)
+
+
+def zoom_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    sources, starts, weights = _zoom_average(severity, *images.shape[-2:], images.device)
+    pixels = images.flatten(0, 1).flatten(1).T.contiguous().float()
+    # A sparse matrix product, in the one form that is fast and deterministic on every device.
+    mixed = F.embedding_bag(sources, pixels, starts, mode="sum", per_sample_weights=weights)
+    return mixed.T.reshape(images.shape) + 1e-3
+
+
+@table
+def _disk(radius: int, softness: float, device: torch.device) -> Tensor:
+    """ImageNet-C's kernel. Its mirrored border makes the two widest sum to a little over 1, as there."""
+    half = max(radius, 8)
+    y, x = np.mgrid[-half : half + 1, -half : half + 1]
+    disk = (x**2 + y**2 <= radius**2).astype(float)
+    weights = gaussian_weights(softness, 1 if radius <= 8 else 2)
+    return constant(ndimage.correlate(disk / disk.sum(), np.outer(weights, weights), mode="mirror")[None], device)
+
+
+def _displaced(draws: Draws, height: int, width: int, reach: int) -> Tensor:
+    """Where each pixel's value comes from after one round of glass blur's shuffle, as [B, H * W].
+
+    The original walks backwards through the image, and its "swap" only copies a neighbour into the
+    current pixel. A later neighbour has been overwritten already, so its own source is followed.
+    """
+    right, down = (draws.uniform(2, height - 2 * reach, width - 2 * reach) * (2 * reach)).long().sub_(reach).unbind(1)
+    offset = F.pad(right.add_(down, alpha=width), (reach + 1, reach - 1) * 2).flatten(1)
+    own = torch.arange(height * width, device=offset.device)
+    if reach == 1:  # no neighbour lies ahead
+        return own + offset
+    last_in_chain = own + offset.clamp(min=0)
+    for _ in range(POINTER_JUMPS):
+        last_in_chain = last_in_chain.gather(1, last_in_chain)
+    return (own + offset).gather(1, last_in_chain)
+
+
+@table
+def _zoom_average(severity: int, height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean of the image and all its zooms, as one sparse matrix over pixels."""
+    factors = np.arange(1, *((1.11, 0.01), (1.16, 0.01), (1.21, 0.02), (1.26, 0.02), (1.31, 0.03))[severity - 1])
+
+    def axis(length: int, factor: float) -> sparse.csr_array:
+        sources, weights = (part[:length] for part in zoom_taps(length, factor))
+        return sparse.csr_array((weights.ravel(), sources.ravel(), 2 * np.arange(length + 1)), shape=(length, length))
+
+    total = sparse.eye_array(height * width, format="csr")
+    for factor in factors:
+        total += sparse.kron(axis(height, factor), axis(width, factor), format="csr")
+    parts = (total.indices.astype(np.int32), total.indptr[:-1].astype(np.int32), total.data / (len(factors) + 1))
+    sources, starts, weights = (constant(part, device) for part in parts)
+    return sources, starts, weights

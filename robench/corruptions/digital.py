@@ -1,0 +1,82 @@
+"""Digital corruptions."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from scipy import ndimage
+from torch import Tensor
+
+from robench.corruptions.draws import Draws
+from robench.corruptions.filters import constant, table
+from robench.corruptions.jpeg import round_trip
+
+ELASTIC_SCALE = 244  # ImageNet-C's own value, although its images are 224 px
+
+
+def contrast(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    kept = (0.4, 0.3, 0.2, 0.1, 0.05)[severity - 1]
+    pixels = images.float()
+    # Row sums are exact in float32, so the mean does not depend on the order of summation.
+    mean = pixels.sum(dim=3, keepdim=True).long().sum(dim=2, keepdim=True) / images[0, 0].numel()
+    return pixels.sub_(mean).mul_(kept).add_(mean)
+
+
+def elastic_transform(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    """A random affine warp, and then a smooth random displacement."""
+    relative = ((2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02))
+    alpha, sigma, jitter = (ELASTIC_SCALE * value for value in relative[severity - 1])
+    device, (height, width) = images.device, images.shape[-2:]
+    x = torch.arange(width, device=device, dtype=torch.float32)
+    y = torch.arange(height, device=device, dtype=torch.float32)[:, None]
+
+    # Three corners of a square about the centre move. Sampling needs the inverse of the map that moves them.
+    reach = min(height, width) // 3
+    first, second, third = ((draws.uniform(3, 2) * 2 - 1) * jitter)[..., None, None].unbind(1)
+    (xx, yx), (xy, yy) = ((second - third) / (2 * reach)).unbind(1), ((first - second) / (2 * reach)).unbind(1)
+    xx, yy = xx + 1, yy + 1
+    pivot_x, pivot_y = width // 2 + reach, height // 2 - reach
+    u, v, determinant = x - pivot_x - second[:, 0], y - pivot_y - second[:, 1], xx * yy - xy * yx
+    source_x, source_y = (yy * u - xy * v) / determinant + pivot_x, (xx * v - yx * u) / determinant + pivot_y
+    warped = _sample(images.float(), source_x, source_y, repeat_edge=False)
+
+    fields = draws.uniform(2, height, width).mul_(2).sub_(1)
+    dx, dy = (_smoothing(height, sigma, device) @ fields @ _smoothing(width, sigma, device).T).mul_(alpha).unbind(1)
+    return _sample(warped, x + dx, y + dy, repeat_edge=True).add_(1e-3)
+
+
+def pixelate(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    scale = (0.6, 0.5, 0.4, 0.3, 0.25)[severity - 1]
+    (shrink_y, rows), (shrink_x, columns) = (_box_resize(n, int(n * scale), images.device) for n in images.shape[-2:])
+    # Pillow rounds half up after each axis.
+    small = (images.float() @ shrink_x.T).add_(0.501).floor_()
+    small = (shrink_y @ small).add_(0.501).to(torch.uint8)
+    return small.gather(3, columns.expand(*small.shape[:3], -1)).index_select(2, rows)
+
+
+def jpeg_compression(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    return round_trip(images, (25, 18, 15, 10, 7)[severity - 1])
+
+
+def _sample(images: Tensor, x: Tensor, y: Tensor, repeat_edge: bool) -> Tensor:
+    """Bilinear samples, with the image mirrored about its edge pixels or, repeating them, about its edges."""
+    height, width = images.shape[-2:]
+    if repeat_edge:
+        grid = [(2 * x + 1) / width - 1, (2 * y + 1) / height - 1]
+    else:
+        grid = [2 * x / (width - 1) - 1, 2 * y / (height - 1) - 1]
+    return F.grid_sample(images, torch.stack(grid, dim=-1), padding_mode="reflection", align_corners=not repeat_edge)
+
+
+@table
+def _smoothing(length: int, sigma: float, device: torch.device) -> Tensor:
+    """A Gaussian filter as a matrix, since the widest is longer than the image."""
+    return constant(ndimage.gaussian_filter1d(np.eye(length), sigma, axis=0, mode="reflect", truncate=3), device)
+
+
+@table
+def _box_resize(length: int, small: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Pillow's box filter as a matrix [small, length], and the indices of its nearest-neighbour enlargement."""
+    shrink = Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, small), Image.Resampling.BOX)
+    enlarge = Image.fromarray(np.arange(small, dtype=np.int32)[None]).resize((length, 1), Image.Resampling.NEAREST)
+    return constant(np.asarray(shrink), device), constant(np.asarray(enlarge)[0].astype(np.int64), device)

@@ -1,0 +1,73 @@
+"""Linear filters that several corruptions share. Images are float [B, C, H, W]."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+# Tables depend on severity, image size and device alone, and are built once.
+table = lru_cache(maxsize=32)
+
+
+def constant(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None, device=device)
+
+
+def gaussian_weights(sigma: float, radius: int) -> np.ndarray:
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+    return weights / weights.sum()
+
+
+def gaussian_blur(images: Tensor, sigma: float) -> Tensor:
+    """With the nearest pixel beyond the border, cut off at four sigma."""
+    radius = int(4 * sigma + 0.5)
+    weights = gaussian_weights(sigma, radius).tolist()
+    images = F.pad(images, (radius,) * 4, mode="replicate")
+    for axis in (2, 3):
+        length = images.shape[axis] - 2 * radius
+        centre = images.narrow(axis, radius, length)
+        # Summing differences keeps a flat area exact, which matters once it is truncated to uint8.
+        blurred = centre.clone()
+        for offset in range(radius):
+            pair = images.narrow(axis, offset, length) + images.narrow(axis, 2 * radius - offset, length)
+            blurred.add_(pair.sub_(centre, alpha=2), alpha=weights[offset])
+        images = blurred
+    return images
+
+
+def correlate(images: Tensor, kernels: Tensor, padding: tuple[int, int, int, int], border: str) -> Tensor:
+    """Slide `kernels` [B or 1, h, w] over the padded images. By FFT, since they are up to 81 pixels wide."""
+    height, width = images.shape[-2:]
+    padded = F.pad(images, padding, mode=border)
+    size = [next_fast_len(length, real=True) for length in padded.shape[-2:]]
+    spectrum = torch.fft.rfft2(padded, size) * torch.fft.rfft2(kernels, size).conj()[:, None]
+    # The nudge outweighs the FFT's rounding, which would otherwise speckle flat areas on truncation.
+    return torch.fft.irfft2(spectrum, size)[..., :height, :width] + 1e-3
+
+
+def streak(images: Tensor, radius: int, sigma: float, degrees: Tensor) -> Tensor:
+    """ImageMagick's motion blur, as imagecorruptions does it: half a Gaussian along each image's direction."""
+    reach = 2 * radius
+    steps = torch.arange(reach + 1, device=images.device)
+    weights = torch.exp(-0.5 * (steps / sigma) ** 2)
+    angle = torch.deg2rad(degrees)[:, None]
+    down, right = ((steps * part - 0.5).ceil().long() for part in (angle.sin(), angle.cos()))
+    inside = (down.abs() < images.shape[-2]) & (right.abs() < images.shape[-1])
+    side = 2 * reach + 1
+    kernels = images.new_zeros(len(images), side * side)
+    kernels.scatter_add_(1, (down + reach) * side + right + reach, inside * weights / weights.sum())
+    return correlate(images, kernels.view(-1, side, side), (reach,) * 4, "replicate")
+
+
+def zoom_taps(length: int, factor: float) -> tuple[np.ndarray, np.ndarray]:
+    """Source indices and weights, each [zoomed length, 2], that enlarge an axis's centre as scipy's zoom does."""
+    kept = int(np.ceil(length / factor))
+    zoomed = round(kept * factor)
+    position = np.arange(zoomed) * ((kept - 1) / (zoomed - 1))
+    low = np.minimum(position.astype(int), kept - 2)
+    weights = np.stack([1 - (position - low), position - low], axis=1)
+    weights[position > kept - 1] = 0  # rounding can put the last sample outside, where scipy gives 0
+    return (length - kept) // 2 + np.stack([low, low + 1], axis=1), weights

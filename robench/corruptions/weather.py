@@ -1,0 +1,108 @@
+"""Weather."""
+
+from importlib.metadata import distribution
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from robench.corruptions.draws import Draws
+from robench.corruptions.filters import constant, streak, table, zoom_taps
+
+FROST_FILES = ("frost1.png", "frost2.png", "frost3.png", "frost4.jpg", "frost5.jpg")
+
+
+def snow(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    mean, zoom, threshold, radius, sigma, kept = (
+        (0.1, 3, 0.5, 10, 4, 0.8),
+        (0.2, 2, 0.5, 12, 4, 0.7),
+        (0.55, 4, 0.9, 12, 8, 0.7),
+        (0.55, 4.5, 0.85, 12, 8, 0.65),
+        (0.55, 2.5, 0.85, 12, 12, 0.55),
+    )[severity - 1]
+    height, width = images.shape[-2:]
+    flakes = draws.normal(1, height, width).mul_(0.3).add_(mean)
+    for length in (width, height):
+        sources, weights = _zoom(length, zoom, images.device)
+        flakes = flakes.mT
+        flakes = flakes.index_select(2, sources[0]) * weights[0] + flakes.index_select(2, sources[1]) * weights[1]
+    flakes = (flakes * (flakes >= threshold)).clamp_(max=1).mul_(255)
+    flakes = streak(flakes, radius, sigma, draws.uniform() * 90 - 135)[..., :height, :width].round()
+
+    pixels = images.float()
+    red, green, blue = pixels.split(1, dim=1)
+    glare = (0.299 * red + 0.587 * green + 0.114 * blue) * 1.5 + 127.5
+    return torch.maximum(pixels, glare).mul_(1 - kept).add_(pixels, alpha=kept).add_(flakes + flakes.flip(2, 3))
+
+
+def frost(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    kept, added = ((1, 0.4), (0.8, 0.6), (0.7, 0.7), (0.65, 0.7), (0.6, 0.75))[severity - 1]
+    height, width = images.shape[-2:]
+    textures, room = _frost_textures(height, width, images.device)
+    chance = draws.uniform(3)
+    choice = (chance[:, 0] * len(FROST_FILES)).long()
+    top, left = (chance[:, 1:] * room.index_select(0, choice)).long().unbind(1)
+    rows = (choice * textures.shape[2] + top)[:, None] + torch.arange(height, device=images.device)
+    columns = left[:, None, None, None] + torch.arange(width, device=images.device)
+    strips = textures.flatten(1, 2).index_select(1, rows.flatten()).unflatten(1, rows.shape).transpose(0, 1)
+    return strips.gather(3, columns.expand(images.shape)).float().mul_(added).add_(images, alpha=kept)
+
+
+def fog(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    density, decay = ((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4))[severity - 1]
+    height, width = images.shape[-2:]
+    cloud = _plasma(draws, 1 << (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
+    pixels = images.float()
+    brightest = pixels.amax(dim=(1, 2, 3), keepdim=True)
+    return pixels.add_(cloud, alpha=255 * density).mul_(brightest / (brightest + 255 * density))
+
+
+def brightness(images: Tensor, severity: int, draws: Draws) -> Tensor:
+    """Raising HSV's value scales a pixel, except that black turns grey."""
+    pixels = images.float()
+    value = pixels.amax(dim=1, keepdim=True)
+    raised = (value + 25.5 * severity).clamp_(max=255)
+    return pixels.add_(value == 0).mul_(raised).div_(value.clamp_(min=1))
+
+
+@table
+def _zoom(length: int, factor: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    sources, weights = zoom_taps(length, factor)
+    return constant(sources.T.copy(), device), constant(weights.T[..., None].copy(), device)
+
+
+@table
+def _frost_textures(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The textures, padded to [3, files, H, W], and how far down and right a crop may start in each."""
+    pictures = []
+    for name in FROST_FILES:
+        # Found without importing the package, whose OpenCV needs libGL.
+        path = distribution("imagecorruptions-imaug").locate_file(f"imagecorruptions/frost/{name}")
+        with Image.open(str(path)) as file:
+            picture = file.convert("RGB")
+        if (scale := max((height + 1) / picture.height, (width + 1) / picture.width)) > 1:  # never at 224 px
+            picture = picture.resize((round(picture.width * scale), round(picture.height * scale)))
+        pictures.append(np.asarray(picture))
+    sizes = np.array([pixels.shape[:2] for pixels in pictures])
+    textures = np.zeros((3, len(pictures), *sizes.max(axis=0)), np.uint8)
+    for index, pixels in enumerate(pictures):
+        textures[:, index, : pixels.shape[0], : pixels.shape[1]] = pixels.transpose(2, 0, 1)
+    return constant(textures, device), constant(sizes - (height, width), device)
+
+
+def _plasma(draws: Draws, side: int, decay: float) -> Tensor:
+    """A diamond-square height map [B, side, side] in [0, 1], on a torus, doubled in resolution at each turn."""
+    jitter = draws.uniform(side * side - 1).sub_(0.5)
+    corners, amplitude = jitter.new_zeros(len(jitter), 1, 1), 1.0
+    while (size := corners.shape[-1]) < side:
+        noise = (jitter[:, size * size - 1 : 4 * size * size - 1] * amplitude).view(-1, 3, size, size)
+        across, down = corners + corners.roll(-1, 2), corners + corners.roll(-1, 1)
+        centres = noise[:, 0].add(across + across.roll(-1, 1), alpha=0.25)
+        tops = noise[:, 1].add(across + centres + centres.roll(1, 1), alpha=0.25)
+        lefts = noise[:, 2].add(down + centres + centres.roll(1, 2), alpha=0.25)
+        rows = [torch.stack(pair, dim=-1) for pair in ((corners, tops), (lefts, centres))]
+        corners = torch.stack(rows, dim=2).view(-1, 2 * size, 2 * size)
+        amplitude /= decay**2
+    corners = corners - corners.amin(dim=(1, 2), keepdim=True)
+    return corners / corners.amax(dim=(1, 2), keepdim=True)

@@ -1,0 +1,1 @@
+"""Running models over conditions, into records."""

@@ -1,0 +1,29 @@
+"""Accuracy under corruption."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+from robench.corruptions.catalog import apply_condition
+from robench.data.preprocessing import as_stored, imagenet_c_crop, resize, to_unit
+from robench.evaluation.runner import Batch, Job, Rows, Runner
+from robench.evaluation.subject import Subject
+from robench.results.record import Condition
+from robench.results.store import Result
+
+
+def measure_corruptions(
+    runner: Runner, subjects: Sequence[Subject], conditions: Sequence[Condition], *, prebuilt: bool = False
+) -> list[Result]:
+    """With `prebuilt`, the runner's images are one cell of a corrupted set and are scored as they are."""
+    jobs = [Job(subject, condition) for condition in conditions for subject in subjects]
+    return runner.run(jobs, as_stored if prebuilt else imagenet_c_crop, partial(_score, runner.seed, prebuilt))
+
+
+def _score(seed: int, prebuilt: bool, batch: Batch, jobs: list[Job]) -> Iterator[tuple[Job, Rows]]:
+    for condition, group in groupby(jobs, key=lambda job: job.condition):
+        sharing = list(group)
+        corrupted = batch.pixels if prebuilt else apply_condition(batch.pixels, condition, seed, batch.ids)
+        inputs = {size: to_unit(resize(corrupted, size)) for size in {job.subject.size for job in sharing}}
+        for job in sharing:
+            yield job, job.subject.score(inputs[job.subject.size], batch.ids, batch.labels, batch.seed)

@@ -1,0 +1,117 @@
+"""A model made ready for one data set."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robench.data.batches import load_batch
+from robench.data.images import ImageSet
+from robench.data.preprocessing import to_unit
+from robench.errors import RobenchError, first_line
+from robench.models.class_mapping import map_classes
+from robench.models.classifier import Classifier, Model
+from robench.models.macs import count_macs
+from robench.results.record import Condition, Identity, Sample
+from robench.runtime import Runtime, seeded
+
+log = logging.getLogger(__name__)
+
+NO_PREDICTION = -1
+
+
+class Subject:
+    """The caller keeps the network frozen and on the device while this is in use."""
+
+    def __init__(self, model: Model, images: ImageSet, runtime: Runtime, restrict_classes: bool) -> None:
+        self.model, self.runtime, self.name = model, runtime, model.info.name
+        self.classifier = Classifier(model.network, model.preprocessing, runtime.precision).to(runtime.device)
+        self._probe = to_unit(load_batch(images, model.preprocessing.crop, range(min(2, len(images)))).to(runtime.device))
+        self.size = (self._probe.shape[2], self._probe.shape[3])
+
+        logits, again = self._try(0), self._try(1)
+        if len(logits) != len(self._probe) or logits.shape[1] < 2:
+            raise RobenchError(
+                f"{self.name} returns {list(logits.shape)} for {len(self._probe)} images. robench needs one logit "
+                "per class; turn a single logit z into two with torch.cat([-z, z], 1) / 2."
+            )
+        self.deterministic = torch.equal(logits.nan_to_num(), again.nan_to_num())
+        self.returns_probabilities = bool(logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 5e-3)
+
+        self._class_outputs = np.array(map_classes(images.classes, images.indexed, model.classes, logits.shape[1], self.name))
+        self.restricted = restrict_classes and len(self._class_outputs) < logits.shape[1]
+        self.outputs = len(self._class_outputs) if self.restricted else logits.shape[1]
+        if self.restricted:
+            self.classifier.outputs = torch.from_numpy(self._class_outputs).to(runtime.device)
+
+    def _try(self, seed: int) -> Tensor:
+        try:
+            with torch.no_grad(), seeded(seed, self.runtime.device):
+                return self.classifier(self._probe)
+        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+            raise RobenchError(
+                f"{self.name} fails on images of shape {list(self._probe.shape)}: {first_line(error)}\n"
+                "If it expects another size, give --input-size."
+            ) from error
+
+    @property
+    def flags(self) -> list[str]:
+        return ["probabilities"] * self.returns_probabilities + ["random outputs"] * (not self.deterministic)
+
+    @cached_property
+    def static_macs(self) -> float:
+        plain = Classifier(self.model.network, self.model.preprocessing).to(self.runtime.device)
+        with seeded(0, self.runtime.device):
+            return count_macs(plain, self._probe[:1]) or float("nan")  # 0: it uses no operation that is counted
+
+    def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None = None) -> Identity:
+        preprocessing = self.model.preprocessing.as_dict() | {"size": self.size}
+        # A random model's draws follow the batches, whatever the condition.
+        batched = condition.kind in ("attack", "audit") or not self.deterministic
+        return Identity(
+            *(self.model.info, sample, condition, preprocessing, self.outputs, self.restricted),
+            *(seed, self.runtime.precision, min(batch_size, sample.count) if batch_size and batched else None),
+        )
+
+    def targets(self, labels: np.ndarray) -> Tensor:
+        """The data's labels as indices into the classifier's logits."""
+        return torch.from_numpy(labels if self.restricted else self._class_outputs[labels]).to(self.runtime.device)
+
+    @torch.no_grad()
+    def run(self, pixels: Tensor, seed: int) -> tuple[Tensor, Tensor | None]:
+        """Logits and, for a gated model, gates."""
+        with seeded(seed, pixels.device):
+            if self.classifier.is_gated:
+                return self.classifier.gated_forward(pixels, "hard")
+            return self.classifier(pixels), None
+
+    def macs(self, gates: Tensor) -> Tensor | None:
+        counter = getattr(self.model.network, "gated_macs", None)
+        return counter(gates) if counter else None
+
+    def score(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int) -> dict[str, Any]:
+        """One record per image. `label` and `prediction` index the model's own outputs."""
+        logits, gates = self.run(pixels, seed)
+        confidence = (logits if self.returns_probabilities else logits.softmax(dim=1)).amax(dim=1)
+        choice = logits.argmax(dim=1).cpu().numpy()
+        # argmax would call a row of NaNs class 0.
+        valid = logits.amax(dim=1).isfinite().cpu().numpy()
+        prediction = np.where(valid, self._class_outputs[choice] if self.restricted else choice, NO_PREDICTION)
+        columns = {
+            "image": list(ids),
+            "label": self._class_outputs[labels].astype(np.int32),
+            "prediction": prediction.astype(np.int32),
+            "correct": prediction == self._class_outputs[labels],
+            "confidence": confidence.cpu().numpy(),
+        }
+        if gates is None:
+            return columns | {"macs": np.full(len(ids), float(self.static_macs))}
+        macs = self.macs(gates)
+        return columns | {
+            "fixation": gates.flatten(1).mean(dim=1).cpu().numpy(),
+            "macs": np.full(len(ids), np.nan) if macs is None else macs.cpu().numpy().astype(float),
+        }
