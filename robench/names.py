@@ -1,4 +1,8 @@
-"""The benchmark's attacks and corruptions by name, importable without torch."""
+"""Names of attacks, corruptions and data sets, importable without torch."""
+
+import os
+import re
+from pathlib import Path
 
 ATTACKS = ("apgd", "apgdt", "bim", "cw", "eotpgd", "ffgsm", "fgsm", "gn", "mifgsm", "pgd", "pgdl2", "rfgsm", "tpgd")
 PRESETS = ("paper", "standard")
@@ -12,3 +16,15 @@ FAMILIES = {
 CORRUPTIONS = tuple(name for names in FAMILIES.values() for name in names)
 SEVERITIES = (1, 2, 3, 4, 5)
 FLAVORS = ("imagenet-c", "imagecorruptions")
+
+
+def name_of_path(path: Path) -> str:
+    """The name of a data set that was given by its path."""
+    absolute = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - resolve() would follow links to another name
+    generic = absolute.name.lower() in ("val", "test", "train", "images", "demo")
+    return f"{absolute.parent.name}-{absolute.name}" if generic else absolute.name
+
+
+def source_of_corrupted(name: str) -> str:
+    """Results on imagenet100-c, or imagenet100-o, belong with those on imagenet100."""
+    return re.sub(r"[-_][co]$", "", name, flags=re.IGNORECASE)

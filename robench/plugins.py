@@ -21,4 +21,6 @@ def code_digest(function: Callable[..., Any]) -> str:
         return digest(source_of(inner), re.sub(r" at 0x\w+", "", f"{function!r}{getattr(function, '__dict__', '')}"))
     values = [cell.cell_contents for cell in function.__closure__ or ()]
     values += [*(function.__defaults__ or ()), *(function.__globals__.get(name) for name in code.co_names)]
-    return digest(source_of(function), [repr(value) for value in values if isinstance(value, int | float | str | tuple)])
+    return digest(
+        source_of(function), [repr(value) for value in values if isinstance(value, int | float | str | tuple)]
+    )

@@ -5,19 +5,23 @@ import sys
 
 from tqdm import tqdm
 
+log = logging.getLogger(__name__)
+
+
+class _InLog(tqdm):
+    """For a log file: an early estimate, and then a plain line now and again."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:
+            log.info("%s", self)
+            self.mininterval = 60
+        return False
+
 
 def progress(total: int, description: str, unit: str, initial: int = 0) -> tqdm:
-    interactive = sys.stderr.isatty()
-    return tqdm(
-        total=total,
-        initial=initial,
-        desc=description,
-        unit=unit,
-        leave=False,
-        smoothing=0.05,
-        # A log file gets an early estimate and then few lines.
-        delay=0 if interactive else 10,
-        mininterval=0.2 if interactive else 30,
-        maxinterval=60,
-        disable=not logging.getLogger("robench").isEnabledFor(logging.INFO),
-    )
+    options = {"total": total, "initial": initial, "desc": description, "unit": unit, "leave": False, "smoothing": 0.02}
+    silent = not log.isEnabledFor(logging.INFO)
+    if sys.stderr.isatty():
+        return tqdm(**options, delay=0.5, disable=silent)
+    layout = "{desc}: {percentage:.0f}%, about {remaining} left"
+    return _InLog(**options, delay=15, mininterval=15, maxinterval=600, miniters=1, bar_format=layout, disable=silent)

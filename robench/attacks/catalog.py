@@ -78,7 +78,9 @@ def parse_eps(value: float | str, norm: str = "linf") -> float:
     if not math.isfinite(eps) or eps < 0:
         raise RobenchError(f"--eps must be 0 or more, not {value}.")
     if norm == "linf" and eps >= 1 and not (slash and eps == 1):
-        raise RobenchError(f"--eps {value} would allow any image, since pixels lie in [0, 1]. Did you mean {eps:g}/255?")
+        raise RobenchError(
+            f"--eps {value} would allow any image, since pixels lie in [0, 1]. Did you mean {eps:g}/255?"
+        )
     return eps
 
 

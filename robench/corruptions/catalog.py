@@ -66,7 +66,9 @@ def apply(
     _check(flavor, [severity])
     if severity == 0 or not len(images):
         return images.clone()
-    seeds = [derive_seed(seed, corruption, int(severity), str(key)) for key in (range(len(images)) if ids is None else ids)]
+    seeds = [
+        derive_seed(seed, corruption, int(severity), str(key)) for key in (range(len(images)) if ids is None else ids)
+    ]
     if corruption in _registered:
         corrupted = _apply_registered(images, corruption, severity, seeds)
     elif flavor == "imagecorruptions":
@@ -76,7 +78,9 @@ def apply(
     return round_trip(corrupted, FINAL_JPEG_QUALITY) if jpeg else corrupted
 
 
-def apply_condition(images: Tensor, condition: Condition, seed: int, ids: Sequence[str], *, jpeg: bool = True) -> Tensor:
+def apply_condition(
+    images: Tensor, condition: Condition, seed: int, ids: Sequence[str], *, jpeg: bool = True
+) -> Tensor:
     """The benchmark's version of a cell. Without `jpeg`, the caller does the final JPEG step, if there is one."""
     if not condition.severity:
         return images
@@ -126,7 +130,9 @@ def _apply_built_in(images: Tensor, corruption: Corruption, severity: int, seeds
     images = images.contiguous()
     with torch.autocast(images.device.type, enabled=False):
         groups = [
-            truncate(corruption(images[start : start + size], severity, Draws(seeds[start : start + size], images.device)))
+            truncate(
+                corruption(images[start : start + size], severity, Draws(seeds[start : start + size], images.device))
+            )
             for start in range(0, len(images), size)
         ]
     return torch.cat(groups)[:count]

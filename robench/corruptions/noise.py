@@ -32,5 +32,7 @@ def impulse_noise(images: Tensor, severity: int, draws: Draws) -> Tensor:
 def _poisson_quantiles(photons: int, device: torch.device) -> Tensor:
     """The inverse CDF of the noisy value, for each grey level. A look-up is far faster than torch.poisson."""
     middles = (np.arange(QUANTILES) + 0.5) / QUANTILES
-    counts = np.stack([np.searchsorted(pdtr(np.arange(photons), level / 255 * photons), middles) for level in range(256)])
+    counts = np.stack(
+        [np.searchsorted(pdtr(np.arange(photons), level / 255 * photons), middles) for level in range(256)]
+    )
     return constant((counts / photons * 255).astype(np.uint8).ravel(), device)

@@ -33,7 +33,9 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def in_workers(function: Callable[[Any], Any], arguments: Sequence[Any], workers: int, pin: bool = False) -> Iterator[Any]:
+def in_workers(
+    function: Callable[[Any], Any], arguments: Sequence[Any], workers: int, pin: bool = False
+) -> Iterator[Any]:
     """`map`, in order, in `workers` processes that run a little ahead."""
     loader = DataLoader(
         _Calls(function, arguments),

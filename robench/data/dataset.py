@@ -1,6 +1,5 @@
 """A named data set: its classes and its splits."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,7 +11,7 @@ from robench.data.folders import SplitFolder, find_splits, subfolders
 from robench.data.images import FileReader, ImageSet
 from robench.errors import RobenchError, some
 from robench.models.class_mapping import imagenet_classes
-from robench.names import CORRUPTIONS
+from robench.names import CORRUPTIONS, source_of_corrupted
 from robench.storage import read_json
 
 MANIFEST_FILE = "manifest.json"
@@ -22,6 +21,8 @@ MANIFEST_FORMAT = 1
 class DataSet(ABC):
     name: str
     """The name that its runs and results are filed under."""
+    argument: str | None = None
+    """What --data takes to open it again."""
     tinted: bool = False
     """Whether the training images are tinted already."""
     attack_limit: int | None = None
@@ -60,7 +61,9 @@ class FolderSet(DataSet):
             for split, folder in self._folders.items()
             if folder.label_file and all(label.isdecimal() for label in folder.classes)
         }
-        names = {split: {c: c for c in folder.classes} for split, folder in self._folders.items() if split not in numbered}
+        names = {
+            split: {c: c for c in folder.classes} for split, folder in self._folders.items() if split not in numbered
+        }
         if not numbered:
             return names
         label_file = next(iter(numbered.values())).label_file
@@ -128,7 +131,9 @@ class CorruptedSet(DataSet):
 
     def split(self, split: str) -> ImageSet:
         if split not in self._cells:
-            raise RobenchError(f"This folder holds corrupted images only, and no '{split}'. It suits `robench corrupt`.")
+            raise RobenchError(
+                f"This folder holds corrupted images only, and no '{split}'. It suits `robench corrupt`."
+            )
         return self._open(split)
 
     def _open(self, split: str) -> ImageSet:
@@ -137,6 +142,8 @@ class CorruptedSet(DataSet):
 
 
 class TintedSet(FolderSet):
+    """Built from another set, whose name its runs are filed under."""
+
     tinted = True
 
 
@@ -165,7 +172,7 @@ def open_folder(
     if manifest and not manifest["complete"]:
         raise RobenchError(f"{root} is only partly built. Repeat its `robench data build` command to finish it.")
     if cells := _corruption_cells(root):
-        source = manifest["source"] if manifest else re.sub(r"[-_][co]$", "", name, flags=re.IGNORECASE)
+        source = manifest["source"] if manifest else source_of_corrupted(name)
         return CorruptedSet(source, cells, selection, manifest)
     kind = TintedSet if manifest else FolderSet
     return kind(manifest.get("source", name), find_splits(root, label_file), selection, first_label)

@@ -1,7 +1,6 @@
 """Image files as the RGB pictures that they show."""
 
 import os
-import warnings
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -9,7 +8,7 @@ from PIL import Image, ImageOps
 from robench.errors import RobenchError, first_line
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-MAX_MEGAPIXELS = 100
+MAX_MEGAPIXELS = 80
 MAX_MEGABYTES = 256
 
 
@@ -40,12 +39,12 @@ def decode(path: str) -> Image.Image:
     check_file_size(path)
     too_large = UnreadableImage(path, f"it is past the limit of {MAX_MEGAPIXELS} megapixels")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+        with Image.open(path) as image:
             if image.width * image.height > MAX_MEGAPIXELS * 1e6:
                 raise too_large
             image.load()
             return to_rgb(ImageOps.exif_transpose(image))
-    except Image.DecompressionBombError as error:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise too_large from error
     except (OSError, SyntaxError, ValueError) as error:
         raise UnreadableImage(path, first_line(error)) from error

@@ -137,7 +137,9 @@ def _find_label_file(folder: Path, split: str, root: Path) -> Path | None:
             if entry.name.lower().endswith(LABEL_SUFFIXES) and re.fullmatch(names, entry.name[:-4], re.IGNORECASE)
         )
         if len(found) > 1:
-            raise RobenchError(f"{some(found)} could each label {folder}. Choose with `robench data add --labels FILE`.")
+            raise RobenchError(
+                f"{some(found)} could each label {folder}. Choose with `robench data add --labels FILE`."
+            )
         if found:
             return found[0]
     return None

@@ -2,12 +2,12 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -16,9 +16,13 @@ from torch import Tensor
 from robench.data.decoding import UnreadableImage, check_file_size, decode
 from robench.errors import RobenchError
 from robench.hashing import digest
+from robench.progress import progress
 from robench.runtime import cpu_count
 
 log = logging.getLogger(__name__)
+
+CHUNK = 256
+T = TypeVar("T")
 
 
 class Reader(Protocol):
@@ -100,8 +104,8 @@ class ImageSet:
             log.warning("Skipping %d unreadable images, such as %s.", len(bad), next(iter(bad.values())).path)
         return replace(self.take([index for index in range(len(self)) if index not in bad]), skipped=len(bad))
 
-    def checksum(self, index: int) -> str:
-        return hashlib.sha256(self.reader.content(self.sources[index])).hexdigest()
+    def checksums(self) -> list[str]:
+        return self._map(lambda index: hashlib.sha256(self.reader.content(self.sources[index])).hexdigest())
 
     @cached_property
     def listing_digest(self) -> str:
@@ -111,11 +115,15 @@ class ImageSet:
     @cached_property
     def digest(self) -> str:
         """Identifies names, labels and content."""
-        return digest(self.listing_digest, self._map(self.checksum))
+        return digest(self.listing_digest, self.checksums())
 
-    def _map(self, function: Any) -> list[Any]:
-        if not isinstance(self.reader, FileReader):  # a user's Dataset need not be thread-safe
+    def _map(self, function: Callable[[int], T]) -> list[T]:
+        # A user's Dataset need not be thread-safe.
+        if not isinstance(self.reader, FileReader):
             return [function(index) for index in range(len(self))]
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            chunks = (range(start, min(start + 1024, len(self))) for start in range(0, len(self), 1024))
-            return [value for chunk in chunks for value in pool.map(function, chunk)]
+        values: list[T] = []
+        with ThreadPoolExecutor(cpu_count()) as pool, progress(len(self), "reading", "image") as bar:
+            for start in range(0, len(self), CHUNK):  # in chunks, so that Ctrl-C need not wait for them all
+                values += pool.map(function, range(start, min(start + CHUNK, len(self))))
+                bar.update(len(values) - start)
+        return values

@@ -14,8 +14,31 @@ from robench.storage import read_text
 MAX_MEGABYTES = 256
 SEPARATORS = ",;\t| "
 # Header names without case, spaces or punctuation, the likeliest first.
-FILE_COLUMNS = ("file", "filename", "filepath", "path", "imagepath", "image", "imagename", "imageid", "img", "id", "name")
-LABEL_COLUMNS = ("label", "labels", "truelabel", "wnid", "synset", "class", "classname", "classid", "category", "target")
+FILE_COLUMNS = (
+    "file",
+    "filename",
+    "filepath",
+    "path",
+    "imagepath",
+    "image",
+    "imagename",
+    "imageid",
+    "img",
+    "id",
+    "name",
+)
+LABEL_COLUMNS = (
+    "label",
+    "labels",
+    "truelabel",
+    "wnid",
+    "synset",
+    "class",
+    "classname",
+    "classid",
+    "category",
+    "target",
+)
 KAGGLE_COLUMN = "predictionstring"
 CLASS_LISTS = ("kaggle", "cmc")
 

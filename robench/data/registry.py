@@ -15,6 +15,7 @@ from robench.data.demo import DemoSet
 from robench.data.labels import read_class_list
 from robench.data.memory import MemorySet
 from robench.errors import RobenchError, unknown
+from robench.names import name_of_path
 from robench.storage import read_json, write_json
 from robench.workspace import Workspace
 
@@ -84,14 +85,18 @@ def open_data(data: Any, workspace: Workspace) -> DataSet:
     if data is not None and not isinstance(data, str | os.PathLike):
         return MemorySet(data)
     registry = read_registry(workspace)
-    sets = registry["sets"]
     if data is None:
         data = registry["current"] or "demo"
         log.info(
             "Data set: %s. Change it with --data NAME|PATH, or `robench data use NAME`.",
             "the built-in demo" if data == "demo" else data,
         )
-    name = str(data)
+    dataset = _open_named(str(data), registry["sets"], workspace)
+    dataset.argument = str(data)
+    return dataset
+
+
+def _open_named(name: str, sets: dict[str, Any], workspace: Workspace) -> DataSet:
     if name == "demo":
         return DemoSet()
     for candidate in (name, ALIASES.get(name)):
@@ -100,9 +105,7 @@ def open_data(data: Any, workspace: Workspace) -> DataSet:
     path = Path(name).expanduser()
     if not path.exists() and len(path.parts) == 1:
         raise RobenchError(f"{unknown('data set', name, ['demo', *sets])} Register one with `robench data add`.")
-    absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would rename a set after its link's target
-    generic = absolute.name.lower() in ("val", "test", "train", "images", "demo")
-    return open_folder(f"{absolute.parent.name}-{absolute.name}" if generic else absolute.name, absolute)
+    return open_folder(name_of_path(path), path.absolute())
 
 
 def _classes(data: DataSet) -> tuple[str, ...]:

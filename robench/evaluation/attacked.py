@@ -26,13 +26,17 @@ SAVED_FORMAT = 1
 FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
 
 
-def measure_attacks(runner: Runner, subject: Subject, conditions: Sequence[Condition], save: Path | None) -> list[Result]:
+def measure_attacks(
+    runner: Runner, subject: Subject, conditions: Sequence[Condition], save: Path | None
+) -> list[Result]:
     jobs = [Job(subject, condition) for condition in conditions if not why_skipped(condition.name, subject.outputs)]
     saver = _Saver(save, runner) if save else None
     crop, scorer = subject.model.preprocessing.crop, partial(_score, saver)
     measured = iter(runner.run(jobs, crop, scorer, redo=saver.lacks if saver else None, assess=_assess) if jobs else [])
     return [
-        _skip(runner, subject, condition, why) if (why := why_skipped(condition.name, subject.outputs)) else next(measured)
+        _skip(runner, subject, condition, why)
+        if (why := why_skipped(condition.name, subject.outputs))
+        else next(measured)
         for condition in conditions
     ]
 

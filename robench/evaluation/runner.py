@@ -55,6 +55,7 @@ class Runner:
     runtime: Runtime
     seed: int
     batch_size: int
+    data_argument: str | None = None
 
     def run(
         self,
@@ -130,5 +131,5 @@ class Runner:
         broken = ["non-finite logits"] * bool((table["prediction"].to_numpy() == NO_PREDICTION).any())
         return details | {
             "flags": list(dict.fromkeys([*details.get("flags", []), *job.subject.flags, *broken])),
-            "provenance": provenance(self.runtime.device_name) | {"batch_size": batch_size},
+            "provenance": provenance(self.runtime.device_name) | {"batch_size": batch_size, "data": self.data_argument},
         }

@@ -75,21 +75,24 @@ class Setup:
         self.models = self.load(specs, ModelOptions(**given))
 
     def load(self, specs: Sequence[ModelSpec], options: ModelOptions) -> list[Model]:
-        loaded = [model for spec in specs for model in load_models(spec, options, self.dataset.name, self.workspace)]
+        loaded = [model for spec in specs for model in load_models(spec, options, self.dataset, self.workspace)]
         return list({model.info: model for model in loaded}.values())
 
     def runner(self, split: str = "val", *, gradients: bool = False, default_limit: int | None = None) -> Runner:
         whole = self.dataset.split(split)
         limit = self.options.get("limit")
         if limit is None and default_limit:
-            log.info("Using %d of the %d images of %s; --limit changes that.", default_limit, len(whole), self.dataset.name)
+            log.info(
+                "Using %d of the %d images of %s; --limit changes that.", default_limit, len(whole), self.dataset.name
+            )
             limit = default_limit
         images = whole.sample(limit, self.seed)
         if self.options.get("skip_unreadable"):
             images = images.without_unreadable()
         sample = Sample(self.dataset.name, images.digest, len(images), len(whole), len(images.classes), images.skipped)
         default_batch = (64 if gradients else 256) if self.runtime.device.type == "cuda" else 32
-        return Runner(images, sample, self.store, self.runtime, self.seed, self.options.get("batch_size") or default_batch)
+        batch_size = self.options.get("batch_size") or default_batch
+        return Runner(images, sample, self.store, self.runtime, self.seed, batch_size, self.dataset.argument)
 
     @contextmanager
     def subjects(self, images: ImageSet, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
@@ -99,7 +102,9 @@ class Setup:
             stack.enter_context(torch.inference_mode(False))
             for model in models:
                 stack.enter_context(frozen(model.network, self.runtime.device))
-            yield [Subject(model, images, self.runtime, self.options.get("restrict_classes", False)) for model in models]
+            yield [
+                Subject(model, images, self.runtime, self.options.get("restrict_classes", False)) for model in models
+            ]
 
 
 def as_list(models: Models) -> list[ModelSpec]:

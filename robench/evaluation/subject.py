@@ -30,7 +30,9 @@ class Subject:
     def __init__(self, model: Model, images: ImageSet, runtime: Runtime, restrict_classes: bool) -> None:
         self.model, self.runtime, self.name = model, runtime, model.info.name
         self.classifier = Classifier(model.network, model.preprocessing, runtime.precision).to(runtime.device)
-        self._probe = to_unit(load_batch(images, model.preprocessing.crop, range(min(2, len(images)))).to(runtime.device))
+        self._probe = to_unit(
+            load_batch(images, model.preprocessing.crop, range(min(2, len(images)))).to(runtime.device)
+        )
         self.size = (self._probe.shape[2], self._probe.shape[3])
 
         logits, again = self._try(0), self._try(1)
@@ -42,7 +44,9 @@ class Subject:
         self.deterministic = torch.equal(logits.nan_to_num(), again.nan_to_num())
         self.returns_probabilities = bool(logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 5e-3)
 
-        self._class_outputs = np.array(map_classes(images.classes, images.indexed, model.classes, logits.shape[1], self.name))
+        self._class_outputs = np.array(
+            map_classes(images.classes, images.indexed, model.classes, logits.shape[1], self.name)
+        )
         self.restricted = restrict_classes and len(self._class_outputs) < logits.shape[1]
         self.outputs = len(self._class_outputs) if self.restricted else logits.shape[1]
         if self.restricted:

@@ -132,7 +132,9 @@ class FoveatedBlock(nn.Module):
 
     def split_heads(self, levels: list[Tensor]) -> tuple[Tensor, ...]:
         """Eq. 4: q, k and v, each [B, heads, tokens, C/heads]."""
-        return tuple(part.transpose(1, 2) for part in torch.cat(levels, -1).unflatten(-1, (self.num_heads, -1)).unbind(2))
+        return tuple(
+            part.transpose(1, 2) for part in torch.cat(levels, -1).unflatten(-1, (self.num_heads, -1)).unbind(2)
+        )
 
     def attend(self, levels: list[Tensor], keys: Tensor | None) -> Tensor:
         """Eq. 9, over the keys that are marked."""

@@ -13,6 +13,7 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 from torch import Tensor, nn
 
+from robench.data.dataset import DataSet
 from robench.data.labels import read_class_list
 from robench.data.preprocessing import Preprocessing
 from robench.errors import RobenchError, first_line, some, unknown
@@ -47,7 +48,7 @@ class ModelOptions:
     name: str | None = None
 
 
-def load_models(spec: PathLike | nn.Module, options: ModelOptions, data: str, workspace: Workspace) -> list[Model]:
+def load_models(spec: PathLike | nn.Module, options: ModelOptions, data: DataSet, workspace: Workspace) -> list[Model]:
     """The models that `spec` names. A zoo name may match several runs trained on `data`."""
     if isinstance(spec, nn.Module):
         return [_customize(_wrap(spec, type(spec).__name__), options)]
@@ -104,16 +105,18 @@ def load_trained(path: Path) -> Model:
         trained_on=description["data"],
         recipe=digest(description["recipe"], description["init"], description["images"]),
     )
-    return Model(network.eval(), info, Preprocessing.from_dict(description["preprocessing"]), (*description["classes"],))
+    return Model(
+        network.eval(), info, Preprocessing.from_dict(description["preprocessing"]), (*description["classes"],)
+    )
 
 
-def _find_runs(text: str, options: ModelOptions, data: str, workspace: Workspace) -> list[Path]:
+def _find_runs(text: str, options: ModelOptions, data: DataSet, workspace: Workspace) -> list[Path]:
     wanted = RunName.parse(text.lower())
     narrowing = {"budget": options.budget, "seed": options.seed, "tinted": options.tinted}
     wanted = replace(wanted, **{key: value for key, value in narrowing.items() if value is not None})  # type: ignore[arg-type]
     trained = {path: RunName.parse(path.parent.name) for path in sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}"))}
     matching = [path for path, run in trained.items() if wanted.matches(run)]
-    if found := [path for path in matching if path.parents[1].name == slug(data)]:
+    if found := [path for path in matching if path.parents[1].name == slug(data.name)]:
         log.info("%s: %s", text, ", ".join(path.parent.name for path in found))
         return found
     known = {*ARCHITECTURES, *(run.model for run in trained.values())}
@@ -121,10 +124,10 @@ def _find_runs(text: str, options: ModelOptions, data: str, workspace: Workspace
         if timm.is_model(wanted.model):
             raise RobenchError(f"No run of '{text}' is trained. For timm's pretrained weights, use timm/{text}.")
         raise unknown("model", text, sorted(known))
-    command = shlex.join(["robench", *wanted.train_arguments(), "--data", data])
+    command = shlex.join(["robench", *wanted.train_arguments(), "--data", data.argument or data.name])
     elsewhere = sorted({path.parents[1].name for path in matching})
     hint = f"\nIt is trained on {some(elsewhere)}: choose that with --data, or pass {matching[0]}." if elsewhere else ""
-    raise RobenchError(f"No run of {wanted} is trained on {data}. Train it with: {command}{hint}")
+    raise RobenchError(f"No run of {wanted} is trained on {data.name}. Train it with: {command}{hint}")
 
 
 def create_timm(name: str, **arguments: Any) -> nn.Module:
@@ -218,7 +221,9 @@ def _customize(model: Model, options: ModelOptions) -> Model:
     )
     listed = options.class_list
     if listed is not None:
-        model = replace(model, classes=tuple(listed) if isinstance(listed, list | tuple) else read_class_list(str(listed)))
+        model = replace(
+            model, classes=tuple(listed) if isinstance(listed, list | tuple) else read_class_list(str(listed))
+        )
     # The same weights behind other preprocessing or labels are another model.
     identity = digest(model.info.digest, preprocessing.as_dict(), model.classes)
     info = replace(model.info, digest=identity, model=options.name or model.info.model)

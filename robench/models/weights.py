@@ -33,7 +33,9 @@ def tensor_digest(tensors: Mapping[str, Any]) -> str:
 
 def save(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
     # Copies, because safetensors refuses tensors that share memory.
-    stored = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
+    stored = {
+        name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
+    }
     header = {**description, "format": FORMAT, "checksum": tensor_digest(stored)}
     write_bytes(path, safetensors.torch.save(stored, {"robench": json.dumps(header)}))
 

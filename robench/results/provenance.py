@@ -9,7 +9,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-PACKAGES = ("robench", "torch", "torchvision", "timm", "torchattacks", "pyautoattack", "imagecorruptions-imaug", "pillow")
+PACKAGES = (
+    "robench",
+    "torch",
+    "torchvision",
+    "timm",
+    "torchattacks",
+    "pyautoattack",
+    "imagecorruptions-imaug",
+    "pillow",
+)
 
 
 @cache

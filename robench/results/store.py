@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,9 +17,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
-from robench.errors import RobenchError, first_line
+from robench.errors import RobenchError, first_line, unknown
+from robench.names import name_of_path, source_of_corrupted
 from robench.results.record import FORMAT, Identity
 from robench.storage import atomic, check_format, read_json, slug, write_json
+from robench.workspace import PathLike
 from robench.zoo import RunName
 
 log = logging.getLogger(__name__)
@@ -69,28 +71,35 @@ class Store:
         path = self.path(identity)
         return read_result(path) if path and path.exists() else None
 
-    def data_folders(self) -> list[Path]:
-        return sorted(path for path in self.folder.glob("*") if path.is_dir()) if self.folder else []
+    def data_folders(self, data: PathLike | None = None) -> list[Path]:
+        """The folder of each data set with results, or only that of `data`, which is a name or the set's path."""
+        folders = {path.name: path for path in sorted(self.folder.glob("*")) if path.is_dir()} if self.folder else {}
+        if data is None or not folders:
+            return list(folders.values())
+        for name in (str(data), name_of_path(Path(data)), source_of_corrupted(name_of_path(Path(data)))):
+            if slug(name) in folders:
+                return [folders[slug(name)]]
+        raise unknown("data set with results", str(data), folders)
 
-    def scan(self, data: str, pattern: str = "*/*") -> tuple[list[Result], list[str]]:
-        """The finished results on a data set, and a message for each file that cannot be read."""
-        return scan_folder(self.folder / slug(data), pattern) if self.folder else ([], [])
+    def scan(self, data: str, pattern: str = "*/*") -> list[Result]:
+        return self.scan_folder(self.folder / slug(data), pattern)[0] if self.folder else []
+
+    @staticmethod
+    def scan_folder(folder: Path, pattern: str = "*/*") -> tuple[list[Result], list[str]]:
+        """The finished results of one data set, and a message for each file that cannot be read."""
+        results, problems = [], []
+        for path in sorted(folder.glob(f"{pattern}.parquet")):
+            try:
+                if not path.name.startswith("."):
+                    results.append(read_result(path))
+            except RobenchError as error:
+                problems.append(str(error))
+        return results, problems
 
     def save_training(self, data: str, run: RunName, metrics: Sequence[Mapping[str, float]]) -> None:
         assert self.folder is not None
         content = {"format": FORMAT, "data": data, "run": asdict(run), "metrics": metrics}
         write_json(self.folder / slug(data) / slug(str(run)) / "training.json", content)
-
-
-def scan_folder(folder: Path, pattern: str = "*/*") -> tuple[list[Result], list[str]]:
-    results, problems = [], []
-    for path in sorted(folder.glob(f"{pattern}.parquet")):
-        try:
-            if not path.name.startswith("."):
-                results.append(read_result(path))
-        except RobenchError as error:
-            problems.append(str(error))
-    return results, problems
 
 
 def read_trainings(folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
@@ -162,7 +171,7 @@ class Recorder:
         unsaved, self._unsaved = self._unsaved, []
         return unsaved
 
-    def finish(self, unsaved: list[pa.Table], describe: Any) -> Result:
+    def finish(self, unsaved: list[pa.Table], describe: Callable[[pa.Table], dict[str, Any]]) -> Result:
         """Join the pieces. `describe` turns the whole table into the result's details."""
         if self.path is None:
             table = self._join(unsaved)

@@ -59,7 +59,7 @@ def summary_row(result: Result, columns: dict[str, np.ndarray], flags: list[str]
 
 def summarize(results: Sequence[Result], store: Store) -> pd.DataFrame:
     places = {(r.identity.sample.data, r.identity.model.name) for r in results if r.identity.condition.kind == "attack"}
-    audited = audit_flags(found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*")[0])
+    audited = audit_flags(found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*"))
     rows = [
         summary_row(result, result.columns("correct", "macs", "fixation"), flags_of(result, audited))
         | {key: result.details[key] for key in AUDIT_DETAILS if key in result.details}

@@ -12,7 +12,11 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 def save_checkpoint(
-    path: Path, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, description: dict[str, Any]
+    path: Path,
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    description: dict[str, Any],
 ) -> None:
     """No generator state is needed, because every step derives its own seeds."""
     tensors = {f"model/{name}": value for name, value in network.state_dict().items()}

@@ -23,7 +23,13 @@ from robench.training.recipe import Recipe
 
 class Feed:
     def __init__(self, images: ImageSet, recipe: Recipe, preprocessing: Preprocessing, seed: int, tinted: bool) -> None:
-        self.images, self.recipe, self.preprocessing, self.seed, self.tinted = images, recipe, preprocessing, seed, tinted
+        self.images, self.recipe, self.preprocessing, self.seed, self.tinted = (
+            images,
+            recipe,
+            preprocessing,
+            seed,
+            tinted,
+        )
         self.rank, self.ranks = rank(), world_size()
         self.mixes = recipe.mixup > 0 or recipe.cutmix > 0
         multiple = self.ranks * (2 if self.mixes else 1)  # mixup pairs the images of each process
@@ -69,7 +75,9 @@ class Feed:
     def epoch(self, epoch: int, runtime: Runtime) -> Iterator[tuple[Tensor, Tensor]]:
         """Normalised images and soft targets. Normalisation, erasing and mixup run on the device."""
         recipe, device, classes = self.recipe, runtime.device, len(self.images.classes)
-        mean, std = (torch.tensor(v, device=device).view(3, 1, 1) for v in (self.preprocessing.mean, self.preprocessing.std))
+        mean, std = (
+            torch.tensor(v, device=device).view(3, 1, 1) for v in (self.preprocessing.mean, self.preprocessing.std)
+        )
         erase = RandomErasing(recipe.random_erasing, mode="pixel", device=device)
         mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.label_smoothing, num_classes=classes)
         order = self.order(epoch)

@@ -116,7 +116,9 @@ def train(
         )
         with progress(settings.epochs * feed.steps, str(run), "step", len(metrics) * feed.steps) as bar:
             for epoch in range(len(metrics), settings.epochs):
-                metrics.append(trainer.train_epoch(epoch, bar.update) | (trainer.validate(validation) if validation else {}))
+                metrics.append(
+                    trainer.train_epoch(epoch, bar.update) | (trainer.validate(validation) if validation else {})
+                )
                 if rank() == 0:
                     save_checkpoint(checkpoint, *state, description | {"metrics": metrics})
                     _report_epoch(folder, metrics, settings.epochs, board)
@@ -185,7 +187,9 @@ def _is_same_run(path: Path, description: dict[str, Any], overwrite: bool) -> bo
     if "recipe" in changed:
         changed.remove("recipe")
         before = stored.get("recipe", {})
-        changed += [f"{key} (was {before.get(key)})" for key, value in wanted["recipe"].items() if before.get(key) != value]
+        changed += [
+            f"{key} (was {before.get(key)})" for key, value in wanted["recipe"].items() if before.get(key) != value
+        ]
     if changed and not overwrite:
         raise RobenchError(
             f"{path.parent} holds this run with other settings: {some(changed)}.\n"
@@ -222,7 +226,9 @@ def _report_epoch(folder: Path, metrics: list[dict[str, float]], epochs: int, bo
     write_text(folder / "metrics.csv", pd.DataFrame(metrics).to_csv(index=False, float_format="%.6g"))
     last = metrics[-1]
     shown = ("loss", "train_accuracy", "val_accuracy", "val_fixation")
-    log.info("epoch %d/%d  %s", last["epoch"], epochs, "  ".join(f"{key} {last[key]:.2f}" for key in shown if key in last))
+    log.info(
+        "epoch %d/%d  %s", last["epoch"], epochs, "  ".join(f"{key} {last[key]:.2f}" for key in shown if key in last)
+    )
     if board:
         for key, value in last.items():
             board.add_scalar(key, value, last["epoch"])

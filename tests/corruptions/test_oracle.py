@@ -9,7 +9,7 @@ from skimage import data
 from robench.corruptions import apply
 from robench.corruptions.catalog import BUILT_IN, truncate
 from robench.names import SEVERITIES
-from tests.helpers import GivenDraws, as_batch, as_array, within_one_level
+from tests.helpers import GivenDraws, as_array, as_batch, within_one_level
 
 package = pytest.importorskip("imagecorruptions", exc_type=ImportError)
 
@@ -46,7 +46,9 @@ def same_draws(name, severity, height, width):
 def test_matches_the_package(name, severity, shape):
     photo = PHOTOS[shape]
     np.random.seed(7)
-    expected = package.corrupt(photo, severity, name, **({"seed": 7} if name in ("glass_blur", "impulse_noise") else {}))
+    expected = package.corrupt(
+        photo, severity, name, **({"seed": 7} if name in ("glass_blur", "impulse_noise") else {})
+    )
     actual = ours(photo, name, severity, *same_draws(name, severity, *photo.shape[:2]))
     assert within_one_level(actual, expected) >= 0.99
     assert abs(actual.mean() - expected.mean()) < 0.3

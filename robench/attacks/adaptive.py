@@ -1,0 +1,85 @@
+"""Attacks that take their gradient from one model and their verdict from the real one."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robench.attacks.threat import Threat
+from robench.models.classifier import Classifier
+from robench.models.gating import GateMode
+
+
+class Ungated(nn.Module):
+    """A gated model with straight-through gradients, or with every gate open."""
+
+    def __init__(self, classifier: Classifier, mode: GateMode) -> None:
+        super().__init__()
+        self.classifier, self.mode = classifier, mode
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier.gated_forward(images, self.mode)[0]
+
+
+class Resized(nn.Module):
+    """Another model, fed the attacked model's pixels at its own size."""
+
+    def __init__(self, classifier: Classifier, size: tuple[int, int]) -> None:
+        super().__init__()
+        self.classifier, self.size = classifier, size
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[-2:] != self.size:
+            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+        return self.classifier(images)
+
+
+def step_size(threat: Threat, step: int, steps: int) -> float:
+    """From epsilon down to a twentieth of it. A single step is FGSM's."""
+    return threat.eps * (0.05 + 0.475 * (1 + math.cos(math.pi * step / steps)))
+
+
+def guided_attack(
+    model: nn.Module, labels: Tensor, guide: nn.Module, guide_labels: Tensor, images: Tensor, threat: Threat, steps: int
+) -> Tensor:
+    """Projected gradient ascent on `guide`'s loss. An image stops as soon as `model` gets it wrong."""
+    best, active = images.clone(), torch.arange(len(images), device=images.device)
+    for step in range(steps):
+        current = best[active].requires_grad_()
+        with torch.enable_grad():
+            logits = guide(current)
+            gradient = torch.autograd.grad(F.cross_entropy(logits, guide_labels[active], reduction="sum"), current)[0]
+        with torch.no_grad():
+            holding = (logits if guide is model else model(current)).argmax(dim=1) == labels[active]
+            moved = threat.project(
+                current + step_size(threat, step, steps) * threat.direction(gradient), images[active]
+            )
+            active = active[holding]
+            best[active] = moved[holding]
+        if not len(active):
+            break
+    return best
+
+
+def compute_attack(
+    classifier: Classifier, cost: Callable[[Tensor], Tensor], images: Tensor, threat: Threat, steps: int
+) -> Tensor:
+    """Open as many gates as the threat allows. Returns the real model's gates on each image's costliest version."""
+    with torch.no_grad():
+        best = classifier.gated_forward(images, "hard")[1]
+    current = images
+    for step in range(steps):
+        current = current.detach().requires_grad_()
+        with torch.enable_grad():
+            opened = classifier.gated_forward(current, "straight_through")[1].sum()
+            if not opened.requires_grad:
+                break
+            gradient = torch.autograd.grad(opened, current)[0]
+        with torch.no_grad():
+            current = threat.project(current + step_size(threat, step, steps) * threat.direction(gradient), images)
+            gates = classifier.gated_forward(current, "hard")[1]
+            costlier = cost(gates) > cost(best)
+            best[costlier] = gates[costlier]
+    return best

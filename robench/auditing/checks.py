@@ -1,0 +1,130 @@
+"""Signs of gradient masking (after Athalye, Carlini and Wagner, 2018), judged from an audit's records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from robench.results.statistics import sign_test
+
+# One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
+MIN_GAIN = 0.03
+MAX_P = 0.05
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: str
+    """`flag`, `pass`, or `n/a` where there is nothing to judge by."""
+    evidence: str
+    advice: str
+
+
+def run_checks(
+    rows: pd.DataFrame, guides: Sequence[str], curve_points: int, deterministic: bool, probabilities: bool
+) -> list[Check]:
+    probed = rows[rows["attacked"]]
+    count = len(probed)
+
+    def check(name: str, flagged: bool, evidence: str, advice: str, needs_images: bool = True) -> Check:
+        if needs_images and not count:
+            return Check(name, "n/a", "no probed image is classified correctly", advice)
+        return Check(name, "flag" if flagged else "pass", evidence, advice)
+
+    def beats(challenger: str, holder: str) -> bool:
+        wins = int((probed[holder] & ~probed[challenger]).sum())
+        losses = int((probed[challenger] & ~probed[holder]).sum())
+        return wins - losses >= MIN_GAIN * count and sign_test(wins, losses) < MAX_P
+
+    def left(column: str) -> int:
+        return int(probed[column].sum())
+
+    def guided(name: str, names: list[str], absent: str, advice: str) -> Check:
+        if not names:
+            return Check(name, "n/a", absent, advice)
+        best = min((f"survives {guide}" for guide in names), key=left)
+        evidence = (
+            f"of {count} images, {best.removeprefix('survives ')} leaves {left(best)}, "
+            f"and the same attack on the model's own gradient {left('survives many steps')}"
+        )
+        return check(name, any(beats(f"survives {guide}", "survives many steps") for guide in names), evidence, advice)
+
+    flat = left("zero_margin_gradient")
+    saturated = int((probed["zero_gradient"] & ~probed["zero_margin_gradient"]).sum())
+    curve = [f"survives curve {index}" for index in range(curve_points)]
+    rises = any(beats(smaller, larger) for index, smaller in enumerate(curve) for larger in curve[index + 1 :])
+    stays = left(curve[-1]) > 1 and left(curve[-1]) >= 0.9 * max(map(left, curve)) and left(curve[-1]) >= 0.1 * count
+    square = int((rows["broken_by"] == "autoattack square").sum())
+    transfers = [name for name in guides if name.startswith("transfer")]
+    return [
+        check(
+            "zero gradients",
+            flat > 0.01 * count,
+            f"the logits have no gradient on {flat} of {count} images",
+            "A step such as rounding or quantising the input blocks the gradient; attack through a smooth stand-in.",
+        ),
+        check(
+            "saturated logits",
+            saturated > 0.01 * count,
+            f"cross-entropy alone has no gradient on {saturated} of {count} images; "
+            f"the logits span {rows['logit_range'].median():.3g}",
+            "The logits are so large that softmax rounds to 0 and 1; scale them down before attacking.",
+        ),
+        check(
+            "NaN gradients",
+            left("nan_gradient") > 0,
+            f"the gradient is not finite on {left('nan_gradient')} of {count} images",
+            "Attacks stand still on a NaN; find its source with torch.autograd.detect_anomaly().",
+        ),
+        check(
+            "random outputs",
+            not deterministic,
+            f"two passes over the same images {'agree' if deterministic else 'differ'}",
+            "Fix the noise or average over it, because attacks understate, and the worst case overstates, the damage.",
+            needs_images=False,
+        ),
+        check(
+            "probabilities",
+            probabilities,
+            f"the outputs {'are' if probabilities else 'are not'} non-negative with a sum of 1",
+            "Remove the final softmax, because attacks apply their own.",
+            needs_images=False,
+        ),
+        check(
+            "one step beats many",
+            beats("survives one step", "survives many steps"),
+            f"of {count} images, one step leaves {left('survives one step')} and many {left('survives many steps')}",
+            "The loss is too rough for iterative attacks; report the worst case, not PGD.",
+        ),
+        check(
+            "black-box beats white-box",
+            square >= max(2, 0.01 * len(rows)),
+            f"Square, which uses no gradient, broke {square} of {len(rows)} images that survived every other attack",
+            "The gradient misleads, so even the worst case may be too high; design an attack for this model.",
+        ),
+        guided(
+            "adaptive beats white-box",
+            [name for name in guides if name not in transfers],
+            "the model declares no gates",
+            "Hard gates hide part of the gradient; report the worst case, not attacks on the plain gradient.",
+        ),
+        guided(
+            "transfer beats white-box",
+            transfers,
+            "no --transfer-from model was given",
+            "Another model's gradient is the better guide, so this model's is masked; report the worst case.",
+        ),
+        check(
+            "accuracy does not fall with epsilon",
+            rises or stays,
+            f"of {count} images, growing epsilons leave {', '.join(str(left(column)) for column in curve)}",
+            "A larger bound can only help a working attack; treat gradient attacks on this model as failed.",
+        ),
+        check(
+            "unbounded attack fails",
+            left("survives unbounded") >= max(2, 0.05 * count),
+            f"{left('survives unbounded')} of {count} images survive an attack that may change every pixel freely",
+            "Such an attack must reach zero; treat gradient attacks on this model as failed.",
+        ),
+    ]

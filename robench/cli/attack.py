@@ -1,0 +1,35 @@
+from typing import Any
+
+import click
+
+from robench.cli.options import chosen_names, library_options, measurement_options, plugin_option, run_plugins
+from robench.names import ATTACKS, PRESETS
+
+
+@click.command(epilog=f"Attacks: {', '.join(ATTACKS)}.")
+@click.argument("attacks", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Run all 13 attacks.")
+@click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), default="paper", show_default=True)
+@click.option("--eps", help="Override the bound, as in 2/255. The step size scales with it.")
+@click.option("--steps", type=click.IntRange(1), help="Override the number of steps.")
+@click.option("--save", metavar="DIR", help="Keep the adversarial images there, as float32.")
+@plugin_option
+@measurement_options
+def attack(
+    attacks: tuple[str, ...],
+    everything: bool,
+    models: tuple[str, ...],
+    plugins: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Measure accuracy under adversarial ATTACKS."""
+    names = chosen_names(attacks, everything, "attacks")
+
+    import robench
+    from robench.cli.output import print_attacks, print_json
+
+    run_plugins(plugins)
+    (print_json if as_json else print_attacks)(
+        robench.attack(models, attacks=names, **library_options(models, options))
+    )

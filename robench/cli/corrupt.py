@@ -1,0 +1,48 @@
+from typing import Any
+
+import click
+
+from robench.cli.options import (
+    chosen_names,
+    combine,
+    library_options,
+    measurement_options,
+    plugin_option,
+    run_plugins,
+)
+from robench.names import CORRUPTIONS, FAMILIES, FLAVORS
+
+cell_options = combine(
+    click.option(
+        "--severity", "severities", type=click.IntRange(1, 5), multiple=True, help="Repeatable. Default: all."
+    ),
+    click.option("--flavor", type=click.Choice(FLAVORS, case_sensitive=False), help="Default: imagenet-c."),
+)
+
+
+@click.command(epilog=f"Corruptions: {', '.join(CORRUPTIONS)}. Families: {', '.join(FAMILIES)}.")
+@click.argument("corruptions", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Run all 15 corruptions.")
+@cell_options
+@plugin_option
+@measurement_options
+def corrupt(
+    corruptions: tuple[str, ...],
+    everything: bool,
+    severities: tuple[int, ...],
+    models: tuple[str, ...],
+    plugins: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set."""
+    names = chosen_names(corruptions, everything, "corruptions")
+
+    import robench
+    from robench.cli.output import print_corruptions, print_json
+
+    run_plugins(plugins)
+    table = robench.corrupt(
+        models, corruptions=names, severities=severities or None, **library_options(models, options)
+    )
+    (print_json if as_json else print_corruptions)(table)

@@ -1,0 +1,15 @@
+from typing import Any
+
+import click
+
+from robench.cli.options import library_options, measurement_options
+
+
+@click.command()
+@measurement_options
+def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Measure clean accuracy, GMACs and effective fixation."""
+    import robench
+    from robench.cli.output import print_clean, print_json
+
+    (print_json if as_json else print_clean)(robench.evaluate(models, **library_options(models, options)))

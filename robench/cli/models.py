@@ -1,0 +1,38 @@
+import click
+
+from robench.cli.options import root_option
+
+
+@click.command()
+@root_option
+def models(root: str) -> None:
+    """List the zoo's models, the recipes and studies, and the trained runs."""
+    from robench.cli.output import figure, print_columns
+    from robench.errors import RobenchError
+    from robench.models import weights
+    from robench.models.loading import WEIGHTS_FILE
+    from robench.training.checkpoint import CHECKPOINT_FILE
+    from robench.workspace import Workspace
+    from robench.zoo import ARCHITECTURES
+
+    workspace = Workspace.at(root)
+    print_columns(["model", "timm architecture"], list(ARCHITECTURES.items()), left=(0, 1))
+    click.echo(f"\nRecipes: {', '.join(workspace.definitions('recipes'))}")
+    click.echo(f"Studies: {', '.join(workspace.definitions('studies'))}\n")
+    rows = []
+    for folder in sorted(workspace.runs.glob("*/*/")):
+        for path in filter(lambda path: path.exists(), (folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE)):
+            try:
+                description = weights.describe(path)
+            except RobenchError as error:
+                click.echo(f"Warning: {error}", err=True)
+                continue
+            if description:
+                last, state = description["metrics"][-1], "done" if path.name == WEIGHTS_FILE else "unfinished"
+                epochs = f"{last['epoch']}/{description['recipe']['epochs']}"
+                scores = figure(last.get("val_accuracy")), figure(last.get("val_fixation"), ".2f")
+                rows.append([folder.name, description["data"], state, epochs, *scores])
+    if rows:
+        print_columns(["run", "data", "state", "epochs", "accuracy", "fixation"], rows, left=(0, 1, 2))
+    else:
+        click.echo("No runs yet. Train one with: robench train fdt-s --budget 0.5")

@@ -1,0 +1,114 @@
+"""Flags that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+
+def combine(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _root(context: click.Context, _: click.Parameter, value: str | None) -> str:
+    """--root may come before or after the command."""
+    if value is None and context.parent:
+        return str(context.find_root().params["root"])
+    return value or os.environ.get("ROBENCH_ROOT") or "."
+
+
+def _three_numbers(_: click.Context, __: click.Parameter, value: str | None) -> tuple[float, ...] | None:
+    try:
+        return tuple(map(float, value.strip("()[]").replace(",", " ").split())) if value else None
+    except ValueError as error:
+        raise click.BadParameter("give three numbers, as in 0.485,0.456,0.406") from error
+
+
+root_option = click.option(
+    "--root", metavar="DIR", callback=_root, help="The workspace. Default: $ROBENCH_ROOT, or here."
+)
+data_option = click.option("--data", metavar="NAME|PATH", help="The data set. Default: the workspace's current one.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+device_option = click.option("--device", help="Such as cpu, cuda or cuda:1. Default: CUDA, then MPS, then CPU.")
+workers_option = click.option("--workers", type=click.IntRange(0), help="Processes that load images.")
+skip_option = click.option("--skip-unreadable", is_flag=True, help="Leave out damaged images, and record how many.")
+limit_option = click.option("--limit", type=click.IntRange(1), help="Use a seeded, class-balanced sample of this size.")
+eval_seed_option = click.option(
+    "--eval-seed", type=click.IntRange(0), help="Seeds the sample, random starts and corruptions. Default: 0."
+)
+plugin_option = click.option(
+    "--plugin",
+    "plugins",
+    metavar="FILE.py",
+    multiple=True,
+    help="Run this file first, to register attacks or corruptions.",
+)
+runtime_options = combine(
+    device_option,
+    click.option("--batch-size", type=click.IntRange(1), help="Images per forward pass."),
+    click.option(
+        "--precision",
+        type=click.Choice(["fp32", "bf16", "fp16"], case_sensitive=False),
+        help="Default: fp32, but mixed precision for training on a GPU.",
+    ),
+    workers_option,
+)
+model_options = combine(
+    click.option(
+        "--model",
+        "models",
+        metavar="MODEL",
+        multiple=True,
+        required=True,
+        help="A zoo name, a checkpoint, timm/NAME or file.py:factory. Repeatable.",
+    ),
+    data_option,
+    click.option("--budget", type=float, help="Only the runs with this budget."),
+    click.option(
+        "--seed", type=click.IntRange(0), help="Only the runs with this seed. With no run named: --eval-seed."
+    ),
+    click.option("--tinted/--plain", default=None, help="Only the runs trained that way."),
+    click.option("--checkpoint", metavar="FILE", help="Weights for timm/NAME or a factory; the same as MODEL@FILE."),
+    click.option("--name", help="What to call the model in results."),
+    click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
+    click.option("--restrict-classes", is_flag=True, help="Let only the data set's classes compete."),
+    click.option("--input-size", type=click.IntRange(1), help="Override the model's input size, in pixels."),
+    click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
+    click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
+    click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
+)
+measurement_options = combine(
+    model_options, limit_option, eval_seed_option, skip_option, runtime_options, json_option, root_option
+)
+
+
+def library_options(models: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as keyword arguments."""
+    from robench.models.loading import is_run
+
+    given = {key: value for key, value in options.items() if value is not None}
+    if "seed" in given and not any(map(is_run, models)):
+        given.setdefault("eval_seed", given.pop("seed"))
+    return given
+
+
+def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[str]:
+    if not names and not everything:
+        raise click.ClickException(f"Name some {kind}, or pass --all.")
+    return ["all"] * everything + [part for name in names for part in name.split(",") if part]
+
+
+def run_plugins(files: tuple[str, ...]) -> None:
+    from robench.models.loading import run_python_file
+
+    for file in files:
+        run_python_file(Path(file))

@@ -1,0 +1,37 @@
+from typing import Any
+
+import click
+
+from robench.cli.options import data_option, root_option, runtime_options, skip_option
+
+
+@click.command()
+@click.argument("model")
+@data_option
+@click.option("--budget", type=float, help="The share of tokens that FDT should fixate. Default: 0.5.")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test.")
+@click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
+@click.option("--recipe", metavar="NAME|FILE", help="Default: demo on the demo set, nano for nano models, else paper.")
+@click.option(
+    "--init", metavar="FILE|timm/NAME", help="Start from these weights. FDT takes the layers it shares with DeiT."
+)
+@click.option("--overwrite", is_flag=True, help="Replace an existing run of this name.")
+@click.option("--tensorboard", is_flag=True, help="Also log each epoch for TensorBoard, in the run's folder.")
+@click.option("--compile", is_flag=True, help="Train through torch.compile.")
+@skip_option
+@runtime_options
+@root_option
+def train(model: str, data: str | None, **options: Any) -> None:
+    """Train MODEL, a zoo name such as fdt-s or any timm architecture. Repeat the command to resume."""
+    import robench
+    from robench.cli.output import print_clean
+    from robench.data.registry import open_data
+    from robench.workspace import Workspace
+
+    dataset: Any = open_data(data, Workspace.at(options["root"]))
+    path = robench.train(model, dataset, **options)
+    if "val" in dataset.splits:
+        shared = {key: options[key] for key in ("root", "device", "workers", "skip_unreadable")}
+        print_clean(robench.evaluate(path, dataset, **shared))
+    click.echo(f"Weights: {path}")

@@ -1,0 +1,210 @@
+"""Writing corrupted and tinted data sets as ordinary folders."""
+
+import io
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from PIL import Image
+from torch import Tensor
+
+from robench.corruptions import jpeg
+from robench.corruptions.catalog import apply_condition
+from robench.data.batches import batch_ranges, in_workers
+from robench.data.contact_sheet import contact_sheet
+from robench.data.dataset import MANIFEST_FILE, MANIFEST_FORMAT, DataSet, read_manifest
+from robench.data.images import FileReader, ImageSet
+from robench.data.preprocessing import imagenet_c_crop
+from robench.data.tint import palette, tint
+from robench.errors import RobenchError, some
+from robench.progress import progress
+from robench.results.provenance import provenance
+from robench.results.record import Condition
+from robench.storage import PARTIAL_SUFFIX, write_bytes, write_json
+
+log = logging.getLogger(__name__)
+
+# From image indices to the files that they still lack, each as its path and content.
+Maker = Callable[[Sequence[int]], Iterator[tuple[Path, bytes]]]
+SPARE_SPACE = 1.15
+SHEET_ROWS = 10
+
+
+def build_corrupted(
+    source: str,
+    images: ImageSet,
+    conditions: Sequence[Condition],
+    seed: int,
+    out: Path,
+    device: torch.device,
+    workers: int,
+) -> None:
+    """`out/corruption/severity/class/`. The files decode to exactly the pixels that `corrupt` scores on the fly."""
+    conditions = [condition for condition in conditions if condition.severity]
+    settings = {
+        "kind": "corrupted",
+        "source": source,
+        "images": images.digest,
+        "count": len(images),
+        "classes": list(images.classes),
+        "indexed": images.indexed,
+        "flavor": conditions[0].variant,
+        "seed": seed,
+        "draws_on": device.type,
+        "cells": {f"{condition.name}/{condition.severity}": condition.settings for condition in conditions},
+    }
+    with _building(out, settings, device.type):
+        make = partial(_corrupted_files, images, conditions, seed, out, device)
+        on_cpu = device.type == "cpu"
+        _write_all(make, len(images), out, workers if on_cpu else 0, chunk=4 if on_cpu else 64)
+        names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))
+        paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
+        rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
+        contact_sheet(rows, [f"severity {level}" for level in levels], out / "contact-sheet.png")
+
+
+def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int) -> None:
+    """`out/train/class/` tinted, as PNG so that it equals `train --tinted`, and `out/val/class/` unchanged."""
+    if dataset.tinted:
+        raise RobenchError("This data set is tinted already.")
+    training = splits["train"]
+    settings = {
+        "kind": "tinted",
+        "source": dataset.name,
+        "images": {split: images.listing_digest for split, images in splits.items()},
+        "classes": list(training.classes),
+        "indexed": training.indexed,
+        "tints": np.round(255 * palette(len(training.classes))).astype(int).tolist(),
+    }
+    with _building(out, settings, "cpu"):
+        for split, images in splits.items():
+            _write_all(
+                partial(_tinted_files, images, out / split, split == "train"), len(images), out, workers, chunk=32
+            )
+        rows = {}
+        for label in np.unique(training.labels)[:SHEET_ROWS]:
+            indices = np.flatnonzero(training.labels == label)[:4]
+            tinted = [FileReader().read(str(out / "train" / _named(training.ids[index], ".png"))) for index in indices]
+            rows[training.classes[label]] = [_picture(training, indices[0]), *tinted]
+        contact_sheet(rows, ["original", *["tinted"] * 4], out / "contact-sheet.png")
+
+
+@contextmanager
+def _building(out: Path, settings: dict[str, Any], device: str) -> Iterator[None]:
+    """The manifest marks the set as incomplete until the block ends, so that nothing scores half a set."""
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".build.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise RobenchError(f"Another process is building {out}.") from error
+    with lock:
+        before = read_manifest(out)
+        if not before and any(not path.name.startswith(".") for path in out.iterdir()):
+            raise RobenchError(f"{out} is not empty. Choose another --out.")
+        if before and (changed := [key for key, value in settings.items() if before.get(key) != value]):
+            raise RobenchError(
+                f"{out} was built with other settings ({some(changed)}). Delete it, or choose another --out."
+            )
+        if before and not before["complete"]:
+            for leftover in out.rglob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+        manifest = {"format": MANIFEST_FORMAT, "built_by": "robench", **settings, "provenance": provenance(device)}
+        if not before:
+            write_json(out / MANIFEST_FILE, manifest | {"complete": False})
+        yield
+        write_json(out / MANIFEST_FILE, (before or manifest) | {"complete": True})
+
+
+def _write_all(make: Maker, count: int, out: Path, workers: int, chunk: int) -> None:
+    _check_space(make, count, out)
+    chunks = batch_ranges(count, chunk)
+    with progress(count, f"building {out.name}", "image") as bar:
+        for indices, _ in zip(chunks, in_workers(partial(_write, make), chunks, workers), strict=True):
+            bar.update(len(indices))
+
+
+def _write(make: Maker, indices: Sequence[int]) -> bool:
+    for path, content in make(indices):
+        write_bytes(path, content, durable=False)  # an fsync for each of 375,000 files would take hours
+    return True
+
+
+def _check_space(make: Maker, count: int, out: Path) -> None:
+    """Estimated from what a few images, spread over the set, still lack."""
+    trial = np.unique(np.linspace(0, count - 1, 6).round().astype(int)).tolist()
+    needed = SPARE_SPACE * count / len(trial) * sum(len(content) + 2048 for _, content in make(trial))
+    if needed > (free := shutil.disk_usage(out).free):
+        raise RobenchError(
+            f"{out} needs about {needed / 1e9:.3g} GB more, and {free / 1e9:.3g} GB are free. Free some, or use --out."
+        )
+    log.info("Writing about %.3g GB to %s.", needed / SPARE_SPACE / 1e9, out)
+
+
+def _corrupted_files(
+    images: ImageSet,
+    conditions: Sequence[Condition],
+    seed: int,
+    out: Path,
+    device: torch.device,
+    indices: Sequence[int],
+) -> Iterator[tuple[Path, bytes]]:
+    crops: dict[int, Tensor] = {}
+    for condition in conditions:
+        paths = {index: _corrupted_path(out, condition, images.ids[index]) for index in indices}
+        if not (lacking := [index for index, path in paths.items() if not _is_written(path)]):
+            continue
+        crops |= {index: imagenet_c_crop(images.read(index)).to(device) for index in lacking if index not in crops}
+        batch, ids = torch.stack([crops[index] for index in lacking]), [images.ids[index] for index in lacking]
+        for index, pixels in zip(lacking, apply_condition(batch, condition, seed, ids, jpeg=False).cpu(), strict=True):
+            if quality := condition.settings.get("jpeg"):
+                yield paths[index], jpeg.encode(pixels, quality)
+            else:
+                yield paths[index], _png(Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+
+
+def _tinted_files(images: ImageSet, folder: Path, tinted: bool, indices: Sequence[int]) -> Iterator[tuple[Path, bytes]]:
+    copied = not tinted and isinstance(images.reader, FileReader)
+    for index in indices:
+        path = folder / (images.ids[index] if copied else _named(images.ids[index], ".png"))
+        if _is_written(path):
+            continue
+        if copied:
+            yield path, images.reader.content(images.sources[index])
+        else:
+            picture = _picture(images, index)
+            yield path, _png(tint(picture, images.labels[index], len(images.classes)) if tinted else picture)
+
+
+def _picture(images: ImageSet, index: int) -> Image.Image:
+    picture = images.read(index)
+    assert isinstance(picture, Image.Image)
+    return picture
+
+
+def _is_written(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0  # a power cut can leave a renamed file empty
+
+
+def _corrupted_path(out: Path, condition: Condition, image: str) -> Path:
+    suffixes = (".JPEG", ".jpg") if "jpeg" in condition.settings else (".png",)
+    return out / condition.name / str(condition.severity) / _named(image, *suffixes)
+
+
+def _named(image: str, *suffixes: str) -> str:
+    """The suffix is added, never replaced, so that a.jpg and a.png stay two files."""
+    if any(part.startswith((".", "__")) or not part for part in image.split("/")):
+        raise RobenchError(f"'{image}' cannot be a file in a class folder. Rename that class.")
+    return image if image.lower().endswith(tuple(suffix.lower() for suffix in suffixes)) else image + suffixes[0]
+
+
+def _png(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=3, icc_profile=None)
+    return file.getvalue()

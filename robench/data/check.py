@@ -1,0 +1,39 @@
+"""What is in a data set, and what is wrong with it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from robench.data.dataset import DataSet
+from robench.data.decoding import UnreadableImage
+
+
+@dataclass(frozen=True)
+class Findings:
+    counts: pd.DataFrame
+    """Images per class (rows) and split (columns)."""
+    unreadable: list[UnreadableImage]
+    in_both_splits: list[tuple[str, str]]
+    """Training and validation files with the same bytes."""
+
+
+def check(dataset: DataSet) -> Findings:
+    counts, unreadable = {}, []
+    by_checksum: dict[str, dict[str, list[str]]] = {"train": {}, "val": {}}
+    for split in dataset.splits:
+        images = dataset.split(split)
+        counts[split] = pd.Series(np.bincount(images.labels, minlength=len(images.classes)), index=images.classes)
+        bad = images.unreadable()
+        unreadable += bad.values()
+        if split in by_checksum and {"train", "val"} <= set(dataset.splits):
+            readable = images.take([index for index in range(len(images)) if index not in bad])
+            for source, checksum in zip(readable.sources, readable.checksums(), strict=True):
+                by_checksum[split].setdefault(checksum, []).append(str(source))
+    shared = [
+        (training, validation)
+        for checksum, sources in by_checksum["val"].items()
+        for validation in sources
+        for training in by_checksum["train"].get(checksum, [])
+    ]
+    return Findings(pd.DataFrame(counts).fillna(0).astype(int), unreadable, shared)

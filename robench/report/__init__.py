@@ -1,0 +1,1 @@
+"""Tables, figures and the HTML page. This package reads stored results and never runs a model."""
