@@ -56,6 +56,8 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def cpu_count() -> int:
+    if share := os.environ.get("ROBENCH_CPUS"):  # a study sets it for the jobs that run side by side
+        return int(share)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import data_option, root_option, runtime_options, skip_option
+from robench.cli.options import data_option, json_option, root_option, runtime_options, skip_option
 
 
 @click.command()
@@ -21,11 +21,12 @@ from robench.cli.options import data_option, root_option, runtime_options, skip_
 @click.option("--compile", is_flag=True, help="Train through torch.compile.")
 @skip_option
 @runtime_options
+@json_option
 @root_option
-def train(model: str, data: str | None, **options: Any) -> None:
+def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
     """Train MODEL, a zoo name such as fdt-s or any timm architecture. Repeat the command to resume."""
     import robench
-    from robench.cli.output import print_clean
+    from robench.cli.output import print_clean, print_json
     from robench.data.registry import open_data
     from robench.workspace import Workspace
 
@@ -33,5 +34,5 @@ def train(model: str, data: str | None, **options: Any) -> None:
     path = robench.train(model, dataset, **options)
     if "val" in dataset.splits:
         shared = {key: options[key] for key in ("root", "device", "workers", "skip_unreadable")}
-        print_clean(robench.evaluate(path, dataset, **shared))
-    click.echo(f"Weights: {path}")
+        (print_json if as_json else print_clean)(robench.evaluate(path, dataset, **shared))
+    click.echo(f"Weights: {path}", err=as_json)

@@ -127,3 +127,7 @@ class ImageSet:
                 values += pool.map(function, range(start, min(start + CHUNK, len(self))))
                 bar.update(len(values) - start)
         return values
+
+
+def unlabelled(files: Sequence[str]) -> ImageSet:
+    return ImageSet(list(files), np.zeros(len(files), dtype=int), ("unknown",), list(files), FileReader())

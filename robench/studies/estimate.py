@@ -1,0 +1,98 @@
+"""Rough time and disk for each job, from a few passes of the untrained model over random pixels."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from robench.attacks.catalog import attack_conditions
+from robench.corruptions.catalog import apply, corruption_conditions
+from robench.models.classifier import frozen
+from robench.names import CORRUPTIONS
+from robench.runtime import Runtime
+from robench.studies.plan import Chain, Job, Measurement, Study
+from robench.training.objective import Objective
+from robench.training.recipe import Recipe
+from robench.training.run import build_network
+
+BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
+# Attacks that may stop early: APGDT usually after a target or two of its nine, and CW about halfway.
+STEP_FACTORS = {"apgdt": 2, "cw": 0.5, "gn": 0}
+# Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.
+AUDIT_PASSES = 1000
+
+
+@dataclass(frozen=True)
+class Sizes:
+    train: int
+    val: int
+    classes: int
+
+
+KNOWN_SIZES = {"imagenet100": Sizes(130_000, 5_000, 100), "imagenette": Sizes(9_469, 3_925, 10)}
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Seconds per image."""
+
+    training: float
+    forward: float
+    gradient: float
+    parameters: int
+
+
+def estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtime) -> tuple[float, float] | None:
+    """Seconds and bytes. None for a pretrained model, which a dry run does not fetch."""
+    if chain.recipe is None:
+        return None
+    speed = _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
+    if job.kind == "train":
+        return chain.recipe.epochs * (sizes.train * speed.training + sizes.val * speed.forward), 4 * speed.parameters
+    section: Measurement = getattr(study, job.kind)
+    if job.kind == "attack" and study.attack:
+        attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
+        passes = sum(attack.settings.get("steps", 1) * STEP_FACTORS.get(attack.name, 1) for attack in attacks)
+        results, seconds = len(attacks), passes * speed.gradient + len(attacks) * speed.forward
+    elif job.kind == "corrupt" and study.corrupt:
+        results = len(corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor))
+        seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor, runtime))
+    else:
+        results, seconds = 1, AUDIT_PASSES * speed.gradient
+    images = min(section.limit or sizes.val, sizes.val)
+    return images * seconds, results * (images * BYTES_PER_ROW + BYTES_PER_RESULT)
+
+
+def _seconds(work: Callable[[], torch.Tensor], images: int) -> float:
+    work().cpu()  # the first pass sets kernels up
+    started = time.perf_counter()
+    work().cpu()
+    return (time.perf_counter() - started) / images
+
+
+@cache
+def _speed(model: str, recipe: Recipe, classes: int, runtime: Runtime) -> Speed:
+    network = build_network(model, recipe, classes)[0].to(runtime.device)
+    count = 64 if runtime.device.type == "cuda" else max(2, min(32, 2**17 // recipe.img_size**2))
+    images = torch.randn(count, 3, recipe.img_size, recipe.img_size, device=runtime.device)
+    targets = torch.full((count, classes), 1 / classes, device=runtime.device)
+    objective = Objective(network, runtime, 0.5, 1.0)
+    training = _seconds(lambda: objective.backward(images, targets, 0, count).loss, count)
+    with frozen(network, runtime.device):
+        forward = _seconds(lambda: network(images), count)
+        images.requires_grad_()
+        gradient = _seconds(lambda: torch.autograd.grad(network(images).sum(), images)[0].sum(), count)
+    return Speed(training, forward, gradient, sum(parameter.numel() for parameter in network.parameters()))
+
+
+@cache
+def _corruption_seconds(flavor: str, runtime: Runtime) -> float:
+    count = 64 if runtime.device.type == "cuda" and flavor == "imagenet-c" else 1
+    images = torch.randint(256, (count, 3, 224, 224), dtype=torch.uint8, device=runtime.device)
+
+    def work() -> torch.Tensor:
+        return torch.stack([apply(images, name, 3, flavor=flavor, jpeg=True).sum() for name in CORRUPTIONS])
+
+    return _seconds(work, count * len(CORRUPTIONS))

@@ -1,0 +1,72 @@
+"""The state and log of each of a study's jobs, kept in files so that any process on any node can read them."""
+
+import shutil
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from robench.errors import RobenchError
+from robench.storage import read_json, slug, write_json
+
+FORMAT = 1
+STATES = ("done", "running", "queued", "waiting", "interrupted", "failed")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    folder: Path
+
+    def log(self, job: str) -> Path:
+        return self.folder / "logs" / f"{slug(job)}.log"
+
+    def lock(self, job: str) -> FileLock:
+        """Held while the job runs, so that a killed job never looks like a running one."""
+        (self.folder / "jobs").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "jobs" / f"{slug(job)}.lock", timeout=0)
+
+    def read(self, job: str) -> dict[str, Any]:
+        path = self.folder / "jobs" / f"{slug(job)}.json"
+        return read_json(path, FORMAT) if path.exists() else {"state": "waiting"}
+
+    def write(self, job: str, state: str, **details: Any) -> None:
+        write_json(self.folder / "jobs" / f"{slug(job)}.json", {"format": FORMAT, "state": state, **details})
+
+    def write_plan(self, jobs: Sequence[str]) -> None:
+        write_json(self.folder / "study.json", {"format": FORMAT, "jobs": list(jobs)})
+
+    def planned(self) -> list[str]:
+        return list(read_json(self.folder / "study.json", FORMAT)["jobs"])
+
+    def note_submission(self, job: str, slurm_id: str) -> None:
+        # Apart from the job's state, which the job itself may be writing by now.
+        write_json(self.folder / "jobs" / f"{slug(job)}.slurm.json", {"format": FORMAT, "id": slurm_id})
+
+    def slurm_id(self, job: str) -> str | None:
+        """The job's id, while Slurm still has it queued or running."""
+        path = self.folder / "jobs" / f"{slug(job)}.slurm.json"
+        slurm_id = read_json(path, FORMAT)["id"] if path.exists() else None
+        return slurm_id if slurm_id and slurm_id in self._queue else None
+
+    @cached_property
+    def _queue(self) -> dict[str, str]:
+        if not shutil.which("squeue"):
+            return {}
+        listed = subprocess.run(["squeue", "--me", "--noheader", "--format=%i %T"], capture_output=True, text=True)
+        if listed.returncode:
+            raise RobenchError(f"squeue failed, so the state of submitted jobs is unknown: {listed.stderr.strip()}")
+        return dict(line.split()[:2] for line in listed.stdout.splitlines())
+
+    def state(self, job: str) -> str:
+        state = str(self.read(job)["state"])
+        if state != "done" and (slurm_id := self.slurm_id(job)):
+            return "running" if self._queue[slurm_id] == "RUNNING" else "queued"
+        if state == "running":
+            with suppress(Timeout), self.lock(job):
+                return "interrupted"
+        return state

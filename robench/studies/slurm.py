@@ -1,0 +1,85 @@
+"""A study on Slurm, through submitit."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import submitit
+
+from robench.errors import RobenchError, first_line
+from robench.storage import slug
+from robench.studies.task import Task
+
+MAX_TIMEOUTS = 100  # a long training goes on through many time limits
+
+
+@dataclass(frozen=True)
+class Resources:
+    partition: str | None
+    account: str | None
+    qos: str | None
+    constraint: str | None
+    gpus: int
+    cpus: int
+    memory: str | None
+    minutes: int
+
+
+class _Requeued(submitit.helpers.Checkpointable):
+    """Every job resumes by itself, so after pre-emption or a time limit it is simply run again."""
+
+    def __call__(self, task: Task, processes: int, cpus: int) -> None:
+        cores = str(max(1, cpus // processes))
+        if (state := task.run({"OMP_NUM_THREADS": cores, "ROBENCH_CPUS": str(cpus)}, processes)) != "done":
+            raise RobenchError(f"{task.name}: {state}; see {task.ledger.log(task.name)}")
+
+
+def submit(chains: Sequence[Sequence[Task]], report: Task, resources: Resources) -> int:
+    """Submit what is neither done nor in the queue, and then the report. Returns how many jobs that is."""
+    if not shutil.which("sbatch"):
+        raise RobenchError("--slurm needs sbatch, which is not on the PATH. Run this on a login node.")
+    submitted, awaited = 0, []
+    for chain in chains:
+        first = None
+        for task in chain:
+            if not (slurm_id := task.ledger.slurm_id(task.name)):
+                if first is None and task.is_done():
+                    continue
+                gpus = resources.gpus if task.arguments[0] == "train" else min(resources.gpus, 1)
+                slurm_id = _submit(task, resources, gpus, first and f"afterok:{first}")
+                submitted += 1
+            first = slurm_id if task is chain[0] else first
+            awaited.append(slurm_id)
+    if submitted or not report.ledger.slurm_id(report.name):
+        _submit(report, resources, 0, "afterany:" + ":".join(awaited) if awaited else None)
+        submitted += 1
+    return submitted
+
+
+def _submit(task: Task, resources: Resources, gpus: int, dependency: str | None) -> str:
+    executor = submitit.SlurmExecutor(task.ledger.folder / "slurm", max_num_timeout=MAX_TIMEOUTS)
+    cpus = resources.cpus * max(gpus, 1)
+    executor.update_parameters(
+        job_name=slug(task.name),
+        partition=resources.partition,
+        account=resources.account,
+        qos=resources.qos,
+        constraint=resources.constraint,
+        gres=f"gpu:{gpus}" if gpus else None,
+        cpus_per_task=cpus,
+        mem=resources.memory,
+        time=resources.minutes,
+        dependency=dependency,
+        wckey=None,
+        # Without the second, the measurements of a failed training would hold up the report for ever.
+        additional_parameters={"requeue": True, "kill_on_invalid_dep": "yes"},
+    )
+    task.ledger.write(task.name, "waiting")
+    try:
+        slurm_id = executor.submit(_Requeued(), task, max(gpus, 1), cpus).job_id
+    except submitit.core.utils.FailedJobError as error:
+        raise RobenchError(
+            f"Slurm refused {task.name}: {first_line(error)}\nCheck --partition, --gpus and --cpus."
+        ) from error
+    task.ledger.note_submission(task.name, slurm_id)
+    return str(slurm_id)
