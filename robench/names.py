@@ -28,3 +28,7 @@ def name_of_path(path: Path) -> str:
 def source_of_corrupted(name: str) -> str:
     """Results on imagenet100-c, or imagenet100-o, belong with those on imagenet100."""
     return re.sub(r"[-_][co]$", "", name, flags=re.IGNORECASE)
+
+
+def is_imagenet100(name: str) -> bool:
+    return bool(re.match(r"imagenet-?100(?!\d)", name, re.IGNORECASE))

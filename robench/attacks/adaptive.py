@@ -37,8 +37,11 @@ class Resized(nn.Module):
 
 
 def step_size(threat: Threat, step: int, steps: int) -> float:
-    """From epsilon down to a twentieth of it. A single step is FGSM's."""
-    return threat.eps * (0.05 + 0.475 * (1 + math.cos(math.pi * step / steps)))
+    """From a quarter of epsilon down to a twentieth, unless a single step must do.
+
+    Starting with FGSM's full step would hide a gradient that misleads further on.
+    """
+    return threat.eps * (1 if steps == 1 else 0.05 + 0.1 * (1 + math.cos(math.pi * step / steps)))
 
 
 def guided_attack(

@@ -12,7 +12,7 @@ from robench.attacks.catalog import NORMS, parse_eps
 from robench.attacks.threat import Threat
 from robench.auditing.cascade import MISCLASSIFIED, all_stages, guides_for, run_cascade
 from robench.auditing.checks import run_checks
-from robench.auditing.probes import PROBED_IMAGES, curve_epsilons, probe
+from robench.auditing.probes import PROBED_IMAGES, curve_epsilons, explained_by_gradient, probe
 from robench.data.preprocessing import to_unit
 from robench.errors import unknown
 from robench.evaluation.runner import Batch, Job, Rows, Runner
@@ -37,7 +37,8 @@ def measure_audit(runner: Runner, subject: Subject, threat: Threat, surrogates: 
 
     def score(batch: Batch, jobs: list[Job]) -> Iterator[tuple[Job, Rows]]:
         images, probed = to_unit(batch.pixels), np.array([name in probed_ids for name in batch.ids])
-        rows = run_cascade(subject, threat, stages, images, batch.ids, batch.labels, batch.seed)
+        rows, worst = run_cascade(subject, threat, stages, images, batch.ids, batch.labels, batch.seed)
+        rows["explained"] = explained_by_gradient(subject, images, worst, batch.labels, probed)
         yield jobs[0], rows | probe(subject, threat, guides, images, batch.labels, probed, batch.seed)
 
     def assess(_: Job, table: pa.Table) -> dict[str, Any]:

@@ -81,9 +81,9 @@ def run_cascade(
     ids: Sequence[str],
     labels: np.ndarray,
     seed: int,
-) -> dict[str, Any]:
-    """Each image's record at the stage that broke it, or its clean record if none did."""
-    rows = subject.score(images, ids, labels, seed)
+) -> tuple[dict[str, Any], Tensor]:
+    """Each image's record and pixels at the stage that broke it, or its clean ones if none did."""
+    rows, worst = subject.score(images, ids, labels, seed), images.clone()
     broken_by = np.where(rows["correct"], SURVIVED, MISCLASSIFIED).astype(object)
     passes = np.ones(len(images))
     for name, stage in stages.items():
@@ -95,15 +95,14 @@ def run_cascade(
         target, clean = Target(subject.classifier, images.device), images[alive]
         with seeded(seed, images.device):
             proposed = threat.project(stage(target, clean, labels[alive], seed).detach(), clean)
-        scored = subject.score(
-            checked(proposed, clean, threat.norm, threat.eps, name), alive.tolist(), labels[alive], seed
-        )
+        proposed = checked(proposed, clean, threat.norm, threat.eps, name)
+        scored = subject.score(proposed, alive.tolist(), labels[alive], seed)
         passes[alive] += 1 + target.passes / len(alive)
         fell = ~scored["correct"]
-        broken_by[alive[fell]] = name
+        broken_by[alive[fell]], worst[alive[fell]] = name, proposed[fell]
         for column in scored.keys() - {"image"}:
             rows[column][alive[fell]] = scored[column][fell]
-    return rows | {"broken_by": broken_by.tolist(), "passes": passes}
+    return rows | {"broken_by": broken_by.tolist(), "passes": passes}, worst
 
 
 def follow(

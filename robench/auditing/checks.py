@@ -10,6 +10,7 @@ from robench.results.statistics import sign_test
 # One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
 MIN_GAIN = 0.03
 MAX_P = 0.05
+MIN_PATHS = 3
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def run_checks(
     rises = any(beats(smaller, larger) for index, smaller in enumerate(curve) for larger in curve[index + 1 :])
     stays = left(curve[-1]) > 1 and left(curve[-1]) >= 0.9 * max(map(left, curve)) and left(curve[-1]) >= 0.1 * count
     square = int((rows["broken_by"] == "autoattack square").sum())
+    explained = rows["explained"].dropna()
     transfers = [name for name in guides if name.startswith("transfer")]
     return [
         check(
@@ -90,6 +92,14 @@ def run_checks(
             f"the outputs {'are' if probabilities else 'are not'} non-negative with a sum of 1",
             "Remove the final softmax, because attacks apply their own.",
             needs_images=False,
+        ),
+        Check(
+            "hard steps hide the gradient",
+            "n/a" if len(explained) < MIN_PATHS else "flag" if explained.median() < 0.5 else "pass",
+            f"the gradient explains {explained.median():.0%} of the logits' change on {len(explained)} broken images"
+            if len(explained) >= MIN_PATHS
+            else "too few images were broken, or the gradient is random or not finite",
+            "A hard gate or a rounding step makes most of the decision; attack it with straight-through gradients.",
         ),
         check(
             "one step beats many",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from robench.attacks.adapter import Target, gradient_faults
@@ -17,6 +18,7 @@ PROBED_IMAGES = 256
 STEPS = 20
 UNBOUNDED_STEPS = 50
 COMPUTE_STEPS = 40
+PATH_POINTS = 24
 
 
 def curve_epsilons(threat: Threat, size: tuple[int, int]) -> list[float]:
@@ -80,6 +82,33 @@ def probe(
         if subject.classifier.is_gated:
             columns |= _compute_columns(subject, threat, images, probed, seed)
     return columns
+
+
+def explained_by_gradient(
+    subject: Subject, images: Tensor, worst: Tensor, labels: np.ndarray, probed: np.ndarray
+) -> np.ndarray:
+    """The share of the logits' change, from each probed image to the one that broke it, that the gradient accounts for.
+
+    On a continuous model the gradient integrates to the whole change. Hard gates and rounding leave a gap.
+    """
+    shares = np.full(len(images), np.nan)
+    broken = probed & (worst != images).flatten(1).any(dim=1).cpu().numpy()
+    if not broken.any() or not subject.deterministic:
+        return shares
+    start, path = images[broken], (worst - images)[broken]
+    before, after = (subject.run(pixels, 0)[0] for pixels in (start, worst[broken]))
+    classes = torch.stack([subject.targets(labels[broken]), after.argmax(dim=1)], dim=1)
+
+    def lead(logits: Tensor) -> Tensor:
+        return logits.gather(1, classes).diff(dim=1)[:, 0]
+
+    target, integral = Target(subject.classifier, images.device), images.new_zeros(len(start))
+    for point in range(PATH_POINTS):
+        between = (start + (point + 0.5) / PATH_POINTS * path).requires_grad_()
+        with torch.enable_grad():
+            integral += (torch.autograd.grad(lead(target(between)).sum(), between)[0] * path).flatten(1).sum(dim=1)
+    shares[broken] = (integral / PATH_POINTS / (lead(after) - lead(before))).cpu().numpy()
+    return shares
 
 
 def _compute_columns(subject: Subject, threat: Threat, images: Tensor, probed: np.ndarray, seed: int) -> dict[str, Any]:

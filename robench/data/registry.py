@@ -10,12 +10,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from robench.data.dataset import DataSet, FolderSet, open_folder
+from robench.data.dataset import DataSet, FolderSet, open_folder, read_manifest
 from robench.data.demo import DemoSet
 from robench.data.labels import read_class_list
 from robench.data.memory import MemorySet
 from robench.errors import RobenchError, unknown
-from robench.names import name_of_path
+from robench.names import is_imagenet100, name_of_path
 from robench.storage import read_json, write_json
 from robench.workspace import Workspace
 
@@ -59,7 +59,8 @@ def add(
         "first_label": first_label,
     }
     data = _open_entry(name, entry, workspace)
-    if classes is None and name.startswith("imagenet100") and len(_classes(data)) != 100:
+    is_built = bool(read_manifest(workspace.root / entry["path"]))
+    if classes is None and is_imagenet100(name) and not is_built and len(_classes(data)) != 100:
         log.info("Selecting Kaggle's 100 classes. --classes cmc or --classes FILE selects others.")
         entry["classes"] = list(read_class_list("kaggle"))
         data = _open_entry(name, entry, workspace)

@@ -31,9 +31,12 @@ class Foveation(nn.Module):
         self.pointwise = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in KERNEL_SIZES)
 
     def init_weights(self) -> None:
-        # The levels are chained, so each must keep the variance, or the widest view starts near zero.
-        for weight in (*self.depthwise.parameters(), *self.pointwise.parameters()):
-            nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+        # The levels are chained, so each starts as a rotation of the last, or the widest view would start near zero.
+        with torch.no_grad():
+            for weight in self.depthwise.parameters():
+                nn.init.dirac_(weight, groups=len(weight)).add_(torch.randn_like(weight), alpha=0.02)
+        for weight in self.pointwise.parameters():
+            nn.init.orthogonal_(weight)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """[B, N, C] to one [B, N, 3, C/3] per level, where the 3 are the level's share of q, k and v."""
@@ -49,8 +52,9 @@ class Foveation(nn.Module):
 class Fixation(nn.Module):
     """Eq. 5: two logits on each patch's query."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, gain: float) -> None:
         super().__init__()
+        self.gain = gain  # changes no decision, only how fast training makes the gates decisive
         self.linear = nn.Linear(dim, 2)
 
     def forward(self, levels: list[Tensor]) -> Tensor:
@@ -60,7 +64,7 @@ class Fixation(nn.Module):
         logits = self.linear.bias
         for level, weight in zip(levels, weights, strict=True):
             logits = logits + F.linear(level.flatten(0, 1)[:, 0], weight).float()
-        return (logits[:, 0] - logits[:, 1]).view(levels[0].shape[:2])[:, 1:]
+        return self.gain * (logits[:, 0] - logits[:, 1]).view(levels[0].shape[:2])[:, 1:]
 
 
 class FoveatedBlock(nn.Module):
@@ -69,6 +73,7 @@ class FoveatedBlock(nn.Module):
         dim: int,
         num_heads: int,
         grid: tuple[int, int],
+        gate_gain: float,
         mlp_ratio: float,
         drop_path: float,
         norm_layer: type[nn.Module],
@@ -78,7 +83,7 @@ class FoveatedBlock(nn.Module):
         self.num_heads = num_heads
         self.norm1 = norm_layer(dim)
         self.foveation = Foveation(dim, grid)
-        self.fixation = Fixation(dim)
+        self.fixation = Fixation(dim, gate_gain)
         self.proj = nn.Linear(dim, dim)
         self.norm2 = norm_layer(dim)
         self.mlp = Mlp(dim, int(dim * mlp_ratio))
@@ -152,12 +157,13 @@ class FDT(VisionTransformer):
         patch_size: int = 16,
         embed_dim: int = 384,
         gate_temperature: float = 1.0,
+        gate_gain: float = 1.0,
         **options: Any,
     ) -> None:
         if embed_dim % 3:
             raise ValueError(f"FDT splits its channels in three, which embed_dim={embed_dim} does not allow.")
         height, width = to_2tuple(img_size)
-        block: Any = partial(FoveatedBlock, grid=(height // patch_size, width // patch_size))
+        block: Any = partial(FoveatedBlock, grid=(height // patch_size, width // patch_size), gate_gain=gate_gain)
         super().__init__(img_size=img_size, patch_size=patch_size, embed_dim=embed_dim, block_fn=block, **options)
         self.gate_temperature = gate_temperature
 

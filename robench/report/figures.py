@@ -199,7 +199,7 @@ def training(source: str, trainings: Sequence[dict[str, Any]]) -> Chart | None:
         index = models.index(model)
         style = line_style(index) | {
             "linestyle": "--" if tinted else "-",
-            "markevery": 0.3,
+            "markevery": max(1, len(curve) // 4),
             "markersize": 2.5,
             "linewidth": 0.9,
         }

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from robench.errors import RobenchError
+from robench.names import is_imagenet100
 from robench.report import figures
 from robench.report.formats import safe_csv, to_csv, to_latex, to_markdown
 from robench.report.grid import ALL_ATTACKS, Config, Grid
@@ -82,12 +83,10 @@ def _write_measured(measured: Measured, folder: Path) -> Written:
     tables = [*paper_tables(grid), worst_case_table(grid), corruption_error_table(grid, normalizable)]
     summaries = {row["key"]: row for row in measured.every_row}
     audits = [r.details | summaries[r.identity.key] for r in results if r.identity.condition.kind == "audit"]
-    is_imagenet100 = grid.data.lower().startswith("imagenet100") and all(
-        r.identity.sample.classes == 100 for r in results
-    )
+    has_published = is_imagenet100(grid.data) and all(r.identity.sample.classes == 100 for r in results)
     context = _method(measured) | {
         "audits": audits,
-        "published": {table.name: table for table in paper_tables(published_grid())} if is_imagenet100 else {},
+        "published": {table.name: table for table in paper_tables(published_grid())} if has_published else {},
         "unaudited": [c.label for c in grid.configs() if grid.cell(c, *ALL_ATTACKS) and not grid.keys("audit", [c])],
         "missing": missing_commands(measured),
     }

@@ -1,4 +1,4 @@
-"""Starting a run from given weights."""
+"""The weights that a run starts from."""
 
 import logging
 from pathlib import Path
@@ -12,6 +12,15 @@ from robench.models.fdt import FDT
 from robench.models.loading import WEIGHTS_FILE, create_timm
 
 log = logging.getLogger(__name__)
+
+DEIT_INIT_STD = 0.02
+
+
+def scale_linear_layers(blocks: nn.Module, std: float) -> None:
+    """timm draws them at DeiT's standard deviation, which suits a width of several hundred."""
+    for name, layer in blocks.named_modules():
+        if isinstance(layer, nn.Linear) and ".pointwise." not in name:
+            layer.weight.data *= std / DEIT_INIT_STD
 
 
 def read_initial(source: str) -> dict[str, Tensor]:

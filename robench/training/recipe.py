@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import timm
 from pydantic import Field
 
 from robench.definitions import Definition, normal_key, read_toml, validate
-from robench.errors import RobenchError
+from robench.errors import RobenchError, unknown
 from robench.workspace import PathLike, Workspace
+from robench.zoo import ARCHITECTURES
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -20,6 +22,7 @@ class Recipe(Definition):
 
     img_size: Count
     patch_size: Count
+    init_std: Positive
     crop_pct: Annotated[float, Field(gt=0, le=1)]
     interpolation: Literal["bilinear", "bicubic"]
     presize: Annotated[int, Field(ge=0)]
@@ -42,6 +45,7 @@ class Recipe(Definition):
     repeated_augmentation: Count
     budget_weight: NonNegative
     gate_temperature: Positive
+    gate_gain: Positive
 
 
 def default_recipe(model: str, data: str) -> str:
@@ -69,6 +73,11 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
     per_model = values.pop("models", {})
     if not isinstance(per_model, dict) or not all(isinstance(table, dict) for table in per_model.values()):
         raise RobenchError(f"{path}: settings for one model go in a table such as [models.fdt-b].")
+    for key in per_model:
+        if key.replace("_", "-") not in ARCHITECTURES and not timm.is_model(key):
+            raise RobenchError(
+                f"{path}: {unknown('model', key.replace('_', '-'), [*ARCHITECTURES, *timm.list_models()])}"
+            )
     # A file that lists a few changes means them as changes to the recipe that would have been used.
     parent = values.pop("extends", None if values.keys() >= Recipe.model_fields.keys() else default)
     inherited = {}

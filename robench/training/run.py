@@ -28,7 +28,7 @@ from robench.runtime import Runtime, gather_from_ranks, rank, seeded
 from robench.storage import PARTIAL_SUFFIX, write_text
 from robench.training.checkpoint import CHECKPOINT_FILE, load_checkpoint, save_checkpoint
 from robench.training.feed import Feed
-from robench.training.initialization import initialize, read_initial
+from robench.training.initialization import initialize, read_initial, scale_linear_layers
 from robench.training.loop import Trainer
 from robench.training.recipe import Recipe, load_recipe
 from robench.workspace import PathLike, Workspace
@@ -158,12 +158,14 @@ def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, 
             raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
         arguments["patch_size"] = recipe.patch_size
     if has_budget(model):
-        arguments["gate_temperature"] = recipe.gate_temperature
+        arguments |= {"gate_temperature": recipe.gate_temperature, "gate_gain": recipe.gate_gain}
     try:
         network = create_timm(architecture, **arguments, drop_path_rate=recipe.drop_path or None)
     except TypeError:
         log.warning("%s has no stochastic depth; training it without drop_path.", model)
         network = create_timm(architecture, **arguments)
+    if model in ARCHITECTURES:
+        scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
     evaluation = {
         "size": (recipe.img_size, recipe.img_size),
         "crop_pct": recipe.crop_pct,

@@ -46,7 +46,9 @@ def show_heat(axes: Axes, picture: np.ndarray, heat: Tensor) -> None:
     """`heat`, from 0 to 1, over the picture in grey."""
     show(axes, picture.mean(axis=2, keepdims=True).repeat(3, axis=2))
     aspect = picture.shape[0] / picture.shape[1]
-    axes.imshow(heat, HEAT, vmin=0, vmax=1, alpha=0.7, extent=UNIT_SQUARE, aspect=aspect, interpolation="bilinear")
+    axes.imshow(
+        heat.numpy(), HEAT, vmin=0, vmax=1, alpha=0.7, extent=UNIT_SQUARE, aspect=aspect, interpolation="bilinear"
+    )
 
 
 def add_heat_scale(figure: Figure, label: str) -> None:

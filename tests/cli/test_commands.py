@@ -1,0 +1,64 @@
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import timm
+import torch
+
+from robench.cli import main
+from tests.helpers import REPOSITORY, error_of, json_of, robench_cli
+
+
+def test_help_does_not_import_torch():
+    script = "import sys; from robench.cli import main; print({'torch', 'pandas', 'numpy'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    for name in main.commands:
+        assert "Usage:" in robench_cli(name, "--help").stdout
+
+
+def test_json_has_one_object_per_model_and_condition(trained):
+    both = ("--model", "deit-nano", "--model", "fdt-nano")
+    rows = [
+        *json_of("evaluate", *both),
+        *json_of("attack", "fgsm", *both),
+        *json_of("corrupt", "fog", "--severity", "3", *both),
+    ]
+    assert [(row["condition"], row["severity"]) for row in rows if row["model"] == "deit-nano-seed0"] == [
+        *[("clean", None)] * 2,
+        ("fgsm", None),
+        ("clean", 0),
+        ("fog", 3),
+    ]
+    for row in rows:
+        assert row["n"] == 11 and row["accuracy"] == pytest.approx(100 * row["correct"] / 11)
+        assert row["ci_low"] <= row["accuracy"] <= row["ci_high"]
+
+
+def test_the_root_comes_from_a_flag_on_either_side_or_the_environment(photos, monkeypatch):
+    robench_cli("--root", "before", "data", "add", "a", photos)
+    robench_cli("data", "add", "a", photos, "--root", "after")
+    monkeypatch.setenv("ROBENCH_ROOT", "environment")
+    robench_cli("data", "add", "a", photos)
+    assert sorted(path.parts[0] for path in Path().rglob("registry.json")) == ["after", "before", "environment"]
+    Path("file").touch()
+    assert "is a file" in error_of("data", "list", "--root", "file")
+
+
+def test_the_documented_lines_take_a_folder_and_a_checkpoint_to_a_report(photos):
+    shutil.copytree(photos, "my-photos")
+    torch.save({"state_dict": timm.create_model("resnet18", num_classes=4).state_dict()}, "best.pt")
+    lines = re.search(r"```sh\n(.*?)```", (REPOSITORY / "docs/own-data-and-models.md").read_text(), re.DOTALL)[
+        1
+    ].splitlines()
+    assert len(lines) < 10
+    for line in lines:
+        arguments = shlex.split(line, comments=True)[1:]
+        quick = ["--input-size", "32", "--limit", "2"] if "--model" in arguments else []
+        robench_cli(*arguments, *quick)
+    table = pd.read_csv("reports/mine/table2.csv").set_index("column")["mean"]
+    assert table[["Accuracy Acc.", "Accuracy Adv.", "Accuracy Corr.", "GMACs"]].notna().all()

@@ -1,0 +1,65 @@
+import logging
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import TINY_RECIPE, robench_cli, write_photos
+
+# Tiny models gain nothing from threads, and child processes must round as this one does.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(request, tmp_path, monkeypatch):
+    """Each test has an empty workspace and, unless it is about the GPU, sees none."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ROBENCH_ROOT", raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    yield
+    logging.getLogger("robench").handlers.clear()
+    logging.getLogger("robench").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Four classes, with 64 training and 11 validation images."""
+    return write_photos(tmp_path_factory.mktemp("data") / "photos")
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("recipe") / "tiny.toml"
+    path.write_text(TINY_RECIPE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory, photos, recipe):
+    root = tmp_path_factory.mktemp("trained")
+    robench_cli("data", "add", "photos", photos, "--root", root)
+    robench_cli("data", "use", "photos", "--root", root)
+    for model in ("deit-nano", "fdt-nano"):
+        robench_cli("train", model, "--recipe", recipe, "--device", "cpu", "--root", root)
+    return root
+
+
+@pytest.fixture
+def trained(_trained, tmp_path):
+    """The test's workspace, with `photos` current and deit-nano and fdt-nano trained on it."""
+    shutil.copytree(_trained, tmp_path, dirs_exist_ok=True)
+    return tmp_path

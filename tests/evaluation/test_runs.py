@@ -1,0 +1,119 @@
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+import robench
+from robench.corruptions import apply, catalog
+from robench.evaluation.subject import Subject
+from robench.results import store
+from tests.helpers import Around, as_array, as_batch, assert_same_records, labelled_by, records, small_cnn
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The size of each batch that gets scored."""
+    sizes, score = [], Subject.score
+    monkeypatch.setattr(
+        Subject, "score", lambda self, pixels, *rest: sizes.append(len(pixels)) or score(self, pixels, *rest)
+    )
+    return sizes
+
+
+def test_the_corruption_protocol_is_imagenet_cs(photos):
+    seen = []
+    robench.corrupt(Around(small_cnn(), lambda x: seen.append(x) or x), photos, "pixelate", severities=2, batch_size=11)
+    crop = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(photos / "val/ant/val000.png")))
+    file = io.BytesIO()
+    crop.resize((112, 112), Image.BOX).resize((224, 224), Image.NEAREST).save(file, "JPEG", quality=85)
+    untouched, corrupted = (as_array((255 * batch).round()) for batch in seen if len(batch) == 11)
+    assert (untouched == np.asarray(crop)).all()
+    assert (corrupted == np.asarray(Image.open(file))).all()
+
+
+def test_a_smaller_model_gets_the_corrupted_image_resized_and_not_cropped(photos):
+    seen = []
+    model = Around(small_cnn(), lambda x: seen.append(x) or x)
+    robench.corrupt(model, photos, "fog", severities=5, input_size=56, crop_pct=0.5)
+    crop = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(photos / "val/ant/val000.png")))
+    foggy = Image.fromarray(as_array(apply(as_batch(crop), "fog", 5, ids=["ant/val000.png"], jpeg=True)))
+    assert np.abs(as_array(255 * seen[-1]) - np.asarray(foggy.resize((56, 56), Image.BILINEAR))).max() < 1.01
+
+
+def test_each_batch_is_corrupted_once_for_all_models(trained, monkeypatch):
+    calls, real = [], catalog.apply
+    monkeypatch.setattr(catalog, "apply", lambda *args, **options: calls.append(1) or real(*args, **options))
+    table = robench.corrupt(["deit-nano", "fdt-nano", small_cnn()], None, "noise", severities=1)
+    assert (len(table), len(calls)) == (3 * 4, 3)
+
+
+def test_corrupted_rows_do_not_depend_on_batch_size_workers_or_subset(photos):
+    for root, options in {"a": {}, "b": {"batch_size": 3, "workers": 1}, "c": {"limit": 5}}.items():
+        robench.corrupt(small_cnn(), photos, "snow", severities=3, root=root, **options)
+    whole, rebatched, subset = (next(iter(records(root, "snow*").values())).set_index("image") for root in "abc")
+    np.testing.assert_allclose(rebatched["confidence"], whole["confidence"], rtol=1e-5)
+    np.testing.assert_allclose(subset["confidence"], whole["confidence"][subset.index], rtol=1e-5)
+
+
+def test_repeating_a_finished_command_computes_nothing(trained, scored):
+    first = robench.attack("fdt-nano", None, ["fgsm", "pgd"], root=".")
+    scored.clear()
+    assert robench.attack("fdt-nano", None, ["fgsm", "pgd"], root=".").equals(first)
+    assert not scored
+
+
+def test_any_change_of_content_is_another_result(photos, tmp_path):
+    data = labelled_by(small_cnn())
+    warm, cold = Around(small_cnn()), Around(small_cnn())
+    warm.temperature, cold.temperature = 2, 1
+    variants = [
+        *((model, data, {}) for model in (small_cnn(), small_cnn(seed=1), warm, cold)),
+        (Around(small_cnn(), after=lambda z: -z), data, {}),
+        (Around(small_cnn(), after=lambda z: 2 * z), data, {}),
+        (small_cnn(), (data[0].flip(3), data[1]), {}),
+        (small_cnn(), (data[0], data[1].roll(1)), {}),
+        *((small_cnn(), data, o) for o in ({"eps": 0.02}, {"eval_seed": 1}, {"batch_size": 5}, {"precision": "bf16"})),
+        (small_cnn(), data, {"mean": [0.1] * 3}),
+    ]
+    keys = {robench.attack(model, images, "fgsm", **options)["key"][1] for model, images, options in variants}
+    assert len(keys) == len(variants)
+    assert robench.attack(small_cnn(), data, "fgsm")["key"][1] in keys
+
+
+def test_an_interrupted_run_resumes_where_it_stopped(trained, scored, monkeypatch):
+    arguments = {"model": "fdt-nano", "attacks": ["pgd", "gn"], "batch_size": 3, "root": "."}
+    robench.attack(**arguments)
+    unbroken = records(".", "[pg]*")
+    for name in unbroken:
+        Path("reports/results", name).unlink()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        add = store.Recorder.add
+
+        def add_until_stopped(self, indices, rows):
+            if indices.start == 6:
+                raise KeyboardInterrupt
+            add(self, indices, rows)
+
+        patch.setattr(store.Recorder, "add", add_until_stopped)
+        robench.attack(**arguments)
+    scored.clear()
+    robench.attack(**arguments)
+    assert scored == [3, 3, 2, 2]
+    assert_same_records(unbroken, records(".", "[pg]*"))
+    assert not list(Path("reports").rglob("*.pieces"))
+
+
+def test_out_of_memory_halves_the_batch_and_records_it():
+    def small_device(images):
+        if len(images) > 4:
+            raise torch.OutOfMemoryError
+        return images
+
+    table = robench.attack(Around(small_cnn(), small_device), labelled_by(small_cnn()), "pgd", root=".")
+    assert table["n"].tolist() == [12, 12]
+    (rows,) = records(".", "pgd*").values()
+    assert rows.attrs["identity"]["batch_size"] == rows.attrs["provenance"]["batch_size"] == 4

@@ -1,0 +1,120 @@
+"""Against real photos, pretrained weights and ImageNet-C's own outputs. CONTRIBUTING.md says what ../shared holds."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+import torchattacks
+from PIL import Image
+from timm.data import create_transform, resolve_data_config
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import Normalize
+
+import robench
+from robench.attacks.catalog import PRESETS
+from robench.corruptions import apply
+from robench.corruptions.catalog import BUILT_IN, truncate
+from robench.data.preprocessing import imagenet_c_crop
+from robench.models.class_mapping import imagenet_classes
+from robench.names import ATTACKS, SEVERITIES
+from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, records, within_one_level
+
+SHARED = REPOSITORY.parent / "shared"
+PHOTOS = SHARED / "data/photos500"
+MODEL = "timm/resnet18.a1_in1k"
+pytestmark = [pytest.mark.reference, pytest.mark.skipif(not SHARED.is_dir(), reason="needs the photos in ../shared")]
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    """The plain timm model behind its normalisation, and its transform to pixels in [0, 1]."""
+    network = timm.create_model(MODEL.removeprefix("timm/"), pretrained=True)
+    config = resolve_data_config(model=network)
+    transform = create_transform(**config | {"mean": (0, 0, 0), "std": (1, 1, 1)})
+    return torch.nn.Sequential(Normalize(config["mean"], config["std"]), network).eval(), transform
+
+
+def first_photos(count):
+    rows = pd.read_csv(PHOTOS / "labels.csv")[:count]
+    return [Image.open(PHOTOS / name) for name in rows["file"]], torch.tensor(
+        [*map(imagenet_classes().index, rows["label"])]
+    )
+
+
+def test_resnet18_on_photos500():
+    assert robench.evaluate(MODEL, PHOTOS).loc[0, ["correct", "n"]].tolist() == [435, 500]
+    assert robench.evaluate(MODEL, PHOTOS, restrict_classes=True)["correct"][0] == 460
+
+
+@torch.no_grad()
+def test_resnet18_on_imagenette_agrees_with_a_plain_loop(resnet):
+    folder = ImageFolder(SHARED / "data/imagenette2-160/val", resnet[1])
+    logits = torch.cat([resnet[0](images) for images, _ in torch.utils.data.DataLoader(folder, 32)])
+    outputs = torch.tensor([*map(imagenet_classes().index, folder.classes)])
+    for restrict, plain in ((False, logits.argmax(dim=1)), (True, outputs[logits[:, outputs].argmax(dim=1)])):
+        robench.evaluate(MODEL, SHARED / "data/imagenette2-160", restrict_classes=restrict, root=str(restrict))
+        (rows,) = records(str(restrict)).values()
+        assert rows["prediction"].tolist() == plain.tolist()
+        print(f"restricted {restrict}: {rows['correct'].sum()} of {len(rows)}")
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_attacks_give_the_predictions_of_plain_torchattacks(resnet, name):
+    pictures, labels = first_photos(3)
+    images = torch.stack([resnet[1](picture) for picture in pictures])
+    # Its runner-up logits are often negative, so plain CW is right only once they are shifted.
+    model = torch.nn.Sequential(*resnet[0], *[Shift()] * (name == "cw")).eval()
+    plain = getattr(torchattacks, name.upper())(model, **PRESETS["standard"][name])
+    torch.manual_seed(0)
+    expected = resnet[0](plain(images, labels)).argmax(dim=1)
+    robench.attack(MODEL, (images, labels), name, preset="standard", root=".")
+    (rows,) = records(".", f"{name}-*").values()
+    assert rows["prediction"].tolist() == expected.tolist()
+
+
+class Shift(torch.nn.Module):
+    def forward(self, logits):
+        return logits + 100
+
+
+def test_known_attack_results_on_the_first_50_photos(resnet):
+    pictures, labels = first_photos(50)
+    data = torch.stack([resnet[1](picture) for picture in pictures]), labels
+    assert robench.attack(MODEL, data, ["fgsm", "bim"])["correct"].tolist() == [44, 3, 0]
+    assert robench.attack(MODEL, data, "fgsm", eps="0.25/255")["correct"][1] == 16
+
+
+@pytest.mark.parametrize("severity", SEVERITIES)
+def test_elastic_matches_imagenet_c(severity):
+    source, expected = (
+        Image.open(SHARED / f"reference/elastic/{name}.png") for name in ("input", f"severity{severity}")
+    )
+    legacy = np.random.RandomState(severity)
+    draws = GivenDraws(legacy.uniform(size=(3, 2)), legacy.uniform(size=(2, 224, 224)))
+    actual = as_array(truncate(BUILT_IN["elastic_transform"](as_batch(source), severity, draws)))
+    assert within_one_level(actual, np.asarray(expected)) >= 0.99
+
+
+@torch.no_grad()
+def test_the_whole_protocol_matches_imagenet_c_within_sampling_error(resnet):
+    pictures, labels = first_photos(100)
+    clean, gaps = torch.stack([imagenet_c_crop(picture) for picture in pictures]), []
+    for row in pd.read_csv(SHARED / "reference/imagenet-c.csv").itertuples():
+        corrupted = (apply(clean, row.corruption, row.severity, jpeg=True) if row.severity else clean).float()
+        rmse, brightness = (corrupted - clean).square().mean(dim=(1, 2, 3)).sqrt(), corrupted.mean(dim=(1, 2, 3))
+        right = sum(
+            int((resnet[0](x / 255).argmax(dim=1) == y).sum())
+            for x, y in zip(corrupted.split(20), labels.split(20), strict=True)
+        )
+        # Only the draws differ, so a second draw shows how much they matter.
+        other = (apply(clean, row.corruption, row.severity, 1, jpeg=True) if row.severity else clean).float()
+        rmse_error = (rmse - (other - clean).square().mean(dim=(1, 2, 3)).sqrt()).std() / 10
+        brightness_error = (brightness - other.mean(dim=(1, 2, 3))).std() / 10
+        assert abs(rmse.mean() - row.rmse_mean) < 3.5 * rmse_error + 0.1, row
+        assert abs(brightness.mean() - row.pixel_mean) < 3.5 * brightness_error + 0.15, row
+        gaps.append(right - row.resnet18_accuracy)
+    print(
+        f"accuracy gap: mean {np.mean(gaps):.2f}, rms {np.sqrt(np.mean(np.square(gaps))):.2f}, worst {np.abs(gaps).max()}"
+    )
+    assert abs(np.mean(gaps)) < 1 and np.abs(gaps).max() <= 14

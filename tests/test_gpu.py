@@ -1,0 +1,138 @@
+"""The CUDA paths: against the CPU where there is a GPU, and on fake CUDA tensors everywhere."""
+
+import copy
+import gc
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from skimage import data
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import robench
+from robench.attacks.threat import Threat
+from robench.corruptions import apply, jpeg
+from robench.corruptions.catalog import BUILT_IN, truncate
+from robench.data.preprocessing import Preprocessing, resize, to_unit
+from robench.models.classifier import Classifier
+from robench.names import CORRUPTIONS, SEVERITIES
+from robench.runtime import true_float32
+from tests.helpers import as_batch, labelled_by, records, small_cnn, within_one_level
+
+IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])
+
+
+class HostDraws:
+    """The same numbers on any device."""
+
+    def __init__(self, count, device):
+        self.count, self.device, self.random = count, device, np.random.default_rng(0)
+
+    def uniform(self, *shape):
+        return torch.tensor(self.random.random((self.count, *shape), np.float32), device=self.device)
+
+    def normal(self, *shape):
+        return torch.tensor(self.random.standard_normal((self.count, *shape), np.float32), device=self.device)
+
+
+def nano():
+    torch.manual_seed(0)
+    return timm.create_model("fdt_nano_patch8_64", num_classes=10).eval()
+
+
+@pytest.fixture
+def fake_cuda():
+    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+        yield torch.device("cuda", 0)
+    for cached in gc.get_objects():  # tables of fake tensors must not reach a real GPU
+        if type(cached).__name__ == "_lru_cache_wrapper" and cached.__module__.startswith("robench.corruptions"):
+            cached.cache_clear()
+
+
+def test_corruptions_never_mix_devices(fake_cuda):
+    images = torch.empty(2, 3, 64, 64, dtype=torch.uint8, device=fake_cuda)
+    with pytest.raises(RuntimeError, match="device"):
+        images + torch.ones(64)
+    for name in CORRUPTIONS:
+        corrupted = jpeg.round_trip(truncate(BUILT_IN[name](images, 3, HostDraws(2, fake_cuda))), 85)
+        assert (corrupted.device, corrupted.shape, corrupted.dtype) == (fake_cuda, images.shape, torch.uint8)
+    assert to_unit(resize(corrupted, (32, 32))).device == fake_cuda
+
+
+def test_fdt_and_projection_never_mix_devices(fake_cuda, monkeypatch):
+    monkeypatch.setattr("timm.models.vision_transformer.calculate_drop_path_rates", lambda _, depth: [0.1] * depth)
+    with fake_cuda, torch.no_grad():
+        classifier = Classifier(timm.create_model("fdt_nano_patch8_64", weight_init="skip").eval(), Preprocessing())
+    images = torch.empty(3, 3, 64, 64, device=fake_cuda)
+    syncs = []
+    monkeypatch.setattr(type(images), "tolist", lambda _: syncs.append(1) or [40, 100])
+    with torch.no_grad():
+        for mode in ("hard", "straight_through", "open"):
+            logits, gates = classifier.gated_forward(images, mode)
+            assert logits.device == classifier.network.gated_macs(gates).device == fake_cuda
+        assert classifier.network.train()(images).device == fake_cuda
+    assert len(syncs) == 4  # one a block, and only when packing
+    for threat in (Threat("linf", 0.1), Threat("l2", 1)):
+        assert threat.project(images + threat.direction(images), images).device == fake_cuda
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CORRUPTIONS)
+def test_corruptions_match_the_cpu_and_ignore_the_batch(name):
+    for severity in SEVERITIES:
+        cpu, cuda = (
+            truncate(BUILT_IN[name](IMAGES.to(d), severity, HostDraws(3, d))).cpu().numpy() for d in ("cpu", "cuda")
+        )
+        assert within_one_level(cpu, cuda) >= 0.99
+    together = apply(IMAGES.cuda(), name, 3, ids=["a", "b", "c"], jpeg=True)
+    assert together.is_cuda and torch.equal(together[2:], apply(IMAGES[2:].cuda(), name, 3, ids=["c"], jpeg=True))
+
+
+@pytest.mark.gpu
+def test_jpeg_matches_libjpeg():
+    assert torch.equal(jpeg.round_trip(IMAGES.cuda(), 85).cpu(), jpeg.round_trip(IMAGES, 85))
+
+
+@pytest.mark.gpu
+def test_packed_fdt_matches_the_cpu():
+    outputs = []
+    for device in ("cpu", "cuda"):
+        images = resize(IMAGES, (64, 64)).to(device).div(255).requires_grad_()
+        with true_float32():
+            logits = nano().to(device)(images)
+            outputs.append([logits.cpu(), torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu()])
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_measurements_match_the_cpu_and_leave_the_model_there():
+    network = small_cnn()
+    labelled, before = labelled_by(network, 64), copy.deepcopy(network.state_dict())
+    cpu, cuda = (robench.attack(network, labelled, preset="standard", eps="1/255", device=d) for d in ("cpu", "cuda"))
+    assert ((cpu["correct"] - cuda["correct"]).abs()[cpu["condition"] != "gn"] <= 4).all()
+    cpu, cuda = (robench.corrupt(network, labelled, ["contrast", "zoom_blur"], device=d) for d in ("cpu", "cuda"))
+    assert (cpu["correct"] - cuda["correct"]).abs().max() <= 1
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"compile": True}], ids=str)
+def test_training_tracks_the_cpu(photos, recipe, options):
+    paths = [
+        robench.train("fdt-nano", photos, recipe=recipe, device="cpu", root="cpu"),
+        robench.train("fdt-nano", photos, recipe=recipe, device="cuda", workers=2, root="cuda", **options),
+    ]
+    cpu, cuda = (pd.read_csv(path.with_name("metrics.csv"))["loss"].iloc[-1] for path in paths)
+    assert cuda == pytest.approx(cpu, rel=0.2)
+
+
+@pytest.mark.gpu
+def test_the_audit_runs_on_fdt(trained):
+    cpu, cuda = (
+        robench.audit("fdt-nano", eps="24/255", limit=6, device=d, root=r) for d, r in (("cpu", None), ("cuda", "."))
+    )
+    assert abs(cpu["correct"][0] - cuda["correct"][0]) <= 1
+    assert next(iter(records(".", "worst_case*").values())).attrs["provenance"]["device"] != "cpu"
