@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 
@@ -25,3 +26,16 @@ def source_of(definition: Any) -> str:
         members = vars(definition).values() if isinstance(definition, type) else [definition]
         codes = [member.__code__ for member in members if hasattr(member, "__code__")]
         return re.sub(r" at 0x\w+", "", repr([(code.co_code, code.co_consts, code.co_names) for code in codes]))
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """Changes with the function's source, and with the plain values that it closes over or reads."""
+    code = getattr(function, "__code__", None)
+    if code is None:  # a partial, or an object with __call__
+        inner = getattr(function, "func", type(function))
+        return digest(source_of(inner), re.sub(r" at 0x\w+", "", f"{function!r}{getattr(function, '__dict__', '')}"))
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    values += [*(function.__defaults__ or ()), *(function.__globals__.get(name) for name in code.co_names)]
+    return digest(
+        source_of(function), [repr(value) for value in values if isinstance(value, int | float | str | tuple)]
+    )

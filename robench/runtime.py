@@ -111,7 +111,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Turn off TF32, which CUDA convolutions otherwise use in place of float32."""
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     before = [backend.allow_tf32 for backend in backends]
     for backend in backends:
         backend.allow_tf32 = False

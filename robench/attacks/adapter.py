@@ -91,7 +91,7 @@ def propose(
 
 
 def checked(proposed: Tensor, images: Tensor, norm: str | None, eps: float, name: str) -> Tensor:
-    """`proposed`, once it is known to hold valid images within the bound. One with NaNs falls back to the clean image."""
+    """`proposed`, once it is known to hold valid images within the bound. NaNs give back the clean image."""
     if not isinstance(proposed, Tensor) or proposed.shape != images.shape:
         raise RobenchError(f"The attack '{name}' must return a tensor of the shape it was given.")
     proposed = proposed.detach().to(images)

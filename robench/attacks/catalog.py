@@ -8,7 +8,8 @@ from torch import Tensor
 
 from robench.errors import RobenchError, unknown
 from robench.names import ATTACKS
-from robench.plugins import check_name, code_digest
+from robench.hashing import code_digest
+from robench.plugins import check_name
 from robench.results.record import Condition, format_eps
 
 UserAttack = Callable[..., Tensor]

@@ -41,7 +41,7 @@ def compare(first: str, second: str, data: str | None, as_json: bool, root: str)
     )
     print_columns(["condition", "images", "A", "B", "A - B", "over images", "p", "over seeds", "p", "better"], rows)
     click.echo(
-        f"\nIntervals are 95% each. p is adjusted for the {len(table)} rows (Holm), and 'better' needs every p below 0.05."
+        f"\nIntervals are 95% each. p is Holm-adjusted for the {len(table)} rows; 'better' needs every p below 0.05."
     )
     if table["seeds_p"].isna().any():
         click.echo(

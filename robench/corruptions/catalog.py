@@ -11,9 +11,9 @@ from robench.corruptions.draws import Draws
 from robench.corruptions.jpeg import round_trip
 from robench.corruptions.package import corrupt_with_package
 from robench.errors import RobenchError, unknown
-from robench.hashing import derive_seed
+from robench.hashing import code_digest, derive_seed
 from robench.names import CORRUPTIONS, FAMILIES, FLAVORS, SEVERITIES
-from robench.plugins import check_name, code_digest
+from robench.plugins import check_name
 from robench.results.record import Condition
 
 Corruption = Callable[[Tensor, int, Draws], Tensor]

@@ -19,7 +19,8 @@ class Findings:
 
 
 def check(dataset: DataSet) -> Findings:
-    counts, unreadable = {}, []
+    counts = {}
+    unreadable: list[UnreadableImage] = []
     by_checksum: dict[str, dict[str, list[str]]] = {"train": {}, "val": {}}
     for split in dataset.splits:
         images = dataset.split(split)

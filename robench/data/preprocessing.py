@@ -36,8 +36,8 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        chosen = {field.name: values[field.name] for field in fields(cls)}
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in chosen.items()})
+        chosen: dict[str, Any] = {field.name: values[field.name] for field in fields(cls)}
+        return cls(**chosen | {key: tuple(chosen[key]) for key in ("size", "mean", "std")})
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -92,6 +92,8 @@ class Runner:
         identities = {job: job.subject.identity(self.sample, job.condition, self.seed, batch_size) for job in jobs}
         results = {job: found for job in jobs if (found := self.store.find(identities[job]))}
         recorders = {job: Recorder(self.store, identities[job]) for job in jobs if job not in results}
+        for job, result in results.items():
+            job.subject.check_unchanged(result)
         if results:
             log.info("%d of %d results are stored already.", len(results), len(jobs))
 
@@ -131,5 +133,6 @@ class Runner:
         broken = ["non-finite logits"] * bool((table["prediction"].to_numpy() == NO_PREDICTION).any())
         return details | {
             "flags": list(dict.fromkeys([*details.get("flags", []), *job.subject.flags, *broken])),
+            "signature": job.subject.signature,
             "provenance": provenance(self.runtime.device_name) | {"batch_size": batch_size, "data": self.data_argument},
         }

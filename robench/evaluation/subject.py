@@ -1,8 +1,8 @@
 """A model made ready for one data set."""
 
-import logging
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,8 @@ from robench.models.class_mapping import map_classes
 from robench.models.classifier import Classifier, Model
 from robench.models.macs import count_macs
 from robench.results.record import Condition, Identity, Sample
+from robench.results.store import Result
 from robench.runtime import Runtime, seeded
-
-log = logging.getLogger(__name__)
 
 NO_PREDICTION = -1
 
@@ -41,7 +40,7 @@ class Subject:
                 f"{self.name} returns {list(logits.shape)} for {len(self._probe)} images. robench needs one logit "
                 "per class; turn a single logit z into two with torch.cat([-z, z], 1) / 2."
             )
-        self.deterministic = torch.equal(logits.nan_to_num(), again.nan_to_num())
+        self.deterministic = torch.allclose(logits, again, rtol=1e-5, atol=1e-6, equal_nan=True)
         self.returns_probabilities = bool(logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 5e-3)
 
         self._class_outputs = np.array(
@@ -71,6 +70,22 @@ class Subject:
         plain = Classifier(self.model.network, self.model.preprocessing).to(self.runtime.device)
         with seeded(0, self.runtime.device):
             return count_macs(plain, self._probe[:1]) or float("nan")  # 0: it uses no operation that is counted
+
+    @cached_property
+    def signature(self) -> list[float]:
+        """Some logits on a fixed pattern. They catch a change that the model's digest cannot see."""
+        if not self.deterministic or self.classifier.is_gated:  # a gate may flip on another device
+            return []
+        pattern = torch.arange(self._probe[0].numel(), device=self.runtime.device).mul(0.37).sin().add(1).div(2)
+        return self.run(pattern.view_as(self._probe[:1]), 0)[0][0, :8].nan_to_num().tolist()
+
+    def check_unchanged(self, stored: Result) -> None:
+        before = stored.details.get("signature")
+        if before and self.signature and not np.allclose(self.signature, before, 0, 0.05 * np.abs(before).max()):
+            raise RobenchError(
+                f"{self.name} has the weights of a stored result but gives other logits, so code that it uses has "
+                f"changed.\nMeasure it under another --name, or delete {Path(str(stored.source)).parent}."
+            )
 
     def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None = None) -> Identity:
         preprocessing = self.model.preprocessing.as_dict() | {"size": self.size}

@@ -61,7 +61,7 @@ class Fixation(nn.Module):
         """The log-odds [B, P] of fixating each patch."""
         # Applied level by level, so that the queries of skipped tokens are never assembled.
         weights = self.linear.weight.chunk(LEVELS, dim=1)
-        logits = self.linear.bias
+        logits: Tensor = self.linear.bias
         for level, weight in zip(levels, weights, strict=True):
             logits = logits + F.linear(level.flatten(0, 1)[:, 0], weight).float()
         return self.gain * (logits[:, 0] - logits[:, 1]).view(levels[0].shape[:2])[:, 1:]
@@ -80,13 +80,13 @@ class FoveatedBlock(nn.Module):
         **_unused_vit_options: Any,
     ) -> None:
         super().__init__()
-        self.num_heads = num_heads
+        self.num_heads, self.hidden_dim = num_heads, int(dim * mlp_ratio)
         self.norm1 = norm_layer(dim)
         self.foveation = Foveation(dim, grid)
         self.fixation = Fixation(dim, gate_gain)
         self.proj = nn.Linear(dim, dim)
         self.norm2 = norm_layer(dim)
-        self.mlp = Mlp(dim, int(dim * mlp_ratio))
+        self.mlp = Mlp(dim, self.hidden_dim)
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class FDT(VisionTransformer):
     def gated_macs(self, gates: Tensor) -> Tensor:
         """Each image's multiply-accumulates, with LayerNorm at two per element."""
         c, patches = self.embed_dim, gates.shape[-1]
-        hidden = self.foveated_blocks[0].mlp.fc1.out_features
+        hidden = self.foveated_blocks[0].hidden_dim
         n = 1 + gates.round().long().sum(dim=-1)  # [B, blocks]
         every_token = (1 + patches) * (LEVELS * c * c + 2 * c) + patches * c * (sum(k * k for k in KERNEL_SIZES) + 2)
         fixated = n * (c * c + 2 * c * hidden + 2 * c) + 2 * n * n * c

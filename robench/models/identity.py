@@ -2,11 +2,10 @@
 
 import inspect
 import re
-from functools import cache
 
 from torch import Tensor, nn
 
-from robench.hashing import digest, source_of
+from robench.hashing import code_digest, digest, source_of
 from robench.models.weights import tensor_digest
 
 LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")
@@ -20,14 +19,11 @@ def network_digest(network: nn.Module, *also: object) -> str:
         attributes = {key: value for key, value in vars(module).items() if key[0] != "_" and key != "training"}
         tensors |= {f"{name}.{key}": value for key, value in attributes.items() if isinstance(value, Tensor)}
         settings = {
-            key: _source(value) if inspect.isfunction(value) else re.sub(r" at 0x\w+", "", repr(value))
+            key: code_digest(value) if inspect.isfunction(value) else re.sub(r" at 0x\w+", "", repr(value))
             for key, value in attributes.items()
             if inspect.isfunction(value) or isinstance(value, int | float | str | tuple | list)
         }
-        structure.append((name, type(module).__name__, _source(type(module)), settings))
-    return digest(tensor_digest(tensors), structure, *also)
-
-
-@cache
-def _source(definition: type) -> str:
-    return definition.__name__ if definition.__module__.startswith(LIBRARIES) else source_of(definition)
+        structure.append((name, type(module).__name__, settings))
+    classes = {type(module) for module in network.modules()}
+    sources = sorted(source_of(kind) for kind in classes if not kind.__module__.startswith(LIBRARIES))
+    return digest(tensor_digest(tensors), structure, sources, *also)

@@ -51,7 +51,7 @@ class ModelOptions:
 def load_models(spec: PathLike | nn.Module, options: ModelOptions, data: DataSet, workspace: Workspace) -> list[Model]:
     """The models that `spec` names. A zoo name may match several runs trained on `data`."""
     if isinstance(spec, nn.Module):
-        return [_customize(_wrap(spec, type(spec).__name__), options)]
+        return [_customize(_wrap(spec, type(spec).__name__, network_digest(spec)), options)]
     text = str(spec)
     base, _, attached = text.partition("@")
     checkpoint = attached or options.checkpoint
@@ -154,7 +154,11 @@ def _load_timm(architecture: str, name: str, tensors: Mapping[str, Tensor] | Non
     if input_size and config and config.fixed_input_size:
         arguments["img_size"] = input_size
     if tensors is None:
-        return _wrap(create_timm(architecture, pretrained=True, **arguments), name, pretrained=True)
+        network = create_timm(architecture, pretrained=True, **arguments)
+        # Only timm's own weights are sure to predict the classes that its configuration lists.
+        subset = infer_imagenet_subset(network)
+        classes = tuple(ImageNetInfo(subset).label_names()) if subset else None
+        return _wrap(network, name, digest(architecture, weights.tensor_digest(network.state_dict())), classes)
     heads = config.classifier if config else None
     head = f"{heads if isinstance(heads, str) else heads[0] if heads else 'head'}.weight"
     for key, value in tensors.items():
@@ -162,7 +166,7 @@ def _load_timm(architecture: str, name: str, tensors: Mapping[str, Tensor] | Non
             arguments["num_classes"] = len(value)
     network = create_timm(architecture, **arguments)
     weights.load_into(network, tensors, name)
-    return _wrap(network, name)
+    return _wrap(network, name, digest(architecture, weights.tensor_digest(network.state_dict())))
 
 
 def _load_factory(spec: str, name: str, tensors: Mapping[str, Tensor] | None) -> Model:
@@ -181,7 +185,7 @@ def _load_factory(spec: str, name: str, tensors: Mapping[str, Tensor] | None) ->
         raise RobenchError(f"{spec} returned a {type(network).__name__}. It must return a torch.nn.Module.")
     if tensors is not None:
         weights.load_into(network, tensors, name)
-    return _wrap(network, name, source=path.read_bytes().hex())
+    return _wrap(network, name, network_digest(network, function, path.read_bytes().hex()))
 
 
 def run_python_file(path: Path) -> dict[str, Any]:
@@ -198,19 +202,16 @@ def run_python_file(path: Path) -> dict[str, Any]:
         raise RobenchError(f"{path} failed with {type(error).__name__}: {first_line(error)}") from error
 
 
-def _wrap(network: nn.Module, name: str, *, pretrained: bool = False, source: str = "") -> Model:
+def _wrap(network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None) -> Model:
     inner = network
     while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
         inner = next(inner.children())
-    preprocessing, classes = Preprocessing(), None
+    preprocessing = Preprocessing()
     if getattr(inner, "pretrained_cfg", None):
         config = resolve_data_config(model=inner)
         size = getattr(getattr(inner, "patch_embed", None), "img_size", None) or config["input_size"][1:]
         preprocessing = Preprocessing.from_dict(config | {"size": size})
-    # Only timm's own weights are sure to predict the classes that its configuration lists.
-    if pretrained and (subset := infer_imagenet_subset(inner)):
-        classes = tuple(ImageNetInfo(subset).label_names())
-    return Model(network, ModelInfo(name, digest=network_digest(network, source)), preprocessing, classes)
+    return Model(network, ModelInfo(name, digest=identity), preprocessing, classes)
 
 
 def _customize(model: Model, options: ModelOptions) -> Model:

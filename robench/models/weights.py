@@ -27,7 +27,7 @@ def tensor_digest(tensors: Mapping[str, Any]) -> str:
         if isinstance(value, Tensor):
             value = value.dequantize() if value.is_quantized else value
             sha.update(f"{name}{tuple(value.shape)}{value.dtype}".encode())
-            sha.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+            sha.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return sha.hexdigest()[:16]
 
 

@@ -197,7 +197,7 @@ def training(source: str, trainings: Sequence[dict[str, Any]]) -> Chart | None:
     models, handles = list(data["model"].unique()), {}
     for (model, tinted, _), curve in data.groupby(["model", "tinted", "seed"]):
         index = models.index(model)
-        style = line_style(index) | {
+        style: dict[str, Any] = line_style(index) | {
             "linestyle": "--" if tinted else "-",
             "markevery": max(1, len(curve) // 4),
             "markersize": 2.5,
@@ -236,7 +236,12 @@ def epsilon(source: str, audits: Sequence[dict[str, Any]]) -> Chart | None:
             if attack == "pgd":
                 (handles[_label(str(model), own)],) = axes.plot(curve["eps"], curve["accuracy"], **style)
             else:
-                ring = {"linestyle": "none", "markersize": 8, "markerfacecolor": "none", "clip_on": False}
+                ring: dict[str, Any] = {
+                    "linestyle": "none",
+                    "markersize": 8,
+                    "markerfacecolor": "none",
+                    "clip_on": False,
+                }
                 axes.plot(curve["eps"], curve["accuracy"], **style | ring)
     for axes, norm in zip(panels, norms, strict=True):
         ticks = sorted(data.loc[data["norm"] == norm, "eps"].unique())

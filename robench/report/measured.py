@@ -103,7 +103,7 @@ def _choose(results: list[Result], choice: Choice, grid: Grid) -> tuple[list[tup
         chosen += [(_key(result), result) for result in groups[best]]
         # Clean results on an attack's smaller sample are not lost; they head Tables 5 and 6.
         grid.notes += [
-            f"Left out of the tables: {len(same)} {kind} results on {other}. --limit, --preset or --flavor selects them."
+            f"Left out: {len(same)} {kind} results on {other}. --limit, --preset or --flavor selects them."
             for other, same in groups.items()
             if other != best and (kind != "clean" or other.count >= best.count)
         ]
@@ -118,8 +118,8 @@ def _choose(results: list[Result], choice: Choice, grid: Grid) -> tuple[list[tup
         by_kind.get("audit", []), lambda r: (r.identity.condition.label, Protocol.of(r.identity))
     ).values():
         identity = same[0].identity
-        key = ("audit", identity.condition.changes, str(Protocol.of(identity)), identity.sample.digest)
-        chosen += [(key, newest(repeats)) for repeats in group_by(same, run_key).values()]
+        threat: Key = ("audit", identity.condition.changes, str(Protocol.of(identity)), identity.sample.digest)
+        chosen += [(threat, newest(repeats)) for repeats in group_by(same, run_key).values()]
     return chosen, protocols
 
 
@@ -152,7 +152,7 @@ def _configs(results: Sequence[Result], data: str) -> dict[RunKey, Config]:
             restricted and "restricted classes",
         ]
         configs[model, restricted] = Config(
-            model.model, model.budget, model.tinted, ", ".join(filter(None, qualifiers))
+            model.model, model.budget, model.tinted, ", ".join(text for text in qualifiers if text)
         )
     return configs
 

@@ -87,9 +87,7 @@ def agreements(tables: list[Table]) -> list[Agreement]:
 
 def findings(checked: list[Agreement]) -> list[str]:
     off = [each for each in checked if not each.holds]
-    notes = [
-        f"{len(checked) - len(off)} of the {len(checked)} derived cells of Tables 1-3 are within {TOLERANCE} of the paper's."
-    ]
+    notes = [f"{len(checked) - len(off)} of the {len(checked)} derived cells of Tables 1-3 agree within {TOLERANCE}."]
     for each in off:
         twins = [
             other.model

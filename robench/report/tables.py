@@ -145,8 +145,8 @@ def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
         grid, f"table{number}", title, "Accuracy (%). The mean covers the preset's attacks.", ("Attack",), "attack"
     )
     configs = grid.configs(tinted)
-    rows: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)} | {"mean": ALL_ATTACKS}
-    rows |= {str(key[1]): [key] for key in grid.keys("attack", configs)}
+    rows: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)}
+    rows |= {"mean": ALL_ATTACKS} | {str(key[1]): [key] for key in grid.keys("attack", configs)}
     for name, keys in rows.items():
         for config in configs:
             table.set((name,), ("", config.label), grid.cell(config, *keys))

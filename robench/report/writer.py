@@ -56,7 +56,7 @@ def write_reports(
             yield _write_measured(measured, report_folder(workspace, measured.grid.data))
     if not found:
         raise RobenchError(
-            f"There are no results in {workspace.results}. Run `robench evaluate`, `attack` or `corrupt`, or `robench demo`."
+            f"There are no results in {workspace.results}. Run `robench evaluate`, `attack`, `corrupt` or `demo`."
         )
 
 
@@ -131,8 +131,8 @@ def _method(measured: Measured) -> dict[str, Any]:
     return {
         "attack_settings": dict(sorted({attack.label: _settings(attack.settings) for attack in attacks}.items())),
         "models": [
-            f"{name}: digest {identity.model.digest}, {identity.outputs} classes compete, {_settings(identity.preprocessing)}"
-            for name, identity in sorted(identities.items())
+            f"{name}: digest {each.model.digest}, {each.outputs} classes compete, {_settings(each.preprocessing)}"
+            for name, each in sorted(identities.items())
         ],
         "commands": {
             command: (len(same), sorted({result.details["provenance"]["device"] for result in same}))

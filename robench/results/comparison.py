@@ -49,7 +49,7 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
         table[f"{source}_p_holm"] = holm(table[f"{source}_p"].to_numpy(dtype=float))
     # With seeds at hand, a difference must hold for new images and for new seeds.
     clear = (table["images_p_holm"] < ALPHA) & ~(table["seeds_p_holm"] >= ALPHA)
-    table["better"] = np.where(clear, np.where(table["difference"] > 0, first, second), None)
+    table["better"] = pd.Series(np.where(table["difference"] > 0, first, second)).where(clear)
     return table
 
 

@@ -81,7 +81,7 @@ class Identity:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        parts = {
+        parts: dict[str, Any] = {
             "model": ModelInfo(**values["model"]),
             "sample": Sample(**values["sample"]),
             "condition": Condition(**values["condition"]),

@@ -67,7 +67,7 @@ def current_weights(results: Iterable[Result]) -> tuple[list[Result], list[str]]
 
 def one_per_cell(results: Iterable[Result]) -> list[Result]:
     """Of results under one protocol, one per run and condition, with the same settings for every run."""
-    kept = []
+    kept: list[Result] = []
     for group in group_by(results, lambda result: result.identity.condition.label).values():
         versions = group_by(group, lambda result: digest(result.identity.condition.settings)).values()
         chosen = max(versions, key=lambda same: (len({r.identity.model for r in same}), newest(same).created))

@@ -1,5 +1,6 @@
 """A study's TOML file, and the jobs that it stands for. Every job is an ordinary robench command."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -124,7 +125,8 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
         if entry.pretrained:
             runs[RunName(entry.model)] = False
         else:
-            combinations = product(entry.budgets or [None], entry.tinted, study.seeds)
+            budgets: Sequence[float | None] = entry.budgets or (None,)
+            combinations = product(budgets, entry.tinted, study.seeds)
             runs |= {name_run(entry.model, *combination): True for combination in combinations}
     configurations = list(dict.fromkeys(run.configuration for run in runs))
     for name in (study.audit and study.audit.only) or ():

@@ -45,7 +45,7 @@ class Feed:
                 is_training=True,
                 scale=(recipe.min_crop_area, 1.0),
                 hflip=recipe.hflip,
-                color_jitter=None,
+                color_jitter=0,
                 auto_augment=recipe.auto_augment or None,
                 interpolation=recipe.interpolation,
                 mean=preprocessing.mean,

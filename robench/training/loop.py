@@ -41,8 +41,8 @@ class Trainer:
         share = feed.batch_size // world_size()
         self.per_pass = min(per_pass or share, share)
         self.objective = Objective(network, runtime, budget, recipe.budget_weight, compiled)
-        undecayed = getattr(network, "no_weight_decay", set)()
-        groups = param_groups_weight_decay(network, recipe.weight_decay, undecayed)
+        undecayed: set[str] = getattr(network, "no_weight_decay", set)()
+        groups = param_groups_weight_decay(network, recipe.weight_decay, no_weight_decay_list=undecayed)
         self.optimizer = torch.optim.AdamW(groups, recipe.lr, fused=True)
         self.schedule = CosineLRScheduler(
             self.optimizer,

@@ -60,7 +60,7 @@ def add_heat_scale(figure: Figure, label: str) -> None:
 def fixation_path(odds: Tensor) -> list[tuple[int, int, int]]:
     """Block number, row and column of each block's likeliest patch. A block that fixates nothing has none."""
     return [
-        (block, *divmod(int(block_odds.argmax()), block_odds.shape[1]))
+        (block, *divmod(int(block_odds.argmax()), int(block_odds.shape[1])))
         for block, block_odds in enumerate(odds, start=1)
         if block_odds.max() > 0
     ]

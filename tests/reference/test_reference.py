@@ -1,4 +1,4 @@
-"""Against real photos, pretrained weights and ImageNet-C's own outputs. CONTRIBUTING.md says what ../shared holds."""
+"""Against real photos, pretrained weights and ImageNet-C's own outputs. docs/architecture.md says what ../shared holds."""
 
 import numpy as np
 import pandas as pd
@@ -114,7 +114,5 @@ def test_the_whole_protocol_matches_imagenet_c_within_sampling_error(resnet):
         assert abs(rmse.mean() - row.rmse_mean) < 3.5 * rmse_error + 0.1, row
         assert abs(brightness.mean() - row.pixel_mean) < 3.5 * brightness_error + 0.15, row
         gaps.append(right - row.resnet18_accuracy)
-    print(
-        f"accuracy gap: mean {np.mean(gaps):.2f}, rms {np.sqrt(np.mean(np.square(gaps))):.2f}, worst {np.abs(gaps).max()}"
-    )
+    print(f"gap: mean {np.mean(gaps):.2f}, rms {np.sqrt(np.mean(np.square(gaps))):.2f}, worst {np.abs(gaps).max()}")
     assert abs(np.mean(gaps)) < 1 and np.abs(gaps).max() <= 14

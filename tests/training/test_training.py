@@ -102,6 +102,11 @@ def test_repeated_augmentation_and_the_schedule(photos):
     assert set(np.unique(feed.order(0), return_counts=True)[1]) == {3}
     assert set(feed.order(0).flat) != set(feed.order(1).flat)
     trainer, rates = Trainer(nano(), feed, 0.5, Runtime.choose()), []
+    decays = {
+        id(weight): group["weight_decay"] for group in trainer.optimizer.param_groups for weight in group["params"]
+    }
+    weights = (trainer.network.pos_embed, trainer.network.head.bias, trainer.network.head.weight)
+    assert [decays[id(weight)] for weight in weights] == [0, 0, 0.05]
     for epoch in (0, 10, 150, 300):
         trainer.schedule.step_update(epoch * feed.steps)
         rates.append(trainer.optimizer.param_groups[0]["lr"])

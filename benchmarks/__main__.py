@@ -1,0 +1,40 @@
+import platform
+import re
+from pathlib import Path
+
+import click
+import torch
+
+from benchmarks import attacks, corruptions, models, scale
+from benchmarks.timing import Bench
+from robench.cli.process import reuse_freed_memory
+from robench.runtime import Runtime, cpu_count
+
+SPEED = {
+    "corruptions": corruptions.cells,
+    "attacks": attacks.presets,
+    "inference": models.inference,
+    "training": models.training_step,
+    "feeding": models.feeding,
+    "command": corruptions.command,
+}
+ALL = SPEED | {"report": scale.report, "memory": scale.memory, "listing": scale.listing}
+
+
+@click.command(epilog="\n\n".join(f"{name}: {run.__doc__}" for name, run in ALL.items()))
+@click.argument("names", nargs=-1, type=click.Choice(list(ALL)))
+@click.option("--device")
+@click.option("--rounds", type=click.IntRange(1), help="Override each benchmark's number of rounds.")
+def main(names: tuple[str, ...], device: str | None, rounds: int | None) -> None:
+    """Run the named benchmarks, or else the first six. A ratio above 1 means that robench is faster."""
+    reuse_freed_memory()  # as the command line does; the peers get it too
+    runtime, cpu_info = Runtime.choose(device), Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
+    print(f"{runtime.device_name}; {cpu[1] if cpu else platform.processor()}, {cpu_count()} cores")
+    print(f"torch {torch.__version__}, float32 unless stated", flush=True)
+    for name in names or SPEED:
+        ALL[name](Bench(runtime.device, rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+import subprocess
+import sys
+import tempfile
+from itertools import count
+from pathlib import Path
+
+import imagecorruptions
+import numpy as np
+import timm
+import torch
+from cv2 import setNumThreads
+
+from benchmarks.photos import crops, write_folder
+from benchmarks.timing import Bench, require
+from robench.corruptions import apply
+from robench.models.class_mapping import imagenet_classes
+from robench.names import CORRUPTIONS, SEVERITIES
+from robench.runtime import true_float32
+
+CELLS = [(name, severity) for name in CORRUPTIONS for severity in SEVERITIES]
+DETERMINISTIC = ("brightness", "contrast", "defocus_blur", "jpeg_compression", "pixelate", "zoom_blur")
+# Other textures, another transform, or a draw that decides the whole image. The tests compare these on the same draws.
+NOT_COMPARABLE = ("frost", "elastic_transform", "fog", "motion_blur")
+
+
+def cells(bench: Bench) -> None:
+    """The 75 cells at 224 px, without the final JPEG, against imagecorruptions on one thread."""
+    images = crops(256 if bench.on_gpu else 2).to(bench.device)
+    arrays = [np.ascontiguousarray(image.permute(1, 2, 0).cpu()) for image in images[:2]]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    setNumThreads(1)
+    for name, severity in CELLS:
+        ours = apply(images[:1], name, severity)[0].permute(1, 2, 0).cpu().numpy().astype(float)
+        theirs = imagecorruptions.corrupt(arrays[0], severity, name).astype(float)
+        if name in DETERMINISTIC:
+            require((np.abs(ours - theirs) <= 1).mean() > 0.99, name)
+        elif name not in NOT_COMPARABLE:
+            require(np.isclose(np.abs(ours - arrays[0]).mean(), np.abs(theirs - arrays[0]).mean(), rtol=0.15), name)
+    bench.race(
+        "75 corruption cells",
+        lambda: [apply(images, *cell).shape for cell in CELLS],
+        lambda: [imagecorruptions.corrupt(array, severity, name) for array in arrays for name, severity in CELLS],
+        rounds=5,
+        peer_scale=len(images) / len(arrays),
+    )
+    torch.set_num_threads(threads)
+
+
+def command(bench: Bench) -> None:
+    """`robench corrupt --all` on resnet18, start-up included, against its forward passes alone."""
+    batch, batches = (256, 4) if bench.on_gpu else (32, 3)
+    network = timm.create_model("resnet18").eval()
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.save(network.state_dict(), weights := Path(scratch, "weights.pt"))
+        folder = write_folder(Path(scratch, "photos"), batch * batches, imagenet_classes()[:8])
+        arguments = [
+            "corrupt",
+            "--all",
+            "--model",
+            f"timm/resnet18@{weights}",
+            "--data",
+            folder,
+            "--device",
+            bench.device,
+        ]
+        network, images, runs = network.to(bench.device), crops(batch).to(bench.device) / 255, count()
+
+        def whole_command() -> None:
+            line = [sys.executable, "-m", "robench", *arguments, "--root", Path(scratch, str(next(runs)))]
+            subprocess.run(list(map(str, line)), check=True, capture_output=True)
+
+        def forward_passes() -> None:
+            with torch.no_grad(), true_float32():
+                for _ in range(batches * (1 + len(CELLS))):
+                    network(images)
+
+        bench.race(
+            f"robench corrupt on {batch * batches} images, against forward passes", whole_command, forward_passes, 1
+        )

@@ -1,0 +1,25 @@
+"""Inputs that need no download: crops of the photo that scikit-image ships."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from skimage import data
+
+
+def crops(count: int) -> torch.Tensor:
+    photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1)
+    corners = np.random.default_rng(0).integers(0, 512 - 224, (count, 2))
+    return torch.stack([photo[:, top : top + 224, left : left + 224] for top, left in corners])
+
+
+def write_folder(folder: Path, count: int, classes: tuple[str, ...]) -> Path:
+    """JPEG files of ImageNet's usual size."""
+    photo = Image.fromarray(data.astronaut())
+    for index in range(count):
+        (home := folder / classes[index % len(classes)]).mkdir(parents=True, exist_ok=True)
+        photo.crop((index % 12, index % 137, 500 + index % 12, 375 + index % 137)).save(
+            home / f"{index}.jpg", quality=90
+        )
+    return folder

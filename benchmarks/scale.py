@@ -1,0 +1,93 @@
+"""Time and memory at the paper's scale. These have limits to keep, and no peer."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.photos import write_folder
+from benchmarks.timing import Bench
+from robench.attacks.catalog import attack_conditions
+from robench.corruptions.catalog import corruption_conditions
+from robench.data.registry import open_data
+from robench.evaluation.clean import CLEAN
+from robench.results.provenance import provenance
+from robench.results.record import Identity, ModelInfo, Sample
+from robench.results.store import Store, write_result
+from robench.studies.plan import plan, read_study
+from robench.workspace import Workspace
+
+# A process started from this one would inherit its peak memory, so a small one in between does the measuring.
+MEASURE = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+POOLING_MODEL = "from torch import nn\ndef build(): return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())"
+
+
+def _cost(*arguments: object) -> str:
+    started = time.perf_counter()
+    kilobytes = int(
+        subprocess.check_output([sys.executable, "-c", MEASURE, sys.executable, "-m", "robench", *map(str, arguments)])
+    )
+    return f"{time.perf_counter() - started:.1f} s, peak memory {kilobytes / 1e6:.2f} GB"
+
+
+def report(_: Bench) -> None:
+    """`robench report` over synthetic records of the paper's whole grid."""
+    random, count = np.random.default_rng(0), 5000
+    conditions = [
+        CLEAN,
+        *attack_conditions("all", "paper", None, None),
+        *corruption_conditions("all", None, "imagenet-c"),
+    ]
+    names = pa.array([f"n{index // 50:08}/ILSVRC2012_val_{index:08}.JPEG" for index in range(count)])
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace, sample = Workspace.at(scratch), Sample("synthetic", "images", count, count, 100)
+        runs = [chain.run for chain in plan(workspace, read_study(workspace, "paper")[1], "synthetic", "synthetic")]
+        for run in runs:
+            model = ModelInfo(run.model, run.budget, bool(run.tinted), run.seed, str(run), "synthetic", "recipe")
+            for condition in conditions:
+                columns = {
+                    "image": names,
+                    "correct": random.random(count) < 0.5,
+                    "macs": 3e9 + random.integers(0, 10**8, count),
+                }
+                columns |= {"fixation": random.random(count, np.float32)} if run.budget else {}
+                identity = Identity(model, sample, condition, {}, 100, False, 0, "fp32")
+                details = {"flags": [], "provenance": provenance("none")}
+                write_result(Store(workspace.results).path(identity), identity, pa.table(columns), details)
+        print(f"{len(runs)} runs x {len(conditions)} conditions x {count} images: {_cost('report', '--root', scratch)}")
+
+
+def memory(bench: Bench) -> None:
+    """Peak memory on 400 and on 4,000 images, with a model too small to hide any growth."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "pool.py").write_text(POOLING_MODEL)
+        folder = write_folder(Path(scratch, "photos"), 4000, ("a", "b", "c"))
+        options = ("--model", f"{scratch}/pool.py:build", "--data", folder, "--root", scratch, "--device", bench.device)
+        for command in (("attack", "fgsm"), ("corrupt", "contrast", "--severity", 1)):
+            for limit in (400, 4000):
+                print(
+                    f"robench {command[0]} on {limit} images: {_cost(*command, *options, '--limit', limit)}", flush=True
+                )
+
+
+def listing(_: Bench) -> None:
+    """Opening a folder of ImageNet's size. The files are hard links to empty ones."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for split, count in (("train", 1300), ("val", 50)):
+            for label in range(1000):
+                (home := Path(scratch, split, f"n{label:08}")).mkdir(parents=True)
+                (home / "0.JPEG").touch()
+                for index in range(1, count):
+                    os.link(home / "0.JPEG", home / f"{index}.JPEG")
+        for split in ("val", "train"):
+            started = time.perf_counter()
+            images = open_data(scratch, Workspace.at(scratch)).split(split)
+            print(f"Opening {split}, {len(images)} files: {time.perf_counter() - started:.1f} s", flush=True)

@@ -1,0 +1,68 @@
+"""tests/formats/v1 is a workspace as the first release wrote it. Every later release must open it, unchanged."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from safetensors.torch import load_file
+
+import robench
+from tests.helpers import REPOSITORY, error_of, json_of, records, robench_cli
+
+RUN = "fdt-nano-b0.5-seed0"
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path):
+    shutil.copytree(REPOSITORY / "tests/formats/v1", tmp_path, dirs_exist_ok=True)
+
+
+def test_weights_give_the_predictions_that_were_stored():
+    (stored,) = records(".", "clean-????????????????").values()
+    robench.evaluate(f"model_zoo/runs/shapes/{RUN}", "datasets/shapes", root="fresh")
+    (fresh,) = records("fresh").values()
+    pd.testing.assert_frame_equal(fresh, stored, rtol=1e-4)
+
+
+def test_results_are_found_again_and_reported():
+    before = records(".")
+    json_of("attack", "fgsm", "--model", RUN)
+    json_of("corrupt", "pixelate", "--severity", "5", "--model", RUN)
+    assert json_of("audit", "--eps", "64/255", "--model", RUN)[0]["checks"]
+    assert records(".").keys() == before.keys()
+    robench_cli("report")
+    listed = pd.read_csv("reports/shapes/results.csv").set_index("key")
+    assert listed["correct"].to_dict() == {
+        Path(name).stem[-16:]: rows["correct"].sum() for name, rows in before.items()
+    }
+    assert len(pd.read_csv("reports/shapes/training.csv")) == 2
+
+
+def test_an_unfinished_run_resumes():
+    checkpoint = json.loads(Path("interrupted.json").read_text())
+    assert "epochs 2 to 2" in robench_cli("train", "fdt-nano", "--seed", "1", "--recipe", "recipe.toml").stderr
+    metrics = pd.read_csv("model_zoo/runs/shapes/fdt-nano-b0.5-seed1/metrics.csv")
+    assert metrics["loss"].tolist() == pytest.approx(checkpoint["unbroken_losses"], rel=1e-3)
+
+
+def test_built_sets_saved_images_and_studies_open():
+    assert json_of("corrupt", "--all", "--model", RUN, "--data", "shapes-c")[0]["n"] == 2
+    assert "total" in robench_cli("data", "check", "tinted-shapes").stdout
+    assert load_file(next(Path("adversarial").rglob("*.safetensors")))["images"].shape == (2, 3, 8, 8)
+    assert "study: 3 done" in robench_cli("study", "status").stdout
+    assert "1 trainings and 1 measurements" in robench_cli("study", "study.toml", "--dry-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("datasets/registry.json", ("data", "list")),
+        ("datasets/shapes-c/manifest.json", ("data", "check", "shapes-c")),
+        ("reports/studies/study/study.json", ("study", "status")),
+    ],
+)
+def test_a_newer_format_is_refused(file, command):
+    Path(file).write_text(Path(file).read_text().replace('"format": 1', '"format": 2'))
+    assert "Upgrade robench" in error_of(*command)
