@@ -68,7 +68,7 @@ def test_fdt_and_projection_never_mix_devices(fake_cuda, monkeypatch):
         classifier = Classifier(timm.create_model("fdt_nano_patch8_64", weight_init="skip").eval(), Preprocessing())
     images = torch.empty(3, 3, 64, 64, device=fake_cuda)
     syncs = []
-    monkeypatch.setattr(type(images), "tolist", lambda _: syncs.append(1) or [40, 100])
+    monkeypatch.setattr(type(images), "tolist", lambda _: syncs.append(1) or [40, 25, 35])
     with torch.no_grad():
         for mode in ("hard", "straight_through", "open"):
             logits, gates = classifier.gated_forward(images, mode)

@@ -9,18 +9,22 @@ import pytest
 from safetensors.torch import load_file
 
 import robench
+from robench.models.variants import NANO
 from tests.helpers import REPOSITORY, error_of, json_of, records, robench_cli
 
 RUN = "fdt-nano-b0.5-seed0"
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path):
+def workspace(tmp_path, monkeypatch):
+    # The sample's model is shrunk to a few kilobytes.
+    monkeypatch.setitem(NANO, "embed_dim", 12)
+    monkeypatch.setitem(NANO, "depth", 1)
     shutil.copytree(REPOSITORY / "tests/formats/v1", tmp_path, dirs_exist_ok=True)
 
 
 def test_weights_give_the_predictions_that_were_stored():
-    (stored,) = records(".", "clean-????????????????").values()
+    (stored,) = records(".", "clean-" + "[0-9a-f]" * 16).values()
     robench.evaluate(f"model_zoo/runs/shapes/{RUN}", "datasets/shapes", root="fresh")
     (fresh,) = records("fresh").values()
     pd.testing.assert_frame_equal(fresh, stored, rtol=1e-4)
@@ -52,7 +56,7 @@ def test_built_sets_saved_images_and_studies_open():
     assert "total" in robench_cli("data", "check", "tinted-shapes").stdout
     assert load_file(next(Path("adversarial").rglob("*.safetensors")))["images"].shape == (2, 3, 8, 8)
     assert "study: 3 done" in robench_cli("study", "status").stdout
-    assert "1 trainings and 1 measurements" in robench_cli("study", "study.toml", "--dry-run").stdout
+    assert "0 trainings and 2 measurements" in robench_cli("study", "study.toml", "--dry-run").stdout
 
 
 @pytest.mark.parametrize(

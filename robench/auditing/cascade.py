@@ -96,7 +96,7 @@ def run_cascade(
         with seeded(seed, images.device):
             proposed = threat.project(stage(target, clean, labels[alive], seed).detach(), clean)
         proposed = checked(proposed, clean, threat.norm, threat.eps, name)
-        scored = subject.score(proposed, [ids[index] for index in alive], labels[alive], seed)
+        scored = subject.score(proposed, [ids[index] for index in alive.tolist()], labels[alive], seed)
         passes[alive] += 1 + target.passes / len(alive)
         fell = ~scored["correct"]
         broken_by[alive[fell]], worst[alive[fell]] = name, proposed[fell]

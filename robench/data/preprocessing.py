@@ -37,7 +37,8 @@ class Preprocessing:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         chosen: dict[str, Any] = {field.name: values[field.name] for field in fields(cls)}
-        return cls(**chosen | {key: tuple(chosen[key]) for key in ("size", "mean", "std")})
+        chosen.update({key: tuple(chosen[key]) for key in ("size", "mean", "std")})
+        return cls(**chosen)
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

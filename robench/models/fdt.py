@@ -12,6 +12,7 @@ from timm.layers import DropPath, Mlp, to_2tuple
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from robench.models.attention import attend, attend_packed
 from robench.models.gating import GateMode
 
 KERNEL_SIZES = (3, 5)
@@ -59,12 +60,12 @@ class Fixation(nn.Module):
 
     def forward(self, levels: list[Tensor]) -> Tensor:
         """The log-odds [B, P] of fixating each patch."""
-        # Applied level by level, so that the queries of skipped tokens are never assembled.
-        weights = self.linear.weight.chunk(LEVELS, dim=1)
-        logits: Tensor = self.linear.bias
-        for level, weight in zip(levels, weights, strict=True):
-            logits = logits + F.linear(level.flatten(0, 1)[:, 0], weight).float()
-        return self.gain * (logits[:, 0] - logits[:, 1]).view(levels[0].shape[:2])[:, 1:]
+        weight, bias = self.linear.weight, self.linear.bias
+        odds = bias[0] - bias[1]
+        # Level by level, so that the queries of skipped tokens are never assembled.
+        for level, share in zip(levels, (weight[0] - weight[1]).chunk(LEVELS), strict=True):
+            odds = odds + level.flatten(0, 1)[:, 0] @ share
+        return self.gain * odds.view(levels[0].shape[:2])[:, 1:].to(weight.dtype)
 
 
 class FoveatedBlock(nn.Module):
@@ -112,40 +113,25 @@ class FoveatedBlock(nn.Module):
     def dense(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
         """Eq. 11-12: compute every token and mask. The gates get their gradient from the blend."""
         gates = F.pad(gates, (1, 0), value=1.0)
-        y = x + self.drop_path(self.proj(self.attend(levels, gates.detach() > 0.5)))
+        y = x + self.drop_path(self.proj(attend(self.merge(levels), gates.detach() > 0.5)))
         y = y + self.drop_path(self.mlp(self.norm2(y)))
         return torch.lerp(x, y, gates.unsqueeze(-1).to(x.dtype))  # Eq. 10
 
     def packed(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
-        """Eq. 8-10: compute the fixated tokens alone. Attention pads to the batch's longest image."""
-        batch, tokens, _ = x.shape
+        """Eq. 8-10: compute the T fixated tokens of the whole batch, and no others."""
         fixated = F.pad(gates, (1, 0), value=1.0) > 0
         counts = fixated.sum(dim=1)
-        longest, total = torch.stack([counts.max(), counts.sum()]).tolist()  # the block's one host sync
-        order = fixated.argsort(dim=1, descending=True, stable=True)[:, :longest]
-        rows = (order + tokens * torch.arange(batch, device=x.device)[:, None]).flatten()
-        levels = [level.flatten(0, 1).index_select(0, rows).unflatten(0, (batch, longest)) for level in levels]
-        real = None if total == batch * longest else fixated.gather(1, order)
-        attended = self.attend(levels, real).flatten(0, 1)
-        if real is not None:
-            unpadded = real.flatten().argsort(descending=True, stable=True)[:total]
-            attended, rows = attended.index_select(0, unpadded), rows[unpadded]
+        lengths = counts.tolist()  # the block's one host sync
+        rows = fixated.flatten().argsort(descending=True, stable=True)[: sum(lengths)]
+        qkv = self.merge([level.flatten(0, 1).index_select(0, rows) for level in levels])
         flat = x.flatten(0, 1)
-        y = flat.index_select(0, rows) + self.proj(attended)
+        y = flat.index_select(0, rows) + self.proj(attend_packed(qkv, counts, lengths))
         y = y + self.mlp(self.norm2(y))
         return flat.index_copy(0, rows, y).view_as(x)
 
-    def split_heads(self, levels: list[Tensor]) -> tuple[Tensor, ...]:
-        """Eq. 4: q, k and v, each [B, heads, tokens, C/heads]."""
-        return tuple(
-            part.transpose(1, 2) for part in torch.cat(levels, -1).unflatten(-1, (self.num_heads, -1)).unbind(2)
-        )
-
-    def attend(self, levels: list[Tensor], keys: Tensor | None) -> Tensor:
-        """Eq. 9, over the keys that are marked."""
-        q, k, v = self.split_heads(levels)
-        mask = None if keys is None else keys[:, None, None, :]
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+    def merge(self, levels: list[Tensor]) -> Tensor:
+        """Eq. 4: q, k and v of each token, as [..., 3, heads, C/heads]."""
+        return torch.cat(levels, dim=-1).unflatten(-1, (self.num_heads, -1))
 
 
 class FDT(VisionTransformer):

@@ -71,7 +71,7 @@ def _blocks(
     for block, x in zip(network.blocks, inputs, strict=True):
         if isinstance(block, FoveatedBlock):
             levels = block.foveation(x)
-            odds, (q, k, _) = block.fixation(levels), block.split_heads(levels)
+            odds, (q, k, _) = block.fixation(levels), block.merge(levels).permute(2, 0, 3, 1, 4)
         else:
             attention = block.get_submodule("attn")
             q, k, _ = attention.qkv(x).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)  # type: ignore[operator]

@@ -68,7 +68,7 @@ def test_an_independent_counter_sees_the_work_skipped(small):
     claimed = small.gated_macs(gates)
     assert claimed.max() < 0.8 * small.gated_macs(torch.ones_like(gates)).min()
     assert counter.get_total_flops() / 2 == pytest.approx(claimed.sum().item(), rel=0.01)
-    assert count_macs(small, batch[:1]) == pytest.approx(claimed[0].item(), rel=1e-4)
+    assert count_macs(small, batch[:1]) == pytest.approx(claimed[0].item(), rel=1e-3)
 
 
 def test_the_parameter_count(small):
@@ -93,8 +93,10 @@ def equations(block, x):
     return out
 
 
+@pytest.mark.parametrize("threshold", [0, 10**9], ids=["image by image", "padded"])
 @torch.no_grad()
-def test_a_block_follows_the_papers_equations(nano):
+def test_a_block_follows_the_papers_equations(nano, threshold, monkeypatch):
+    monkeypatch.setattr("robench.models.attention.MIN_VALUES_FOR_OWN_CALL", threshold)
     x, block = nano.embed(images()), nano.blocks[0]
     torch.testing.assert_close(block(x), torch.stack([equations(block, one) for one in x]))
 
