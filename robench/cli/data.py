@@ -146,6 +146,8 @@ def build(target: str, data: str | None, out: Path | None, workers: int | None, 
     source = registry.open_data(data or default_source, workspace)
     name = target if default_source else slug(f"{source.name}-c" if kind == "corrupted" else f"tinted-{source.name}")
     folder, workers = out or workspace.datasets / name, cpu_count() if workers is None else workers
+    if options["plugins"]:  # a worker that is spawned, not forked, would not know them
+        workers = 0
     wanted = ["val"] if kind == "corrupted" else dict.fromkeys(["train", *source.splits])
     splits = {split: source.split(split).sample(options["limit"], seed) for split in wanted}
     if options["skip_unreadable"]:

@@ -75,10 +75,10 @@ class MemorySet(DataSet):
         base = self._items
         while isinstance(base, torch.utils.data.Subset):
             base = base.dataset
-        names = [str(name) for name in getattr(base, "classes", ())]
+        names = [str(name) for name in getattr(base, "wnids", None) or getattr(base, "classes", ())]
         named = len(set(names)) == len(names) > labels.max() and not getattr(base, "target_transform", None)
-        # Only WordNet ids tell more than the indices do: which of 1000 outputs a subset's labels mean.
-        if named and all(len(name) == 9 and name[0] == "n" and name[1:].isdecimal() for name in names):
+        # Names let a subset's labels be matched to a model's outputs, or be refused if they cannot.
+        if named and not all(name.isdecimal() for name in names):
             classes, indexed = tuple(names), False
         else:
             present, labels = np.unique(labels, return_inverse=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from robench.data.batches import load_batch
-from robench.data.images import ImageSet
+from robench.data.images import FileReader, ImageSet
 from robench.data.preprocessing import to_unit
 from robench.errors import RobenchError, first_line
 from robench.models.class_mapping import map_classes
@@ -43,8 +43,11 @@ class Subject:
         self.deterministic = torch.allclose(logits, again, rtol=1e-5, atol=1e-6, equal_nan=True)
         self.returns_probabilities = bool(logits.min() >= 0 and (logits.sum(dim=1) - 1).abs().max() < 5e-3)
 
+        from_files = isinstance(images.reader, FileReader)
         self._class_outputs = np.array(
-            map_classes(images.classes, images.indexed, model.classes, logits.shape[1], self.name)
+            map_classes(
+                images.classes, images.indexed, model.classes, logits.shape[1], self.name, from_files=from_files
+            )
         )
         self.restricted = restrict_classes and len(self._class_outputs) < logits.shape[1]
         self.outputs = len(self._class_outputs) if self.restricted else logits.shape[1]

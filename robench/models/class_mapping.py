@@ -17,7 +17,13 @@ def imagenet_classes() -> tuple[str, ...]:
 
 
 def map_classes(
-    data_classes: Sequence[str], indexed: bool, model_classes: Sequence[str] | None, outputs: int, model: str
+    data_classes: Sequence[str],
+    indexed: bool,
+    model_classes: Sequence[str] | None,
+    outputs: int,
+    model: str,
+    *,
+    from_files: bool = True,
 ) -> list[int]:
     """The output index of each data class. `indexed` says that the data gave indices, not names."""
     if model_classes is None and outputs == 1000 and set(data_classes) <= set(imagenet_classes()):
@@ -35,6 +41,11 @@ def map_classes(
         if indexed or (model_classes is not None and tuple(model_classes) == imagenet_classes() and len(numbers) > 100):
             if max(numbers) >= outputs:
                 raise RobenchError(f"The data has label {max(numbers)}, but {model} has outputs 0 to {outputs - 1}.")
+            if from_files and max(numbers) + 1 == len(numbers) < outputs:
+                raise RobenchError(
+                    f"The labels 0 to {max(numbers)} look like the data's own numbering, and {model} has {outputs} "
+                    "outputs. Label by WordNet id, or give each output's label with --class-list FILE."
+                )
             if len(numbers) < outputs:
                 log.warning("The labels are taken as indices into the %d outputs of %s.", outputs, model)
             return numbers

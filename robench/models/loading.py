@@ -54,9 +54,11 @@ def load_models(spec: PathLike | nn.Module, options: ModelOptions, data: DataSet
         return [_customize(_wrap(spec, type(spec).__name__, network_digest(spec)), options)]
     text = str(spec)
     base, _, attached = text.partition("@")
+    if not (base.startswith("timm/") or ".py:" in base):  # then the @ belongs to a path
+        base, attached = text, ""
     checkpoint = attached or options.checkpoint
     name = f"{base}@{checkpoint}" if checkpoint else base
-    tensors = weights.read(Path(checkpoint).expanduser()) if checkpoint and not is_run(text) else None
+    tensors = weights.read(Path(checkpoint).expanduser()) if checkpoint else None
     if base.startswith("timm/"):
         models = [_load_timm(base.removeprefix("timm/"), name, tensors, options.input_size)]
     elif ".py:" in base or base.endswith(".py"):

@@ -57,6 +57,7 @@ def load_measured(folder: Path, choice: Choice) -> Measured | None:
     chosen, protocols = _choose(current, choice, grid)
     measured = Measured(grid, [], _configs(current, grid.data), protocols, trainings)
     audited = audit_flags(current)
+    grid.notes += _unequal_recipes(measured.configs)
 
     keys: dict[int, list[Key]] = {}
     for key, result in chosen:
@@ -155,6 +156,19 @@ def _configs(results: Sequence[Result], data: str) -> dict[RunKey, Config]:
             model.model, model.budget, model.tinted, ", ".join(text for text in qualifiers if text)
         )
     return configs
+
+
+def _unequal_recipes(configs: dict[RunKey, Config]) -> list[str]:
+    """Gains compare runs of one size, and mean little if those were trained in different ways."""
+    recipes: dict[tuple[str, str], set[str | None]] = {}
+    for (model, _), config in configs.items():
+        if config.size:
+            recipes.setdefault((config.size, config.qualifier), set()).add(model.recipe)
+    return [
+        f"The runs of size {size} were not all trained under one recipe, so their gains compare more than the models."
+        for (size, _), used in recipes.items()
+        if len(used) > 1
+    ]
 
 
 def _put(grid: Grid, config: Config, result: Result, key: Key, row: dict[str, Any], correct: np.ndarray) -> None:

@@ -89,16 +89,20 @@ def gain(own: Sequence[Cell | None], baseline: Sequence[Cell | None]) -> Cell | 
 
 
 def table2(grid: Grid) -> Table:
-    about = (
-        "Acc. is clean accuracy (%), Adv. the mean over the attacks, Corr. the mean over the 75 corruption cells, and "
-        "Shct. the clean accuracy after tinted training. Gains (%) are over DeiT of the same size."
-    )
-    table = _table(grid, "table2", "Effect of the budget", about, ("Model",), "clean", "attack", "corruption")
     has_zoo = grid.main_size is not None
+    has_tinted = has_zoo or bool(grid.configs(tinted=True))  # pretrained models have no tinted run
+    about = (
+        "Acc. is clean accuracy (%), Adv. the mean over the attacks, and Corr. the mean over the 75 corruption cells."
+        + " Shct. is the clean accuracy after tinted training." * has_tinted
+        + " Gains (%) are over DeiT of the same size." * has_zoo
+    )
+    title = "Effect of the budget" if has_zoo else "Accuracy, robustness and compute"
+    table = _table(grid, "table2", title, about, ("Model",), "clean", "attack", "corruption")
     for config in grid.by_budget():
         row, own, baseline = (config.label,), accuracies(grid, config), grid.baseline(config)
         for name, cell in own.items():
-            table.set(row, ("Accuracy", name), cell)
+            if name != "Shct." or has_tinted:
+                table.set(row, ("Accuracy", name), cell)
         if has_zoo or grid.keys("fixation"):
             table.set(row, ("", "Eff. fix."), grid.cell(config, FIXATION))
         table.set(row, ("", "GMACs"), grid.cell(config, GMACS))
@@ -109,7 +113,8 @@ def table2(grid: Grid) -> Table:
 
 
 def table3(grid: Grid) -> Table:
-    about = "Accuracies (%) as in Table 2. The gain (%) is the mean over the three, against DeiT of the same size."
+    about = "Accuracies (%) as in Table 2."
+    about += " The gain (%) is the mean over the three, against DeiT of the same size." * bool(grid.main_size)
     table = _table(grid, "table3", "Effect of model size", about, ("Model",), "clean", "attack", "corruption")
     names = ("Acc.", "Adv.", "Corr.")
     for config in grid.by_size():

@@ -138,6 +138,10 @@ def test_a_subset_of_imagenet_is_mapped_by_wordnet_id(tmp_path):
 def test_classes_that_cannot_be_mapped_are_an_error(photos, trained):
     with pytest.raises(RobenchError, match="1000 outputs and the data has 4 classes"):
         robench.evaluate(Thousand(), photos)
+    with pytest.raises(RobenchError, match="1000 outputs and the data has 4 classes"):
+        robench.evaluate(Thousand(), ImageFolder(photos / "val"))
+    with pytest.raises(RobenchError, match="own numbering"):
+        map_classes(["0", "1", "2"], True, imagenet_classes(), 1000, "m")
     other = write_photos(trained / "other", {"ant": 0, "bee": 1, "cow": 2, "dog": 3}, train=0)
     run = trained / "model_zoo/runs/photos/deit-nano-seed0"
     assert "no output for the class cow" in error_of("evaluate", "--model", run, "--data", other)

@@ -72,6 +72,12 @@ def test_presets_samples_weights_and_recipes_never_mix():
     assert sum("left out" in note.lower() for note in tables()[1]) == 3
 
 
+def test_a_gain_across_recipes_gets_a_note():
+    store_result(".", run_info("deit-s"), CLEAN, first_right(10))
+    store_result(".", run_info("fdt-s", 0.5, recipe="longer"), CLEAN, first_right(20))
+    assert "not all trained under one recipe" in tables()[1][0]
+
+
 def test_table_4_ranks_each_row_by_its_own_fixations():
     fixation, fdt = np.linspace(0, 1, 90), run_info("fdt-s", 0.5)
     store_result(".", fdt, CLEAN, first_right(45, 90), fixation=fixation)
