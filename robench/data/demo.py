@@ -66,7 +66,7 @@ class DemoReader:
 class DemoSet(DataSet):
     name = "demo"
     # The paper's attacks take thousands of passes per image, and the demo must fit a laptop.
-    attack_limit = 30
+    attack_limit = 20
 
     @property
     def splits(self) -> list[str]:
