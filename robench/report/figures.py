@@ -170,6 +170,11 @@ def compute(grid: Grid) -> Chart | None:
                 curve["gmacs"], curve["mean"], _errors(curve), elinewidth=0.5, **line_style(index)
             )
             handles[_label(str(model), own)] = drawn.lines[0]
+            for end in curve[
+                curve["budget"].isin(curve["budget"].astype(float).agg(["min", "max"]).dropna())
+            ].itertuples():
+                axes = panels[shown.index(str(title))]
+                axes.annotate(f"{end.budget:g}", (end.gmacs, end.mean), (3, -8), textcoords="offset points", fontsize=6)
     for axes, title in zip(panels, shown, strict=True):
         axes.set(title=title, xlabel="GMACs")
         axes.set_xlim(0, 1.1 * data["gmacs"].max())
@@ -177,7 +182,7 @@ def compute(grid: Grid) -> Chart | None:
         axes.grid()
     panels[0].set_ylabel("Accuracy (%)")
     add_legend(figure, handles)
-    text = "Accuracy against the cost of a clean image. A line joins the budgets of one model."
+    text = "Accuracy against the cost of a clean image. A line joins one model's budgets, labelled at its ends."
     return Chart("compute", _caption(grid, text, data), figure, data)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
 from robench.hashing import digest
+from robench.names import PRESETS
 from robench.results.record import Identity
 from robench.results.store import Result
 
@@ -28,8 +29,9 @@ class Protocol:
         return cls(sample.digest, sample.count, identity.condition.variant, identity.precision, identity.seed)
 
     def __str__(self) -> str:
+        variant = f"{self.variant} preset" if self.variant in PRESETS else self.variant
         return ", ".join(
-            filter(None, [f"{self.count} images", self.variant, self.precision, f"evaluation seed {self.eval_seed}"])
+            filter(None, [f"{self.count} images", variant, self.precision, f"evaluation seed {self.eval_seed}"])
         )
 
     def differences(self, other: "Protocol") -> list[str]:

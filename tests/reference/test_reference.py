@@ -1,5 +1,7 @@
 """Against real photos, pretrained weights and ImageNet-C's own outputs. docs/architecture.md says what ../shared holds."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,11 +54,13 @@ def test_resnet18_on_imagenette_agrees_with_a_plain_loop(resnet):
     folder = ImageFolder(SHARED / "data/imagenette2-160/val", resnet[1])
     logits = torch.cat([resnet[0](images) for images, _ in torch.utils.data.DataLoader(folder, 32)])
     outputs = torch.tensor([*map(imagenet_classes().index, folder.classes)])
-    for restrict, plain in ((False, logits.argmax(dim=1)), (True, outputs[logits[:, outputs].argmax(dim=1)])):
-        robench.evaluate(MODEL, SHARED / "data/imagenette2-160", restrict_classes=restrict, root=str(restrict))
-        (rows,) = records(str(restrict)).values()
-        assert rows["prediction"].tolist() == plain.tolist()
-        print(f"restricted {restrict}: {rows['correct'].sum()} of {len(rows)}")
+    names = ["/".join(Path(path).parts[-2:]) for path, _ in folder.samples]
+    for limit, plain in ((None, logits.argmax(dim=1)), (500, outputs[logits[:, outputs].argmax(dim=1)])):
+        options = {"limit": limit, "restrict_classes": bool(limit), "root": str(limit)}
+        robench.evaluate(MODEL, SHARED / "data/imagenette2-160", **options)
+        (rows,) = records(str(limit)).values()
+        assert rows["prediction"].tolist() == pd.Series(plain.numpy(), names)[rows["image"]].tolist()
+        print(f"{options}: {rows['correct'].sum()} of {len(rows)}")
 
 
 @pytest.mark.parametrize("name", ATTACKS)
