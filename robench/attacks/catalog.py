@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from robench.errors import RobenchError, unknown
-from robench.names import ATTACKS
 from robench.hashing import code_digest
+from robench.names import ATTACKS
 from robench.plugins import check_name
 from robench.results.record import Condition, format_eps
 

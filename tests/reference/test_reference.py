@@ -1,4 +1,4 @@
-"""Against real photos, pretrained weights and ImageNet-C's own outputs. docs/architecture.md says what ../shared holds."""
+"""Against real photos, pretrained weights and ImageNet-C. docs/architecture.md says what ../shared holds."""
 
 from pathlib import Path
 
