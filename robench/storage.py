@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from robench.errors import RobenchError
 from robench.hashing import digest
 
@@ -34,6 +36,20 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+@contextmanager
+def exclusively(folder: Path, busy_message: str) -> Iterator[None]:
+    """Be the one process that writes to `folder`, and clear away what a killed one left half written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".writing.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise RobenchError(busy_message) from error
+    with lock:
+        for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        yield
 
 
 def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:

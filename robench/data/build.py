@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from PIL import Image
 from torch import Tensor
 
@@ -27,7 +26,7 @@ from robench.errors import RobenchError, some
 from robench.progress import progress
 from robench.results.provenance import provenance
 from robench.results.record import Condition
-from robench.storage import PARTIAL_SUFFIX, write_bytes, write_json
+from robench.storage import exclusively, write_bytes, write_json
 
 log = logging.getLogger(__name__)
 
@@ -99,22 +98,14 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
 @contextmanager
 def _building(out: Path, settings: dict[str, Any], device: str) -> Iterator[None]:
     """The manifest marks the set as incomplete until the block ends, so that nothing scores half a set."""
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".build.lock").acquire(timeout=0)
-    except Timeout as error:
-        raise RobenchError(f"Another process is building {out}.") from error
-    with lock:
+    if out.is_dir() and not read_manifest(out) and any(not path.name.startswith(".") for path in out.iterdir()):
+        raise RobenchError(f"{out} is not empty. Choose another --out.")
+    with exclusively(out, f"Another process is building {out}."):
         before = read_manifest(out)
-        if not before and any(not path.name.startswith(".") for path in out.iterdir()):
-            raise RobenchError(f"{out} is not empty. Choose another --out.")
         if before and (changed := [key for key, value in settings.items() if before.get(key) != value]):
             raise RobenchError(
                 f"{out} was built with other settings ({some(changed)}). Delete it, or choose another --out."
             )
-        if before and not before["complete"]:
-            for leftover in out.rglob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
         manifest = {"format": MANIFEST_FORMAT, "built_by": "robench", **settings, "provenance": provenance(device)}
         if not before:
             write_json(out / MANIFEST_FILE, manifest | {"complete": False})

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
 from robench.data.decoding import SUFFIXES
@@ -151,5 +152,7 @@ def _plain(header: str) -> str:
 def _normal_label(label: str) -> str:
     if re.fullmatch(r"n\d{8}", label, re.IGNORECASE):
         return label.lower()
-    number = re.fullmatch(r"(\d+)([.,]0+)?", label)  # spreadsheets turn 3 into 3.0
-    return str(int(number[1])) if number else label
+    if re.fullmatch(r"\d+([.,]\d+)?([eE]\+?\d{1,2})?", label):  # spreadsheets turn 3 into 3.0, numpy into 3.0e+00
+        number = Decimal(label.replace(",", "."))
+        return str(int(number)) if number == int(number) else label
+    return label

@@ -32,6 +32,11 @@ class Job:
     subject: Subject
     condition: Condition
 
+    @property
+    def passes(self) -> int:
+        """Per image, roughly, for the estimate of the time left."""
+        return int(self.condition.settings.get("steps", 1))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -102,9 +107,9 @@ class Runner:
 
         share = batch_ranges(len(self.images), batch_size)[rank() :: world_size()]
         work = {indices: due for indices in share if (due := [job for job in jobs if wanted(job, indices)])}
-        total = sum(len(indices) * len(due) for indices, due in work.items())
+        total = sum(len(indices) * job.passes for indices, due in work.items() for job in due)
         try:
-            with progress(total, jobs[-1].condition.kind, "image") as bar:
+            with progress(total, jobs[-1].condition.kind, "pass") as bar:
                 batches = on_device(partial(load_batch, self.images, crop), list(work), self.runtime)
                 for (indices, due), pixels in zip(work.items(), batches, strict=True):
                     span = slice(indices.start, indices.stop)
@@ -113,7 +118,7 @@ class Runner:
                     for job, rows in scorer(batch, due):
                         if job in recorders:
                             recorders[job].add(indices, rows)
-                        bar.update(len(indices))
+                        bar.update(len(indices) * job.passes)
         except BaseException:
             with suppress(RobenchError):  # the first error is the one to report
                 for recorder in recorders.values():

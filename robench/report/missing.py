@@ -27,9 +27,9 @@ def missing_commands(measured: Measured) -> list[str]:
         flags = list(data)
         if protocol := measured.protocols.get(kind):
             sample = next(r.identity.sample for r in measured.results if r.identity.sample.digest == protocol.images)
-            flags += ["--limit", str(sample.count + sample.skipped)] * (
-                sample.count + sample.skipped < sample.available
-            )
+            asked = sample.count + sample.skipped
+            # The demo set limits attacks by itself.
+            flags += ["--limit", str(asked)] * (asked < sample.available or (grid.data, kind) == ("demo", "attack"))
             flags += ["--skip-unreadable"] * bool(sample.skipped)
             flags += [option, str(protocol.variant)] * (protocol.variant in ("standard", "imagecorruptions"))
             flags += ["--eval-seed", str(protocol.eval_seed)] * bool(protocol.eval_seed)

@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import pandas as pd
 import timm
 import torch
-from filelock import FileLock, Timeout
 from timm.data import resolve_data_config
 from torch import nn
 
@@ -25,7 +23,7 @@ from robench.progress import progress
 from robench.results.provenance import provenance
 from robench.results.store import Store
 from robench.runtime import Runtime, gather_from_ranks, rank, seeded
-from robench.storage import PARTIAL_SUFFIX, write_text
+from robench.storage import exclusively, write_text
 from robench.training.checkpoint import CHECKPOINT_FILE, load_checkpoint, save_checkpoint
 from robench.training.feed import Feed
 from robench.training.initialization import initialize, read_initial, scale_linear_layers
@@ -95,7 +93,11 @@ def train(
 
     folder = run_folder(workspace, dataset.name, run)
     final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
-    with _exclusive(folder), ExitStack() as cleanup:
+    with ExitStack() as cleanup:
+        if rank() == 0:
+            cleanup.enter_context(
+                exclusively(folder, f"Another process is training {run}. Wait, or use another --seed.")
+            )
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
         resume = checkpoint.exists() and _is_same_run(checkpoint, description, overwrite)
         if not resume and not overwrite and final.exists() and _is_same_run(final, description, overwrite):
@@ -198,22 +200,6 @@ def _is_same_run(path: Path, description: dict[str, Any], overwrite: bool) -> bo
             "Pass --overwrite to replace it, or use another --seed or --root."
         )
     return not changed
-
-
-@contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    if rank():
-        yield
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / "training.lock").acquire(timeout=0)
-    except Timeout as error:
-        raise RobenchError(f"Another process is training {folder.name}. Wait for it, or use another --seed.") from error
-    with lock:
-        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
-        yield
 
 
 def _tensorboard(folder: Path, finished_epochs: int) -> Any:

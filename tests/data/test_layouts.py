@@ -140,7 +140,7 @@ def test_a_label_file_in_another_encoding_or_past_the_limit_is_named(flat):
 
 
 def test_labels_can_be_declared_to_count_from_one(flat):
-    flat.write_text("file,label\na.jpg,1\nb c.jpg,10.0\nd.jpg,2\n")
+    flat.write_text("file,label\na.jpg,1\nb c.jpg,10.0\nd.jpg,2.0e+00\n")
     robench_cli("data", "add", "mine", "flat", "--first-label", "1")
     assert (split("mine").classes, split("mine").indexed) == (("0", "1", "9"), True)
 
