@@ -95,9 +95,7 @@ def train(
     final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
     with ExitStack() as cleanup:
         if rank() == 0:
-            cleanup.enter_context(
-                exclusively(folder, f"Another process is training {run}. Wait, or use another --seed.")
-            )
+            cleanup.enter_context(exclusively(folder, f"Another process is training {run}. Wait for it to end."))
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
         resume = checkpoint.exists() and _is_same_run(checkpoint, description, overwrite)
         if not resume and not overwrite and final.exists() and _is_same_run(final, description, overwrite):

@@ -107,6 +107,7 @@ def test_slurm_gives_the_local_tables_although_a_job_is_requeued(photos, recipe,
     wait_for(lambda: list(Path("cluster").rglob("checkpoint.safetensors")))
     subprocess.run([*interruption, job], check=True)
     wait_for(lambda: subprocess.check_output(["squeue", "-h", "-j", job, "-o", "%T"], text=True).strip() == "PENDING")
+    time.sleep(3)  # Slurm rejects a start within the second in which it revoked the job's credential
     subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)  # or Slurm waits two minutes
 
     robench_cli(
