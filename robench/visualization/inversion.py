@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from robench.errors import RobenchError
 from robench.models.classifier import Classifier
+from robench.models.fdt import FDT
 from robench.progress import progress
 from robench.runtime import seeded
 
 NOISE_CHANNELS = 32
-WIDTHS = (16, 32, 64, 128, 128)
+WIDTHS = (32, 32, 64, 128, 128)
 LEARNING_RATE = 2e-3
 
 
@@ -38,7 +39,7 @@ class Prior(nn.Module):
 
     def __init__(self, size: tuple[int, int]) -> None:
         super().__init__()
-        widths = WIDTHS[: max(1, min(size).bit_length() - 3)]  # stop at about 4 px
+        widths = WIDTHS[: max(1, min(size).bit_length() - 5)]  # stop at about 16 px
         self.noise = nn.Buffer(0.1 * torch.rand(1, NOISE_CHANNELS, *size))
         self.down = nn.ModuleList(
             nn.Sequential(_layer(a, b, 2), _layer(b, b)) for a, b in pairwise((NOISE_CHANNELS, *widths))
@@ -63,7 +64,11 @@ def invert(classifier: Classifier, image: Tensor, steps: int, seed: int, name: s
         raise RobenchError(f"{name} lacks timm's forward_features and forward_head, so its features are unknown.")
 
     def features(pixels: Tensor) -> Tensor:
-        return network.forward_head(network.forward_features(classifier.normalize(pixels)), pre_logits=True)
+        pixels = classifier.normalize(pixels)
+        # The same values, but a closed gate no longer hides its patch from the generator.
+        is_fdt = isinstance(network, FDT)
+        tokens = network.gated_features(pixels, "straight_through")[0] if is_fdt else network.forward_features(pixels)
+        return network.forward_head(tokens, pre_logits=True)
 
     target = features(image[None]).detach()
     with seeded(seed, image.device):

@@ -30,7 +30,7 @@ def picture_grid(
     for name, row in zip(row_names, rows, strict=True):
         for panel in row:
             panel.set(xticks=[], yticks=[], frame_on=False)
-        row[0].set_ylabel(textwrap.fill(name, int(19 * side)), fontsize=7)
+        row[0].set_ylabel(textwrap.fill(name, max(14, int(19 * side))), fontsize=7)
     return figure, rows
 
 
@@ -98,5 +98,5 @@ def show_path(axes: Axes, picture: np.ndarray, odds: Tensor, font_size: float) -
     for place, numbers in visits.items():
         box = {"boxstyle": "round,pad=0.2,rounding_size=0.6", "facecolor": colour(numbers[0]), "linewidth": 0.4}
         axes.text(
-            *place, ",".join(map(str, numbers)), size=font_size, ha="center", va="center", bbox=box, in_layout=False
+            *place, textwrap.fill(", ".join(map(str, numbers)), 6).replace(" ", ""), size=font_size, ha="center", va="center", bbox=box, in_layout=False
         )
