@@ -98,5 +98,11 @@ def show_path(axes: Axes, picture: np.ndarray, odds: Tensor, font_size: float) -
     for place, numbers in visits.items():
         box = {"boxstyle": "round,pad=0.2,rounding_size=0.6", "facecolor": colour(numbers[0]), "linewidth": 0.4}
         axes.text(
-            *place, textwrap.fill(", ".join(map(str, numbers)), 6).replace(" ", ""), size=font_size, ha="center", va="center", bbox=box, in_layout=False
+            *place,
+            textwrap.fill(", ".join(map(str, numbers)), 6).replace(" ", ""),
+            size=font_size,
+            ha="center",
+            va="center",
+            bbox=box,
+            in_layout=False,
         )
