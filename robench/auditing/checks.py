@@ -57,6 +57,7 @@ def run_checks(
     rises = any(beats(smaller, larger) for index, smaller in enumerate(curve) for larger in curve[index + 1 :])
     stays = left(curve[-1]) > 1 and left(curve[-1]) >= 0.9 * max(map(left, curve)) and left(curve[-1]) >= 0.1 * count
     square = int((rows["broken_by"] == "autoattack square").sum())
+    survivors = int(rows["correct"].sum())
     explained = rows["explained"].dropna()
     transfers = [name for name in guides if name.startswith("transfer")]
     return [
@@ -89,7 +90,7 @@ def run_checks(
         check(
             "probabilities",
             probabilities,
-            f"the outputs {'are' if probabilities else 'are not'} non-negative with a sum of 1",
+            "the outputs are non-negative and sum to 1" if probabilities else "the outputs look like logits",
             "Remove the final softmax, because attacks apply their own.",
             needs_images=False,
         ),
@@ -110,7 +111,7 @@ def run_checks(
         check(
             "black-box beats white-box",
             square >= max(2, 0.01 * len(rows)),
-            f"Square, which uses no gradient, broke {square} of {len(rows)} images that survived every other attack",
+            f"Square, which uses no gradient, broke {square} of the {square + survivors} images that reached it",
             "The gradient misleads, so even the worst case may be too high; design an attack for this model.",
         ),
         guided(
