@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import attacks, corruptions, models, scale
 from benchmarks.timing import Bench
-from robench.cli.process import reuse_freed_memory
+from robench.allocator import reuse_freed_memory
 from robench.runtime import Runtime, cpu_count
 
 SPEED = {

@@ -8,8 +8,8 @@ import sys
 from pyautoattack import AutoAttack
 
 import robench
+from robench.allocator import reuse_freed_memory
 from robench.attacks.catalog import parse_eps
-from robench.cli.process import reuse_freed_memory
 from robench.data.batches import load_batch
 from robench.evaluation.setup import Options, Setup
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from robench.allocator import reuse_freed_memory
 from robench.cli.attack import attack
 from robench.cli.audit import audit
 from robench.cli.compare import compare
@@ -14,9 +15,9 @@ from robench.cli.corrupt import corrupt
 from robench.cli.data import data
 from robench.cli.demo import demo
 from robench.cli.evaluate import evaluate
+from robench.cli.log import log_to_stderr
 from robench.cli.models import models
 from robench.cli.options import root_option
-from robench.cli.process import log_to_stderr, reuse_freed_memory
 from robench.cli.report import report
 from robench.cli.study import study
 from robench.cli.train import train

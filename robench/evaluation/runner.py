@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from robench.allocator import release_freed_memory
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.errors import RobenchError
@@ -119,6 +120,7 @@ class Runner:
                         if job in recorders:
                             recorders[job].add(indices, rows)
                         bar.update(len(indices) * job.passes)
+                    release_freed_memory()
         except BaseException:
             with suppress(RobenchError):  # the first error is the one to report
                 for recorder in recorders.values():

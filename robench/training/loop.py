@@ -10,6 +10,7 @@ from timm.optim import param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
+from robench.allocator import release_freed_memory
 from robench.data.batches import batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.data.preprocessing import to_unit
@@ -87,6 +88,7 @@ class Trainer:
             results.append(self.step(images, targets, epoch * self.feed.steps + step))
             if step % STEPS_BETWEEN_CHECKS == 0:
                 _require_finite([results[-1].loss], epoch)
+                release_freed_memory()
             on_step()
         loss = torch.stack([result.loss for result in results]).mean()
         _require_finite([loss, *self.network.parameters()], epoch)
