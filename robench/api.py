@@ -45,11 +45,15 @@ def attack(
     preset: str = "paper",
     eps: float | str | None = None,
     steps: int | None = None,
+    stop_early: bool = False,
     save: PathLike | None = None,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
-    """Accuracy under each attack, after the clean accuracy on the same images. `save` keeps the adversarial images."""
-    conditions = attack_conditions(attacks, preset, eps, steps)
+    """Accuracy under each attack, after the clean accuracy on the same images. `save` keeps the adversarial images.
+
+    With `stop_early`, APGD and APGDT leave an image once it is misclassified. The accuracy stays the same.
+    """
+    conditions = attack_conditions(attacks, preset, eps, steps, stop_early)
     setup = Setup(model, data, options)
     runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
     results = []

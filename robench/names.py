@@ -6,6 +6,8 @@ from pathlib import Path
 
 ATTACKS = ("apgd", "apgdt", "bim", "cw", "eotpgd", "ffgsm", "fgsm", "gn", "mifgsm", "pgd", "pgdl2", "rfgsm", "tpgd")
 PRESETS = ("paper", "standard")
+NORMS = ("linf", "l2")
+STOP_EARLY = "stop_early"  # a setting of an attack that changes its images, but not its accuracy
 
 FAMILIES = {
     "blur": ("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),

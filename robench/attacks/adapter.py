@@ -9,7 +9,9 @@ import torchattacks
 from torch import Tensor, nn
 
 from robench.attacks.catalog import norm_of, registered
+from robench.attacks.stop_early import STOPPING_EARLY
 from robench.errors import RobenchError
+from robench.names import STOP_EARLY
 from robench.runtime import seeded
 
 MAX_TARGETS = 9
@@ -75,7 +77,7 @@ def propose(
 ) -> Tensor:
     if settings.get("eps") == 0:
         return images
-    options = {key: value for key, value in settings.items() if key != "code"}
+    options = {key: value for key, value in settings.items() if key not in ("code", STOP_EARLY)}
     if name in ("apgd", "apgdt"):
         options["seed"] = seed  # they reseed the global generator with it
     if name == "apgdt":
@@ -83,6 +85,8 @@ def propose(
     with seeded(seed, images.device), torch.enable_grad():
         if name in registered:
             proposed = registered[name][0](target, images.clone(), labels.clone(), **options)
+        elif settings.get(STOP_EARLY):
+            proposed = STOPPING_EARLY[name](target, **options)(images, labels)
         else:
             kind = ShiftInvariantCW if name == "cw" else getattr(torchattacks, name.upper())
             proposed = kind(target, **options)(images, labels)

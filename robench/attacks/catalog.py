@@ -8,12 +8,11 @@ from torch import Tensor
 
 from robench.errors import RobenchError, unknown
 from robench.hashing import code_digest
-from robench.names import ATTACKS
+from robench.names import ATTACKS, NORMS, STOP_EARLY
 from robench.plugins import check_name
 from robench.results.record import Condition, format_eps
 
 UserAttack = Callable[..., Tensor]
-NORMS = ("linf", "l2")
 
 # torchattacks 3.5.1's defaults.
 STANDARD: dict[str, dict[str, Any]] = {
@@ -94,7 +93,7 @@ def with_eps(settings: Mapping[str, Any], eps: float) -> dict[str, Any]:
 
 
 def attack_conditions(
-    names: str | Iterable[str], preset: str, eps: float | str | None, steps: int | None
+    names: str | Iterable[str], preset: str, eps: float | str | None, steps: int | None, stop_early: bool = False
 ) -> list[Condition]:
     if preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
@@ -121,6 +120,8 @@ def attack_conditions(
         if steps is not None and settings.get("steps", steps) != steps:
             settings["steps"] = steps
             changes.append(f"steps={steps}")
+        if stop_early and name in ("apgd", "apgdt"):
+            settings[STOP_EARLY] = True
         if name in registered:
             settings["code"] = code_digest(registered[name][0])
         conditions.append(Condition("attack", name, None, preset, settings, " ".join(changes)))

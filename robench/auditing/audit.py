@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from robench.attacks.catalog import NORMS, parse_eps
+from robench.attacks.catalog import parse_eps
 from robench.attacks.threat import Threat
 from robench.auditing.cascade import MISCLASSIFIED, all_stages, guides_for, run_cascade
 from robench.auditing.checks import run_checks
@@ -17,6 +17,7 @@ from robench.data.preprocessing import to_unit
 from robench.errors import unknown
 from robench.evaluation.runner import Batch, Job, Rows, Runner
 from robench.evaluation.subject import Subject
+from robench.names import NORMS
 from robench.results.record import Condition
 from robench.results.store import Result
 

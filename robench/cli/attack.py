@@ -12,6 +12,7 @@ from robench.names import ATTACKS, PRESETS
 @click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), default="paper", show_default=True)
 @click.option("--eps", help="Override the bound, as in 2/255. The step size scales with it.")
 @click.option("--steps", type=click.IntRange(1), help="Override the number of steps.")
+@click.option("--stop-early", is_flag=True, help="APGD and APGDT leave an image once it is broken. Same accuracy.")
 @click.option("--save", metavar="DIR", help="Keep the adversarial images there, as float32.")
 @plugin_option
 @measurement_options

@@ -61,7 +61,7 @@ def study(
 
     from robench.data.registry import open_data
     from robench.studies.local import run_locally
-    from robench.studies.plan import plan, read_study
+    from robench.studies.plan import read_study
     from robench.studies.prepare import tasks_for
     from robench.studies.slurm import Resources, submit
 
@@ -70,16 +70,12 @@ def study(
         _print_estimates(workspace, settings, data or settings.data, device)
         return
     dataset, ledger = open_data(data or settings.data, workspace), Ledger(studies / slug(path.stem))
-    chains, report = tasks_for(
-        workspace, ledger, dataset, plan(workspace, settings, str(dataset.argument), dataset.name), device
-    )
+    tasks = tasks_for(workspace, ledger, dataset, settings, device)
     if slurm:
-        click.echo(
-            f"Submitted {submit(chains, report, Resources(**resources))} jobs. Follow them with: robench study status"
-        )
+        click.echo(f"Submitted {submit(tasks, Resources(**resources))} jobs. Follow them with: robench study status")
         return
-    run_locally(chains, jobs, use_gpus=device in (None, "cuda"))
-    if report.run({}) == "done":
+    run_locally(tasks, jobs, use_gpus=device in (None, "cuda"))
+    if tasks.report.run({}) == "done":
         from robench.report.writer import report_folder
 
         click.echo(f"Report: {report_folder(workspace, dataset.name) / 'index.html'}")
@@ -105,8 +101,8 @@ def _print_estimates(workspace: Workspace, settings: "Study", data: str | None, 
     from robench.cli.output import print_columns
     from robench.data.registry import open_data, read_registry
     from robench.runtime import Runtime
-    from robench.studies.estimate import KNOWN_SIZES, Sizes, estimate
-    from robench.studies.plan import plan
+    from robench.studies.estimate import KNOWN_SIZES, Sizes, estimate, estimate_shared
+    from robench.studies.plan import plan, shared_jobs
 
     if data in KNOWN_SIZES and data not in read_registry(workspace)["sets"]:
         click.echo(f"{data} is not registered yet; assuming its usual size.", err=True)
@@ -121,6 +117,8 @@ def _print_estimates(workspace: Workspace, settings: "Study", data: str | None, 
         )
     runtime, chains = Runtime.choose(device, training=True), plan(workspace, settings, argument, name)
     costs = {job: estimate(job, chain, settings, sizes, runtime) for chain in chains for job in chain.jobs}
+    for job in shared_jobs(settings, chains, argument):
+        costs[job] = estimate_shared(job, chains, settings, sizes, runtime)
 
     def shown(seconds: float, size: float) -> list[str]:
         time = f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"

@@ -71,12 +71,11 @@ def _score(saver: _Saver | None, batch: Batch, jobs: list[Job]) -> Iterator[tupl
     with seeded(batch.seed, images.device):
         zero, nan = gradient_faults(Target(subject.classifier, images.device), images, labels)
 
-    equivalents: dict[str, list[Job]] = {}
+    equivalents: dict[str, tuple[str, dict[str, Any], list[Job]]] = {}
     for job in jobs:
         simplest = simplest_equivalent(job.condition.name, job.condition.settings, subject.deterministic)
-        equivalents.setdefault(digest(simplest), []).append(job)
-    for first, *others in equivalents.values():
-        name, settings = simplest_equivalent(first.condition.name, first.condition.settings, subject.deterministic)
+        equivalents.setdefault(digest(simplest), (*simplest, []))[2].append(job)
+    for name, settings, sharing in equivalents.values():
         target = Target(subject.classifier, images.device)
         adversarial = propose(target, name, settings, images, labels, subject.outputs, batch.seed)
         uses_gradients = name != "gn" and settings.get("eps") != 0
@@ -86,7 +85,7 @@ def _score(saver: _Saver | None, batch: Batch, jobs: list[Job]) -> Iterator[tupl
             "zero_gradient": (zero & uses_gradients).cpu().numpy(),
             "nan_gradient": ((nan | target.saw_nan) & uses_gradients).cpu().numpy(),
         }
-        for job in (first, *others):
+        for job in sharing:
             if saver:
                 saver.save(job, batch, adversarial, rows)
             yield job, rows

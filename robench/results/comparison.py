@@ -10,7 +10,7 @@ import pandas as pd
 
 from robench.errors import RobenchError, some, unknown
 from robench.names import ATTACKS, FAMILIES, SEVERITIES
-from robench.results.selection import Protocol, current_weights, group_by, newest
+from robench.results.selection import Protocol, comparable, current_weights, group_by, newest
 from robench.results.statistics import holm, paired_difference, seed_difference
 from robench.results.store import Result, Store
 from robench.results.summary import audit_flags, flags_of
@@ -160,8 +160,7 @@ def _row(
     used = [run[label] for side in complete for run in side for label in labels]
     for label, same in group_by(used, lambda r: r.identity.condition.label).items():
         # An audit's stages rightly follow the model; its threat is in the label.
-        conditions = [r.identity.condition for r in same if r.identity.condition.kind != "audit"]
-        if any(condition != conditions[0] for condition in conditions):
+        if len({comparable(r.identity.condition) for r in same if r.identity.condition.kind != "audit"}) > 1:
             raise RobenchError(f"'{label}' was measured with different settings. Measure both models with one command.")
     # [seeds, images], averaged over the conditions
     a, b = (

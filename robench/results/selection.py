@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Self, TypeVar
 
 from robench.hashing import digest
-from robench.names import PRESETS
-from robench.results.record import Identity
+from robench.names import PRESETS, STOP_EARLY
+from robench.results.record import Condition, Identity
 from robench.results.store import Result
 
 K = TypeVar("K", bound=Hashable)
@@ -67,11 +67,17 @@ def current_weights(results: Iterable[Result]) -> tuple[list[Result], list[str]]
     return kept, notes
 
 
+def comparable(condition: Condition) -> str:
+    """A digest of all that the accuracy depends on."""
+    settings = {key: value for key, value in condition.settings.items() if key != STOP_EARLY}
+    return digest(asdict(condition) | {"settings": settings})
+
+
 def one_per_cell(results: Iterable[Result]) -> list[Result]:
     """Of results under one protocol, one per run and condition, with the same settings for every run."""
     kept: list[Result] = []
     for group in group_by(results, lambda result: result.identity.condition.label).values():
-        versions = group_by(group, lambda result: digest(result.identity.condition.settings)).values()
+        versions = group_by(group, lambda result: comparable(result.identity.condition)).values()
         chosen = max(versions, key=lambda same: (len({r.identity.model for r in same}), newest(same).created))
         kept += map(newest, group_by(chosen, lambda r: (r.identity.model, r.identity.restricted)).values())
     return kept

@@ -1,7 +1,7 @@
 """Rough time and disk for each job, from a few passes of the untrained model over random pixels."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +10,7 @@ import torch
 from robench.attacks.catalog import attack_conditions
 from robench.corruptions.catalog import apply, corruption_conditions
 from robench.models.classifier import frozen
-from robench.names import CORRUPTIONS
+from robench.names import CORRUPTIONS, SEVERITIES
 from robench.runtime import Runtime
 from robench.studies.plan import Chain, Job, Measurement, Study
 from robench.training.objective import Objective
@@ -61,6 +61,22 @@ def estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtim
         seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor, runtime))
     else:
         results, seconds = 1, AUDIT_PASSES * speed.gradient
+    return _total(section, sizes, results, seconds)
+
+
+def estimate_shared(
+    job: Job, chains: Sequence[Chain], study: Study, sizes: Sizes, runtime: Runtime
+) -> tuple[float, float] | None:
+    """For a job that scores all models on the same corrupted images."""
+    speeds = [_speed(chain.run.model, chain.recipe, sizes.classes, runtime) for chain in chains if chain.recipe]
+    if len(speeds) < len(chains) or not study.corrupt:
+        return None
+    cells = len(set(job.arguments) & set(CORRUPTIONS)) * len(study.corrupt.severities or SEVERITIES)
+    seconds = sum(speed.forward for speed in speeds) + _corruption_seconds(study.corrupt.flavor, runtime)
+    return _total(study.corrupt, sizes, cells * len(chains), cells * seconds)
+
+
+def _total(section: Measurement, sizes: Sizes, results: int, seconds: float) -> tuple[float, float]:
     images = min(section.limit or sizes.val, sizes.val)
     return images * seconds, results * (images * BYTES_PER_ROW + BYTES_PER_RESULT)
 

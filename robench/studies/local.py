@@ -1,4 +1,4 @@
-"""A study on this machine: one model's jobs after another on each GPU or share of the cores."""
+"""A study on this machine: one job at a time on each GPU or share of the cores."""
 
 import logging
 import os
@@ -6,13 +6,13 @@ import signal
 import subprocess
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 
 import torch
 
 from robench.runtime import cpu_count
-from robench.studies.task import Task
+from robench.studies.task import Task, Tasks
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +29,9 @@ def slots(jobs: int | None, chains: int, gpus: int) -> list[dict[str, str]]:
     ]
 
 
-def run_locally(chains: Sequence[Sequence[Task]], jobs: int | None, use_gpus: bool) -> None:
+def run_locally(tasks: Tasks, jobs: int | None, use_gpus: bool) -> None:
     free: SimpleQueue[dict[str, str]] = SimpleQueue()
-    for slot in slots(jobs, len(chains), torch.cuda.device_count() if use_gpus else 0):
+    for slot in slots(jobs, len(tasks.chains), torch.cuda.device_count() if use_gpus else 0):
         free.put(slot)
     stopping = threading.Event()
     started: list[subprocess.Popen[str]] = []
@@ -41,22 +41,30 @@ def run_locally(chains: Sequence[Sequence[Task]], jobs: int | None, use_gpus: bo
         if stopping.is_set():
             process.terminate()
 
-    def run_chain(chain: Sequence[Task]) -> None:
+    def run(task: Task, needs: Sequence[Future[bool]] = ()) -> bool:
+        """Whether the task is done."""
+        if not all(need.result() for need in needs) or stopping.is_set():
+            return False
+        if task.is_done():
+            return True
         slot = free.get()
         try:
-            for task in chain:
-                if stopping.is_set() or task.is_done():
-                    continue
-                state = task.run(slot, on_start=on_start)
-                log.info("%s: %s%s", task.name, state, f"; see {task.ledger.log(task.name)}" * (state == "failed"))
-                if state != "done" and task is chain[0]:
-                    return
+            state = task.run(slot, on_start=on_start)
         finally:
             free.put(slot)
+        log.info("%s: %s%s", task.name, state, f"; see {task.ledger.log(task.name)}" * (state == "failed"))
+        return state == "done"
 
     with ThreadPoolExecutor(free.qsize()) as pool:
         try:
-            for future in [pool.submit(run_chain, chain) for chain in chains]:
+            # The pool starts tasks in this order, so a task only ever waits for one that has started.
+            firsts = [pool.submit(run, chain[0]) for chain in tasks.chains]
+            rest = [
+                pool.submit(run, task, [first])
+                for chain, first in zip(tasks.chains, firsts, strict=True)
+                for task in chain[1:]
+            ]
+            for future in [*firsts, *rest, *(pool.submit(run, task, firsts) for task in tasks.shared)]:
                 future.result()
         except BaseException:
             stopping.set()

@@ -12,6 +12,7 @@ from robench.attacks.catalog import attack_conditions, parse_eps
 from robench.corruptions.catalog import corruption_conditions
 from robench.definitions import Definition, read_toml, validate
 from robench.errors import RobenchError, unknown
+from robench.names import FAMILIES, NORMS
 from robench.training.recipe import Count, Recipe, load_recipe
 from robench.training.run import name_run
 from robench.workspace import PathLike, Workspace
@@ -38,12 +39,15 @@ class Attack(Measurement):
     attacks: OneOrMore[str] = ["all"]  # noqa: RUF012
     preset: str = "paper"
     eps: float | str | None = None
+    stop_early: bool = False
 
 
 class Corrupt(Measurement):
     corruptions: OneOrMore[str] = ["all"]  # noqa: RUF012
     severities: OneOrMore[Annotated[int, Field(ge=1, le=5)]] | None = None
     flavor: str = "imagenet-c"
+    together: bool = False
+    """Corrupt each image once for all models, in one job per family of corruptions."""
 
 
 class Audit(Measurement):
@@ -72,6 +76,7 @@ SECTIONS: dict[str, type[Definition]] = {"attack": Attack, "corrupt": Corrupt, "
 class Job:
     kind: str
     model: str
+    """Or the family of corruptions, in a job for all models."""
     arguments: tuple[str, ...]
 
     @property
@@ -103,8 +108,8 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
         attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
     if study.corrupt:
         corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor)
-    if study.audit and study.audit.norm not in ("linf", "l2"):
-        raise unknown("norm", study.audit.norm, ("linf", "l2"))
+    if study.audit and study.audit.norm not in NORMS:
+        raise unknown("norm", study.audit.norm, NORMS)
     if study.audit and study.audit.eps is not None:
         parse_eps(study.audit.eps, study.audit.norm)
     beside = {key: path.parent / value for key in ("recipe", "data") if (value := getattr(study, key))}
@@ -135,7 +140,7 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
 
     chains = []
     for run, is_trained in runs.items():
-        model = ["--model", str(run), *["--restrict-classes"] * study.restrict_classes, "--json"]
+        model = _model_flags(study, [run])
         commands = {"evaluate": ["evaluate", *model]}
         recipe = None
         if is_trained:
@@ -143,14 +148,8 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
             commands = {"train": [*run.train_arguments(), *_flags(recipe=study.recipe, epochs=study.epochs), "--json"]}
         if attack := study.attack:
             commands["attack"] = ["attack", *attack.attacks, *model, *_flags(**attack.model_dump(exclude={"attacks"}))]
-        if corrupt := study.corrupt:
-            options = corrupt.model_dump(exclude={"corruptions", "severities"})
-            commands["corrupt"] = [
-                "corrupt",
-                *corrupt.corruptions,
-                *model,
-                *_flags(**options, severity=corrupt.severities),
-            ]
+        if (corrupt := study.corrupt) and not corrupt.together:
+            commands["corrupt"] = ["corrupt", *corrupt.corruptions, *model, *_corrupt_flags(corrupt)]
         if (audit := study.audit) and run.configuration in (audit.only or configurations):
             commands["audit"] = ["audit", *model, *_flags(**audit.model_dump(exclude={"only"}))]
         jobs = (Job(kind, str(run), (*arguments, "--data", data)) for kind, arguments in commands.items())
@@ -158,11 +157,32 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
     return chains
 
 
+def shared_jobs(study: Study, chains: Sequence[Chain], data: str) -> list[Job]:
+    """The jobs that measure all models at once, and so need the first job of every chain."""
+    if not (corrupt := study.corrupt) or not corrupt.together:
+        return []
+    asked = {condition.name for condition in corruption_conditions(corrupt.corruptions, None, corrupt.flavor)}
+    flags = [*_model_flags(study, [chain.run for chain in chains]), *_corrupt_flags(corrupt), "--data", data]
+    return [
+        Job("corrupt", family, ("corrupt", *names, *flags))
+        for family, members in FAMILIES.items()
+        if (names := [name for name in members if name in asked])
+    ]
+
+
+def _model_flags(study: Study, runs: Sequence[RunName]) -> list[str]:
+    return _flags(model=list(runs), restrict_classes=study.restrict_classes, json=True)
+
+
+def _corrupt_flags(corrupt: Corrupt) -> list[str]:
+    return _flags(**corrupt.model_dump(include={"limit", "batch_size", "flavor"}), severity=corrupt.severities)
+
+
 def _flags(**options: Any) -> list[str]:
     return [
         part
         for key, values in options.items()
         for value in (values if isinstance(values, list) else [values])
-        if value is not None
-        for part in (f"--{key.replace('_', '-')}", str(value))
+        if value is not None and value is not False
+        for part in (f"--{key.replace('_', '-')}", *[str(value)] * (value is not True))
     ]

@@ -7,34 +7,31 @@ from robench.hashing import digest
 from robench.models.loading import WEIGHTS_FILE, run_folder
 from robench.storage import slug
 from robench.studies.ledger import Ledger
-from robench.studies.plan import Chain
-from robench.studies.task import Task
+from robench.studies.plan import Chain, Job, Study, plan, shared_jobs
+from robench.studies.task import Task, Tasks
 from robench.workspace import Workspace
 
 
-def tasks_for(
-    workspace: Workspace, ledger: Ledger, dataset: DataSet, chains: Sequence[Chain], device: str | None
-) -> tuple[list[list[Task]], Task]:
-    """Each chain's tasks, and the report's. Records them as the study's plan."""
+def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Study, device: str | None) -> Tasks:
+    """Also records them as the study's plan."""
+    chains = plan(workspace, study, str(dataset.argument), dataset.name)
     images = [dataset.split("val").digest]
     if any(chain.recipe for chain in chains):
         images.append(dataset.split("train").listing_digest)
-    results = workspace.results / slug(dataset.name)
-    tasks = [
-        [
-            Task(
-                job.name,
-                (*job.arguments, *(("--device", device) if device else ())),
-                ledger,
-                workspace.root,
-                results / slug(job.model),
-                run_folder(workspace, dataset.name, chain.run) / WEIGHTS_FILE if chain.recipe else None,
-                digest(images, chain.recipe and chain.recipe.model_dump()),
-            )
-            for job in chain.jobs
-        ]
-        for chain in chains
-    ]
-    report = Task("report", ("report", "--data", dataset.name), ledger, workspace.root, results, None, "")
-    ledger.write_plan([task.name for chain in tasks for task in chain] + [report.name])
-    return tasks, report
+
+    def task(job: Job, served: Sequence[Chain]) -> Task:
+        return Task(
+            job.name,
+            (*job.arguments, *(("--device", device) if device else ())),
+            ledger,
+            workspace.root,
+            tuple(workspace.results / slug(dataset.name) / slug(str(chain.run)) for chain in served),
+            tuple(run_folder(workspace, dataset.name, chain.run) / WEIGHTS_FILE for chain in served if chain.recipe),
+            digest(images, *(chain.recipe and chain.recipe.model_dump() for chain in served)),
+        )
+
+    own = [[task(job, [chain]) for job in chain.jobs] for chain in chains]
+    shared = [task(job, chains) for job in shared_jobs(study, chains, str(dataset.argument))]
+    report = Task("report", ("report", "--data", dataset.name), ledger, workspace.root, (), (), "")
+    ledger.write_plan([each.name for group in (*own, shared, [report]) for each in group])
+    return Tasks(own, shared, report)

@@ -8,7 +8,7 @@ import submitit
 
 from robench.errors import RobenchError, first_line
 from robench.storage import slug
-from robench.studies.task import Task
+from robench.studies.task import Task, Tasks
 
 MAX_TIMEOUTS = 100  # a long training goes on through many time limits
 
@@ -34,26 +34,30 @@ class _Requeued(submitit.helpers.Checkpointable):
             raise RobenchError(f"{task.name}: {state}; see {task.ledger.log(task.name)}")
 
 
-def submit(chains: Sequence[Sequence[Task]], report: Task, resources: Resources) -> int:
+def submit(tasks: Tasks, resources: Resources) -> int:
     """Submit what is neither done nor in the queue, and then the report. Returns how many jobs that is."""
     if not shutil.which("sbatch"):
         raise RobenchError("--slurm needs sbatch, which is not on the PATH. Run this on a login node.")
-    submitted, awaited = 0, []
-    for chain in chains:
-        first = None
-        for task in chain:
-            if not (slurm_id := task.ledger.slurm_id(task.name)):
-                if first is None and task.is_done():
-                    continue
-                gpus = resources.gpus if task.arguments[0] == "train" else min(resources.gpus, 1)
-                slurm_id = _submit(task, resources, gpus, first and f"afterok:{first}")
-                submitted += 1
-            first = slurm_id if task is chain[0] else first
-            awaited.append(slurm_id)
-    if submitted or not report.ledger.slurm_id(report.name):
-        _submit(report, resources, 0, "afterany:" + ":".join(awaited) if awaited else None)
-        submitted += 1
-    return submitted
+    submitted: list[str] = []
+
+    def queue(task: Task, needs: Sequence[str] = ()) -> list[str]:
+        """The task's Slurm id, or nothing if it is done."""
+        if slurm_id := task.ledger.slurm_id(task.name):
+            return [slurm_id]
+        if not needs and task.is_done():
+            return []
+        gpus = resources.gpus if task.arguments[0] == "train" else min(resources.gpus, 1)
+        submitted.append(_submit(task, resources, gpus, "afterok:" + ":".join(needs) if needs else None))
+        return submitted[-1:]
+
+    firsts, rest = [], []
+    for chain in tasks.chains:
+        firsts += (first := queue(chain[0]))
+        rest += [slurm_id for task in chain[1:] for slurm_id in queue(task, first)]
+    awaited = [*firsts, *rest, *(slurm_id for task in tasks.shared for slurm_id in queue(task, firsts))]
+    if submitted or not tasks.report.ledger.slurm_id(tasks.report.name):
+        submitted.append(_submit(tasks.report, resources, 0, "afterany:" + ":".join(awaited) if awaited else None))
+    return len(submitted)
 
 
 def _submit(task: Task, resources: Resources, gpus: int, dependency: str | None) -> str:

@@ -22,15 +22,15 @@ class Task:
     arguments: tuple[str, ...]
     ledger: Ledger
     root: Path
-    results: Path
-    """The folder of this model's results."""
-    weights: Path | None
+    results: tuple[Path, ...]
+    """The folders of its models' results."""
+    weights: tuple[Path, ...]
     inputs: str
     """A digest of the recipe and the images."""
 
     def _fingerprint(self) -> str:
-        status = self.weights.stat() if self.weights and self.weights.exists() else None
-        return digest(self.arguments, self.inputs, status and (status.st_size, status.st_mtime_ns))
+        statuses = [path.stat() for path in self.weights if path.exists()]
+        return digest(self.arguments, self.inputs, *((status.st_size, status.st_mtime_ns) for status in statuses))
 
     def is_done(self) -> bool:
         """Whether it finished on these same inputs, and what it made is still there. If not, rerunning is cheap."""
@@ -38,7 +38,7 @@ class Task:
             record = self.ledger.read(self.name)
         except RobenchError:
             return False
-        stored = {path.stem.rpartition("-")[2] for path in self.results.glob("*.parquet")}
+        stored = {path.stem.rpartition("-")[2] for folder in self.results for path in folder.glob("*.parquet")}
         return (
             record["state"] == "done" and record["fingerprint"] == self._fingerprint() and set(record["keys"]) <= stored
         )
@@ -74,3 +74,12 @@ class Task:
             keys = re.findall(r'"key": ?"(\w+)"', output)  # a user's model may print around the JSON
             self.ledger.write(self.name, "done", fingerprint=self._fingerprint(), keys=keys)
             return "done"
+
+
+@dataclass(frozen=True)
+class Tasks:
+    chains: list[list[Task]]
+    """One for each model. The rest of a chain needs only its first task."""
+    shared: list[Task]
+    """These need the first task of every chain."""
+    report: Task

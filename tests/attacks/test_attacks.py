@@ -1,6 +1,7 @@
 import copy
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import torchattacks
@@ -10,7 +11,7 @@ import robench
 from robench import RobenchError
 from robench.attacks.catalog import PRESETS, attack_conditions
 from robench.names import ATTACKS
-from tests.helpers import Around, error_of, json_of, labelled_by, records, small_cnn
+from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
 
 
 def saved(folder, name="*"):
@@ -38,6 +39,31 @@ def test_each_attack_gives_the_images_of_plain_torchattacks(positive, name, pres
     row = robench.attack(positive, (images, labels), name, preset=preset, eval_seed=5, save="saved").iloc[1]
     assert torch.equal(saved("saved"), expected)
     assert row["correct"] == (positive(expected).argmax(dim=1) == labels).sum()
+
+
+@pytest.mark.parametrize("name", ["apgd", "apgdt"])
+def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(positive, name):
+    images, labels = labelled_by(positive, 40)
+    labels[0] = (labels[0] + 1) % 10
+    passes = []
+    counted = Around(positive, before=lambda x: passes.append(len(x)) or x).eval()
+    plain = getattr(torchattacks, name.upper())(counted, eps=2 / 255, steps=20, seed=0)(images, labels)
+    expected, plain_passes = positive(plain).argmax(dim=1) == labels, sum(passes)
+    assert 3 < expected.sum() < 30
+    passes.clear()
+    robench.attack(counted, (images, labels), name, eps="2/255", steps=20, stop_early=True, batch_size=40, root=".")
+    (rows,) = records(".", f"{name}-*").values()
+    assert rows["correct"].tolist() == expected.tolist()
+    assert sum(passes) < plain_passes - 10 * (39 - expected.sum())
+
+
+def test_results_with_and_without_stopping_early_share_a_table(trained):
+    robench_cli("attack", "apgd", "--preset", "standard", "--model", "deit-nano")
+    robench_cli("attack", "apgd", "--preset", "standard", "--model", "fdt-nano", "--stop-early")
+    robench_cli("report")
+    table = pd.read_csv("reports/photos/table5.csv")
+    assert table[table["row"].str.lower() == "apgd"]["mean"].notna().sum() == 2
+    assert "apgd" in robench_cli("compare", "deit-nano", "fdt-nano").stdout
 
 
 def test_fgsm_on_a_linear_model_is_the_closed_form():

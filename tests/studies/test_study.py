@@ -1,16 +1,19 @@
 import os
+import shutil
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from robench.names import CORRUPTIONS
 from robench.studies.ledger import Ledger
 from robench.studies.local import slots
-from robench.studies.plan import plan, read_study
+from robench.studies.plan import plan, read_study, shared_jobs
 from robench.workspace import Workspace
-from tests.helpers import error_of, robench_cli
+from tests.helpers import assert_same_records, error_of, records, robench_cli
 
 SMALL = """
 data = "{data}"
@@ -69,6 +72,32 @@ def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe):
     assert "attack-fdt-nano-b0.5-seed0: done" in rerun and "train-" not in rerun
 
 
+def test_corrupting_together_gives_each_model_its_own_records(trained, recipe):
+    Path("s.toml").write_text(
+        f'recipe = "{recipe}"\nmodels = ["deit-nano", "fdt-nano"]\n'
+        '[corrupt]\ncorruptions = ["fog", "snow", "contrast"]\nseverities = 2\ntogether = true\n'
+    )
+    assert "2 trainings and 2 measurements" in robench_cli("study", "s.toml", "--dry-run").stdout
+    assert "s: 5 done" in robench_cli("study", "s.toml").stdout
+    together = records(".")
+    shutil.rmtree("reports/results")
+    for model in ("deit-nano", "fdt-nano"):
+        robench_cli("evaluate", "--model", model)
+        robench_cli("corrupt", "fog", "snow", "contrast", "--severity", "2", "--model", model)
+    assert_same_records(together, records("."))
+
+
+def test_the_imagenette_study_covers_six_configurations_with_three_seeds():
+    study = read_study(Workspace.at(), "imagenette")[1]
+    chains = plan(Workspace.at(), study, "imagenette", "imagenette")
+    kinds = Counter(job.kind for chain in chains for job in chain.jobs)
+    assert kinds == {"train": 18, "attack": 18, "audit": 9}
+    assert len({chain.recipe for chain in chains}) == 1
+    shared = shared_jobs(study, chains, "imagenette")
+    assert all(job.arguments.count("--model") == 18 for job in shared)
+    assert sorted(word for job in shared for word in job.arguments if word in CORRUPTIONS) == sorted(CORRUPTIONS)
+
+
 def test_a_killed_job_does_not_look_like_a_running_one():
     ledger = Ledger(Path("study"))
     with ledger.lock("job"):
@@ -97,7 +126,7 @@ def wait_for(condition, seconds=600):
 def test_slurm_gives_the_local_tables_although_a_job_is_requeued(photos, recipe, interruption):
     assert "127.0.0.1" in Path(os.environ["SLURM_CONF"]).read_text(), "start the test cluster with scripts/slurm"
     Path("s.toml").write_text(
-        SMALL.format(data=photos, recipe=recipe, more="epochs = 60\n[corrupt]\ncorruptions = 'fog'")
+        SMALL.format(data=photos, recipe=recipe, more="epochs = 60\n[corrupt]\ncorruptions = 'fog'\ntogether = true")
     )
     submit = ("study", "s.toml", "--slurm", "--gpus", "0", "--cpus", "1", "--partition", "local", "--root", "cluster")
     assert "Submitted 4 jobs" in robench_cli(*submit).stdout

@@ -1,0 +1,60 @@
+"""APGD and APGDT without the passes that cannot change the accuracy.
+
+Both count an image as broken once any step misclassifies it, and each image follows a path of its own. So a broken
+image needs no more passes. It keeps its first adversarial version, where torchattacks would return its last.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torchattacks
+from torch import Tensor
+
+
+class _AllBroken(Exception):
+    pass
+
+
+class _Run:
+    """One run of APGD over a batch, as the model sees it."""
+
+    def __init__(self, images: Tensor, labels: Tensor) -> None:
+        self.labels, self.adversarial = labels, images.detach().clone()
+        self.alive = torch.arange(len(images), device=images.device)
+
+    def logits(self, model: torch.nn.Module, images: Tensor) -> Tensor:
+        """Broken images get zeros, and so no gradient."""
+        alive, logits = self.alive, model(images[self.alive])
+        holds = logits.argmax(dim=1) == self.labels[alive]
+        self.alive, fell = alive[holds], alive[~holds]
+        self.adversarial[fell] = images.detach()[fell]
+        if not len(self.alive):
+            raise _AllBroken
+        return logits.new_zeros(len(images), logits.shape[1]).index_copy(0, alive, logits)
+
+
+class _StopsEarly(torchattacks.attack.Attack):
+    _run: _Run | None = None
+
+    def get_logits(self, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
+        return self._run.logits(self.model, inputs) if self._run else super().get_logits(inputs, *args, **options)
+
+    def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor, None, Tensor]:
+        """Which images held, and the adversarial ones. The caller ignores the other two places."""
+        self._run = run = _Run(images, labels)
+        with suppress(_AllBroken):
+            super().attack_single_run(images, labels)
+        self._run = None
+        return None, torch.zeros_like(labels, dtype=torch.bool).index_fill(0, run.alive, True), None, run.adversarial
+
+
+class APGD(_StopsEarly, torchattacks.APGD):
+    pass
+
+
+class APGDT(_StopsEarly, torchattacks.APGDT):
+    pass
+
+
+STOPPING_EARLY = {"apgd": APGD, "apgdt": APGDT}
