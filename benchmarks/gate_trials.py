@@ -11,14 +11,10 @@ from multiprocessing import get_context
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from robench.allocator import reuse_freed_memory
 from robench.data.cache import presized
 from robench.data.registry import open_data
-from robench.models.attention import attend
-from robench.models.fdt import FoveatedBlock
 from robench.runtime import Runtime, cpu_count, seeded
 from robench.training.feed import Feed
 from robench.training.loop import Trainer
@@ -34,7 +30,7 @@ HOLD_OUT_EVERY = 8
 class Trial:
     model: str
     budget: float | None = None
-    gradient: str | None = None
+    gate_gradient: str | None = None
     gate_gain: float | None = None
     lr: float = 7e-4
 
@@ -45,34 +41,10 @@ TRIALS = [
         for gradient, gain in (("bounded", 6), ("blend", 6), ("blend", 1))
         for budget in (0.2, 0.5)
     ),
-    Trial("fdt-nano", 0.5, "blend", 6, lr=1.4e-3),
+    Trial("fdt-nano", 0.5, "bounded", 6, lr=1.4e-3),
     Trial("deit-nano"),
     Trial("deit-nano", lr=1.4e-3),
 ]
-
-
-class BoundedBlock(FoveatedBlock):
-    """A gate also learns what its token is worth to the others, as a key.
-
-    In DynamicViT's mask that gradient has the factor exp(score) / Z, which nothing bounds for a closed gate.
-    Here it is the share of attention that the key would get if it were open.
-    """
-
-    def dense(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
-        gates = F.pad(gates, (1, 0), value=1.0)
-        qkv, keys = self.merge(levels), gates.detach() > 0.5
-        attended = attend(qkv, keys)
-        with torch.no_grad():
-            q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
-            scores, is_open = q @ k.mT * q.shape[-1] ** -0.5, keys[:, None, None, :]
-            scores = scores - scores.masked_fill(~is_open, -torch.inf).logsumexp(dim=-1, keepdim=True)
-            shares = torch.where(is_open, scores.exp(), scores.sigmoid())
-            heads = attended.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
-        pull = shares * (gates - gates.detach())[:, None, None, :]  # zero, but with a gradient
-        attended = attended + (pull @ v - pull.sum(dim=-1, keepdim=True) * heads).transpose(1, 2).flatten(2)
-        y = x + self.drop_path(self.proj(attended))
-        y = y + self.drop_path(self.mlp(self.norm2(y)))
-        return torch.lerp(x, y, gates.unsqueeze(-1))
 
 
 def run(data: str, trial: Trial) -> dict[str, object]:
@@ -80,15 +52,13 @@ def run(data: str, trial: Trial) -> dict[str, object]:
     reuse_freed_memory()
     workspace = Workspace.at(None)
     recipe = load_recipe(workspace, "imagenette", trial.model, data, EPOCHS)
-    recipe = recipe.model_copy(update={"lr": trial.lr, "gate_gain": trial.gate_gain or 1})
+    changes = {key: getattr(trial, key) for key in ("gate_gradient", "gate_gain", "lr")}
+    recipe = recipe.model_copy(update={key: value for key, value in changes.items() if value})
     images = presized(open_data(data, workspace).split("train"), recipe.presize, workspace.datasets / "cache", 0)
     held_out = range(0, len(images), HOLD_OUT_EVERY)
     kept = [index for index in range(len(images)) if index not in held_out]
     with seeded(0, torch.device("cpu")):
         network, _, _, preprocessing = build_network(trial.model, recipe, len(images.classes))
-    if trial.gradient == "bounded":
-        for block in network.get_submodule("blocks").children():
-            block.__class__ = BoundedBlock
     feed = Feed(images.take(kept), recipe, preprocessing, seed=0, tinted=False)
     trainer = Trainer(network, feed, trial.budget, Runtime.choose(workers=0))
     losses = [trainer.train_epoch(epoch, lambda: None)["loss"] for epoch in range(EPOCHS)]

@@ -4,7 +4,7 @@ Shapes: B images, N = 1 + P tokens (the class token, then P patches), C channels
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robench.models.attention import attend, attend_packed
-from robench.models.gating import GateMode
+from robench.models.gating import GateGradient, GateMode
+from robench.models.key_gradient import WithKeyGradient
 
 KERNEL_SIZES = (3, 5)
 LEVELS = 1 + len(KERNEL_SIZES)
@@ -75,6 +76,7 @@ class FoveatedBlock(nn.Module):
         num_heads: int,
         grid: tuple[int, int],
         gate_gain: float,
+        gate_gradient: GateGradient,
         mlp_ratio: float,
         drop_path: float,
         norm_layer: type[nn.Module],
@@ -82,6 +84,7 @@ class FoveatedBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.num_heads, self.hidden_dim = num_heads, int(dim * mlp_ratio)
+        self.gate_gradient = gate_gradient
         self.norm1 = norm_layer(dim)
         self.foveation = Foveation(dim, grid)
         self.fixation = Fixation(dim, gate_gain)
@@ -111,9 +114,12 @@ class FoveatedBlock(nn.Module):
         return self.dense(x, levels, gates), gates
 
     def dense(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
-        """Eq. 11-12: compute every token and mask. The gates get their gradient from the blend."""
-        gates = F.pad(gates, (1, 0), value=1.0)
-        y = x + self.drop_path(self.proj(attend(self.merge(levels), gates.detach() > 0.5)))
+        """Eq. 11-12: compute every token and mask."""
+        gates, qkv = F.pad(gates, (1, 0), value=1.0), self.merge(levels)
+        attended = attend(qkv, gates.detach() > 0.5)
+        if self.gate_gradient == "bounded" and gates.requires_grad:
+            attended = WithKeyGradient.apply(attended, qkv, gates)
+        y = x + self.drop_path(self.proj(attended))
         y = y + self.drop_path(self.mlp(self.norm2(y)))
         return torch.lerp(x, y, gates.unsqueeze(-1).to(x.dtype))  # Eq. 10
 
@@ -144,12 +150,15 @@ class FDT(VisionTransformer):
         embed_dim: int = 384,
         gate_temperature: float = 1.0,
         gate_gain: float = 1.0,
+        gate_gradient: GateGradient = "blend",
         **options: Any,
     ) -> None:
         if embed_dim % 3:
             raise ValueError(f"FDT splits its channels in three, which embed_dim={embed_dim} does not allow.")
-        height, width = to_2tuple(img_size)
-        block: Any = partial(FoveatedBlock, grid=(height // patch_size, width // patch_size), gate_gain=gate_gain)
+        if gate_gradient not in get_args(GateGradient):
+            raise ValueError(f"gate_gradient is one of {get_args(GateGradient)}, and not {gate_gradient!r}.")
+        grid = tuple(side // patch_size for side in to_2tuple(img_size))
+        block: Any = partial(FoveatedBlock, grid=grid, gate_gain=gate_gain, gate_gradient=gate_gradient)
         super().__init__(img_size=img_size, patch_size=patch_size, embed_dim=embed_dim, block_fn=block, **options)
         self.gate_temperature = gate_temperature
 

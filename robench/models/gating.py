@@ -5,6 +5,7 @@ from typing import Literal, Protocol, runtime_checkable
 from torch import Tensor
 
 GateMode = Literal["hard", "straight_through", "open"]
+GateGradient = Literal["blend", "bounded"]
 
 
 @runtime_checkable

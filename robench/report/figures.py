@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from robench.names import ATTACKS, CORRUPTIONS, SEVERITIES
+from robench.names import CORRUPTIONS, SEVERITIES
 from robench.report.formats import FLAG
-from robench.report.grid import ALL_ATTACKS, CLEAN, GMACS, Cell, Config, Grid, tinted_twin
+from robench.report.grid import ATTACK_ROWS, CLEAN, GMACS, Cell, Config, Grid, tinted_twin
 from robench.report.style import COLOURS, Chart, add_legend, bar_style, line_style, new_figure
 from robench.report.tables import accuracies, gain
 from robench.zoo import RunName
@@ -19,13 +19,9 @@ NAMES = ("figure5", "figure6", "severity", "compute", "training", "epsilon")
 ERROR_BARS = "Error bars: 95% interval over images."
 
 
-def _source(grid: Grid) -> str:
-    return f"{grid.data}, published" if grid.published else grid.data
-
-
 def _frame(grid: Grid, points: Sequence[tuple[dict[str, Any], Cell | None]]) -> pd.DataFrame:
     rows = [
-        {"data": _source(grid), **labels, "mean": cell.mean, "std": cell.std, "seeds": cell.seeds}
+        {"data": grid.source, **labels, "mean": cell.mean, "std": cell.std, "seeds": cell.seeds}
         | {"ci_low": cell.low, "ci_high": cell.high, "flags": "; ".join(cell.flags)}
         for labels, cell in points
         if cell
@@ -61,14 +57,14 @@ def _grouped_bars(axes: Axes, data: pd.DataFrame, x: str, order: Sequence[str], 
 
 
 def figure5(grid: Grid) -> Chart | None:
-    keys = {name: [("attack", name)] for name in ("clean", *ATTACKS)} | {"mean": ALL_ATTACKS}
     data = _frame(
-        grid, [({"model": c.label, "attack": n}, grid.cell(c, *k)) for c in grid.headline() for n, k in keys.items()]
+        grid,
+        [({"model": c.label, "attack": n}, grid.cell(c, *k)) for c in grid.headline() for n, k in ATTACK_ROWS.items()],
     )
     if data.empty:
         return None
-    figure, (axes,) = new_figure(f"Adversarial robustness ({_source(grid)})", 2.5)
-    order = [name for name in keys if name in set(data["attack"])]
+    figure, (axes,) = new_figure(f"Adversarial robustness ({grid.source})", 2.5)
+    order = [name for name in ATTACK_ROWS if name in set(data["attack"])]
     add_legend(figure, _grouped_bars(axes, data, "attack", order, "model"))
     axes.set_xticks(range(len(order)), order, rotation=40, ha="right", rotation_mode="anchor")
     return Chart("figure5", _caption(grid, "Figure 5. Accuracy under each attack.", data), figure, data)
@@ -86,7 +82,7 @@ def figure6(grid: Grid) -> Chart | None:
             gains.append((labels | {"quantity": "gain"}, gain([own], [grid.cell(twin(grid.baseline(config)), CLEAN)])))
     accuracy, gained, order = _frame(grid, bars), _frame(grid, gains), [config.label for config in configs]
     heights = [2] if gained.empty else [2, 1]
-    title = f"Shortcut learning ({_source(grid)})"
+    title = f"Shortcut learning ({grid.source})"
     figure, panels = new_figure(title, 1.2 + 0.75 * sum(heights), len(heights), sharex=True, height_ratios=heights)
     handles = _grouped_bars(panels[0], accuracy, "model", order, "training")
     if not gained.empty:
@@ -122,7 +118,7 @@ def severity(grid: Grid) -> Chart | None:
     names = list(data["corruption"].unique())
     columns = min(5, len(names))
     rows = -(-len(names) // columns)
-    title = f"Accuracy against severity ({_source(grid)})"
+    title = f"Accuracy against severity ({grid.source})"
     figure, panels = new_figure(title, 1.0 + 1.0 * rows, rows, columns, sharex=True, sharey=True)
     handles = {}
     for index, (model, own) in enumerate(data.groupby("model", sort=False)):
@@ -162,7 +158,7 @@ def compute(grid: Grid) -> Chart | None:
     if (data := _frame(grid, points)).empty:
         return None
     shown = [title for title in titles.values() if title in set(data["quantity"])]
-    figure, panels = new_figure(f"Accuracy against compute ({_source(grid)})", 2.3, 1, len(shown), sharex=True)
+    figure, panels = new_figure(f"Accuracy against compute ({grid.source})", 2.3, 1, len(shown), sharex=True)
     handles = {}
     for index, (model, own) in enumerate(data.groupby("model", sort=False)):
         for title, curve in own.groupby("quantity"):

@@ -14,6 +14,7 @@ CLEAN: Key = ("clean",)
 GMACS: Key = ("gmacs",)
 FIXATION: Key = ("fixation",)
 ALL_ATTACKS: list[Key] = [("attack", name) for name in ATTACKS]
+ATTACK_ROWS: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)} | {"mean": ALL_ATTACKS}
 ALL_CORRUPTIONS: list[Key] = [("corruption", name, level) for name in CORRUPTIONS for level in SEVERITIES]
 THIRDS = ("easy", "medium", "hard")
 
@@ -79,6 +80,10 @@ class Grid:
     protocols: dict[str, str] = field(default_factory=dict)
     """For each kind of result, its images and settings in words."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def source(self) -> str:
+        return f"{self.data}, published" if self.published else self.data
 
     def put(self, config: Config, seed: int | None, key: Key, entry: Entry) -> None:
         self.entries.setdefault(config, {}).setdefault(seed, {})[key] = entry

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from robench.names import ATTACKS, CORRUPTIONS, FAMILIES, SEVERITIES
+from robench.names import CORRUPTIONS, FAMILIES, SEVERITIES
 from robench.report.grid import (
     ALL_ATTACKS,
     ALL_CORRUPTIONS,
+    ATTACK_ROWS,
     CLEAN,
     FIXATION,
     GMACS,
@@ -46,9 +47,8 @@ class Table:
 
 def _table(grid: Grid, name: str, title: str, about: str, row_titles: Row, *kinds: str) -> Table:
     heading = f"Table {name.removeprefix('table')}. " if name.startswith("table") else ""
-    source = f"{grid.data}, published" if grid.published else grid.data
     protocols = [f"{kind.capitalize()}: {grid.protocols[kind]}." for kind in kinds if kind in grid.protocols]
-    return Table(name, f"{heading}{title} ({source})", " ".join([about, *protocols]), row_titles)
+    return Table(name, f"{heading}{title} ({grid.source})", " ".join([about, *protocols]), row_titles)
 
 
 def corruption_rows(grid: Grid) -> list[tuple[str, str]]:
@@ -150,8 +150,7 @@ def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
         grid, f"table{number}", title, "Accuracy (%). The mean covers the preset's attacks.", ("Attack",), "attack"
     )
     configs = grid.configs(tinted)
-    rows: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)}
-    rows |= {"mean": ALL_ATTACKS} | {str(key[1]): [key] for key in grid.keys("attack", configs)}
+    rows = ATTACK_ROWS | {str(key[1]): [key] for key in grid.keys("attack", configs)}
     for name, keys in rows.items():
         for config in configs:
             table.set((name,), ("", config.label), grid.cell(config, *keys))

@@ -102,8 +102,7 @@ def _write_measured(measured: Measured, folder: Path) -> Written:
 def _write(grid: Grid, folder: Path, tables: list[Table], more_charts: list[Any], context: dict[str, Any]) -> Written:
     board = leaderboard(grid)
     for table in (*tables, board):
-        source = f"{grid.data}, published" if grid.published else grid.data
-        write_text(folder / f"{table.name}.csv", to_csv(table, source, context["published"].get(table.name)))
+        write_text(folder / f"{table.name}.csv", to_csv(table, grid.source, context["published"].get(table.name)))
         write_text(folder / f"{table.name}.md", to_markdown(table))
         write_text(folder / f"{table.name}.tex", to_latex(table))
     with styled():

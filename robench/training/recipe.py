@@ -8,6 +8,7 @@ from pydantic import Field
 
 from robench.definitions import Definition, normal_key, read_toml, validate
 from robench.errors import RobenchError, unknown
+from robench.models.gating import GateGradient
 from robench.workspace import PathLike, Workspace
 from robench.zoo import ARCHITECTURES
 
@@ -46,6 +47,11 @@ class Recipe(Definition):
     budget_weight: NonNegative
     gate_temperature: Positive
     gate_gain: Positive
+    # Stored only if it is not the default, so that runs stored without the key keep their recipe's digest.
+    gate_gradient: GateGradient = Field("blend", exclude_if=lambda value: value == "blend")
+
+
+REQUIRED_KEYS = {name for name, field in Recipe.model_fields.items() if field.is_required()}
 
 
 def default_recipe(model: str, data: str) -> str:
@@ -79,7 +85,7 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
                 f"{path}: {unknown('model', key.replace('_', '-'), [*ARCHITECTURES, *timm.list_models()])}"
             )
     # A file that lists a few changes means them as changes to the recipe that would have been used.
-    parent = values.pop("extends", None if values.keys() >= Recipe.model_fields.keys() else default)
+    parent = values.pop("extends", None if values.keys() >= REQUIRED_KEYS else default)
     inherited = {}
     if parent is not None:
         beside = path.parent / str(parent)

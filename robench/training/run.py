@@ -158,7 +158,7 @@ def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, 
             raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
         arguments["patch_size"] = recipe.patch_size
     if has_budget(model):
-        arguments |= {"gate_temperature": recipe.gate_temperature, "gate_gain": recipe.gate_gain}
+        arguments |= recipe.model_dump(include={"gate_temperature", "gate_gain", "gate_gradient"})
     try:
         network = create_timm(architecture, **arguments, drop_path_rate=recipe.drop_path or None)
     except TypeError:
@@ -188,10 +188,9 @@ def _is_same_run(path: Path, description: dict[str, Any], overwrite: bool) -> bo
     changed = [key for key in DEFINING_KEYS if stored.get(key) != wanted[key]]
     if "recipe" in changed:
         changed.remove("recipe")
-        before = stored.get("recipe", {})
-        changed += [
-            f"{key} (was {before.get(key)})" for key, value in wanted["recipe"].items() if before.get(key) != value
-        ]
+        before, now = stored.get("recipe", {}), wanted["recipe"]
+        differing = [key for key in now | before if before.get(key) != now.get(key)]
+        changed += [f"{key} (was {before.get(key, 'unset')})" for key in differing]
     if changed and not overwrite:
         raise RobenchError(
             f"{path.parent} holds this run with other settings: {some(changed)}.\n"
