@@ -18,10 +18,12 @@ def attend(qkv: Tensor, keys: Tensor | None = None) -> Tensor:
 def attend_packed(qkv: Tensor, counts: Tensor, lengths: list[int]) -> Tensor:
     """[T, 3, heads, C/heads] to [T, C], for images laid end to end. `lengths` is `counts`, on the host."""
     batch, longest = len(lengths), max(lengths)
-    if len(qkv) == batch * longest:
-        return attend(qkv.unflatten(0, (batch, longest))).flatten(0, 1)
+    if qkv.shape[0] == batch * longest:
+        q, k, v = qkv.view(batch, longest, *qkv.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch * longest, -1)
     if qkv.device.type == "cpu" and qkv.numel() >= MIN_VALUES_FOR_OWN_CALL * batch:
-        return torch.cat([attend(image[None])[0] for image in qkv.split(lengths)])
+        images = zip(*(part.split(lengths, dim=2) for part in qkv.permute(1, 2, 0, 3)[:, None]), strict=True)
+        return torch.cat([F.scaled_dot_product_attention(*image).transpose(1, 2) for image in images], 1)[0].flatten(1)
     position = torch.arange(longest, device=qkv.device)
     real = position < counts[:, None]
     sources = ((counts.cumsum(0) - counts)[:, None] + position * real).flatten()

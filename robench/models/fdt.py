@@ -4,7 +4,7 @@ Shapes: B images, N = 1 + P tokens (the class token, then P patches), C channels
 """
 
 from functools import partial
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 import torch.nn.functional as F
@@ -42,13 +42,30 @@ class Foveation(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """[B, N, C] to one [B, N, 3, C/3] per level, where the 3 are the level's share of q, k and v."""
-        levels = [self.linear(x)]
-        for depthwise, pointwise in zip(self.depthwise, self.pointwise, strict=True):
-            cls, patches = levels[-1].split([1, x.shape[1] - 1], dim=1)  # Eq. 1
-            # Tokens are a channels-last image already, so these permutations move no data.
-            patches = depthwise(patches.unflatten(1, self.grid).permute(0, 3, 1, 2))
-            levels.append(pointwise(torch.cat([cls, patches.permute(0, 2, 3, 1).flatten(1, 2)], dim=1)))  # Eq. 2
-        return [level.unflatten(-1, (3, -1)) for level in levels]  # Eq. 3
+        return [level.unflatten(0, x.shape[:2]) for level in self.finish(self.start(x))]
+
+    def start(self, x: Tensor) -> list[Tensor]:
+        """The part that needs every token: each level as [B * N, C], the widest without its pointwise step."""
+        (small, large), (pointwise, _) = self.depthwise, self.pointwise
+        first = self.linear(x.flatten(0, 1))
+        second = pointwise(self._spread(first, small))  # Eq. 2
+        return [first, second, self._spread(second, large)]
+
+    def finish(self, started: list[Tensor]) -> list[Tensor]:
+        """The rest, for any T rows of the started levels: one [T, 3, C/3] per level."""
+        (first, second, third), (_, pointwise) = started, self.pointwise
+        return [level.view(level.shape[0], 3, -1) for level in (first, second, pointwise(third))]  # Eq. 3
+
+    @property
+    def widest_pointwise(self) -> Tensor:
+        return cast(nn.Linear, self.pointwise[-1]).weight
+
+    def _spread(self, level: Tensor, depthwise: nn.Module) -> Tensor:
+        (height, width), dim = self.grid, level.shape[1]
+        cls, patches = level.view(-1, 1 + height * width, dim).split_with_sizes([1, height * width], dim=1)  # Eq. 1
+        # Tokens are a channels-last image already, so these permutations move no data.
+        patches = depthwise(patches.view(-1, height, width, dim).permute(0, 3, 1, 2))
+        return torch.cat([cls, patches.flatten(2).mT], dim=1).view(-1, dim)
 
 
 class Fixation(nn.Module):
@@ -67,6 +84,18 @@ class Fixation(nn.Module):
         for level, share in zip(levels, (weight[0] - weight[1]).chunk(LEVELS), strict=True):
             odds = odds + level.flatten(0, 1)[:, 0] @ share
         return self.gain * odds.view(levels[0].shape[:2])[:, 1:].to(weight.dtype)
+
+    @torch.no_grad()
+    def decide(self, started: list[Tensor], pointwise: Tensor) -> Tensor:
+        """Eq. 6 for each of the B * N tokens, from levels that are only started.
+
+        The widest level's `pointwise` weight is folded into the gate's own, so skipped tokens never need that step.
+        """
+        (yes, no), (yes_bias, no_bias) = self.linear.weight.unbind(), self.linear.bias.unbind()
+        first, second, third = (yes - no).chunk(LEVELS)
+        share = first.shape[0]
+        odds = started[2] @ (third @ pointwise[:share]) + started[0][:, :share] @ first + started[1][:, :share] @ second
+        return odds > no_bias - yes_bias
 
 
 class FoveatedBlock(nn.Module):
@@ -100,14 +129,14 @@ class FoveatedBlock(nn.Module):
         self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """The new tokens [B, N, C] and the patches' gates [B, P]."""
+        if mode == "hard" and not self.training:
+            return self.packed(x)
         levels = self.foveation(self.norm1(x))  # Eq. 7
         odds = self.fixation(levels)
         if self.training:
             # Two-way Gumbel-softmax is a sigmoid of the log-odds plus logistic noise.
             odds = (odds + (logistic_noise(odds.shape, odds.device) if noise is None else noise)) / temperature
         gates = torch.ones_like(odds) if mode == "open" else (odds > 0).to(odds.dtype)  # Eq. 6
-        if mode == "hard" and not self.training:
-            return self.packed(x, levels, gates), gates
         if mode != "open":
             soft = odds.sigmoid()
             gates = gates + (soft - soft.detach())
@@ -123,17 +152,23 @@ class FoveatedBlock(nn.Module):
         y = y + self.drop_path(self.mlp(self.norm2(y)))
         return torch.lerp(x, y, gates.unsqueeze(-1).to(x.dtype))  # Eq. 10
 
-    def packed(self, x: Tensor, levels: list[Tensor], gates: Tensor) -> Tensor:
-        """Eq. 8-10: compute the T fixated tokens of the whole batch, and no others."""
-        fixated = F.pad(gates, (1, 0), value=1.0) > 0
+    def packed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Eq. 7-10: compute the T fixated tokens of the whole batch, and no others.
+
+        On one image the number of operations costs as much as their size, so this path keeps them few.
+        """
+        foveation, flat = self.foveation, x.flatten(0, 1)
+        started = foveation.start(self.norm1(x))
+        chosen = self.fixation.decide(started, foveation.widest_pointwise)
+        fixated = chosen.view(x.shape[:2])
+        fixated.select(1, 0).fill_(True)
         counts = fixated.sum(dim=1)
         lengths = counts.tolist()  # the block's one host sync
-        rows = fixated.flatten().argsort(descending=True, stable=True)[: sum(lengths)]
-        qkv = self.merge([level.flatten(0, 1).index_select(0, rows) for level in levels])
-        flat = x.flatten(0, 1)
-        y = flat.index_select(0, rows) + self.proj(attend_packed(qkv, counts, lengths))
+        rows = chosen.argsort(descending=True, stable=True)[: sum(lengths)]
+        qkv = self.merge(foveation.finish([level.index_select(0, rows) for level in started]))
+        y = flat.index_select(0, rows).add_(self.proj(attend_packed(qkv, counts, lengths)))
         y = y + self.mlp(self.norm2(y))
-        return flat.index_copy(0, rows, y).view_as(x)
+        return flat.index_copy(0, rows, y).view_as(x), fixated[:, 1:].to(self.proj.weight.dtype)
 
     def merge(self, levels: list[Tensor]) -> Tensor:
         """Eq. 4: q, k and v of each token, as [..., 3, heads, C/heads]."""

@@ -62,7 +62,7 @@ def test_results_with_and_without_stopping_early_share_a_table(trained):
     robench_cli("attack", "apgd", "--preset", "standard", "--model", "fdt-nano", "--stop-early")
     robench_cli("report")
     table = pd.read_csv("reports/photos/table5.csv")
-    assert table[table["row"].str.lower() == "apgd"]["mean"].notna().sum() == 2
+    assert table[table["attack"] == "apgd"]["mean"].notna().sum() == 2
     assert "apgd" in robench_cli("compare", "deit-nano", "fdt-nano").stdout
 
 

@@ -13,6 +13,7 @@ from robench import RobenchError
 from robench.data.preprocessing import Preprocessing
 from robench.data.registry import open_data
 from robench.models.fdt import logistic_noise
+from robench.models.loading import load_trained
 from robench.runtime import Runtime
 from robench.training.feed import Feed
 from robench.training.initialization import initialize
@@ -159,6 +160,14 @@ def test_a_finished_run_is_not_overwritten_unasked(trained, recipe):
     robench_cli("train", "deit-nano", "--recipe", recipe, "--epochs", "1", "--overwrite", "--tensorboard")
     assert weights.read_bytes() != before
     assert any(b"val_accuracy" in path.read_bytes() for path in weights.with_name("tensorboard").iterdir())
+
+
+def test_the_gate_gradient_is_part_of_a_run(photos, recipe):
+    Path("bounded.toml").write_text(recipe.read_text() + 'gate_gradient = "bounded"\n')
+    path = robench.train("fdt-nano", photos, recipe="bounded.toml", epochs=1)
+    assert load_trained(path).network.blocks[0].gate_gradient == "bounded"
+    message = error_of("train", "fdt-nano", "--data", photos, "--recipe", recipe, "--epochs", "1")
+    assert "gate_gradient (was bounded)" in message
 
 
 @pytest.mark.parametrize(
