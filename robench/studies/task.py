@@ -51,7 +51,9 @@ class Task:
     ) -> str:
         """Returns the state that it ends in."""
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
-        command = [sys.executable, *launcher, "-m", "robench", *self.arguments, "--root", str(self.root)]
+        command = [sys.executable, *launcher, "-m", "robench", *self.arguments]
+        # Not as --root: reports show each result's command, which others should be able to repeat.
+        environment = {**os.environ, **environment, "ROBENCH_ROOT": str(self.root)}
         log = self.ledger.log(self.name)
         log.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -61,9 +63,7 @@ class Task:
         with lock, log.open("a") as errors:
             self.ledger.write(self.name, "running")
             print("$ robench", shlex.join(self.arguments), file=errors, flush=True)
-            process = subprocess.Popen(
-                command, stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | environment
-            )
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment)
             on_start(process)
             output = process.communicate()[0]
             if process.returncode:
