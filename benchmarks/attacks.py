@@ -31,10 +31,9 @@ def presets(bench: Bench) -> None:
     images, labels = load_batch(sample, model.preprocessing.crop, range(32)) / 255, torch.from_numpy(sample.labels)
     answers: dict[str, list[int]] = {}
 
-    def ours(preset: str) -> None:
-        answers["ours"] = robench.attack(network, (images, labels), preset=preset, device=bench.device)[
-            "correct"
-        ].tolist()
+    def ours(preset: str, stop_early: bool = False) -> None:
+        rows = robench.attack(network, (images, labels), preset=preset, stop_early=stop_early, device=bench.device)
+        answers[f"stop_early={stop_early}"] = rows["correct"].tolist()
 
     def plain(preset: str) -> None:
         def correct(batch: torch.Tensor) -> int:
@@ -52,5 +51,7 @@ def presets(bench: Bench) -> None:
 
     ours("standard")  # sets up kernels for both
     for preset, rounds in (("standard", 7), ("paper", 3)):
-        bench.race(f"13 attacks, {preset} preset", partial(ours, preset), partial(plain, preset), rounds)
-        require(answers["ours"] == answers["plain"], f"accuracy: {answers}")
+        name = f"13 attacks, {preset} preset"
+        entrants = {name: partial(ours, preset), f"{name}, --stop-early": partial(ours, preset, True)}
+        bench.race(entrants, partial(plain, preset), rounds)
+        require(all(answer == answers["plain"] for answer in answers.values()), f"accuracy: {answers}")

@@ -38,8 +38,7 @@ def cells(bench: Bench) -> None:
         elif name not in NOT_COMPARABLE:
             require(np.isclose(np.abs(ours - arrays[0]).mean(), np.abs(theirs - arrays[0]).mean(), rtol=0.15), name)
     bench.race(
-        "75 corruption cells",
-        lambda: [apply(images, *cell).shape for cell in CELLS],
+        {"75 corruption cells": lambda: [apply(images, *cell).shape for cell in CELLS]},
         lambda: [imagecorruptions.corrupt(array, severity, name) for array in arrays for name, severity in CELLS],
         rounds=5,
         peer_scale=len(images) / len(arrays),
@@ -75,6 +74,5 @@ def command(bench: Bench) -> None:
                 for _ in range(batches * (1 + len(CELLS))):
                     network(images)
 
-        bench.race(
-            f"robench corrupt on {batch * batches} images, against forward passes", whole_command, forward_passes, 1
-        )
+        name = f"robench corrupt on {batch * batches} images, against forward passes"
+        bench.race({name: whole_command}, forward_passes, 1)

@@ -47,9 +47,8 @@ def inference(bench: Bench) -> None:
             require(abs(gates.mean() - FIXATION) < 0.005, "the fixation ratio")
             require((packed - dense).abs().amax(dim=1).median() < 1e-3, "packed and dense logits")
             deit(images)
-            bench.race(
-                f"FDT-S inference, batch {batch}", partial(fdt, images), partial(deit, images), 9 if batch > 1 else 61
-            )
+            ours = {f"FDT-S inference, batch {batch}": partial(fdt, images)}
+            bench.race(ours, partial(deit, images), 9 if batch > 1 else 61)
 
 
 def training_step(bench: Bench) -> None:
@@ -75,7 +74,7 @@ def training_step(bench: Bench) -> None:
 
     ours()
     peer()
-    bench.race(f"FDT-S training step, batch {batch}, {runtime.precision}", ours, peer, 7)
+    bench.race({f"FDT-S training step, batch {batch}, {runtime.precision}": ours}, peer, 7)
 
 
 def feeding(bench: Bench) -> None:
@@ -90,9 +89,9 @@ def feeding(bench: Bench) -> None:
         trainer = Trainer(network, Feed(images, recipe, preprocessing, 0, False), 0.5, runtime)
         ready = next(trainer.feed.epoch(0, runtime))
         trainer.step(*ready, 0)
+        name = f"Training from files with {runtime.workers} workers, against synthetic tensors"
         bench.race(
-            f"Training from files with {runtime.workers} workers, against synthetic tensors",
-            lambda: trainer.train_epoch(0, lambda: None),
+            {name: lambda: trainer.train_epoch(0, lambda: None)},
             lambda: [trainer.step(*ready, step) for step in range(steps)],
             rounds=3,
         )

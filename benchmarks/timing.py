@@ -2,10 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
+
+Work = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -17,28 +19,29 @@ class Bench:
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def seconds(self, work: Callable[[], object]) -> float:
+    def seconds(self, work: Work) -> float:
         started = time.perf_counter()
         work()
         if self.on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - started
 
-    def race(
-        self, name: str, ours: Callable[[], object], peer: Callable[[], object], rounds: int, peer_scale: float = 1
-    ) -> None:
-        """Print how many times faster `ours` is. The peer does 1 / `peer_scale` of the work."""
-        times = []
-        for turn in range(self.rounds or rounds):
-            first, second = (self.seconds(work) for work in ((ours, peer) if turn % 2 else (peer, ours)))
-            times.append((first, second * peer_scale) if turn % 2 else (second, first * peer_scale))
-        ratios = [theirs / own for own, theirs in times]
-        own, theirs = (statistics.median(column) for column in zip(*times, strict=True))
-        print(
-            f"{name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}, n={len(ratios)}); "
-            f"{own:.3g} s against {theirs:.3g} s; threads: {torch.get_num_threads()}",
-            flush=True,
-        )
+    def race(self, ours: Mapping[str, Work], peer: Work, rounds: int, peer_scale: float = 1) -> None:
+        """Print how many times faster each of `ours` is. The peer does 1 / `peer_scale` of the work."""
+        entrants = [(None, peer), *ours.items()]
+        times = [
+            {name: self.seconds(work) for name, work in entrants[:: -1 if turn % 2 else 1]}
+            for turn in range(self.rounds or rounds)
+        ]
+        theirs = peer_scale * statistics.median(turn[None] for turn in times)
+        for name in ours:
+            ratios = [peer_scale * turn[None] / turn[name] for turn in times]
+            own = statistics.median(turn[name] for turn in times)
+            print(
+                f"{name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}, n={len(ratios)}); "
+                f"{own:.3g} s against {theirs:.3g} s; threads: {torch.get_num_threads()}",
+                flush=True,
+            )
 
 
 def require(condition: object, what: str) -> None:

@@ -26,6 +26,10 @@ class Workspace:
         return self.root / "model_zoo" / "runs"
 
     @property
+    def cards(self) -> Path:
+        return self.root / "model_zoo" / "cards"
+
+    @property
     def datasets(self) -> Path:
         return self.root / "datasets"
 

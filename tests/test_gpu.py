@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,9 @@ from robench.attacks.threat import Threat
 from robench.corruptions import apply, jpeg
 from robench.corruptions.catalog import BUILT_IN, truncate
 from robench.data.preprocessing import Preprocessing, resize, to_unit
+from robench.models.attention import attend
 from robench.models.classifier import Classifier
+from robench.models.key_gradient import WithKeyGradient
 from robench.names import CORRUPTIONS, SEVERITIES
 from robench.runtime import true_float32
 from tests.helpers import as_batch, labelled_by, records, small_cnn, within_one_level
@@ -38,9 +41,9 @@ class HostDraws:
         return torch.tensor(self.random.standard_normal((self.count, *shape), np.float32), device=self.device)
 
 
-def nano():
+def nano(**options):
     torch.manual_seed(0)
-    return timm.create_model("fdt_nano_patch8_64", num_classes=10).eval()
+    return timm.create_model("fdt_nano_patch8_64", num_classes=10, **options).eval()
 
 
 @pytest.fixture
@@ -60,6 +63,13 @@ def test_corruptions_never_mix_devices(fake_cuda):
         corrupted = jpeg.round_trip(truncate(BUILT_IN[name](images, 3, HostDraws(2, fake_cuda))), 85)
         assert (corrupted.device, corrupted.shape, corrupted.dtype) == (fake_cuda, images.shape, torch.uint8)
     assert to_unit(resize(corrupted, (32, 32))).device == fake_cuda
+
+
+def test_the_key_gradient_never_mixes_devices_or_precisions(fake_cuda):
+    qkv = torch.empty(2, 5, 3, 2, 4, device=fake_cuda, dtype=torch.bfloat16)
+    attended, gates = attend(qkv), torch.empty(2, 5, device=fake_cuda)
+    gradient = WithKeyGradient.backward(SimpleNamespace(saved_tensors=(attended, qkv, gates)), attended)[2]
+    assert (gradient.device, gradient.dtype, gradient.shape) == (fake_cuda, gates.dtype, gates.shape)
 
 
 def test_fdt_and_projection_never_mix_devices(fake_cuda, monkeypatch):
@@ -105,6 +115,25 @@ def test_packed_fdt_matches_the_cpu():
             logits = nano().to(device)(images)
             outputs.append([logits.cpu(), torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu()])
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_the_bounded_gate_gradient_matches_the_cpu():
+    gradients = []
+    for device in ("cpu", "cuda"):
+        images = resize(IMAGES, (64, 64)).to(device).div(255).requires_grad_()
+        with true_float32():
+            logits = nano(gate_gradient="bounded").to(device).gated_forward(images, "straight_through")[0]
+            gradients.append(torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu())
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_stopping_early_keeps_the_accuracy():
+    network = small_cnn()
+    options = {"attacks": ["apgd", "apgdt"], "eps": "1/255", "steps": 20, "device": "cuda"}
+    full, early = (robench.attack(network, labelled_by(network, 64), stop_early=s, **options) for s in (False, True))
+    assert (full["correct"] - early["correct"]).abs().max() <= 1
 
 
 @pytest.mark.gpu

@@ -1,21 +1,25 @@
 import click
 
 from robench.cli.options import root_option
+from robench.errors import RobenchError
+from robench.workspace import Workspace
 
 
 @click.command()
+@click.option("--cards", is_flag=True, help="Instead, write a model card for each trained configuration.")
 @root_option
-def models(root: str) -> None:
+def models(cards: bool, root: str) -> None:
     """List the zoo's models, the recipes and studies, and the trained runs."""
     from robench.cli.output import figure, print_columns
-    from robench.errors import RobenchError
     from robench.models import weights
     from robench.models.loading import WEIGHTS_FILE
     from robench.training.checkpoint import CHECKPOINT_FILE
-    from robench.workspace import Workspace
     from robench.zoo import ARCHITECTURES
 
     workspace = Workspace.at(root)
+    if cards:
+        _write_cards(workspace)
+        return
     print_columns(["model", "timm architecture"], list(ARCHITECTURES.items()), left=(0, 1))
     click.echo(f"\nRecipes: {', '.join(workspace.definitions('recipes'))}")
     click.echo(f"Studies: {', '.join(workspace.definitions('studies'))}\n")
@@ -36,3 +40,19 @@ def models(root: str) -> None:
         print_columns(["run", "data", "state", "epochs", "accuracy", "fixation"], rows, left=(0, 1, 2))
     else:
         click.echo("No runs yet. Train one with: robench train fdt-s --budget 0.5")
+
+
+def _write_cards(workspace: Workspace) -> None:
+    from robench.models import weights
+    from robench.models.loading import WEIGHTS_FILE, load_trained
+    from robench.report.cards import Trained, write_cards
+
+    runs = []
+    for path in sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}")):
+        model = load_trained(path)
+        parameters = sum(parameter.numel() for parameter in model.network.parameters())
+        runs.append(Trained(model.info, parameters, weights.describe(path) or {}))
+    if not runs:
+        raise RobenchError(f"There are no finished runs in {workspace.runs}. Train one with: robench train fdt-s")
+    for card in write_cards(workspace, runs):
+        click.echo(card)
