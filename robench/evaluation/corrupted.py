@@ -26,4 +26,5 @@ def _score(seed: int, prebuilt: bool, batch: Batch, jobs: list[Job]) -> Iterator
         corrupted = batch.pixels if prebuilt else apply_condition(batch.pixels, condition, seed, batch.ids)
         inputs = {size: to_unit(resize(corrupted, size)) for size in {job.subject.size for job in sharing}}
         for job in sharing:
-            yield job, job.subject.score(inputs[job.subject.size], batch.ids, batch.labels, batch.seed)
+            images = inputs[job.subject.size].contiguous(memory_format=job.subject.fastest_layout)
+            yield job, job.subject.score(images, batch.ids, batch.labels, batch.seed)

@@ -1,6 +1,7 @@
 """A model made ready for one data set."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,16 @@ class Subject:
         plain = Classifier(self.model.network, self.model.preprocessing).to(self.runtime.device)
         with seeded(0, self.runtime.device):
             return count_macs(plain, self._probe[:1]) or float("nan")  # 0: it uses no operation that is counted
+
+    @cached_property
+    def fastest_layout(self) -> torch.memory_format:
+        """A CPU convolves channels-last images faster, but some models fail on them, or misread them."""
+        if self.runtime.device.type == "cpu" and self.deterministic:
+            with suppress(RuntimeError, AssertionError):
+                logits = self.run(self._probe.contiguous(memory_format=torch.channels_last), 0)[0]
+                if torch.allclose(logits, self.run(self._probe, 0)[0], rtol=1e-4, atol=1e-4):
+                    return torch.channels_last
+        return torch.contiguous_format
 
     @cached_property
     def signature(self) -> list[float]:

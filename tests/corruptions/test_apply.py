@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from skimage import data
 
+import robench
 from robench import RobenchError, register_corruption
 from robench.corruptions import apply, catalog, jpeg
 from robench.names import CORRUPTIONS
-from tests.helpers import as_array, as_batch, within_one_level
+from tests.helpers import Around, as_array, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])
 IDS = ["a/1.png", "a/2.png", "b/1.png"]
@@ -89,3 +91,22 @@ def test_the_default_flavor_needs_no_opencv():
         "print(apply(torch.zeros(1, 3, 64, 64, dtype=torch.uint8), 'frost', 1).max() > 0)"
     )
     assert "True" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda x: x.view(len(x), -1).view(x.shape),
+        lambda x: x.as_strided(x.shape, (x[0].numel(), x[0, 0].numel(), x.shape[3], 1)),
+    ],
+    ids=["fails", "misreads"],
+)
+def test_a_model_that_needs_contiguous_images_gets_them(before):
+    network, layouts = small_cnn(), []
+    data = labelled_by(network)
+    watched = Around(network, before=lambda x: layouts.append(x.is_contiguous()) or x)
+    for root, model in (("any", watched), ("contiguous", Around(network, before=before))):
+        robench.corrupt(model, data, "contrast", severities=1, root=root)
+    assert not layouts[-1]
+    for first, second in zip(records("any").values(), records("contiguous").values(), strict=True):
+        pd.testing.assert_frame_equal(first, second, atol=1e-5)
