@@ -16,6 +16,7 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.runner import Batch, Job, Rows, Runner
 from robench.evaluation.subject import Subject
 from robench.hashing import digest
+from robench.names import STOP_EARLY
 from robench.results.provenance import provenance
 from robench.results.record import Condition
 from robench.results.store import Result, write_result
@@ -73,7 +74,10 @@ def _score(saver: _Saver | None, batch: Batch, jobs: list[Job]) -> Iterator[tupl
 
     equivalents: dict[str, tuple[str, dict[str, Any], list[Job]]] = {}
     for job in jobs:
-        simplest = simplest_equivalent(job.condition.name, job.condition.settings, subject.deterministic)
+        settings = dict(job.condition.settings)
+        if not subject.deterministic or subject.runtime.precision != "fp32":
+            settings.pop(STOP_EARLY, None)  # an image that is only just broken might come out right when it is scored
+        simplest = simplest_equivalent(job.condition.name, settings, subject.deterministic)
         equivalents.setdefault(digest(simplest), (*simplest, []))[2].append(job)
     for name, settings, sharing in equivalents.values():
         target = Target(subject.classifier, images.device)

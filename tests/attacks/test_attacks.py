@@ -57,6 +57,13 @@ def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(p
     assert sum(passes) < plain_passes - 10 * (39 - expected.sum())
 
 
+def test_a_random_model_is_attacked_in_full_even_when_asked_to_stop_early(positive):
+    noisy, data = Around(positive, after=lambda z: z + torch.randn_like(z)), labelled_by(positive)
+    for stop_early in (False, True):
+        robench.attack(noisy, data, "apgd", preset="standard", stop_early=stop_early, save=str(stop_early))
+    assert torch.equal(saved("False"), saved("True"))
+
+
 def test_results_with_and_without_stopping_early_share_a_table(trained):
     robench_cli("attack", "apgd", "--preset", "standard", "--model", "deit-nano")
     robench_cli("attack", "apgd", "--preset", "standard", "--model", "fdt-nano", "--stop-early")
