@@ -71,8 +71,8 @@ def command(bench: Bench) -> None:
 
         def forward_passes() -> None:
             with torch.no_grad(), true_float32():
-                for _ in range(batches * (1 + len(CELLS))):
+                for _ in range(1 + len(CELLS)):
                     network(images)
 
         name = f"robench corrupt on {batch * batches} images, against forward passes"
-        bench.race({name: whole_command}, forward_passes, 1)
+        bench.race({name: whole_command}, forward_passes, 1, peer_scale=batches)

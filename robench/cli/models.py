@@ -44,12 +44,12 @@ def models(cards: bool, root: str) -> None:
 
 def _write_cards(workspace: Workspace) -> None:
     from robench.models import weights
-    from robench.models.loading import WEIGHTS_FILE, load_trained
+    from robench.models.loading import WEIGHTS_FILE, ModelOptions, customize, load_trained
     from robench.report.cards import Trained, write_cards
 
     runs = []
     for path in sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}")):
-        model = load_trained(path)
+        model = customize(load_trained(path), ModelOptions())  # its digest as results have it
         parameters = sum(parameter.numel() for parameter in model.network.parameters())
         runs.append(Trained(model.info, parameters, weights.describe(path) or {}))
     if not runs:

@@ -51,7 +51,7 @@ class ModelOptions:
 def load_models(spec: PathLike | nn.Module, options: ModelOptions, data: DataSet, workspace: Workspace) -> list[Model]:
     """The models that `spec` names. A zoo name may match several runs trained on `data`."""
     if isinstance(spec, nn.Module):
-        return [_customize(_wrap(spec, type(spec).__name__, network_digest(spec)), options)]
+        return [customize(_wrap(spec, type(spec).__name__, network_digest(spec)), options)]
     text = str(spec)
     base, _, attached = text.partition("@")
     if not (base.startswith("timm/") or ".py:" in base):  # then the @ belongs to a path
@@ -71,7 +71,7 @@ def load_models(spec: PathLike | nn.Module, options: ModelOptions, data: DataSet
         models = [load_trained(path) for path in _find_runs(text, options, data, workspace)]
     if options.name and len(models) > 1:
         raise RobenchError(f"--name fits one model, but '{text}' matches {len(models)} runs.")
-    return [_customize(model, options) for model in models]
+    return [customize(model, options) for model in models]
 
 
 def is_run(spec: object) -> bool:
@@ -216,7 +216,7 @@ def _wrap(network: nn.Module, name: str, identity: str, classes: tuple[str, ...]
     return Model(network, ModelInfo(name, digest=identity), preprocessing, classes)
 
 
-def _customize(model: Model, options: ModelOptions) -> Model:
+def customize(model: Model, options: ModelOptions) -> Model:
     size = (options.input_size,) * 2 if options.input_size is not None else None
     changes = {"size": size, "crop_pct": options.crop_pct, "mean": options.mean, "std": options.std}
     preprocessing = Preprocessing.from_dict(

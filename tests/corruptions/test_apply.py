@@ -104,9 +104,9 @@ def test_the_default_flavor_needs_no_opencv():
 def test_a_model_that_needs_contiguous_images_gets_them(before):
     network, layouts = small_cnn(), []
     data = labelled_by(network)
-    watched = Around(network, before=lambda x: layouts.append(x.is_contiguous()) or x)
+    watched = Around(network, before=lambda x: layouts.append((len(x), x.is_contiguous())) or x)
     for root, model in (("any", watched), ("contiguous", Around(network, before=before))):
         robench.corrupt(model, data, "contrast", severities=1, root=root)
-    assert not layouts[-1]
+    assert (12, False) in layouts
     for first, second in zip(records("any").values(), records("contiguous").values(), strict=True):
         pd.testing.assert_frame_equal(first, second, atol=1e-5)
