@@ -14,7 +14,8 @@ CLEAN: Key = ("clean",)
 GMACS: Key = ("gmacs",)
 FIXATION: Key = ("fixation",)
 ALL_ATTACKS: list[Key] = [("attack", name) for name in ATTACKS]
-ATTACK_ROWS: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)} | {"mean": ALL_ATTACKS}
+ATTACK_ROWS: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)}
+ATTACK_ROWS["mean"] = ALL_ATTACKS
 ALL_CORRUPTIONS: list[Key] = [("corruption", name, level) for name in CORRUPTIONS for level in SEVERITIES]
 THIRDS = ("easy", "medium", "hard")
 
