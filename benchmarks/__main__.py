@@ -12,7 +12,8 @@ from robench.runtime import Runtime, cpu_count
 
 SPEED = {
     "corruptions": corruptions.cells,
-    "attacks": attacks.presets,
+    "attacks": attacks.on_resnet,
+    "attacks-demo": attacks.on_demo,
     "inference": models.inference,
     "training": models.training_step,
     "feeding": models.feeding,
@@ -26,7 +27,7 @@ ALL = SPEED | {"report": scale.report, "memory": scale.memory, "listing": scale.
 @click.option("--device")
 @click.option("--rounds", type=click.IntRange(1), help="Override each benchmark's number of rounds.")
 def main(names: tuple[str, ...], device: str | None, rounds: int | None) -> None:
-    """Run the named benchmarks, or else the first six. A ratio above 1 means that robench is faster."""
+    """Run the named benchmarks, or else the first seven. A ratio above 1 means that robench is faster."""
     reuse_freed_memory()  # as the command line does; the peers get it too
     runtime, cpu_info = Runtime.choose(device), Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None

@@ -1,34 +1,56 @@
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 
+import timm
 import torch
 import torchattacks
+from torch import nn
 from torchvision.transforms import Normalize
 
 import robench
+from benchmarks.photos import crops
 from benchmarks.timing import Bench, require
 from robench.attacks.catalog import PRESETS
 from robench.data.batches import load_batch
 from robench.data.demo import DemoSet
+from robench.data.preprocessing import resize, to_unit
 from robench.models.loading import load_trained
 from robench.runtime import true_float32
 
 
-class Positive(torch.nn.Module):
+class Positive(nn.Module):
     """Plain CW is right only on positive logits, and both sides must solve the same problem."""
 
     def forward(self, logits: torch.Tensor) -> torch.Tensor:
         return logits + 30
 
 
-def presets(bench: Bench) -> None:
-    """The 13 attacks on a deit-nano trained on the demo set, against a plain torchattacks loop."""
+def on_resnet(bench: Bench) -> None:
+    """The 13 attacks on the pretrained resnet18, which is downloaded, against a plain torchattacks loop."""
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    network = _wrapped(bench, network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+    images = to_unit(crops(16) if bench.on_gpu else resize(crops(4), (96, 96)))
+    with torch.no_grad(), true_float32():
+        labels = network(images.to(bench.device)).argmax(dim=1).cpu()
+    _race_presets(bench, "resnet18", network, images, labels)
+
+
+def on_demo(bench: Bench) -> None:
+    """The same on a deit-nano trained on the demo set. Some images resist APGD, and cost APGDT all its targets."""
     with tempfile.TemporaryDirectory() as scratch:
         model = load_trained(robench.train("deit-nano", "demo", root=scratch, device=bench.device))
-    normalize = Normalize(model.preprocessing.mean, model.preprocessing.std)
-    network = torch.nn.Sequential(normalize, model.network, Positive()).eval().to(bench.device)
+    network = _wrapped(bench, model.network, model.preprocessing.mean, model.preprocessing.std)
     sample = DemoSet().split("val").sample(32)
     images, labels = load_batch(sample, model.preprocessing.crop, range(32)) / 255, torch.from_numpy(sample.labels)
+    _race_presets(bench, "deit-nano", network, images, labels)
+
+
+def _wrapped(bench: Bench, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+    return nn.Sequential(Normalize(mean, std), network, Positive()).eval().to(bench.device)
+
+
+def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
     answers: dict[str, list[int]] = {}
 
     def ours(preset: str, stop_early: bool = False) -> None:
@@ -51,7 +73,7 @@ def presets(bench: Bench) -> None:
 
     ours("standard")  # sets up kernels for both
     for preset, rounds in (("standard", 7), ("paper", 3)):
-        name = f"13 attacks, {preset} preset"
+        name = f"13 attacks on {model}, {preset} preset"
         entrants = {name: partial(ours, preset), f"{name}, --stop-early": partial(ours, preset, True)}
         bench.race(entrants, partial(plain, preset), rounds)
         require(all(answer == answers["plain"] for answer in answers.values()), f"accuracy: {answers}")
