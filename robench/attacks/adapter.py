@@ -9,6 +9,7 @@ import torchattacks
 from torch import Tensor, nn
 
 from robench.attacks.catalog import norm_of, registered
+from robench.attacks.clean_pass import CleanPass
 from robench.attacks.stop_early import STOPPING_EARLY
 from robench.errors import RobenchError
 from robench.names import STOP_EARLY
@@ -22,9 +23,9 @@ TOLERANCE = 1e-6
 class Target(nn.Module):
     """The model as an attack sees it. Counts passes, and notices NaN gradients, which attacks step over."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, clean: CleanPass | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._clean = model, clean
         # torchattacks takes the device from the first parameter, and a model may have none.
         self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
         self.passes = 0
@@ -34,12 +35,17 @@ class Target(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         self.passes += len(images)
         if not (images.requires_grad and torch.is_grad_enabled()):
-            return self.model(images)
+            return self._logits(images)
         images = images.view_as(images)
         images.register_hook(self._inspect)
-        logits = self.model(images)
+        logits = self._logits(images)
         # A model that cuts the graph has zero gradients, to be flagged like any other's.
         return logits if logits.requires_grad else logits + 0 * images.flatten(1).sum(dim=1, keepdim=True)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        clean, self._clean = self._clean, None  # only the first pass is compared, as that waits for the GPU
+        replayed = clean.replay(images) if clean else None
+        return self.model(images) if replayed is None else replayed
 
     def _inspect(self, gradient: Tensor) -> Tensor:
         self.saw_nan |= ~gradient.sum().isfinite()
@@ -65,11 +71,17 @@ def why_skipped(name: str, classes: int) -> str | None:
     return None
 
 
-def simplest_equivalent(name: str, settings: Mapping[str, Any], deterministic: bool) -> tuple[str, dict[str, Any]]:
-    """On a deterministic model all EOT samples agree, and EOTPGD is PGD step for step."""
-    if name == "eotpgd" and deterministic:
-        return "pgd", {key: value for key, value in settings.items() if key != "eot_iter"}
-    return name, dict(settings)
+def what_to_run(
+    name: str, settings: Mapping[str, Any], deterministic: bool, precision: str
+) -> tuple[str, dict[str, Any]]:
+    """The cheapest attack that is sure to give this one's accuracy on such a model."""
+    settings = dict(settings)
+    if not deterministic or precision != "fp32":
+        settings.pop(STOP_EARLY, None)  # an image that is only just broken might come out right when it is scored
+    if name == "eotpgd" and deterministic:  # all its samples agree, so it is PGD step for step
+        del settings["eot_iter"]
+        return "pgd", settings
+    return name, settings
 
 
 def propose(
@@ -113,10 +125,14 @@ def distance(first: Tensor, second: Tensor, norm: str) -> Tensor:
 
 
 def gradient_faults(target: Target, images: Tensor, labels: Tensor, use_margin: bool = False) -> tuple[Tensor, Tensor]:
-    """Per image: whether the loss's gradient is all zero, and whether it has a NaN or an infinity."""
     images = images.detach().requires_grad_()
     with torch.enable_grad():
         logits = target(images)
         loss = margin(logits, labels).sum() if use_margin else F.cross_entropy(logits, labels)
-        size = torch.autograd.grad(loss, images)[0].flatten(1).abs().amax(dim=1)
+        return faults_of(torch.autograd.grad(loss, images)[0])
+
+
+def faults_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Per image: whether the gradient is all zero, and whether it has a NaN or an infinity."""
+    size = gradient.flatten(1).abs().amax(dim=1)
     return size == 0, ~size.isfinite()

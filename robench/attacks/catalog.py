@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from robench.attacks.stop_early import STOPPING_EARLY
 from robench.errors import RobenchError, unknown
 from robench.hashing import code_digest
 from robench.names import ATTACKS, NORMS, STOP_EARLY
@@ -120,7 +121,7 @@ def attack_conditions(
         if steps is not None and settings.get("steps", steps) != steps:
             settings["steps"] = steps
             changes.append(f"steps={steps}")
-        if stop_early and name in ("apgd", "apgdt"):
+        if stop_early and name in STOPPING_EARLY:
             settings[STOP_EARLY] = True
         if name in registered:
             settings["code"] = code_digest(registered[name][0])

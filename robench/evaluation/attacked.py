@@ -11,12 +11,13 @@ import pyarrow as pa
 import safetensors.torch
 import torch
 
-from robench.attacks.adapter import Target, distance, gradient_faults, propose, simplest_equivalent, why_skipped
+from robench.attacks.adapter import Target, distance, faults_of, propose, what_to_run, why_skipped
+from robench.attacks.clean_pass import CleanPass
 from robench.data.preprocessing import to_unit
 from robench.evaluation.runner import Batch, Job, Rows, Runner
 from robench.evaluation.subject import Subject
 from robench.hashing import digest
-from robench.names import STOP_EARLY
+from robench.names import ATTACKS
 from robench.results.provenance import provenance
 from robench.results.record import Condition
 from robench.results.store import Result, write_result
@@ -70,17 +71,17 @@ def _score(saver: _Saver | None, batch: Batch, jobs: list[Job]) -> Iterator[tupl
     subject, images = jobs[0].subject, to_unit(batch.pixels)
     labels = subject.targets(batch.labels)
     with seeded(batch.seed, images.device):
-        zero, nan = gradient_faults(Target(subject.classifier, images.device), images, labels)
+        clean = CleanPass(Target(subject.classifier, images.device), images, labels)
+    zero, nan = faults_of(clean.gradient)
 
     equivalents: dict[str, tuple[str, dict[str, Any], list[Job]]] = {}
     for job in jobs:
-        settings = dict(job.condition.settings)
-        if not subject.deterministic or subject.runtime.precision != "fp32":
-            settings.pop(STOP_EARLY, None)  # an image that is only just broken might come out right when it is scored
-        simplest = simplest_equivalent(job.condition.name, settings, subject.deterministic)
+        condition = job.condition
+        simplest = what_to_run(condition.name, condition.settings, subject.deterministic, subject.runtime.precision)
         equivalents.setdefault(digest(simplest), (*simplest, []))[2].append(job)
     for name, settings, sharing in equivalents.values():
-        target = Target(subject.classifier, images.device)
+        # A user's attack may take second derivatives, which a replayed pass lacks.
+        target = Target(subject.classifier, images.device, clean if subject.deterministic and name in ATTACKS else None)
         adversarial = propose(target, name, settings, images, labels, subject.outputs, batch.seed)
         uses_gradients = name != "gn" and settings.get("eps") != 0
         rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed) | {

@@ -24,7 +24,10 @@ def _score(seed: int, prebuilt: bool, batch: Batch, jobs: list[Job]) -> Iterator
     for condition, group in groupby(jobs, key=lambda job: job.condition):
         sharing = list(group)
         corrupted = batch.pixels if prebuilt else apply_condition(batch.pixels, condition, seed, batch.ids)
-        inputs = {size: to_unit(resize(corrupted, size)) for size in {job.subject.size for job in sharing}}
+        inputs = {
+            (size, layout): to_unit(resize(corrupted, size)).contiguous(memory_format=layout)
+            for size, layout in {(job.subject.size, job.subject.fastest_layout) for job in sharing}
+        }
         for job in sharing:
-            images = inputs[job.subject.size].contiguous(memory_format=job.subject.fastest_layout)
+            images = inputs[job.subject.size, job.subject.fastest_layout]
             yield job, job.subject.score(images, batch.ids, batch.labels, batch.seed)

@@ -175,7 +175,8 @@ def _model_flags(study: Study, runs: Sequence[RunName]) -> list[str]:
 
 
 def _corrupt_flags(corrupt: Corrupt) -> list[str]:
-    return _flags(**corrupt.model_dump(include={"limit", "batch_size", "flavor"}), severity=corrupt.severities)
+    options = corrupt.model_dump(exclude={"corruptions", "severities", "together"})
+    return _flags(**options, severity=corrupt.severities)
 
 
 def _flags(**options: Any) -> list[str]:

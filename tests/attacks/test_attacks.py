@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 
 import robench
 from robench import RobenchError
+from robench.attacks.adapter import Target
 from robench.attacks.catalog import PRESETS, attack_conditions
+from robench.attacks.clean_pass import CleanPass
 from robench.names import ATTACKS
 from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
 
@@ -55,6 +57,22 @@ def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(p
     (rows,) = records(".", f"{name}-*").values()
     assert rows["correct"].tolist() == expected.tolist()
     assert sum(passes) < plain_passes - 10 * (39 - expected.sum())
+
+
+def test_attacks_share_the_pass_over_the_clean_images(positive):
+    images, labels = labelled_by(positive)
+    clean = []
+    counted = Around(positive, before=lambda x: clean.append(torch.equal(x, images)) or x).eval()
+    robench.attack(counted, (images, labels), ["apgd", "apgdt", "bim", "fgsm", "mifgsm", "tpgd"], preset="standard")
+    assert sum(clean) == 3  # for the clean accuracy, for all six attacks, and for APGDT to choose its target
+
+
+def test_a_shared_pass_gives_the_gradient_of_any_loss(positive):
+    images, labels = labelled_by(positive)
+    target = Target(positive, images.device, CleanPass(positive, images, labels))
+    images.requires_grad_()
+    replayed, real = (torch.autograd.grad(model(images).square().sum(), images)[0] for model in (target, positive))
+    assert torch.equal(replayed, real)
 
 
 def test_a_random_model_is_attacked_in_full_even_when_asked_to_stop_early(positive):
