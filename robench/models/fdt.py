@@ -8,13 +8,14 @@ from typing import Any, cast, get_args
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp, to_2tuple
+from timm.layers import DropPath, to_2tuple
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robench.models.attention import attend, attend_packed
 from robench.models.gating import GateGradient, GateMode
 from robench.models.key_gradient import WithKeyGradient
+from robench.models.mlp import Mlp
 
 KERNEL_SIZES = (3, 5)
 LEVELS = 1 + len(KERNEL_SIZES)
@@ -91,11 +92,12 @@ class Fixation(nn.Module):
 
         The widest level's `pointwise` weight is folded into the gate's own, so skipped tokens never need that step.
         """
-        (yes, no), (yes_bias, no_bias) = self.linear.weight.unbind(), self.linear.bias.unbind()
-        first, second, third = (yes - no).chunk(LEVELS)
-        share = first.shape[0]
-        odds = started[2] @ (third @ pointwise[:share]) + started[0][:, :share] @ first + started[1][:, :share] @ second
-        return odds > no_bias - yes_bias
+        linear, share = self.linear, pointwise.shape[0] // LEVELS
+        first, second, third = torch.sub(*linear.weight.unbind()).to(started[0].dtype).chunk(LEVELS)
+        odds = started[2].mv(third @ pointwise.narrow(0, 0, share))
+        odds.addmv_(started[0].narrow(1, 0, share), first).addmv_(started[1].narrow(1, 0, share), second)
+        yes, no = linear.bias.unbind()
+        return odds > no - yes
 
 
 class FoveatedBlock(nn.Module):
@@ -126,11 +128,11 @@ class FoveatedBlock(nn.Module):
         return self.gated(x, "hard")[0]
 
     def gated(
-        self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0
+        self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0, class_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The new tokens [B, N, C] and the patches' gates [B, P]."""
+        """The new tokens [B, N, C] and the patches' gates [B, P]. With `class_only`, it may leave the patches out."""
         if mode == "hard" and not self.training:
-            return self.packed(x)
+            return self.packed(x, class_only)
         levels = self.foveation(self.norm1(x))  # Eq. 7
         odds = self.fixation(levels)
         if self.training:
@@ -152,7 +154,7 @@ class FoveatedBlock(nn.Module):
         y = y + self.drop_path(self.mlp(self.norm2(y)))
         return torch.lerp(x, y, gates.unsqueeze(-1).to(x.dtype))  # Eq. 10
 
-    def packed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def packed(self, x: Tensor, class_only: bool) -> tuple[Tensor, Tensor]:
         """Eq. 7-10: compute the T fixated tokens of the whole batch, and no others.
 
         On one image the number of operations costs as much as their size, so this path keeps them few.
@@ -164,11 +166,16 @@ class FoveatedBlock(nn.Module):
         fixated.select(1, 0).fill_(True)
         counts = fixated.sum(dim=1)
         lengths = counts.tolist()  # the block's one host sync
-        rows = chosen.argsort(descending=True, stable=True)[: sum(lengths)]
+        rows = chosen.nonzero_static(size=sum(lengths)).view(-1)
         qkv = self.merge(foveation.finish([level.index_select(0, rows) for level in started]))
-        y = flat.index_select(0, rows).add_(self.proj(attend_packed(qkv, counts, lengths)))
+        attended = attend_packed(qkv, counts, lengths)
+        if class_only:
+            firsts = counts.cumsum(0) - counts
+            attended, rows = attended.index_select(0, firsts), rows.index_select(0, firsts)
+        y = flat.index_select(0, rows).add_(self.proj(attended))
         y = y + self.mlp(self.norm2(y))
-        return flat.index_copy(0, rows, y).view_as(x), fixated[:, 1:].to(self.proj.weight.dtype)
+        tokens = y.unsqueeze(1) if class_only else flat.index_copy(0, rows, y).view_as(x)
+        return tokens, fixated.narrow(1, 1, x.shape[1] - 1)
 
     def merge(self, levels: list[Tensor]) -> Tensor:
         """Eq. 4: q, k and v of each token, as [..., 3, heads, C/heads]."""
@@ -200,21 +207,28 @@ class FDT(VisionTransformer):
     def embed(self, images: Tensor) -> Tensor:
         return self.norm_pre(self._pos_embed(self.patch_embed(images)))
 
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        _refuse_masks(attn_mask, is_causal)
+        return self.gated_forward(x, "hard")[0]
+
     def forward_features(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        if attn_mask is not None or is_causal:
-            raise ValueError("FDT makes its own attention masks.")
+        _refuse_masks(attn_mask, is_causal)
         return self.gated_features(x, "hard")[0]
 
-    def gated_features(self, images: Tensor, mode: GateMode, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        x, gates = self.embed(images), []
-        for depth, block in enumerate(self.foveated_blocks):
-            x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature)
+    def gated_features(
+        self, images: Tensor, mode: GateMode, noise: Tensor | None = None, *, class_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """With `class_only`, the last block need not update the patches, and may return the class token alone."""
+        x, blocks, gates = self.embed(images), self.foveated_blocks, []
+        for depth, block in enumerate(blocks):
+            own_noise = None if noise is None else noise[:, depth]
+            x, gate = block.gated(x, mode, own_noise, self.gate_temperature, class_only and block is blocks[-1])
             gates.append(gate)
-        return self.norm(x), torch.stack(gates, dim=1)
+        return self.norm(x), torch.stack(gates, dim=1).to(self.patch_embed.proj.weight.dtype)
 
     def gated_forward(self, images: Tensor, mode: GateMode, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits, and gates [B, blocks, P]. In training, `noise` of the gates' shape replaces their own draws."""
-        features, gates = self.gated_features(images, mode, noise)
+        features, gates = self.gated_features(images, mode, noise, class_only=self.global_pool == "token")
         return self.forward_head(features), gates
 
     @property
@@ -230,6 +244,11 @@ class FDT(VisionTransformer):
         fixated = n * (c * c + 2 * c * hidden + 2 * c) + 2 * n * n * c
         ends = patches * self.patch_embed.proj.weight.numel() + 2 * (1 + patches) * c + c * self.num_classes
         return (every_token + fixated).sum(dim=1) + ends
+
+
+def _refuse_masks(attn_mask: Tensor | None, is_causal: bool) -> None:
+    if attn_mask is not None or is_causal:
+        raise ValueError("FDT makes its own attention masks.")
 
 
 def logistic_noise(shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -64,13 +64,15 @@ def test_an_independent_counter_sees_the_work_skipped(small):
     with torch.no_grad():
         gates = small.gated_forward(batch, "hard")[1]
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            small(batch)
+            small.forward_features(batch)
     claimed = small.gated_macs(gates)
     assert claimed.max() < 0.8 * small.gated_macs(torch.ones_like(gates)).min()
     # The paper's count includes the widest level's pointwise step on skipped tokens, which inference spares.
     executed = claimed - (1 - gates).sum(dim=(1, 2)).long() * 384**2
     assert counter.get_total_flops() / 2 == pytest.approx(executed.sum().item(), rel=0.01)
-    assert count_macs(small, batch[:1]) == pytest.approx(executed[0].item(), rel=1e-3)
+    # For the logits, the last block also spares its patches the projection and the MLP.
+    unread = gates[0, -1].sum() * 9 * 384**2
+    assert count_macs(small, batch[:1]) == pytest.approx((executed[0] - unread).item(), rel=1e-3)
 
 
 def test_the_parameter_count(small):
@@ -115,13 +117,23 @@ def test_dense_and_packed_agree_in_logits_and_input_gradients(nano, bias, monkey
 
     packed = run()
 
-    def dense(block, x):
+    def dense(block, x, class_only):
         levels = block.foveation(block.norm1(x))
         gates = (block.fixation(levels) > 0).to(x.dtype)
         return block.dense(x, levels, gates), gates
 
     monkeypatch.setattr(FoveatedBlock, "packed", dense)
     torch.testing.assert_close(packed, run())
+
+
+@pytest.mark.parametrize("pool", ["token", "avg"])
+@pytest.mark.parametrize("count", [1, 20])
+@torch.no_grad()
+def test_the_logits_are_those_of_the_full_features(pool, count):
+    network = timm.create_model("fdt_nano_patch8_64", num_classes=10, global_pool=pool).double().eval()
+    features = network.forward_features(images(count))
+    assert features.shape == (count, 65, 96)
+    torch.testing.assert_close(network(images(count)), network.forward_head(features))
 
 
 @torch.no_grad()
