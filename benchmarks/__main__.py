@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import attacks, corruptions, models, scale
+from benchmarks import attacks, corruptions, models, scale, training
 from benchmarks.timing import Bench
 from robench.allocator import reuse_freed_memory
 from robench.runtime import Runtime, cpu_count
@@ -15,11 +15,16 @@ SPEED = {
     "attacks": attacks.on_resnet,
     "attacks-demo": attacks.on_demo,
     "inference": models.inference,
-    "training": models.training_step,
-    "feeding": models.feeding,
+    "training": training.step,
+    "feeding": training.feeding,
     "command": corruptions.command,
 }
-ALL = SPEED | {"report": scale.report, "memory": scale.memory, "listing": scale.listing}
+ALL = SPEED | {
+    "training-options": training.options,
+    "report": scale.report,
+    "memory": scale.memory,
+    "listing": scale.listing,
+}
 
 
 @click.command(epilog="\n\n".join(f"{name}: {run.__doc__}" for name, run in ALL.items()))

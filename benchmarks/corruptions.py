@@ -48,7 +48,7 @@ def cells(bench: Bench) -> None:
 
 def command(bench: Bench) -> None:
     """`robench corrupt --all` on resnet18, start-up included, against its forward passes alone."""
-    batch, batches = (256, 4) if bench.on_gpu else (32, 3)
+    batch, batches = (256, 20) if bench.on_gpu else (32, 3)
     network = timm.create_model("resnet18").eval()
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(network.state_dict(), weights := Path(scratch, "weights.pt"))
@@ -63,7 +63,9 @@ def command(bench: Bench) -> None:
             "--device",
             bench.device,
         ]
-        network, images, runs = network.to(bench.device), crops(batch).to(bench.device) / 255, count()
+        layout = torch.contiguous_format if bench.on_gpu else torch.channels_last  # as robench chooses it
+        images = (crops(batch).to(bench.device) / 255).contiguous(memory_format=layout)
+        network, runs = network.to(bench.device), count()
 
         def whole_command() -> None:
             line = [sys.executable, "-m", "robench", *arguments, "--root", Path(scratch, str(next(runs)))]
@@ -75,4 +77,4 @@ def command(bench: Bench) -> None:
                     network(images)
 
         name = f"robench corrupt on {batch * batches} images, against forward passes"
-        bench.race({name: whole_command}, forward_passes, 1, peer_scale=batches)
+        bench.race({name: whole_command}, forward_passes, 3, peer_scale=batches)

@@ -61,7 +61,8 @@ def run(data: str, trial: Trial) -> dict[str, object]:
         network, _, _, preprocessing = build_network(trial.model, recipe, len(images.classes))
     feed = Feed(images.take(kept), recipe, preprocessing, seed=0, tinted=False)
     trainer = Trainer(network, feed, trial.budget, Runtime.choose(workers=0))
-    losses = [trainer.train_epoch(epoch, lambda: None)["loss"] for epoch in range(EPOCHS)]
+    batches = trainer.feed.batches(0, trainer.runtime)
+    losses = [trainer.train_epoch(epoch, batches, lambda: None)["loss"] for epoch in range(EPOCHS)]
     measured = trainer.validate(images.take(list(held_out)))
     row = asdict(trial) | {
         "train_loss": losses[-1],

@@ -26,9 +26,13 @@ class Bench:
             torch.cuda.synchronize()
         return time.perf_counter() - started
 
-    def race(self, ours: Mapping[str, Work], peer: Work, rounds: int, peer_scale: float = 1) -> None:
+    def race(
+        self, ours: Mapping[str, Work], peer: Work, rounds: int, peer_scale: float = 1, warm_up: bool = False
+    ) -> None:
         """Print how many times faster each of `ours` is. The peer does 1 / `peer_scale` of the work."""
         entrants = [(None, peer), *ours.items()]
+        for _, work in entrants * warm_up:
+            self.seconds(work)
         times = [
             {name: self.seconds(work) for name, work in entrants[:: -1 if turn % 2 else 1]}
             for turn in range(self.rounds or rounds)

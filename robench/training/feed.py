@@ -1,7 +1,7 @@
 """Augmented training batches. Each is a function of the seed, epoch and step, which is what makes resuming exact."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Generator
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ class Feed:
         if self.batch_size < 2:
             raise RobenchError(f"{len(images)} training images are too few for a batch.")
         self.steps = len(images) // self.batch_size
+        self._latest_order: dict[int, np.ndarray] = {}
         try:
             self.augment = create_transform(
                 recipe.img_size,
@@ -56,33 +57,45 @@ class Feed:
 
     def order(self, epoch: int) -> np.ndarray:
         """This process's image indices, as [steps, its share of the batch]."""
-        shuffled = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(len(self.images))
-        repeated = shuffled.repeat(self.recipe.repeated_augmentation)[: self.steps * self.batch_size]
-        return repeated.reshape(self.steps, self.ranks, -1)[:, self.rank]
+        if epoch not in self._latest_order:
+            shuffled = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(len(self.images))
+            repeated = shuffled.repeat(self.recipe.repeated_augmentation)[: self.steps * self.batch_size]
+            self._latest_order = {epoch: repeated.reshape(self.steps, self.ranks, -1)[:, self.rank]}
+        return self._latest_order[epoch]
 
-    def _load(self, epoch: int, order: np.ndarray, step: int) -> Tensor:
+    def _load(self, number: int) -> Tensor:
+        epoch, step = divmod(number, self.steps)
+        indices = self.order(epoch)[step].tolist()
+        read = lru_cache(1)(self._read)  # the repeats of an image follow one another
         pixels = []
         with seeded(0, torch.device("cpu")):
-            for position, index in enumerate(order[step], start=self.rank * order.shape[1]):
-                image = self.images.read(int(index))
-                assert isinstance(image, Image.Image)
-                if self.tinted:
-                    image = tint(image, self.images.labels[index], len(self.images.classes))
+            for position, index in enumerate(indices, start=self.rank * len(indices)):
+                image = read(index)
                 seed_host(derive_seed(self.seed, "augment", epoch, step, position))
                 pixels.append(torch.as_tensor(self.augment(image)))
         return torch.stack(pixels)
 
-    def epoch(self, epoch: int, runtime: Runtime) -> Iterator[tuple[Tensor, Tensor]]:
-        """Normalised images and soft targets. Normalisation, erasing and mixup run on the device."""
+    def _read(self, index: int) -> Image.Image:
+        image = self.images.read(index)
+        assert isinstance(image, Image.Image)
+        return tint(image, self.images.labels[index], len(self.images.classes)) if self.tinted else image
+
+    def batches(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Normalised images and soft targets, to the end of training, so that the workers never start over.
+
+        Normalisation, erasing and mixup run on the device.
+        """
         recipe, device, classes = self.recipe, runtime.device, len(self.images.classes)
         mean, std = (
             torch.tensor(v, device=device).view(3, 1, 1) for v in (self.preprocessing.mean, self.preprocessing.std)
         )
         erase = RandomErasing(recipe.random_erasing, mode="pixel", device=device)
         mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.label_smoothing, num_classes=classes)
-        order = self.order(epoch)
-        labels = torch.from_numpy(self.images.labels[order]).to(device)
-        for step, pixels in enumerate(on_device(partial(self._load, epoch, order), range(self.steps), runtime)):
+        numbers = range(first_epoch * self.steps, recipe.epochs * self.steps)
+        for number, pixels in zip(numbers, on_device(self._load, numbers, runtime), strict=True):
+            epoch, step = divmod(number, self.steps)
+            if step == 0:
+                labels = torch.from_numpy(self.images.labels[self.order(epoch)]).to(device)
             images = (to_unit(pixels) - mean) / std
             with seeded(derive_seed(self.seed, "mix", epoch, step, self.rank), device):
                 if recipe.random_erasing:

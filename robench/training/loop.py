@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
 import torch
 from timm.optim import param_groups_weight_decay
@@ -81,10 +82,12 @@ class Trainer:
             self.per_pass = (self.per_pass + 1) // 2
             log.warning("Out of memory: accumulating the batch over passes of %d images.", self.per_pass)
 
-    def train_epoch(self, epoch: int, on_step: Callable[[], object]) -> dict[str, float]:
+    def train_epoch(
+        self, epoch: int, batches: Iterator[tuple[Tensor, Tensor]], on_step: Callable[[], object]
+    ) -> dict[str, float]:
         self.network.train()
         started, results = time.monotonic(), []
-        for step, (images, targets) in enumerate(self.feed.epoch(epoch, self.runtime)):
+        for step, (images, targets) in enumerate(islice(batches, self.feed.steps)):
             results.append(self.step(images, targets, epoch * self.feed.steps + step))
             if step % STEPS_BETWEEN_CHECKS == 0:
                 _require_finite([results[-1].loss], epoch)

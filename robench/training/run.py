@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -114,11 +114,11 @@ def train(
             *(run, dataset.name, len(images), settings.img_size, len(metrics) + 1, settings.epochs),
             *(runtime.device_name, runtime.precision),
         )
+        batches = cleanup.enter_context(closing(feed.batches(len(metrics), runtime)))
         with progress(settings.epochs * feed.steps, str(run), "step", len(metrics) * feed.steps) as bar:
             for epoch in range(len(metrics), settings.epochs):
-                metrics.append(
-                    trainer.train_epoch(epoch, bar.update) | (trainer.validate(validation) if validation else {})
-                )
+                trained = trainer.train_epoch(epoch, batches, bar.update)
+                metrics.append(trained | (trainer.validate(validation) if validation else {}))
                 if rank() == 0:
                     save_checkpoint(checkpoint, *state, description | {"metrics": metrics})
                     _report_epoch(folder, metrics, settings.epochs, board)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import robench
 from robench import RobenchError
+from robench.data.decoding import decode
 from robench.data.preprocessing import Preprocessing
 from robench.data.registry import open_data
 from robench.models.fdt import logistic_noise
@@ -93,6 +94,17 @@ def test_the_whole_paper_recipe_is_the_same_for_any_worker_count(photos):
     Path("full.toml").write_text('extends="paper"\nimg_size=16\npatch_size=4\nbatch_size=16\npresize=24')
     runs = [robench.train("fdt-nano", photos, recipe="full.toml", epochs=2, workers=n, root=f"w{n}") for n in (0, 2)]
     torch.testing.assert_close(*map(load_file, runs), rtol=0, atol=0)
+
+
+def test_repeats_are_decoded_once_and_augmented_each_in_its_own_way(photos, monkeypatch):
+    images, decoded = open_data(photos, Workspace.at()).split("train"), []
+    monkeypatch.setattr("robench.data.images.decode", lambda path: decoded.append(path) or decode(path))
+    changes = {"batch_size": 12, "img_size": 16, "mixup": 0, "cutmix": 0, "random_erasing": 0}
+    feed = Feed(images, recipe_for("paper").model_copy(update=changes), Preprocessing(), 0, False)
+    batch, targets = next(feed.batches(0, Runtime.choose(workers=0)))
+    assert len(decoded) == len(set(decoded)) == 4
+    assert len(batch.unique(dim=0)) == 12
+    assert targets.argmax(dim=1).tolist() == images.labels[feed.order(0)[0]].tolist()
 
 
 def test_repeated_augmentation_and_the_schedule(photos):

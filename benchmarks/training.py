@@ -1,0 +1,90 @@
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.models import pair
+from benchmarks.photos import crops, write_folder
+from benchmarks.timing import Bench, Work
+from robench.data.registry import open_data
+from robench.runtime import Runtime, autocast
+from robench.training.feed import Feed
+from robench.training.loop import Trainer
+from robench.training.objective import Objective
+from robench.training.recipe import load_recipe
+from robench.training.run import build_network
+from robench.workspace import Workspace
+
+IMAGENET100_TRAINING_IMAGES = 130_000
+
+
+def _batch(bench: Bench) -> tuple[torch.Tensor, torch.Tensor]:
+    size = 256 if bench.on_gpu else 8
+    return crops(size).to(bench.device) / 255, F.one_hot(torch.arange(size, device=bench.device) % 100, 100).float()
+
+
+def _fdt_step(bench: Bench, precision: str | None = None, compiled: bool = False, fused: bool = True) -> Work:
+    fdt, (images, targets) = pair(bench)[0], _batch(bench)
+    objective = Objective(fdt, Runtime.choose(bench.device, precision, training=True), 0.5, 1.0, compiled)
+    optimizer = torch.optim.AdamW(fdt.parameters(), 1e-5, fused=fused or None)
+
+    def work() -> None:
+        optimizer.zero_grad()
+        objective.backward(images, targets, 0, len(images))
+        optimizer.step()
+
+    return work
+
+
+def step(bench: Bench) -> None:
+    """One step of FDT-S, with its budget loss, against a plain step of timm's DeiT-S."""
+    deit, (images, targets) = pair(bench)[1], _batch(bench)
+    precision = Runtime.choose(bench.device, training=True).precision
+    optimizer = torch.optim.AdamW(deit.parameters(), 1e-5, fused=True)
+
+    def peer() -> None:
+        optimizer.zero_grad()
+        with autocast(bench.device, precision):
+            loss = F.cross_entropy(deit(images), targets)
+        loss.backward()
+        optimizer.step()
+
+    bench.race({f"FDT-S training step, batch {len(images)}, {precision}": _fdt_step(bench)}, peer, 11, warm_up=True)
+
+
+def options(bench: Bench) -> None:
+    """A step of FDT-S with --compile, in float32, and without fused AdamW, each against the default step."""
+    changed = {
+        "With --compile": _fdt_step(bench, compiled=True),
+        "With --precision fp32": _fdt_step(bench, "fp32"),
+        "Without fused AdamW": _fdt_step(bench, fused=False),
+    }
+    bench.race(changed, _fdt_step(bench), 11, warm_up=True)
+
+
+def feeding(bench: Bench) -> None:
+    """The paper's first epoch on JPEG files, against the same steps on tensors that are on the device."""
+    runtime = Runtime.choose(bench.device, training=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = Workspace.at(scratch)
+        folder = write_folder(Path(scratch, "photos"), IMAGENET100_TRAINING_IMAGES if bench.on_gpu else 32, ("a", "b"))
+        recipe = load_recipe(workspace, "paper", "fdt-s", "photos")
+        recipe = recipe if bench.on_gpu else recipe.model_copy(update={"batch_size": 8})
+        network, _, _, preprocessing = build_network("fdt-s", recipe, 2)
+        feed = Feed(open_data(folder, workspace).split("val"), recipe, preprocessing, 0, False)
+        trainer, synthetic_steps = Trainer(network, feed, 0.5, runtime), min(feed.steps, 30)
+        ready = next(feed.batches(0, Runtime.choose(bench.device, workers=0)))
+        trainer.step(*ready, 0)
+
+        def from_files() -> None:
+            with closing(feed.batches(0, runtime)) as batches:
+                trainer.train_epoch(0, batches, lambda: None)
+
+        bench.race(
+            {f"{feed.steps} steps of {feed.batch_size} from files, {runtime.workers} workers": from_files},
+            lambda: [trainer.step(*ready, number) for number in range(synthetic_steps)],
+            rounds=3,
+            peer_scale=feed.steps / synthetic_steps,
+        )
