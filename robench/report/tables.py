@@ -213,8 +213,7 @@ def corruption_error_table(grid: Grid, normalizable: Callable[[Config], bool]) -
 
 
 def leaderboard(grid: Grid) -> Table:
-    about = "Accuracy (%), with the 95% interval over images."
-    table = _table(grid, "leaderboard", "Leaderboard", about, ("Model",), "clean", "attack", "corruption")
+    table = _table(grid, "leaderboard", "Leaderboard", "Accuracy (%).", ("Model",), "clean", "attack", "corruption")
     names = {"Acc.": "Clean", "Adv.": "Attacks", "Corr.": "Corruptions", "Shct.": "Tinted training"}
     audits = grid.keys("audit")
     for config in grid.configs():
