@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import cycle, islice, permutations
 
 import torch
 
@@ -33,10 +34,8 @@ class Bench:
         entrants = [(None, peer), *ours.items()]
         for _, work in entrants * warm_up:
             self.seconds(work)
-        times = [
-            {name: self.seconds(work) for name, work in entrants[:: -1 if turn % 2 else 1]}
-            for turn in range(self.rounds or rounds)
-        ]
+        orders = islice(cycle(permutations(entrants)), self.rounds or rounds)  # none always inherits a warm cache
+        times = [{name: self.seconds(work) for name, work in order} for order in orders]
         theirs = peer_scale * statistics.median(turn[None] for turn in times)
         for name in ours:
             ratios = [peer_scale * turn[None] / turn[name] for turn in times]

@@ -8,14 +8,13 @@ from typing import Any, cast, get_args
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, to_2tuple
+from timm.layers import DropPath, Mlp, to_2tuple
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robench.models.attention import attend, attend_packed
 from robench.models.gating import GateGradient, GateMode
 from robench.models.key_gradient import WithKeyGradient
-from robench.models.mlp import Mlp
 
 KERNEL_SIZES = (3, 5)
 LEVELS = 1 + len(KERNEL_SIZES)
