@@ -165,3 +165,41 @@ def test_the_audit_runs_on_fdt(trained):
     )
     assert abs(cpu["correct"][0] - cuda["correct"][0]) <= 1
     assert next(iter(records(".", "worst_case*").values())).attrs["provenance"]["device"] != "cpu"
+
+
+@pytest.fixture
+def one_gigabyte():
+    """Limits this process alone."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / torch.cuda.mem_get_info()[1])
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+def test_an_attack_that_runs_out_of_memory_goes_on_with_a_smaller_batch(one_gigabyte):
+    network = timm.create_model("fdt_small_patch16_224", num_classes=10).eval()
+    data = torch.rand(64, 3, 224, 224), torch.arange(64) % 10
+    assert robench.attack(network, data, "fgsm", device="cuda", root=".")["n"].tolist() == [64, 64]
+    (rows,) = records(".", "fgsm*").values()
+    assert rows.attrs["provenance"]["batch_size"] < 64
+
+
+@pytest.mark.gpu
+def test_training_that_runs_out_of_memory_accumulates(photos, one_gigabyte):
+    path = robench.train("fdt-s", photos, epochs=1, device="cuda", workers=2, root=".")
+    metrics = pd.read_csv(path.with_name("metrics.csv"))
+    assert metrics["images_per_pass"][0] < 64 and np.isfinite(metrics["loss"][0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@torch.no_grad()
+def test_packed_fdt_in_low_precision_stays_near_float32(precision):
+    images, network = to_unit(resize(IMAGES, (64, 64))).cuda(), nano().cuda()
+    (exact, gates), (low, low_gates) = (
+        Classifier(network, Preprocessing(), p).cuda().gated_forward(images, "hard") for p in ("fp32", precision)
+    )
+    assert (gates == low_gates).float().mean() > 0.95
+    assert 0 < (exact - low).abs().max() < 0.2 * exact.abs().max()
