@@ -15,17 +15,30 @@ def attend(qkv: Tensor, keys: Tensor | None = None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
 
-def attend_packed(qkv: Tensor, counts: Tensor, lengths: list[int]) -> Tensor:
-    """[T, 3, heads, C/heads] to [T, C], for images laid end to end. `lengths` is `counts`, on the host."""
+def attend_packed(qkv: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:
+    """[T, 3, heads, C/heads] to [T, C], for images that begin at `firsts` and have `lengths`."""
     batch, longest = len(lengths), max(lengths)
-    if qkv.shape[0] == batch * longest:
-        q, k, v = qkv.view(batch, longest, *qkv.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch * longest, -1)
     if qkv.device.type == "cpu" and qkv.numel() >= MIN_VALUES_FOR_OWN_CALL * batch:
-        images = zip(*(part.split(lengths, dim=2) for part in qkv.permute(1, 2, 0, 3)[:, None]), strict=True)
-        return torch.cat([F.scaled_dot_product_attention(*image).transpose(1, 2) for image in images], 1)[0].flatten(1)
+        return _attend_one_by_one(qkv, lengths)
+    if qkv.shape[0] == batch * longest:
+        return attend(qkv.unflatten(0, (batch, longest))).flatten(0, 1)
     position = torch.arange(longest, device=qkv.device)
-    real = position < counts[:, None]
-    sources = ((counts.cumsum(0) - counts)[:, None] + position * real).flatten()
+    real = position < F.pad(firsts, (0, 1), value=len(qkv)).diff()[:, None]
+    sources = (firsts[:, None] + position * real).flatten()
     attended = attend(qkv.index_select(0, sources).unflatten(0, (batch, longest)), real).flatten(0, 1)
     return attended.index_select(0, real.flatten().argsort(descending=True, stable=True)[: len(qkv)])
+
+
+def _attend_one_by_one(qkv: Tensor, lengths: list[int]) -> Tensor:
+    """Plain products, which on a hundred or so tokens are faster than the CPU's fused attention."""
+    (queries, keys, values), unused = qkv.permute(1, 2, 0, 3).unbind(), qkv.new_empty(())
+    images = (
+        queries.split_with_sizes(lengths, 1),
+        keys.mT.split_with_sizes(lengths, 2),
+        values.split_with_sizes(lengths, 1),
+    )
+    attended = [
+        unused.baddbmm(q, k, beta=0, alpha=qkv.shape[-1] ** -0.5).softmax(-1).bmm(v).transpose(0, 1)
+        for q, k, v in zip(*images, strict=True)
+    ]
+    return torch.cat(attended).flatten(1)

@@ -3,21 +3,32 @@
 Shapes: B images, N = 1 + P tokens (the class token, then P patches), C channels.
 """
 
+from collections import OrderedDict
 from functools import partial
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 import torch.nn.functional as F
-from timm.layers import DropPath, Mlp, to_2tuple
+from timm.layers import DropPath, to_2tuple
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robench.models.attention import attend, attend_packed
 from robench.models.gating import GateGradient, GateMode
 from robench.models.key_gradient import WithKeyGradient
+from robench.models.packing import pack
 
 KERNEL_SIZES = (3, 5)
 LEVELS = 1 + len(KERNEL_SIZES)
+
+
+class Started(NamedTuple):
+    """The three levels, before the widest one's pointwise step."""
+
+    first: Tensor  # [B * N, C]
+    wider_cls: Tensor  # [B, C], the same in both wider levels, since it has no neighbours
+    second_patches: Tensor  # [B * P, C]
+    third_patches: Tensor  # [B * P, C]
 
 
 class Foveation(nn.Module):
@@ -42,30 +53,29 @@ class Foveation(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """[B, N, C] to one [B, N, 3, C/3] per level, where the 3 are the level's share of q, k and v."""
-        return [level.unflatten(0, x.shape[:2]) for level in self.finish(self.start(x))]
+        first, cls, *wider = self.start(x)
+        second, third = (torch.cat([cls.unsqueeze(1), level.view(len(x), -1, x.shape[2])], 1) for level in wider)
+        return self.finish(first.view_as(x), second, third)
 
-    def start(self, x: Tensor) -> list[Tensor]:
-        """The part that needs every token: each level as [B * N, C], the widest without its pointwise step."""
+    def start(self, x: Tensor) -> Started:
+        """The part that needs every token. The patches stay apart from the class token, which spares three copies."""
         (small, large), (pointwise, _) = self.depthwise, self.pointwise
-        first = self.linear(x.flatten(0, 1))
-        second = pointwise(self._spread(first, small))  # Eq. 2
-        return [first, second, self._spread(second, large)]
+        first, (_, tokens, dim) = self.linear(x.flatten(0, 1)), x.shape
+        cls, patches = first.view(-1, tokens, dim).split_with_sizes([1, tokens - 1], dim=1)  # Eq. 1
+        # Tokens are a channels-last image already, so these permutations move no data.
+        second = pointwise(small(patches.view(-1, *self.grid, dim).permute(0, 3, 1, 2)).permute(0, 2, 3, 1))  # Eq. 2
+        third = large(second.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return Started(first, pointwise(cls.view(-1, dim)), second.view(-1, dim), third.reshape(-1, dim))
 
-    def finish(self, started: list[Tensor]) -> list[Tensor]:
-        """The rest, for any T rows of the started levels: one [T, 3, C/3] per level."""
-        (first, second, third), (_, pointwise) = started, self.pointwise
-        return [level.view(level.shape[0], 3, -1) for level in (first, second, pointwise(third))]  # Eq. 3
+    def finish(self, first: Tensor, second: Tensor, third: Tensor) -> list[Tensor]:
+        """The rest, for any tokens [..., C] of the started levels: one [..., 3, C/3] per level."""
+        (_, pointwise), shape = self.pointwise, (*first.shape[:-1], 3, -1)
+        return [first.view(shape), second.view(shape), pointwise(third).view(shape)]  # Eq. 3
 
     @property
     def widest_pointwise(self) -> Tensor:
-        return cast(nn.Linear, self.pointwise[-1]).weight
-
-    def _spread(self, level: Tensor, depthwise: nn.Module) -> Tensor:
-        (height, width), dim = self.grid, level.shape[1]
-        cls, patches = level.view(-1, 1 + height * width, dim).split_with_sizes([1, height * width], dim=1)  # Eq. 1
-        # Tokens are a channels-last image already, so these permutations move no data.
-        patches = depthwise(patches.view(-1, height, width, dim).permute(0, 3, 1, 2))
-        return torch.cat([cls, patches.flatten(2).mT], dim=1).view(-1, dim)
+        _, pointwise = self.pointwise
+        return cast(nn.Linear, pointwise).weight
 
 
 class Fixation(nn.Module):
@@ -86,17 +96,18 @@ class Fixation(nn.Module):
         return self.gain * odds.view(levels[0].shape[:2])[:, 1:].to(weight.dtype)
 
     @torch.no_grad()
-    def decide(self, started: list[Tensor], pointwise: Tensor) -> Tensor:
-        """Eq. 6 for each of the B * N tokens, from levels that are only started.
+    def decide(self, started: Started, pointwise: Tensor) -> Tensor:
+        """Eq. 6 for each of the [B, P] patches, from levels that are only started.
 
         The widest level's `pointwise` weight is folded into the gate's own, so skipped tokens never need that step.
         """
-        linear, share = self.linear, pointwise.shape[0] // LEVELS
-        first, second, third = torch.sub(*linear.weight.unbind()).to(started[0].dtype).chunk(LEVELS)
-        odds = started[2].mv(third @ pointwise.narrow(0, 0, share))
-        odds.addmv_(started[0].narrow(1, 0, share), first).addmv_(started[1].narrow(1, 0, share), second)
+        (first, cls, second, third), linear, share = started, self.linear, pointwise.shape[0] // LEVELS
+        weights = torch.sub(*linear.weight.unbind()).to(first.dtype).view(LEVELS, share).unbind()
+        own = first.narrow(1, 0, share).mv(weights[0]).view(cls.shape[0], -1)
+        wider = third.mv(weights[2] @ pointwise.narrow(0, 0, share))
+        wider = wider.addmv_(second.narrow(1, 0, share), weights[1]).view(cls.shape[0], -1)
         yes, no = linear.bias.unbind()
-        return odds > no - yes
+        return wider.add_(own.narrow(1, 1, wider.shape[1])) > no - yes
 
 
 class FoveatedBlock(nn.Module):
@@ -120,7 +131,9 @@ class FoveatedBlock(nn.Module):
         self.fixation = Fixation(dim, gate_gain)
         self.proj = nn.Linear(dim, dim)
         self.norm2 = norm_layer(dim)
-        self.mlp = Mlp(dim, self.hidden_dim)
+        self.mlp = nn.Sequential(
+            OrderedDict(fc1=nn.Linear(dim, self.hidden_dim), act=nn.GELU(), fc2=nn.Linear(self.hidden_dim, dim))
+        )
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -160,21 +173,16 @@ class FoveatedBlock(nn.Module):
         """
         foveation, flat = self.foveation, x.flatten(0, 1)
         started = foveation.start(self.norm1(x))
-        chosen = self.fixation.decide(started, foveation.widest_pointwise)
-        fixated = chosen.view(x.shape[:2])
-        fixated.select(1, 0).fill_(True)
-        counts = fixated.sum(dim=1)
-        lengths = counts.tolist()  # the block's one host sync
-        rows = chosen.nonzero_static(size=sum(lengths)).view(-1)
-        qkv = self.merge(foveation.finish([level.index_select(0, rows) for level in started]))
-        attended = attend_packed(qkv, counts, lengths)
+        gates = self.fixation.decide(started, foveation.widest_pointwise)
+        (rows, patch_rows, firsts, lengths), (first, cls, *wider) = pack(gates), started
+        second, third = (level.index_select(0, patch_rows).index_copy_(0, firsts, cls) for level in wider)
+        qkv = self.merge(foveation.finish(first.index_select(0, rows), second, third))
+        attended = attend_packed(qkv, firsts, lengths)
         if class_only:
-            firsts = counts.cumsum(0) - counts
             attended, rows = attended.index_select(0, firsts), rows.index_select(0, firsts)
         y = flat.index_select(0, rows).add_(self.proj(attended))
         y = y + self.mlp(self.norm2(y))
-        tokens = y.unsqueeze(1) if class_only else flat.index_copy(0, rows, y).view_as(x)
-        return tokens, fixated.narrow(1, 1, x.shape[1] - 1)
+        return y.unsqueeze(1) if class_only else flat.index_copy(0, rows, y).view_as(x), gates
 
     def merge(self, levels: list[Tensor]) -> Tensor:
         """Eq. 4: q, k and v of each token, as [..., 3, heads, C/heads]."""

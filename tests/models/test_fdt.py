@@ -106,12 +106,15 @@ def test_a_block_follows_the_papers_equations(nano, threshold, monkeypatch):
 
 
 @pytest.mark.parametrize("bias", [-100, 0, 100], ids=["none fixated", "some", "all"])
-def test_dense_and_packed_agree_in_logits_and_input_gradients(nano, bias, monkeypatch):
+@pytest.mark.parametrize("threshold", [0, 10**9], ids=["image by image", "padded"])
+@pytest.mark.parametrize("count", [1, 5])
+def test_dense_and_packed_agree_in_logits_and_input_gradients(nano, bias, threshold, count, monkeypatch):
+    monkeypatch.setattr("robench.models.attention.MIN_VALUES_FOR_OWN_CALL", threshold)
     for block in nano.blocks:
         block.fixation.linear.bias.data[0] = bias
 
     def run():
-        batch = images().requires_grad_()
+        batch = images(count).requires_grad_()
         logits = nano(batch)
         return logits, torch.autograd.grad(logits.square().sum(), batch)[0]
 
