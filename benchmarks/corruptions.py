@@ -48,7 +48,7 @@ def cells(bench: Bench) -> None:
 
 def command(bench: Bench) -> None:
     """`robench corrupt --all` on resnet18, start-up included, against its forward passes alone."""
-    batch, batches = (256, 20) if bench.on_gpu else (32, 3)
+    batch, batches = (256, 20) if bench.on_gpu else (32, 8)
     network = timm.create_model("resnet18").eval()
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(network.state_dict(), weights := Path(scratch, "weights.pt"))

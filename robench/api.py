@@ -12,11 +12,9 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from robench.attacks.catalog import attack_conditions
 from robench.corruptions.catalog import corruption_conditions
 from robench.data.dataset import CorruptedSet
 from robench.errors import RobenchError, some
-from robench.evaluation.attacked import measure_attacks
 from robench.evaluation.clean import measure_clean
 from robench.evaluation.corrupted import measure_corruptions
 from robench.evaluation.setup import Models, Options, Setup, as_list
@@ -53,6 +51,9 @@ def attack(
 
     With `stop_early`, APGD and APGDT leave an image once it is misclassified. The accuracy stays the same.
     """
+    from robench.attacks.catalog import attack_conditions  # torchattacks is slow to import
+    from robench.evaluation.attacked import measure_attacks
+
     conditions = attack_conditions(attacks, preset, eps, steps, stop_early)
     setup = Setup(model, data, options)
     runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)

@@ -1,6 +1,7 @@
 """Corruptions by name, and the protocol around them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from robench.hashing import code_digest, derive_seed
 from robench.names import CORRUPTIONS, FAMILIES, FLAVORS, SEVERITIES
 from robench.plugins import check_name
 from robench.results.record import Condition
+from robench.threads import map_on_cores
 
 Corruption = Callable[[Tensor, int, Draws], Tensor]
 UserCorruption = Callable[[Tensor, int, torch.Generator], Tensor]
@@ -69,13 +71,12 @@ def apply(
     seeds = [
         derive_seed(seed, corruption, int(severity), str(key)) for key in (range(len(images)) if ids is None else ids)
     ]
+    finish = partial(round_trip, quality=FINAL_JPEG_QUALITY) if jpeg else lambda corrupted: corrupted
     if corruption in _registered:
-        corrupted = _apply_registered(images, corruption, severity, seeds)
-    elif flavor == "imagecorruptions":
-        corrupted = corrupt_with_package(images, corruption, severity, seeds)
-    else:
-        corrupted = _apply_built_in(images, BUILT_IN[corruption], severity, seeds)
-    return round_trip(corrupted, FINAL_JPEG_QUALITY) if jpeg else corrupted
+        return finish(_apply_registered(images, corruption, severity, seeds))
+    if flavor == "imagecorruptions":
+        return finish(corrupt_with_package(images, corruption, severity, seeds))
+    return _apply_built_in(images, BUILT_IN[corruption], severity, seeds, finish)
 
 
 def apply_condition(
@@ -122,20 +123,24 @@ def _check(flavor: str, severities: Iterable[int]) -> None:
         raise RobenchError(f"Severity runs from 1 to 5, and {bad[0]} is not in that range.")
 
 
-def _apply_built_in(images: Tensor, corruption: Corruption, severity: int, seeds: list[int]) -> Tensor:
-    size = GROUP_SIZES["cpu" if images.device.type == "cpu" else "accelerator"]
+def _apply_built_in(
+    images: Tensor, corruption: Corruption, severity: int, seeds: list[int], finish: Callable[[Tensor], Tensor]
+) -> Tensor:
+    on_cpu = images.device.type == "cpu"
+    size = GROUP_SIZES["cpu" if on_cpu else "accelerator"]
     count, padding = len(images), -len(images) % size
     if padding:
         images, seeds = torch.cat([images, images[:1].expand(padding, -1, -1, -1)]), seeds + [0] * padding
-    images = images.contiguous()
-    with torch.autocast(images.device.type, enabled=False):
-        groups = [
-            truncate(
-                corruption(images[start : start + size], severity, Draws(seeds[start : start + size], images.device))
-            )
-            for start in range(0, len(images), size)
-        ]
-    return torch.cat(groups)[:count]
+    images, starts = images.contiguous(), range(0, len(images), size)
+
+    def group(start: int) -> Tensor:
+        draws = Draws(seeds[start : start + size], images.device)
+        with torch.autocast(images.device.type, enabled=False):
+            return truncate(corruption(images[start : start + size], severity, draws))[: count - start]
+
+    if on_cpu:
+        return torch.cat(map_on_cores(lambda start: finish(group(start)), starts))
+    return finish(torch.cat([group(start) for start in starts]))
 
 
 def _apply_registered(images: Tensor, name: str, severity: int, seeds: list[int]) -> Tensor:

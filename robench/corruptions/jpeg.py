@@ -34,12 +34,14 @@ def encode(image: Tensor, quality: int) -> bytes:
 
 def round_trip(images: Tensor, quality: int) -> Tensor:
     """uint8 images as they are after being saved as JPEG and read back."""
-    if images.is_cuda and images.shape[-1] % 16 == images.shape[-2] % 16 == 0:
+    height, width = images.shape[-2:]
+    if images.is_cuda and height % 16 == width % 16 == 0:
         return round_trip_in_torch(images, quality)
     decoded = np.empty(images.shape, np.uint8)
     for target, image in zip(decoded, images.cpu(), strict=True):
-        for channel, plane in enumerate(Image.open(io.BytesIO(encode(image, quality))).split()):
-            target[channel] = np.asarray(plane)
+        picture = Image.frombytes("RGB", (width, height), encode(image, quality), "jpeg", "RGB", "")
+        for plane, band in zip(target, "RGB", strict=True):
+            plane[:] = np.frombuffer(picture.tobytes("raw", band), np.uint8).reshape(height, width)
     return torch.from_numpy(decoded).to(images.device)
 
 

@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,8 @@ def test_an_image_gets_the_same_bytes_in_any_batch_and_on_any_thread_count(name)
     torch.set_num_threads(3)
     try:
         reordered = apply(IMAGES[[2, 0]], name, 4, seed=3, ids=[IDS[2], IDS[0]], jpeg=True)
+        with ThreadPoolExecutor(1) as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
     finally:
         torch.set_num_threads(1)
     assert together.dtype == torch.uint8 and together.shape == IMAGES.shape
