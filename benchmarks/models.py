@@ -25,14 +25,13 @@ def _calibrate(fdt: FDT, images: torch.Tensor) -> None:
         x = block(x)
 
 
-@torch.no_grad()
 def inference(bench: Bench) -> None:
     """FDT-S at fixation 0.56 against timm's DeiT-S. The second line also updates the last block's patches."""
     fdt, deit = (network.eval() for network in pair(bench))
     cases = [(256, "fp32"), (256, "bf16")] * bench.on_gpu + [(16, "fp32"), (1, "fp32")]
     for batch, precision in cases:
         images = (crops(batch).to(bench.device) / 255 - 0.45) / 0.225
-        with true_float32():
+        with torch.inference_mode(), true_float32():
             _calibrate(fdt, images)
             (packed, gates), dense = fdt.gated_forward(images, "hard"), fdt.gated_forward(images, "straight_through")[0]
             require(abs(gates.mean() - FIXATION) < 0.005, "the fixation ratio")
