@@ -1,3 +1,4 @@
+import logging
 import platform
 import re
 from pathlib import Path
@@ -34,6 +35,7 @@ ALL = SPEED | {
 def main(names: tuple[str, ...], device: str | None, rounds: int | None) -> None:
     """Run the named benchmarks, or else the first seven. A ratio above 1 means that robench is faster."""
     reuse_freed_memory()  # as the command line does; the peers get it too
+    logging.getLogger("robench.models.class_mapping").setLevel(logging.ERROR)  # it would warn in every round
     runtime, cpu_info = Runtime.choose(device), Path("/proc/cpuinfo")
     cpu = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
     print(f"{runtime.device_name}; {cpu[1] if cpu else platform.processor()}, {cpu_count()} cores")
