@@ -8,8 +8,9 @@ import torch
 
 from benchmarks import attacks, corruptions, models, scale, training
 from benchmarks.timing import Bench
-from robench.allocator import reuse_freed_memory
-from robench.runtime import Runtime, cpu_count
+from robench.runtime.allocator import reuse_freed_memory
+from robench.runtime.cores import cpu_count
+from robench.runtime.devices import Runtime
 
 SPEED = {
     "corruptions": corruptions.cells,

@@ -8,10 +8,10 @@ import sys
 from pyautoattack import AutoAttack
 
 import robench
-from robench.allocator import reuse_freed_memory
 from robench.attacks.catalog import parse_eps
 from robench.data.batches import load_batch
 from robench.evaluation.setup import Options, Setup
+from robench.runtime.allocator import reuse_freed_memory
 
 if __name__ == "__main__":
     reuse_freed_memory()

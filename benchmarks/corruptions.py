@@ -12,10 +12,10 @@ from cv2 import setNumThreads
 
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, require
+from robench.core.suites import CORRUPTIONS, SEVERITIES
 from robench.corruptions import apply
-from robench.models.class_mapping import imagenet_classes
-from robench.names import CORRUPTIONS, SEVERITIES
-from robench.runtime import true_float32
+from robench.data.imagenet import imagenet_classes
+from robench.runtime.devices import true_float32
 
 CELLS = [(name, severity) for name in CORRUPTIONS for severity in SEVERITIES]
 DETERMINISTIC = ("brightness", "contrast", "defocus_blur", "jpeg_compression", "pixelate", "zoom_blur")

@@ -12,15 +12,17 @@ from multiprocessing import get_context
 import pandas as pd
 import torch
 
-from robench.allocator import reuse_freed_memory
+from robench.core.workspace import Workspace
 from robench.data.cache import presized
 from robench.data.registry import open_data
-from robench.runtime import Runtime, cpu_count, seeded
+from robench.runtime.allocator import reuse_freed_memory
+from robench.runtime.cores import cpu_count
+from robench.runtime.devices import Runtime
+from robench.runtime.seeds import seeded
 from robench.training.feed import Feed
 from robench.training.loop import Trainer
 from robench.training.recipe import load_recipe
 from robench.training.run import build_network
-from robench.workspace import Workspace
 
 EPOCHS = 3
 HOLD_OUT_EVERY = 8

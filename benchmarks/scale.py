@@ -13,6 +13,7 @@ import pyarrow as pa
 from benchmarks.photos import write_folder
 from benchmarks.timing import Bench
 from robench.attacks.catalog import attack_conditions
+from robench.core.workspace import Workspace
 from robench.corruptions.catalog import corruption_conditions
 from robench.data.registry import open_data
 from robench.evaluation.clean import CLEAN
@@ -20,7 +21,6 @@ from robench.results.provenance import provenance
 from robench.results.record import Identity, ModelInfo, Sample
 from robench.results.store import Store, write_result
 from robench.studies.plan import plan, read_study
-from robench.workspace import Workspace
 
 # A process started from this one would inherit its peak memory, so a small one in between does the measuring.
 MEASURE = (

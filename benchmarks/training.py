@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from benchmarks.models import pair
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, Work
+from robench.core.workspace import Workspace
 from robench.data.registry import open_data
-from robench.runtime import Runtime, autocast
+from robench.runtime.devices import Runtime, autocast
 from robench.training.feed import Feed
 from robench.training.loop import Trainer
 from robench.training.objective import Objective
 from robench.training.recipe import load_recipe
 from robench.training.run import build_network
-from robench.workspace import Workspace
 
 IMAGENET100_TRAINING_IMAGES = 130_000
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from robench.errors import RobenchError
+from robench.core.errors import RobenchError
 
 if TYPE_CHECKING:
     from robench.api import attack, audit, corrupt, evaluate

@@ -12,9 +12,10 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from robench.core.errors import RobenchError, some
+from robench.core.workspace import PathLike
 from robench.corruptions.catalog import corruption_conditions
 from robench.data.dataset import CorruptedSet
-from robench.errors import RobenchError, some
 from robench.evaluation.clean import measure_clean
 from robench.evaluation.corrupted import measure_corruptions
 from robench.evaluation.setup import Models, Options, Setup, as_list
@@ -22,7 +23,6 @@ from robench.models.loading import ModelOptions
 from robench.results.record import Condition
 from robench.results.store import Result
 from robench.results.summary import summarize
-from robench.workspace import PathLike
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def audit(
 
     `eps` defaults to 4/255 for "linf" and to 0.5 for "l2".
     """
-    from robench.auditing.audit import measure_audit, threat_model  # AutoAttack is slow to import
+    from robench.evaluation.audit.audit import measure_audit, threat_model  # AutoAttack is slow to import
 
     threat = threat_model(norm, eps)
     setup = Setup(model, data, options)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from robench.errors import RobenchError
+from robench.core.errors import RobenchError
 
 
 def check_name(name: str, built_in: Collection[str]) -> None:

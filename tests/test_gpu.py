@@ -15,14 +15,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import robench
 from robench.attacks.threat import Threat
+from robench.core.suites import CORRUPTIONS, SEVERITIES
 from robench.corruptions import apply, jpeg
 from robench.corruptions.catalog import BUILT_IN, truncate
 from robench.data.preprocessing import Preprocessing, resize, to_unit
 from robench.models.attention import attend
 from robench.models.classifier import Classifier
 from robench.models.key_gradient import WithKeyGradient
-from robench.names import CORRUPTIONS, SEVERITIES
-from robench.runtime import true_float32
+from robench.runtime.devices import true_float32
 from tests.helpers import as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from robench.attacks.catalog import norm_of, registered
 from robench.attacks.clean_pass import CleanPass
 from robench.attacks.stop_early import STOPPING_EARLY
-from robench.errors import RobenchError
-from robench.names import STOP_EARLY
-from robench.runtime import seeded
+from robench.core.errors import RobenchError
+from robench.core.suites import STOP_EARLY
+from robench.runtime.seeds import seeded
 
 MAX_TARGETS = 9
 MIN_CLASSES_FOR_TARGETS = 4

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from robench.attacks.stop_early import STOPPING_EARLY
-from robench.errors import RobenchError, unknown
-from robench.hashing import code_digest
-from robench.names import ATTACKS, NORMS, STOP_EARLY
+from robench.core.errors import RobenchError, unknown
+from robench.core.hashing import code_digest
+from robench.core.suites import ATTACKS, NORMS, STOP_EARLY
 from robench.plugins import check_name
 from robench.results.record import Condition, format_eps
 

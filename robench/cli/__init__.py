@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from robench.allocator import reuse_freed_memory
 from robench.cli.attack import attack
 from robench.cli.audit import audit
 from robench.cli.compare import compare
@@ -22,7 +21,8 @@ from robench.cli.report import report
 from robench.cli.study import study
 from robench.cli.train import train
 from robench.cli.visualize import visualize
-from robench.errors import RobenchError
+from robench.core.errors import RobenchError
+from robench.runtime.allocator import reuse_freed_memory
 
 INTERRUPTED = 130
 

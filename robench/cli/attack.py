@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from robench.cli.options import chosen_names, library_options, measurement_options, plugin_option, run_plugins
-from robench.names import ATTACKS, PRESETS
+from robench.core.suites import ATTACKS, PRESETS
 
 
 @click.command(epilog=f"Attacks: {', '.join(ATTACKS)}.")

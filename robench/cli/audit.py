@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from robench.cli.options import library_options, measurement_options
-from robench.names import NORMS
+from robench.core.suites import NORMS
 
 
 @click.command()
@@ -17,10 +17,10 @@ def audit(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure worst-case accuracy, and check for gradient masking."""
     import robench
     from robench.cli.output import print_json
-    from robench.report.figures import epsilon
-    from robench.report.style import styled
-    from robench.report.writer import report_folder
-    from robench.workspace import Workspace
+    from robench.core.workspace import Workspace
+    from robench.reporting.figures import epsilon
+    from robench.reporting.style import styled
+    from robench.reporting.writer import report_folder
 
     table = robench.audit(models, **library_options(models, options))
     audits = table.to_dict("records")

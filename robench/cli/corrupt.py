@@ -10,7 +10,7 @@ from robench.cli.options import (
     plugin_option,
     run_plugins,
 )
-from robench.names import CORRUPTIONS, FAMILIES, FLAVORS
+from robench.core.suites import CORRUPTIONS, FAMILIES, FLAVORS
 
 cell_options = combine(
     click.option(

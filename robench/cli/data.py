@@ -14,8 +14,8 @@ from robench.cli.options import (
     run_plugins,
     skip_option,
 )
-from robench.errors import RobenchError, unknown
-from robench.workspace import Workspace
+from robench.core.errors import RobenchError, unknown
+from robench.core.workspace import Workspace
 
 # What each target of `build` makes, and from which data set unless --data says otherwise.
 TARGETS = {
@@ -135,11 +135,12 @@ def build(target: str, data: str | None, out: Path | None, workers: int | None, 
     if kind == "tinted" and any(options[key] for key in ("corruptions", "severities", "flavor", "limit")):
         raise RobenchError("--corruption, --severity, --flavor and --limit apply to corrupted sets only.")
 
+    from robench.core.files import slug
     from robench.corruptions.catalog import corruption_conditions
     from robench.data import registry
     from robench.data.build import build_corrupted, build_tinted
-    from robench.runtime import Runtime, cpu_count
-    from robench.storage import slug
+    from robench.runtime.cores import cpu_count
+    from robench.runtime.devices import Runtime
 
     run_plugins(options["plugins"])
     workspace, seed = Workspace.at(root), options["eval_seed"] or 0

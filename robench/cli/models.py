@@ -1,8 +1,8 @@
 import click
 
 from robench.cli.options import root_option
-from robench.errors import RobenchError
-from robench.workspace import Workspace
+from robench.core.errors import RobenchError
+from robench.core.workspace import Workspace
 
 
 @click.command()
@@ -11,10 +11,10 @@ from robench.workspace import Workspace
 def models(cards: bool, root: str) -> None:
     """List the zoo's models, the recipes and studies, and the trained runs."""
     from robench.cli.output import figure, print_columns
+    from robench.core.zoo import ARCHITECTURES
     from robench.models import weights
     from robench.models.loading import WEIGHTS_FILE
     from robench.training.checkpoint import CHECKPOINT_FILE
-    from robench.zoo import ARCHITECTURES
 
     workspace = Workspace.at(root)
     if cards:
@@ -45,7 +45,7 @@ def models(cards: bool, root: str) -> None:
 def _write_cards(workspace: Workspace) -> None:
     from robench.models import weights
     from robench.models.loading import WEIGHTS_FILE, ModelOptions, customize, load_trained
-    from robench.report.cards import Trained, write_cards
+    from robench.reporting.cards import Trained, write_cards
 
     runs = []
     for path in sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}")):

@@ -108,7 +108,7 @@ def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[st
 
 
 def run_plugins(files: tuple[str, ...]) -> None:
-    from robench.models.loading import run_python_file
+    from robench.core.user_code import run_python_file
 
     for file in files:
         run_python_file(Path(file))

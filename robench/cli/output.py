@@ -6,7 +6,7 @@ from typing import Any
 import click
 import pandas as pd
 
-from robench.names import ATTACKS, CORRUPTIONS, SEVERITIES
+from robench.core.suites import ATTACKS, CORRUPTIONS, SEVERITIES
 from robench.results.mce import mce, why_no_mce
 
 

@@ -1,7 +1,7 @@
 import click
 
 from robench.cli.options import root_option
-from robench.names import FLAVORS, PRESETS
+from robench.core.suites import FLAVORS, PRESETS
 
 
 @click.command()
@@ -15,10 +15,10 @@ def report(
     data: str | None, published: bool, preset: str | None, flavor: str | None, limit: int | None, root: str
 ) -> None:
     """Write Tables 1-8, the figures and index.html from stored results."""
-    from robench.report.formats import to_markdown
-    from robench.report.measured import Choice
-    from robench.report.writer import write_published, write_reports
-    from robench.workspace import Workspace
+    from robench.core.workspace import Workspace
+    from robench.reporting.formats import to_markdown
+    from robench.reporting.measured import Choice
+    from robench.reporting.writer import write_published, write_reports
 
     workspace = Workspace.at(root)
     for written in (

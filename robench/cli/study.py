@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from robench.cli.options import device_option, root_option
-from robench.errors import RobenchError
-from robench.storage import slug
+from robench.core.errors import RobenchError
+from robench.core.files import slug
+from robench.core.workspace import Workspace
 from robench.studies.ledger import STATES, Ledger
-from robench.workspace import Workspace
 
 if TYPE_CHECKING:
     from robench.studies.plan import Study
@@ -76,7 +76,7 @@ def study(
         return
     run_locally(tasks, jobs, use_gpus=device in (None, "cuda"))
     if tasks.report.run({}) == "done":
-        from robench.report.writer import report_folder
+        from robench.reporting.writer import report_folder
 
         click.echo(f"Report: {report_folder(workspace, dataset.name) / 'index.html'}")
     if not _print_status(ledger):
@@ -100,7 +100,7 @@ def _print_status(ledger: Ledger) -> bool:
 def _print_estimates(workspace: Workspace, settings: "Study", data: str | None, device: str | None) -> None:
     from robench.cli.output import print_columns
     from robench.data.registry import open_data, read_registry
-    from robench.runtime import Runtime
+    from robench.runtime.devices import Runtime
     from robench.studies.estimate import KNOWN_SIZES, Sizes, estimate, estimate_shared
     from robench.studies.plan import plan, shared_jobs
 

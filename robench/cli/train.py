@@ -27,8 +27,8 @@ def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
     """Train MODEL, a zoo name such as fdt-s or any timm architecture. Repeat the command to resume."""
     import robench
     from robench.cli.output import print_clean, print_json
+    from robench.core.workspace import Workspace
     from robench.data.registry import open_data
-    from robench.workspace import Workspace
 
     dataset: Any = open_data(data, Workspace.at(options["root"]))
     path = robench.train(model, dataset, **options)

@@ -64,13 +64,13 @@ def visualize(
         raise click.ClickException(f"One figure shows at most {MAX_IMAGES} images.")
 
     from robench.attacks.catalog import attack_conditions
+    from robench.core.files import slug
+    from robench.core.hashing import digest
     from robench.corruptions.catalog import corruption_conditions
     from robench.data.images import unlabelled
     from robench.evaluation.setup import Setup
-    from robench.hashing import digest
     from robench.models.classifier import frozen
-    from robench.report.style import styled
-    from robench.storage import slug
+    from robench.reporting.style import styled
     from robench.visualization import scenes
 
     conditions = attack_conditions(attacks, "standard", eps, None)

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robench.core.errors import RobenchError, unknown
+from robench.core.hashing import code_digest, derive_seed
+from robench.core.suites import CORRUPTIONS, FAMILIES, FLAVORS, SEVERITIES
 from robench.corruptions import blur, digital, noise, weather
 from robench.corruptions.draws import Draws
 from robench.corruptions.jpeg import round_trip
 from robench.corruptions.package import corrupt_with_package
-from robench.errors import RobenchError, unknown
-from robench.hashing import code_digest, derive_seed
-from robench.names import CORRUPTIONS, FAMILIES, FLAVORS, SEVERITIES
 from robench.plugins import check_name
 from robench.results.record import Condition
-from robench.threads import map_on_cores
+from robench.runtime.cores import map_on_cores
 
 Corruption = Callable[[Tensor, int, Draws], Tensor]
 UserCorruption = Callable[[Tensor, int, torch.Generator], Tensor]

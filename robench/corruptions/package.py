@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.errors import RobenchError, first_line
-from robench.runtime import seeded
+from robench.core.errors import RobenchError, first_line
+from robench.runtime.seeds import seeded
 
 # These two draw from generators of their own.
 TAKE_A_SEED = ("glass_blur", "impulse_noise")

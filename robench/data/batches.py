@@ -8,9 +8,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from robench.core.errors import RobenchError
 from robench.data.images import ImageSet
-from robench.errors import RobenchError
-from robench.runtime import Runtime
+from robench.runtime.devices import Runtime
 
 Crop = Callable[[Image.Image | Tensor], Tensor]
 

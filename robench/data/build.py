@@ -14,6 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from robench.core.errors import RobenchError, some
+from robench.core.files import exclusively, write_bytes, write_json
+from robench.core.progress import progress
 from robench.corruptions import jpeg
 from robench.corruptions.catalog import apply_condition
 from robench.data.batches import batch_ranges, in_workers
@@ -22,11 +25,8 @@ from robench.data.dataset import MANIFEST_FILE, MANIFEST_FORMAT, DataSet, read_m
 from robench.data.images import FileReader, ImageSet
 from robench.data.preprocessing import imagenet_c_crop
 from robench.data.tint import palette, tint
-from robench.errors import RobenchError, some
-from robench.progress import progress
 from robench.results.provenance import provenance
 from robench.results.record import Condition
-from robench.storage import exclusively, write_bytes, write_json
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ import pyarrow as pa
 from filelock import FileLock
 from PIL import Image
 
+from robench.core.files import atomic
+from robench.core.hashing import digest
+from robench.core.progress import progress
 from robench.data.batches import batch_ranges, in_workers
 from robench.data.images import FileReader, ImageSet
-from robench.hashing import digest
-from robench.progress import progress
-from robench.storage import atomic
 
 FORMAT = 1
 CHUNK = 256

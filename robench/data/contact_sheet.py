@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from robench.storage import atomic
+from robench.core.files import atomic
 
 TILE, GAP, LABEL_WIDTH, HEADER_HEIGHT = 128, 4, 150, 26
 

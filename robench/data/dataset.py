@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from robench.core.data_names import source_of_corrupted
+from robench.core.errors import RobenchError, some
+from robench.core.files import read_json
+from robench.core.suites import CORRUPTIONS
 from robench.data.folders import SplitFolder, find_splits, subfolders
+from robench.data.imagenet import imagenet_classes
 from robench.data.images import FileReader, ImageSet
-from robench.errors import RobenchError, some
-from robench.models.class_mapping import imagenet_classes
-from robench.names import CORRUPTIONS, source_of_corrupted
-from robench.storage import read_json
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_FORMAT = 1

@@ -9,9 +9,9 @@ import colorsys
 import numpy as np
 from PIL import Image, ImageDraw
 
+from robench.core.hashing import derive_seed
 from robench.data.dataset import DataSet
 from robench.data.images import ImageSet
-from robench.hashing import derive_seed
 
 SIDE = 96
 VERSION = 1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchvision.datasets.utils import download_and_extract_archive
 
-from robench.errors import RobenchError, first_line, unknown
+from robench.core.errors import RobenchError, first_line, unknown
 
 # fast.ai's Imagenette at 160 px: address, MD5, and the folder in the archive.
 SOURCES = {

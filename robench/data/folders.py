@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from robench.core.errors import RobenchError, some
 from robench.data.decoding import SUFFIXES
 from robench.data.labels import read_labels
-from robench.errors import RobenchError, some
 
 log = logging.getLogger(__name__)
 

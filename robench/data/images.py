@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from robench.core.errors import RobenchError
+from robench.core.hashing import digest
+from robench.core.progress import progress
 from robench.data.decoding import UnreadableImage, check_file_size, decode
-from robench.errors import RobenchError
-from robench.hashing import digest
-from robench.progress import progress
-from robench.runtime import cpu_count
+from robench.runtime.cores import cpu_count
 
 log = logging.getLogger(__name__)
 

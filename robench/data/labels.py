@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
+from robench.core.errors import RobenchError, some, unknown
+from robench.core.files import read_text
 from robench.data.decoding import SUFFIXES
-from robench.errors import RobenchError, some, unknown
-from robench.storage import read_text
 
 MAX_MEGABYTES = 256
 SEPARATORS = ",;\t| "

@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from robench.core.errors import RobenchError
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.images import ImageSet
-from robench.errors import RobenchError
 
 ROUNDING = 1e-5
 

@@ -12,7 +12,7 @@ from timm.data import create_transform
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from robench.errors import RobenchError
+from robench.core.errors import RobenchError
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Any
 
 from filelock import FileLock
 
+from robench.core.data_names import is_imagenet100, name_of_path
+from robench.core.errors import RobenchError, unknown
+from robench.core.files import read_json, write_json
+from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet, FolderSet, open_folder, read_manifest
 from robench.data.demo import DemoSet
 from robench.data.labels import read_class_list
 from robench.data.memory import MemorySet
-from robench.errors import RobenchError, unknown
-from robench.names import is_imagenet100, name_of_path
-from robench.storage import read_json, write_json
-from robench.workspace import Workspace
 
 log = logging.getLogger(__name__)
 

@@ -13,16 +13,16 @@ import torch
 
 from robench.attacks.adapter import Target, distance, faults_of, propose, what_to_run, why_skipped
 from robench.attacks.clean_pass import CleanPass
+from robench.core.files import slug, write_bytes
+from robench.core.hashing import digest
+from robench.core.suites import ATTACKS
 from robench.data.preprocessing import to_unit
 from robench.evaluation.runner import Batch, Job, Rows, Runner
 from robench.evaluation.subject import Subject
-from robench.hashing import digest
-from robench.names import ATTACKS
 from robench.results.provenance import provenance
 from robench.results.record import Condition
 from robench.results.store import Result, write_result
-from robench.runtime import seeded
-from robench.storage import slug, write_bytes
+from robench.runtime.seeds import seeded
 
 SAVED_FORMAT = 1
 FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}

@@ -12,16 +12,17 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from robench.allocator import release_freed_memory
+from robench.core.errors import RobenchError
+from robench.core.progress import progress
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
-from robench.errors import RobenchError
 from robench.evaluation.subject import NO_PREDICTION, Subject
-from robench.progress import progress
 from robench.results.provenance import provenance
 from robench.results.record import Condition, Sample
 from robench.results.store import Recorder, Result, Store
-from robench.runtime import Runtime, gather_from_ranks, rank, world_size
+from robench.runtime.allocator import release_freed_memory
+from robench.runtime.devices import Runtime
+from robench.runtime.ranks import gather_from_ranks, rank, world_size
 
 log = logging.getLogger(__name__)
 

@@ -10,17 +10,17 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
+from robench.core.errors import RobenchError, unknown
+from robench.core.workspace import PathLike, Workspace
 from robench.data.images import ImageSet
 from robench.data.registry import open_data
-from robench.errors import RobenchError, unknown
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
 from robench.models.classifier import Model, frozen
 from robench.models.loading import ModelOptions, load_models
 from robench.results.record import Sample
 from robench.results.store import Store
-from robench.runtime import Runtime, true_float32
-from robench.workspace import PathLike, Workspace
+from robench.runtime.devices import Runtime, true_float32
 
 log = logging.getLogger(__name__)
 

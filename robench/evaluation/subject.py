@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
 from robench.data.images import FileReader, ImageSet
 from robench.data.preprocessing import to_unit
-from robench.errors import RobenchError, first_line
 from robench.models.class_mapping import map_classes
 from robench.models.classifier import Classifier, Model
 from robench.models.macs import count_macs
 from robench.results.record import Condition, Identity, Sample
 from robench.results.store import Result
-from robench.runtime import Runtime, seeded
+from robench.runtime.devices import Runtime
+from robench.runtime.seeds import seeded
 
 NO_PREDICTION = -1
 

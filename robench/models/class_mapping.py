@@ -2,18 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cache
 
-from timm.data import ImageNetInfo
-
-from robench.errors import RobenchError, some
+from robench.core.errors import RobenchError, some
+from robench.data.imagenet import imagenet_classes
 
 log = logging.getLogger(__name__)
-
-
-@cache
-def imagenet_classes() -> tuple[str, ...]:
-    return tuple(ImageNetInfo("imagenet-1k").label_names())
 
 
 def map_classes(

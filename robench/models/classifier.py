@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robench.core.errors import RobenchError
 from robench.data.preprocessing import Preprocessing
-from robench.errors import RobenchError
 from robench.models.gating import Gated, GateMode
 from robench.results.record import ModelInfo
-from robench.runtime import autocast
+from robench.runtime.devices import autocast
 
 
 @dataclass(frozen=True)

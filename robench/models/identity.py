@@ -5,7 +5,7 @@ import re
 
 from torch import Tensor, nn
 
-from robench.hashing import code_digest, digest, source_of
+from robench.core.hashing import code_digest, digest, source_of
 from robench.models.weights import tensor_digest
 
 LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")

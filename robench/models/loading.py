@@ -1,9 +1,7 @@
 """From what a user types after --model to a Model."""
 
 import logging
-import runpy
 import shlex
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,18 +11,19 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 from torch import Tensor, nn
 
+from robench.core.errors import RobenchError, first_line, some, unknown
+from robench.core.files import slug
+from robench.core.hashing import digest
+from robench.core.user_code import run_python_file
+from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import ARCHITECTURES, RunName
 from robench.data.dataset import DataSet
 from robench.data.labels import read_class_list
 from robench.data.preprocessing import Preprocessing
-from robench.errors import RobenchError, first_line, some, unknown
-from robench.hashing import digest
 from robench.models import weights
 from robench.models.classifier import Model
 from robench.models.identity import network_digest
 from robench.results.record import ModelInfo
-from robench.storage import slug
-from robench.workspace import PathLike, Workspace
-from robench.zoo import ARCHITECTURES, RunName
 
 log = logging.getLogger(__name__)
 
@@ -188,20 +187,6 @@ def _load_factory(spec: str, name: str, tensors: Mapping[str, Tensor] | None) ->
     if tensors is not None:
         weights.load_into(network, tensors, name)
     return _wrap(network, name, network_digest(network, function, path.read_bytes().hex()))
-
-
-def run_python_file(path: Path) -> dict[str, Any]:
-    """Run a user's file, which may import its neighbours, and return what it defines."""
-    if not path.is_file():
-        raise RobenchError(f"There is no Python file at {path}.")
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)
-    try:
-        return runpy.run_path(str(path), run_name=f"robench_user_{path.stem}")
-    except RobenchError:
-        raise
-    except Exception as error:
-        raise RobenchError(f"{path} failed with {type(error).__name__}: {first_line(error)}") from error
 
 
 def _wrap(network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None) -> Model:

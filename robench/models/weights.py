@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from robench.errors import RobenchError, first_line, some
-from robench.storage import check_format, write_bytes
+from robench.core.errors import RobenchError, first_line, some
+from robench.core.files import check_format, write_bytes
 
 FORMAT = 1
 NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")

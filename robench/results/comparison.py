@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robench.errors import RobenchError, some, unknown
-from robench.names import ATTACKS, FAMILIES, SEVERITIES
+from robench.core.errors import RobenchError, some, unknown
+from robench.core.suites import ATTACKS, FAMILIES, SEVERITIES
+from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import RunName
 from robench.results.selection import Protocol, comparable, current_weights, group_by, newest
 from robench.results.statistics import holm, paired_difference, seed_difference
 from robench.results.store import Result, Store
 from robench.results.summary import audit_flags, flags_of
-from robench.workspace import PathLike, Workspace
-from robench.zoo import RunName
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from robench.names import CORRUPTIONS, SEVERITIES
+from robench.core.suites import CORRUPTIONS, SEVERITIES
 
 ALEXNET_CLEAN_ERROR = 0.435
 ALEXNET_ERRORS = {

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from robench.hashing import digest
-from robench.zoo import RunName
+from robench.core.hashing import digest
+from robench.core.zoo import RunName
 
 FORMAT = 1
 Kind = Literal["clean", "attack", "corruption", "audit"]

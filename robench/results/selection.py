@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Self, TypeVar
 
-from robench.hashing import digest
-from robench.names import PRESETS, STOP_EARLY
+from robench.core.hashing import digest
+from robench.core.suites import PRESETS, STOP_EARLY
 from robench.results.record import Condition, Identity
 from robench.results.store import Result
 

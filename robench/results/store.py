@@ -17,12 +17,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
-from robench.errors import RobenchError, first_line, unknown
-from robench.names import name_of_path, source_of_corrupted
+from robench.core.data_names import name_of_path, source_of_corrupted
+from robench.core.errors import RobenchError, first_line, unknown
+from robench.core.files import atomic, check_format, read_json, slug, write_json
+from robench.core.workspace import PathLike
+from robench.core.zoo import RunName
 from robench.results.record import FORMAT, Identity
-from robench.storage import atomic, check_format, read_json, slug, write_json
-from robench.workspace import PathLike
-from robench.zoo import RunName
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from robench.core.files import slug
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
-from robench.storage import slug
 
 AUDIT_DETAILS = ("threat", "clean_accuracy", "stages", "checks", "curve", "compute")
 

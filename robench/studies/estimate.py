@@ -8,10 +8,10 @@ from functools import cache
 import torch
 
 from robench.attacks.catalog import attack_conditions
+from robench.core.suites import CORRUPTIONS, SEVERITIES
 from robench.corruptions.catalog import apply, corruption_conditions
 from robench.models.classifier import frozen
-from robench.names import CORRUPTIONS, SEVERITIES
-from robench.runtime import Runtime
+from robench.runtime.devices import Runtime
 from robench.studies.plan import Chain, Job, Measurement, Study
 from robench.training.objective import Objective
 from robench.training.recipe import Recipe

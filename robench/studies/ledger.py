@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from robench.errors import RobenchError
-from robench.storage import read_json, slug, write_json
+from robench.core.errors import RobenchError
+from robench.core.files import read_json, slug, write_json
 
 FORMAT = 1
 STATES = ("done", "running", "queued", "waiting", "interrupted", "failed")

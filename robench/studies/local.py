@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 import torch
 
-from robench.runtime import cpu_count
+from robench.runtime.cores import cpu_count
 from robench.studies.task import Task, Tasks
 
 log = logging.getLogger(__name__)

@@ -9,14 +9,14 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field
 
 from robench.attacks.catalog import attack_conditions, parse_eps
+from robench.core.definitions import Definition, read_toml, validate
+from robench.core.errors import RobenchError, unknown
+from robench.core.suites import FAMILIES, NORMS
+from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import RunName
 from robench.corruptions.catalog import corruption_conditions
-from robench.definitions import Definition, read_toml, validate
-from robench.errors import RobenchError, unknown
-from robench.names import FAMILIES, NORMS
 from robench.training.recipe import Count, Recipe, load_recipe
 from robench.training.run import name_run
-from robench.workspace import PathLike, Workspace
-from robench.zoo import RunName
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]

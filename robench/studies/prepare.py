@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from robench.core.files import slug
+from robench.core.hashing import digest
+from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
-from robench.hashing import digest
 from robench.models.loading import WEIGHTS_FILE, run_folder
-from robench.storage import slug
 from robench.studies.ledger import Ledger
 from robench.studies.plan import Chain, Job, Study, plan, shared_jobs
 from robench.studies.task import Task, Tasks
-from robench.workspace import Workspace
 
 
 def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Study, device: str | None) -> Tasks:

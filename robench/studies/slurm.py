@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import submitit
 
-from robench.errors import RobenchError, first_line
-from robench.storage import slug
+from robench.core.errors import RobenchError, first_line
+from robench.core.files import slug
 from robench.studies.task import Task, Tasks
 
 MAX_TIMEOUTS = 100  # a long training goes on through many time limits

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from robench.errors import RobenchError
-from robench.hashing import digest
+from robench.core.errors import RobenchError
+from robench.core.hashing import digest
 from robench.studies.ledger import Ledger
 
 

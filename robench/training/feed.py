@@ -11,13 +11,15 @@ from timm.data import Mixup, create_transform
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
+from robench.core.errors import RobenchError
+from robench.core.hashing import derive_seed
 from robench.data.batches import on_device
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, to_unit
 from robench.data.tint import tint
-from robench.errors import RobenchError
-from robench.hashing import derive_seed
-from robench.runtime import Runtime, rank, seed_host, seeded, world_size
+from robench.runtime.devices import Runtime
+from robench.runtime.ranks import rank, world_size
+from robench.runtime.seeds import seed_host, seeded
 from robench.training.recipe import Recipe
 
 

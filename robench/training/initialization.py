@@ -6,7 +6,7 @@ from pathlib import Path
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
-from robench.errors import RobenchError, some
+from robench.core.errors import RobenchError, some
 from robench.models import weights
 from robench.models.fdt import FDT
 from robench.models.loading import WEIGHTS_FILE, create_timm

@@ -11,14 +11,15 @@ from timm.optim import param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
-from robench.allocator import release_freed_memory
+from robench.core.errors import RobenchError
+from robench.core.hashing import derive_seed
 from robench.data.batches import batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.data.preprocessing import to_unit
-from robench.errors import RobenchError
-from robench.hashing import derive_seed
 from robench.models.classifier import Classifier
-from robench.runtime import Runtime, rank, sum_over_ranks, world_size
+from robench.runtime.allocator import release_freed_memory
+from robench.runtime.devices import Runtime
+from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.training.feed import Feed
 from robench.training.objective import Objective, StepResult
 

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from robench.hashing import derive_seed
+from robench.core.hashing import derive_seed
 from robench.models.classifier import extract_logits
 from robench.models.fdt import FDT, logistic_noise
-from robench.runtime import Runtime, autocast, rank, seeded, sum_over_ranks, world_size
+from robench.runtime.devices import Runtime, autocast
+from robench.runtime.ranks import rank, sum_over_ranks, world_size
+from robench.runtime.seeds import seeded
 
 
 @dataclass(frozen=True)

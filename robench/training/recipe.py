@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import timm
 from pydantic import Field
 
-from robench.definitions import Definition, normal_key, read_toml, validate
-from robench.errors import RobenchError, unknown
+from robench.core.definitions import Definition, normal_key, read_toml, validate
+from robench.core.errors import RobenchError, unknown
+from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import ARCHITECTURES
 from robench.models.gating import GateGradient
-from robench.workspace import PathLike, Workspace
-from robench.zoo import ARCHITECTURES
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

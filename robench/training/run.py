@@ -13,24 +13,26 @@ import torch
 from timm.data import resolve_data_config
 from torch import nn
 
+from robench.core.errors import RobenchError, some, unknown
+from robench.core.files import exclusively, write_text
+from robench.core.progress import progress
+from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import ARCHITECTURES, DEFAULT_BUDGET, RunName, has_budget
 from robench.data.cache import presized
 from robench.data.preprocessing import Preprocessing
 from robench.data.registry import open_data
-from robench.errors import RobenchError, some, unknown
 from robench.models import weights
 from robench.models.loading import WEIGHTS_FILE, create_timm, run_folder
-from robench.progress import progress
 from robench.results.provenance import provenance
 from robench.results.store import Store
-from robench.runtime import Runtime, gather_from_ranks, rank, seeded
-from robench.storage import exclusively, write_text
+from robench.runtime.devices import Runtime
+from robench.runtime.ranks import gather_from_ranks, rank
+from robench.runtime.seeds import seeded
 from robench.training.checkpoint import CHECKPOINT_FILE, load_checkpoint, save_checkpoint
 from robench.training.feed import Feed
 from robench.training.initialization import initialize, read_initial, scale_linear_layers
 from robench.training.loop import Trainer
 from robench.training.recipe import Recipe, load_recipe
-from robench.workspace import PathLike, Workspace
-from robench.zoo import ARCHITECTURES, DEFAULT_BUDGET, RunName, has_budget
 
 log = logging.getLogger(__name__)
 

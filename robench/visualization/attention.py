@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from robench.errors import RobenchError
+from robench.core.errors import RobenchError
 from robench.models.classifier import Classifier
 from robench.models.fdt import FDT, FoveatedBlock
 

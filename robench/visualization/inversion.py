@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.errors import RobenchError
+from robench.core.errors import RobenchError
+from robench.core.progress import progress
 from robench.models.classifier import Classifier
 from robench.models.fdt import FDT
-from robench.progress import progress
-from robench.runtime import seeded
+from robench.runtime.seeds import seeded
 
 NOISE_CHANNELS = 32
 WIDTHS = (32, 32, 64, 128, 128)

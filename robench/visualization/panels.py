@@ -14,7 +14,7 @@ from matplotlib.patheffects import withStroke
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from robench.report.style import WIDTH, new_figure
+from robench.reporting.style import WIDTH, new_figure
 
 HEAT = "magma"
 UNIT_SQUARE = (0, 1, 1, 0)

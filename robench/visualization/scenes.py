@@ -13,17 +13,17 @@ from timm.data import ImageNetInfo
 from torch import Tensor
 
 from robench.attacks.adapter import Target, propose, why_skipped
+from robench.core.errors import RobenchError
 from robench.corruptions.catalog import apply_condition
 from robench.data.batches import batch_ranges, load_batch
+from robench.data.imagenet import imagenet_classes
 from robench.data.images import ImageSet
 from robench.data.preprocessing import imagenet_c_crop, resize, to_unit
-from robench.errors import RobenchError
-from robench.models.class_mapping import imagenet_classes
 from robench.models.classifier import Classifier, Model
 from robench.models.fdt import FDT
-from robench.report.style import Chart
+from robench.reporting.style import Chart
 from robench.results.record import Condition
-from robench.runtime import Runtime
+from robench.runtime.devices import Runtime
 from robench.visualization.attention import gaze
 from robench.visualization.inversion import invert
 from robench.visualization.panels import (

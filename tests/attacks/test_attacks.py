@@ -12,7 +12,7 @@ from robench import RobenchError
 from robench.attacks.adapter import Target
 from robench.attacks.catalog import PRESETS, attack_conditions
 from robench.attacks.clean_pass import CleanPass
-from robench.names import ATTACKS
+from robench.core.suites import ATTACKS
 from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
 
 

@@ -14,8 +14,8 @@ from skimage import data
 
 import robench
 from robench import RobenchError, register_corruption
+from robench.core.suites import CORRUPTIONS
 from robench.corruptions import apply, catalog, jpeg
-from robench.names import CORRUPTIONS
 from tests.helpers import Around, as_array, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])

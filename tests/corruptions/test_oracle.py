@@ -6,9 +6,9 @@ import torch
 from scipy import ndimage, stats
 from skimage import data
 
+from robench.core.suites import SEVERITIES
 from robench.corruptions import apply
 from robench.corruptions.catalog import BUILT_IN, truncate
-from robench.names import SEVERITIES
 from tests.helpers import GivenDraws, as_array, as_batch, within_one_level
 
 package = pytest.importorskip("imagecorruptions", exc_type=ImportError)

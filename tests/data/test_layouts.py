@@ -7,10 +7,10 @@ from PIL import Image
 
 import robench
 from robench import RobenchError
+from robench.core.workspace import Workspace
+from robench.data.imagenet import imagenet_classes
 from robench.data.labels import read_class_list
 from robench.data.registry import open_data
-from robench.models.class_mapping import imagenet_classes
-from robench.workspace import Workspace
 from tests.helpers import error_of, records, robench_cli, small_cnn
 
 

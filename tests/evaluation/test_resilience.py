@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 import robench
 from robench.cli import main
 from robench.results import store
-from robench.runtime import Runtime
+from robench.runtime.devices import Runtime
 from robench.training.objective import Objective
 from tests.helpers import assert_same_records, error_of, records, robench_cli
 

@@ -14,7 +14,8 @@ from torchvision.datasets import ImageFolder
 
 import robench
 from robench import RobenchError
-from robench.models.class_mapping import imagenet_classes, map_classes
+from robench.data.imagenet import imagenet_classes
+from robench.models.class_mapping import map_classes
 from tests.helpers import Around, error_of, json_of, labelled_by, records, small_cnn, write_photos
 
 FACTORY = "from tests.helpers import small_cnn\n\ndef build():\n    return small_cnn(seed=5)\n"

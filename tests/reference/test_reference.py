@@ -15,11 +15,11 @@ from torchvision.transforms import Normalize
 
 import robench
 from robench.attacks.catalog import PRESETS
+from robench.core.suites import ATTACKS, SEVERITIES
 from robench.corruptions import apply
 from robench.corruptions.catalog import BUILT_IN, truncate
+from robench.data.imagenet import imagenet_classes
 from robench.data.preprocessing import imagenet_c_crop
-from robench.models.class_mapping import imagenet_classes
-from robench.names import ATTACKS, SEVERITIES
 from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, records, within_one_level
 
 SHARED = REPOSITORY.parent / "shared"

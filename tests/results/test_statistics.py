@@ -8,7 +8,7 @@ from scipy import stats
 
 import robench
 from robench import RobenchError
-from robench.names import CORRUPTIONS, SEVERITIES
+from robench.core.suites import CORRUPTIONS, SEVERITIES
 from robench.results.mce import ALEXNET_ERRORS, mce
 from robench.results.statistics import holm, interval, paired_difference, seed_difference
 from tests.helpers import (

@@ -8,11 +8,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from robench.names import CORRUPTIONS
+from robench.core.suites import CORRUPTIONS
+from robench.core.workspace import Workspace
 from robench.studies.ledger import Ledger
 from robench.studies.local import slots
 from robench.studies.plan import plan, read_study, shared_jobs
-from robench.workspace import Workspace
 from tests.helpers import assert_same_records, error_of, records, robench_cli
 
 SMALL = """

@@ -10,18 +10,18 @@ from safetensors.torch import load_file
 
 import robench
 from robench import RobenchError
+from robench.core.workspace import Workspace
 from robench.data.decoding import decode
 from robench.data.preprocessing import Preprocessing
 from robench.data.registry import open_data
 from robench.models.fdt import logistic_noise
 from robench.models.loading import load_trained
-from robench.runtime import Runtime
+from robench.runtime.devices import Runtime
 from robench.training.feed import Feed
 from robench.training.initialization import initialize
 from robench.training.loop import Trainer
 from robench.training.objective import Objective
 from robench.training.recipe import load_recipe
-from robench.workspace import Workspace
 from tests.helpers import TINY_RECIPE, error_of, json_of, robench_cli
 
 

@@ -1,0 +1,1 @@
+"""What every layer needs. Nothing here imports torch."""

@@ -1,0 +1,21 @@
+"""The names that data sets are filed under."""
+
+import os
+import re
+from pathlib import Path
+
+
+def name_of_path(path: Path) -> str:
+    """The name of a data set that was given by its path."""
+    absolute = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - resolve() would follow links to another name
+    generic = absolute.name.lower() in ("val", "test", "train", "images", "demo")
+    return f"{absolute.parent.name}-{absolute.name}" if generic else absolute.name
+
+
+def source_of_corrupted(name: str) -> str:
+    """Results on imagenet100-c, or imagenet100-o, belong with those on imagenet100."""
+    return re.sub(r"[-_][co]$", "", name, flags=re.IGNORECASE)
+
+
+def is_imagenet100(name: str) -> bool:
+    return bool(re.match(r"imagenet-?100(?!\d)", name, re.IGNORECASE))

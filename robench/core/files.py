@@ -1,0 +1,99 @@
+"""Writing files so that a crash loses nothing, and reading versioned ones."""
+
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from robench.core.errors import RobenchError
+from robench.core.hashing import digest
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` only if the block succeeds."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        if durable:
+            with temporary.open("rb+") as written:
+                os.fsync(written.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise RobenchError(
+            f"Cannot write {path}: {reason}. Fix that and repeat the command; what was stored before is intact."
+        ) from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+@contextmanager
+def exclusively(folder: Path, busy_message: str) -> Iterator[None]:
+    """Be the one process that writes to `folder`, and clear away what a killed one left half written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".writing.lock").acquire(timeout=0)
+    except Timeout as error:
+        raise RobenchError(busy_message) from error
+    with lock:
+        for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        yield
+
+
+def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
+    with atomic(path, durable=durable) as temporary:
+        temporary.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def read_text(path: Path, max_megabytes: int) -> str:
+    try:
+        if path.stat().st_size > max_megabytes * 2**20:
+            raise RobenchError(f"{path} is larger than the limit of {max_megabytes} MB for this kind of file.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RobenchError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise RobenchError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, max_megabytes=256))
+    except json.JSONDecodeError as error:
+        raise RobenchError(f"{path} is damaged ({error}). Restore or delete it.") from error
+    check_format(content, newest_format, path)
+    return dict(content)
+
+
+def check_format(content: object, newest: int, path: Path) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise RobenchError(f"{path} has no format version, so it is damaged or not robench's. Restore or delete it.")
+    if version > newest:
+        raise RobenchError(f"{path} has format {version}, and this robench reads up to {newest}. Upgrade robench.")
+
+
+def slug(name: str) -> str:
+    """A file name for any name. Names that had to change keep apart through a short hash."""
+    safe = re.sub(r"[^A-Za-z0-9._-]+", "_", name).strip("._-")[-80:]
+    return safe if safe == name else f"{safe or 'x'}-{digest(name)[:6]}"

@@ -1,0 +1,60 @@
+"""Where robench keeps runs, data sets and results."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from robench.core.errors import RobenchError, unknown
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def at(cls, root: PathLike | None = None) -> Self:
+        path = Path(root or os.environ.get("ROBENCH_ROOT") or ".").expanduser()
+        if path.is_file():
+            raise RobenchError(f"The workspace {path} is a file. Give --root a folder.")
+        return cls(path)
+
+    @property
+    def runs(self) -> Path:
+        return self.root / "model_zoo" / "runs"
+
+    @property
+    def cards(self) -> Path:
+        return self.root / "model_zoo" / "cards"
+
+    @property
+    def datasets(self) -> Path:
+        return self.root / "datasets"
+
+    @property
+    def reports(self) -> Path:
+        return self.root / "reports"
+
+    @property
+    def results(self) -> Path:
+        return self.reports / "results"
+
+    def definitions(self, kind: str) -> dict[str, Path]:
+        """The `recipes` or `studies` by name. The workspace's own override the shipped ones."""
+        folders = (shipped_zoo() / kind, self.root / "model_zoo" / kind)
+        return {path.stem: path for folder in folders for path in sorted(folder.glob("[!.]*.toml"))}
+
+    def definition(self, kind: str, name_or_path: PathLike) -> Path:
+        path, known = Path(name_or_path).expanduser(), self.definitions(kind)
+        if path.suffix.lower() == ".toml" or path.is_file():
+            return path
+        if str(name_or_path).lower() not in map(str.lower, known):
+            raise unknown(f"name in model_zoo/{kind}", str(name_or_path), known)
+        return next(file for name, file in known.items() if name.lower() == str(name_or_path).lower())
+
+
+def shipped_zoo() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "_zoo" if (package / "_zoo").is_dir() else package.parent / "model_zoo"

@@ -1,0 +1,91 @@
+"""Model cards: for each trained configuration, what it is, what it scored, and how to train it again."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from robench.core.files import slug, write_text
+from robench.core.workspace import Workspace
+from robench.reporting.formats import aligned, markdown_text, to_markdown
+from robench.reporting.grid import ALL_ATTACKS, ALL_CORRUPTIONS, CLEAN, FIXATION, GMACS
+from robench.reporting.measured import Choice, Measured, load_measured
+from robench.reporting.tables import Table
+from robench.results.record import ModelInfo
+
+
+@dataclass(frozen=True)
+class Trained:
+    info: ModelInfo
+    parameters: int
+    description: dict[str, Any]
+    """As stored with the weights."""
+
+
+def write_cards(workspace: Workspace, runs: Sequence[Trained]) -> Iterator[Path]:
+    by_data: dict[str, dict[tuple[str, str | None], list[Trained]]] = {}
+    for run in sorted(runs, key=lambda run: run.info.seed or 0):
+        groups = by_data.setdefault(str(run.info.trained_on), {})
+        groups.setdefault((run.info.run.configuration, run.info.recipe), []).append(run)
+    for data, groups in by_data.items():
+        measured = load_measured(workspace.results / slug(data), Choice())
+        for (name, recipe), seeds in sorted(groups.items()):
+            if sum(other == name for other, _ in groups) > 1:
+                name += f"-recipe-{str(recipe)[:6]}"
+            path = workspace.cards / slug(data) / f"{slug(name)}.md"
+            write_text(path, _card(name, data, seeds, measured))
+            yield path
+
+
+def _card(name: str, data: str, seeds: Sequence[Trained], measured: Measured | None) -> str:
+    info, stored = seeds[0].info, seeds[0].description
+    about = (
+        f"{stored['architecture']} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
+        f"{'from given weights' if stored['init'] else 'from scratch'} on the {len(stored['classes'])} classes of "
+        f"{data} at {stored['recipe']['img_size']} px. It was made to be measured, and has had no adversarial training."
+    )
+    about += " Each class was tinted with its own colour, to offer a shortcut. Results are on untinted images." * (
+        info.tinted
+    )
+    runs = [
+        [run.info.digest, run.description["provenance"]["device"], run.description["precision"], str(run.info.seed)]
+        for run in seeds
+    ]
+    options = ["--data", data, "--recipe", "recipe.toml", *["--init", "WEIGHTS"] * bool(stored["init"])]
+    commands = [shlex.join(["robench", *run.info.run.train_arguments(), *options]) for run in seeds]
+    recipe = [f"{key} = {json.dumps(value)}" for key, value in ({"format": 1} | stored["recipe"]).items()]
+    parts = [
+        f"# {markdown_text(f'{name} on {data}')}",
+        markdown_text(about),
+        to_markdown(_results(seeds, measured)).rstrip(),
+        "## Training",
+        aligned(["Digest of the weights", "Device", "Precision", "Seed"], runs, left=3),
+        _code(commands),
+        "Here `recipe.toml` is:",
+        _code(recipe),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _code(lines: Sequence[str]) -> str:
+    """Indented, since a name could close a fence."""
+    return "\n".join(f"    {part}" for line in lines for part in line.splitlines())
+
+
+def _results(seeds: Sequence[Trained], measured: Measured | None) -> Table:
+    """Only those of these very weights."""
+    table = Table("results", "Results", "Accuracies are in percent.", ("Model",))
+    configs = {run.info.seed: measured.configs.get((run.info, False)) for run in seeds} if measured else {}
+    if not measured or not (config := next(filter(None, configs.values()), None)):
+        return table
+    entries = {seed: values for seed, values in measured.grid.entries.get(config, {}).items() if configs.get(seed)}
+    grid = replace(measured.grid, entries={config: entries})
+    table.caption += "".join(f" {kind.capitalize()}: {text}." for kind, text in grid.protocols.items())
+    columns = {"Clean": [CLEAN], "Attacks": ALL_ATTACKS, "Corruptions": ALL_CORRUPTIONS}
+    columns |= {f"Worst case ({key[1]}; {key[2]})": [key] for key in grid.keys("audit")}
+    for title, keys in (columns | {"Eff. fix.": [FIXATION], "GMACs": [GMACS]}).items():
+        if cell := grid.cell(config, *keys):
+            table.set((config.label,), ("", title), cell)
+    return table

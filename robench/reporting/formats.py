@@ -1,0 +1,189 @@
+"""A table as CSV, Markdown and LaTeX. Names that users chose stay text in each."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+import pandas as pd
+
+from robench.reporting.grid import Cell
+from robench.reporting.tables import Column, Row, Table
+
+FLAG = "†"
+LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "\n": " ",
+    "±": r"$\pm$",
+    FLAG: r"$\dagger$",
+}
+
+
+def safe_csv(frame: pd.DataFrame) -> str:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+
+    def as_text(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    frame = frame.rename(columns=as_text)
+    for name in frame.columns[[not pd.api.types.is_numeric_dtype(kind) for kind in frame.dtypes]]:
+        frame[name] = frame[name].map(as_text)
+    return str(frame.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+
+
+def number(value: float, column: Column) -> str:
+    if column[0] == "Gain":
+        return f"{value:+.2f}" if value else "0"
+    if "GMACs" in column:
+        return f"{value:.2f}" if value >= 0.1 else f"{value:.4f}"
+    return f"{value:.2f}" if column[1] == "Eff. fix." or column[0] == "Fixation" else f"{value:.1f}"
+
+
+def deviation(cell: Cell, column: Column) -> str:
+    return (
+        ""
+        if cell.std is None
+        else number(cell.std, column)
+        if "GMACs" in column and cell.mean < 0.1
+        else f"{cell.std:.2f}"
+    )
+
+
+def seed_count(table: Table) -> int | None:
+    """The number of seeds, if all cells share it."""
+    counts = {cell.seeds for cell in table.cells.values() if cell.seeds}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def suffix(table_seeds: int | None, cell: Cell) -> str:
+    return (f" ({cell.seeds})" if cell.seeds and table_seeds is None else "") + FLAG * bool(cell.flags)
+
+
+def footnote(table: Table) -> str:
+    if not table.cells:
+        return "Nothing in this table is measured."
+    seeds = seed_count(table)
+    text = {
+        None: "Mean ± standard deviation over seeds, with their number in brackets.",
+        1: "One run each (1 seed).",
+    }.get(seeds, f"Mean ± standard deviation over {seeds} seeds.")
+    if flags := dict.fromkeys(flag for cell in table.cells.values() for flag in cell.flags):
+        text += f" {FLAG} Not to be trusted: {'; '.join(flags)}."
+    return text
+
+
+def column_groups(table: Table) -> list[tuple[str, int]]:
+    """Each group with its width, or nothing if no column has a group."""
+    groups = [(group, len(list(members))) for group, members in groupby(column[0] for column in table.columns)]
+    return groups if any(group for group, _ in groups) else []
+
+
+def to_csv(table: Table, data: str, published: Table | None = None) -> str:
+    """Long form: one line per cell, at full precision."""
+    lines = []
+    for row in table.rows:
+        for column in table.columns:
+            cell = table.cells.get((row, column))
+            line: dict[str, object] = {"data": data}
+            line |= {title.lower(): name for title, name in zip(table.row_titles, row, strict=True)}
+            line["column"] = " ".join(filter(None, column))
+            line |= {key: getattr(cell, key, None) for key in ("mean", "std", "seeds", "images")}
+            line |= {
+                "ci_low": cell and cell.low,
+                "ci_high": cell and cell.high,
+                "flags": cell and "; ".join(cell.flags),
+            }
+            if published:
+                line["published"] = getattr(published.cells.get((row, column)), "mean", None)
+            lines.append(line)
+    return safe_csv(pd.DataFrame(lines, columns=None if lines else ["data", "column", "mean", "std", "seeds"]))
+
+
+def markdown_text(text: str) -> str:
+    # An underscore inside a word is no markup, and names are full of them.
+    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text).replace("\n", " ")
+
+
+def aligned(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> str:
+    """A Markdown table that also reads well as plain text. The first `left` columns are not numbers."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width if index < left else "-" * (width - 1) + ":" for index, width in enumerate(widths)]
+    return "\n".join(
+        "| "
+        + " | ".join(text.ljust(widths[i]) if i < left else text.rjust(widths[i]) for i, text in enumerate(line))
+        + " |"
+        for line in (header, rule, *rows)
+    )
+
+
+def to_markdown(table: Table) -> str:
+    seeds = seed_count(table)
+
+    def text(row: Row, column: Column) -> str:
+        if (cell := table.cells.get((row, column))) is None:
+            return ""
+        return " ± ".join(filter(None, [number(cell.mean, column), deviation(cell, column)])) + suffix(seeds, cell)
+
+    titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
+    header = [*table.row_titles, *map(markdown_text, titles)]
+    rows = [[*map(markdown_text, row), *(text(row, column) for column in table.columns)] for row in table.rows]
+    parts = [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
+    parts += [aligned(header, rows, len(table.row_titles))] * bool(rows)
+    return "\n\n".join([*parts, markdown_text(footnote(table))]) + "\n"
+
+
+def latex_text(text: str) -> str:
+    return "".join(LATEX_ESCAPES.get(character, character) for character in text)
+
+
+def to_latex(table: Table) -> str:
+    """Needs booktabs and graphicx."""
+    seeds, left = seed_count(table), len(table.row_titles)
+
+    def text(row: Row, column: Column) -> str:
+        if (cell := table.cells.get((row, column))) is None:
+            return ""
+        spread = rf"{{\scriptstyle\pm{deviation(cell, column)}}}" if cell.std is not None else ""
+        return f"${number(cell.mean, column)}{spread}${latex_text(suffix(seeds, cell))}"
+
+    lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}}}", r"\toprule"]
+    if groups := column_groups(table):
+        spans, rules, start = [], "", left + 1
+        for group, width in groups:
+            spans.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(group)}}}")
+            rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}" * bool(group)
+            start += width
+        lines += [" & ".join([""] * left + spans) + r" \\", rules]
+    lines.append(" & ".join(map(latex_text, [*table.row_titles, *(name for _, name in table.columns)])) + r" \\")
+    for index, row in enumerate(table.rows):
+        continues = index > 0 and left > 1 and row[0] == table.rows[index - 1][0]
+        lines += [r"\midrule"] * (index == 0 or (left > 1 and not continues))
+        names = ["" if continues else row[0], *row[1:]]
+        lines.append(" & ".join([*map(latex_text, names), *(text(row, column) for column in table.columns)]) + r" \\")
+    caption = latex_text(f"{re.sub(r'^Table [0-9]+[.] ', '', table.title)}. {table.caption} {footnote(table)}")
+    return "\n".join(
+        [
+            r"% \usepackage{booktabs,graphicx}",
+            r"\begin{table*}[tp]",
+            r"\centering",
+            rf"\caption{{{caption}}}",
+            rf"\label{{tab:{table.name.replace('_', '-')}}}",
+            r"\smallskip",
+            r"\sbox0{%",
+            *lines,
+            r"\bottomrule",
+            r"\end{tabular}}",
+            "% Shrink to the page, but never enlarge.",
+            r"\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
+            r"\ifdim\dimexpr\ht0+\dp0>0.85\textheight\sbox0{\resizebox*{!}{0.85\textheight}{\usebox0}}\fi",
+            r"\usebox0",
+            r"\end{table*}",
+            "",
+        ]
+    )

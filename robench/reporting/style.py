@@ -1,0 +1,90 @@
+"""The one look of every figure, and how a figure is saved."""
+
+import io
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from robench.core.files import write_bytes, write_text
+from robench.reporting.formats import safe_csv
+
+WIDTH = 5.5  # inches, the text width of a one-column paper
+# Okabe and Ito's palette for the colour-blind. Markers, dashes and hatches repeat what the colours say.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
+MARKERS = "osD^vPX*<>h"
+DASHES = ("-", "--", ":", "-.")
+HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
+SETTINGS: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "figure.titlesize": 9,
+    "figure.labelsize": 8,
+    "legend.frameon": False,
+    "legend.fontsize": 7.5,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "hatch.linewidth": 0.4,
+    "hatch.color": "white",
+    "text.parse_math": False,  # a name may hold dollar signs
+    "axes.formatter.use_mathtext": False,
+    "pdf.fonttype": 42,
+    "savefig.dpi": 220,
+}
+
+
+def styled() -> Any:
+    return mpl.rc_context(SETTINGS)
+
+
+def line_style(index: int) -> dict[str, Any]:
+    dashes = DASHES[index // len(COLOURS) % len(DASHES)]
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "linestyle": dashes}
+
+
+def bar_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "hatch": HATCHES[index % len(HATCHES)], "linewidth": 0}
+
+
+def new_figure(title: str, height: float, rows: int = 1, columns: int = 1, **options: Any) -> tuple[Figure, list[Axes]]:
+    figure = Figure((WIDTH, height), layout="constrained")
+    figure.suptitle(textwrap.fill(title, 80))
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+
+
+def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
+    columns = max(1, min(len(handles), 5, 78 // (8 + max(map(len, handles)))))
+    figure.set_figheight(figure.get_figheight() + 0.16 * -(-len(handles) // columns))
+    # The space keeps matplotlib from dropping a name that starts with an underscore.
+    figure.legend(handles.values(), [f" {name}" for name in handles], loc="outside lower center", ncols=columns)
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    caption: str
+    figure: Figure
+    data: pd.DataFrame
+
+    def save(self, folder: Path) -> bytes:
+        """Write PNG, PDF and CSV, and return the PNG."""
+        png, pdf = io.BytesIO(), io.BytesIO()
+        with styled():
+            self.figure.savefig(png, format="png")
+            self.figure.set_layout_engine("none")  # laid out once is enough, and it is the slow part
+            self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        write_bytes(folder / f"{self.name}.png", png.getvalue())
+        write_bytes(folder / f"{self.name}.pdf", pdf.getvalue())
+        write_text(folder / f"{self.name}.csv", safe_csv(self.data))
+        return png.getvalue()

@@ -1,0 +1,1 @@
+"""Devices, processes, seeds and memory."""
