@@ -8,7 +8,7 @@ import sys
 from pyautoattack import AutoAttack
 
 import robench
-from robench.attacks.catalog import parse_eps
+from robench.core.threat import parse_eps
 from robench.data.batches import load_batch
 from robench.evaluation.setup import Options, Setup
 from robench.runtime.allocator import reuse_freed_memory

@@ -11,7 +11,8 @@ from torchvision.transforms import Normalize
 import robench
 from benchmarks.photos import crops
 from benchmarks.timing import Bench, require
-from robench.attacks.catalog import PRESETS
+from robench.attacks.definition import ATTACKS
+from robench.core.suites import ATTACK_SUITE
 from robench.data.batches import load_batch
 from robench.data.demo import DemoSet
 from robench.data.preprocessing import resize, to_unit
@@ -64,7 +65,8 @@ def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Te
 
         with true_float32():
             answers["plain"] = [correct(images)]
-            for name, settings in PRESETS[preset].items():
+            for name in ATTACK_SUITE:
+                settings = ATTACKS[name].settings_in(preset)
                 torch.manual_seed(0)
                 answers["plain"].append(
                     correct(getattr(torchattacks, name.upper())(network, **settings)(images, labels))

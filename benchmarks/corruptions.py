@@ -12,12 +12,12 @@ from cv2 import setNumThreads
 
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, require
-from robench.core.suites import CORRUPTIONS, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
 from robench.data.imagenet import imagenet_classes
 from robench.runtime.devices import true_float32
 
-CELLS = [(name, severity) for name in CORRUPTIONS for severity in SEVERITIES]
+CELLS = [(name, severity) for name in CORRUPTION_SUITE for severity in SEVERITIES]
 DETERMINISTIC = ("brightness", "contrast", "defocus_blur", "jpeg_compression", "pixelate", "zoom_blur")
 # Other textures, another transform, or a draw that decides the whole image. The tests compare these on the same draws.
 NOT_COMPARABLE = ("frost", "elastic_transform", "fog", "motion_blur")

@@ -14,7 +14,7 @@ import torch
 
 from robench.core.workspace import Workspace
 from robench.data.cache import presized
-from robench.data.registry import open_data
+from robench.data.named_sets import open_data
 from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime

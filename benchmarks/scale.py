@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from benchmarks.photos import write_folder
 from benchmarks.timing import Bench
-from robench.attacks.catalog import attack_conditions
+from robench.attacks.conditions import attack_conditions
+from robench.core.condition import CLEAN
 from robench.core.workspace import Workspace
-from robench.corruptions.catalog import corruption_conditions
-from robench.data.registry import open_data
-from robench.evaluation.clean import CLEAN
+from robench.corruptions.conditions import corruption_conditions
+from robench.data.named_sets import open_data
+from robench.results.details import Details
+from robench.results.identity import Identity, ModelInfo, Sample
 from robench.results.provenance import provenance
-from robench.results.record import Identity, ModelInfo, Sample
 from robench.results.store import Store, write_result
 from robench.studies.plan import plan, read_study
 
@@ -60,7 +61,7 @@ def report(_: Bench) -> None:
                 }
                 columns |= {"fixation": random.random(count, np.float32)} if run.budget else {}
                 identity = Identity(model, sample, condition, {}, 100, False, 0, "fp32")
-                details = {"flags": [], "provenance": provenance("none")}
+                details = Details(provenance("none"))
                 write_result(Store(workspace.results).path(identity), identity, pa.table(columns), details)
         print(f"{len(runs)} runs x {len(conditions)} conditions x {count} images: {_cost('report', '--root', scratch)}")
 

@@ -9,7 +9,7 @@ from benchmarks.models import pair
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, Work
 from robench.core.workspace import Workspace
-from robench.data.registry import open_data
+from robench.data.named_sets import open_data
 from robench.runtime.devices import Runtime, autocast
 from robench.training.feed import Feed
 from robench.training.loop import Trainer

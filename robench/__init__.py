@@ -6,21 +6,20 @@ from typing import TYPE_CHECKING, Any
 from robench.core.errors import RobenchError
 
 if TYPE_CHECKING:
-    from robench.api import attack, audit, corrupt, evaluate
-    from robench.attacks.catalog import register_attack
-    from robench.corruptions.catalog import register_corruption
+    from robench.api.measurements import attack, audit, corrupt, evaluate
+    from robench.api.plugins import register_attack, register_corruption
     from robench.results.comparison import compare
     from robench.training.run import train
 
 # Imported on first use, so that `robench --help` does not wait for torch.
 _MODULES = {
-    "attack": "robench.api",
-    "audit": "robench.api",
+    "attack": "robench.api.measurements",
+    "audit": "robench.api.measurements",
     "compare": "robench.results.comparison",
-    "corrupt": "robench.api",
-    "evaluate": "robench.api",
-    "register_attack": "robench.attacks.catalog",
-    "register_corruption": "robench.corruptions.catalog",
+    "corrupt": "robench.api.measurements",
+    "evaluate": "robench.api.measurements",
+    "register_attack": "robench.api.plugins",
+    "register_corruption": "robench.api.plugins",
     "train": "robench.training.run",
 }
 __all__ = [

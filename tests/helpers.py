@@ -9,9 +9,11 @@ from click.testing import CliRunner
 from torch import nn
 
 from robench.cli import main
+from robench.core.condition import Condition
 from robench.data.demo import draw
+from robench.results.details import Details
+from robench.results.identity import Identity, ModelInfo, Sample
 from robench.results.provenance import provenance
-from robench.results.record import Condition, Identity, ModelInfo, Sample
 from robench.results.store import Store, write_result
 
 REPOSITORY = Path(__file__).parents[1]
@@ -98,15 +100,12 @@ def store_result(root, model, condition, correct, *, data="set", images="all", c
     sample = Sample(data, images, len(correct), len(correct), classes)
     identity = Identity(info, sample, condition, {}, classes, False, 0, "fp32")
     table = pa.table({"correct": np.asarray(correct, bool), "macs": np.full(len(correct), 1e9), **columns})
-    details = {"flags": list(flags), "provenance": provenance("cpu")}
+    details = Details(provenance("cpu"), tuple(flags))
     return write_result(Store(Path(root) / "reports" / "results").path(identity), identity, table, details)
 
 
 def run_info(model, budget=None, seed=0, tinted=False, recipe="one", weights=""):
     return ModelInfo(model, budget, tinted, seed, f"{model}{budget}{seed}{tinted}{weights}", "set", recipe)
-
-
-CLEAN = Condition("clean", "clean")
 
 
 def attack_condition(name, preset="paper", **settings):

@@ -14,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import robench
-from robench.attacks.threat import Threat
-from robench.core.suites import CORRUPTIONS, SEVERITIES
+from robench.attacks.norms import direction, project
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.threat import Threat
 from robench.corruptions import apply, jpeg
-from robench.corruptions.catalog import BUILT_IN, truncate
+from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.preprocessing import Preprocessing, resize, to_unit
 from robench.models.attention import attend
 from robench.models.classifier import Classifier
@@ -59,8 +60,8 @@ def test_corruptions_never_mix_devices(fake_cuda):
     images = torch.empty(2, 3, 64, 64, dtype=torch.uint8, device=fake_cuda)
     with pytest.raises(RuntimeError, match="device"):
         images + torch.ones(64)
-    for name in CORRUPTIONS:
-        corrupted = jpeg.round_trip(truncate(BUILT_IN[name](images, 3, HostDraws(2, fake_cuda))), 85)
+    for name in CORRUPTION_SUITE:
+        corrupted = jpeg.round_trip(truncate(CORRUPTIONS[name].kernel(images, 3, HostDraws(2, fake_cuda))), 85)
         assert (corrupted.device, corrupted.shape, corrupted.dtype) == (fake_cuda, images.shape, torch.uint8)
     assert to_unit(resize(corrupted, (32, 32))).device == fake_cuda
 
@@ -86,15 +87,16 @@ def test_fdt_and_projection_never_mix_devices(fake_cuda, monkeypatch):
         assert classifier.network.train()(images).device == fake_cuda
     assert len(syncs) == 4  # one a block, and only when packing
     for threat in (Threat("linf", 0.1), Threat("l2", 1)):
-        assert threat.project(images + threat.direction(images), images).device == fake_cuda
+        assert project(threat, images + direction(threat, images), images).device == fake_cuda
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CORRUPTIONS)
+@pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_corruptions_match_the_cpu_and_ignore_the_batch(name):
     for severity in SEVERITIES:
         cpu, cuda = (
-            truncate(BUILT_IN[name](IMAGES.to(d), severity, HostDraws(3, d))).cpu().numpy() for d in ("cpu", "cuda")
+            truncate(CORRUPTIONS[name].kernel(IMAGES.to(d), severity, HostDraws(3, d))).cpu().numpy()
+            for d in ("cpu", "cuda")
         )
         assert within_one_level(cpu, cuda) >= 0.99
     together = apply(IMAGES.cuda(), name, 3, ids=["a", "b", "c"], jpeg=True)

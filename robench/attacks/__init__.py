@@ -1,1 +1,1 @@
-"""Adversarial attacks: the presets, the torchattacks adapter, and attacks that adapt to a model."""
+"""Adversarial attacks. They propose images, and score nothing."""

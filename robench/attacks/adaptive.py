@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.attacks.threat import Threat
+from robench.attacks.norms import direction, project
+from robench.core.threat import Threat
 from robench.models.classifier import Classifier
 from robench.models.gating import GateMode
 
@@ -56,8 +57,8 @@ def guided_attack(
             gradient = torch.autograd.grad(F.cross_entropy(logits, guide_labels[active], reduction="sum"), current)[0]
         with torch.no_grad():
             holding = (logits if guide is model else model(current)).argmax(dim=1) == labels[active]
-            moved = threat.project(
-                current + step_size(threat, step, steps) * threat.direction(gradient), images[active]
+            moved = project(
+                threat, current + step_size(threat, step, steps) * direction(threat, gradient), images[active]
             )
             active = active[holding]
             best[active] = moved[holding]
@@ -81,7 +82,7 @@ def compute_attack(
                 break
             gradient = torch.autograd.grad(opened, current)[0]
         with torch.no_grad():
-            current = threat.project(current + step_size(threat, step, steps) * threat.direction(gradient), images)
+            current = project(threat, current + step_size(threat, step, steps) * direction(threat, gradient), images)
             gates = classifier.gated_forward(current, "hard")[1]
             costlier = cost(gates) > cost(best)
             best[costlier] = gates[costlier]

@@ -55,6 +55,3 @@ class APGD(_StopsEarly, torchattacks.APGD):
 
 class APGDT(_StopsEarly, torchattacks.APGDT):
     pass
-
-
-STOPPING_EARLY = {"apgd": APGD, "apgdt": APGDT}

@@ -3,10 +3,10 @@ from typing import Any
 import click
 
 from robench.cli.options import chosen_names, library_options, measurement_options, plugin_option, run_plugins
-from robench.core.suites import ATTACKS, PRESETS
+from robench.core.suites import ATTACK_SUITE, PRESETS
 
 
-@click.command(epilog=f"Attacks: {', '.join(ATTACKS)}.")
+@click.command(epilog=f"Attacks: {', '.join(ATTACK_SUITE)}.")
 @click.argument("attacks", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Run all 13 attacks.")
 @click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), default="paper", show_default=True)

@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 from robench.cli.options import library_options, measurement_options
-from robench.core.suites import NORMS
+from robench.core.threat import NORM_NAMES
 
 
 @click.command()
 @click.option("--eps", help="The bound. Default: 4/255 for linf, 0.5 for l2.")
-@click.option("--norm", type=click.Choice(NORMS, case_sensitive=False), default="linf", show_default=True)
+@click.option("--norm", type=click.Choice(NORM_NAMES, case_sensitive=False), default="linf", show_default=True)
 @click.option(
     "--transfer-from", metavar="MODEL", multiple=True, help="Also attack with this model's gradients. Repeatable."
 )

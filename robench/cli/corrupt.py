@@ -10,17 +10,17 @@ from robench.cli.options import (
     plugin_option,
     run_plugins,
 )
-from robench.core.suites import CORRUPTIONS, FAMILIES, FLAVORS
+from robench.core.suites import CORRUPTION_SUITE, FAMILIES, FLAVOR_NAMES
 
 cell_options = combine(
     click.option(
         "--severity", "severities", type=click.IntRange(1, 5), multiple=True, help="Repeatable. Default: all."
     ),
-    click.option("--flavor", type=click.Choice(FLAVORS, case_sensitive=False), help="Default: imagenet-c."),
+    click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), help="Default: imagenet-c."),
 )
 
 
-@click.command(epilog=f"Corruptions: {', '.join(CORRUPTIONS)}. Families: {', '.join(FAMILIES)}.")
+@click.command(epilog=f"Corruptions: {', '.join(CORRUPTION_SUITE)}. Families: {', '.join(FAMILIES)}.")
 @click.argument("corruptions", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Run all 15 corruptions.")
 @cell_options

@@ -44,9 +44,9 @@ def data() -> None:
 @root_option
 def add(name: str, path: Path, root: str, **options: Any) -> None:
     """Register the folder PATH as NAME. Nothing is copied."""
-    from robench.data import registry
+    from robench.data import named_sets
 
-    dataset = registry.add(Workspace.at(root), name, path, **options)
+    dataset = named_sets.add(Workspace.at(root), name, path, **options)
     images = dataset.split(split := "val" if "val" in dataset.splits else dataset.splits[0])
     click.echo(f"{name}: {len(images.classes)} classes, {len(images)} images in {split}.")
     click.echo(f"Use it with --data {name}, or make it the default: robench data use {name}")
@@ -68,9 +68,9 @@ def get(context: click.Context, name: str, root: str) -> None:
 @root_option
 def use(name: str, root: str) -> None:
     """Make NAME the data set of commands that have no --data."""
-    from robench.data import registry
+    from robench.data import named_sets
 
-    registry.use(Workspace.at(root), name)
+    named_sets.use(Workspace.at(root), name)
     click.echo(f"The current data set is {name}.")
 
 
@@ -79,15 +79,15 @@ def use(name: str, root: str) -> None:
 def list_sets(root: str) -> None:
     """List the registered data sets. A star marks the current one."""
     from robench.cli.output import print_columns
-    from robench.data.registry import read_registry
+    from robench.data.named_sets import read_named_sets
 
     workspace = Workspace.at(root)
-    registry = read_registry(workspace)
+    registry = read_named_sets(workspace)
     places = {"demo": "built in"}
-    for name, entry in registry["sets"].items():
-        selection = f" ({len(entry['classes'])} classes selected)" if entry["classes"] else ""
-        places[name] = entry["path"] + selection + " (missing)" * (not (workspace.root / entry["path"]).is_dir())
-    rows = [["*" * (name == (registry["current"] or "demo")), name, place] for name, place in places.items()]
+    for name, entry in registry.sets.items():
+        selection = f" ({len(entry.classes)} classes selected)" if entry.classes else ""
+        places[name] = entry.path + selection + " (missing)" * (not (workspace.root / entry.path).is_dir())
+    rows = [["*" * (name == (registry.current or "demo")), name, place] for name, place in places.items()]
     print_columns(["", "name", "place"], rows, left=(0, 1, 2))
 
 
@@ -99,7 +99,7 @@ def check(name: str | None, data: str | None, root: str) -> None:
     """Count images per class, and list unreadable files and files that are in both splits."""
     from robench.cli.output import print_columns
     from robench.data.check import check
-    from robench.data.registry import open_data
+    from robench.data.named_sets import open_data
 
     found = check(open_data(name or data, Workspace.at(root)))
     counts = found.counts if len(found.counts.columns) <= 2 else found.counts.agg(["min", "max"], axis=1)
@@ -136,15 +136,15 @@ def build(target: str, data: str | None, out: Path | None, workers: int | None, 
         raise RobenchError("--corruption, --severity, --flavor and --limit apply to corrupted sets only.")
 
     from robench.core.files import slug
-    from robench.corruptions.catalog import corruption_conditions
-    from robench.data import registry
+    from robench.corruptions.conditions import corruption_conditions
+    from robench.data import named_sets
     from robench.data.build import build_corrupted, build_tinted
     from robench.runtime.cores import cpu_count
     from robench.runtime.devices import Runtime
 
     run_plugins(options["plugins"])
     workspace, seed = Workspace.at(root), options["eval_seed"] or 0
-    source = registry.open_data(data or default_source, workspace)
+    source = named_sets.open_data(data or default_source, workspace)
     name = target if default_source else slug(f"{source.name}-c" if kind == "corrupted" else f"tinted-{source.name}")
     folder, workers = out or workspace.datasets / name, cpu_count() if workers is None else workers
     if options["plugins"]:  # a worker that is spawned, not forked, would not know them
@@ -162,7 +162,7 @@ def build(target: str, data: str | None, out: Path | None, workers: int | None, 
     else:
         build_tinted(source, splits, folder, workers)
     try:
-        registry.add(workspace, name, folder)
+        named_sets.add(workspace, name, folder)
     except RobenchError as error:
         click.echo(f"Warning: not registered. {error}", err=True)
         name = str(folder)

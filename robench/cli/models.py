@@ -11,7 +11,7 @@ from robench.core.workspace import Workspace
 def models(cards: bool, root: str) -> None:
     """List the zoo's models, the recipes and studies, and the trained runs."""
     from robench.cli.output import figure, print_columns
-    from robench.core.zoo import ARCHITECTURES
+    from robench.core.zoo import ZOO
     from robench.models import weights
     from robench.models.loading import WEIGHTS_FILE
     from robench.training.checkpoint import CHECKPOINT_FILE
@@ -20,7 +20,9 @@ def models(cards: bool, root: str) -> None:
     if cards:
         _write_cards(workspace)
         return
-    print_columns(["model", "timm architecture"], list(ARCHITECTURES.items()), left=(0, 1))
+    print_columns(
+        ["model", "timm architecture"], [(model.name, model.architecture) for model in ZOO.values()], left=(0, 1)
+    )
     click.echo(f"\nRecipes: {', '.join(workspace.definitions('recipes'))}")
     click.echo(f"Studies: {', '.join(workspace.definitions('studies'))}\n")
     rows = []
@@ -32,10 +34,10 @@ def models(cards: bool, root: str) -> None:
                 click.echo(f"Warning: {error}", err=True)
                 continue
             if description:
-                last, state = description["metrics"][-1], "done" if path.name == WEIGHTS_FILE else "unfinished"
-                epochs = f"{last['epoch']}/{description['recipe']['epochs']}"
+                last, state = description.metrics[-1], "done" if path.name == WEIGHTS_FILE else "unfinished"
+                epochs = f"{last['epoch']}/{description.recipe['epochs']}"
                 scores = figure(last.get("val_accuracy")), figure(last.get("val_fixation"), ".2f")
-                rows.append([folder.name, description["data"], state, epochs, *scores])
+                rows.append([folder.name, description.data, state, epochs, *scores])
     if rows:
         print_columns(["run", "data", "state", "epochs", "accuracy", "fixation"], rows, left=(0, 1, 2))
     else:
@@ -51,7 +53,8 @@ def _write_cards(workspace: Workspace) -> None:
     for path in sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}")):
         model = customize(load_trained(path), ModelOptions())  # its digest as results have it
         parameters = sum(parameter.numel() for parameter in model.network.parameters())
-        runs.append(Trained(model.info, parameters, weights.describe(path) or {}))
+        if description := weights.describe(path):
+            runs.append(Trained(model.info, parameters, description))
     if not runs:
         raise RobenchError(f"There are no finished runs in {workspace.runs}. Train one with: robench train fdt-s")
     for card in write_cards(workspace, runs):

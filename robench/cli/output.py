@@ -6,7 +6,7 @@ from typing import Any
 import click
 import pandas as pd
 
-from robench.core.suites import ATTACKS, CORRUPTIONS, SEVERITIES
+from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
 from robench.results.mce import mce, why_no_mce
 
 
@@ -58,8 +58,8 @@ def print_attacks(table: pd.DataFrame) -> None:
     for model, own in table.groupby("model", sort=False):
         click.echo(f"\n{model} on {own['data'].iloc[0]}, {own['variant'].iloc[-1]} preset")
         rows = [[f"{row.condition} {row.changes}".strip(), *_scores(row), _remark(row)] for row in own.itertuples()]
-        preset = own[own["condition"].isin(ATTACKS) & (own["changes"] == "")]
-        if len(preset) == len(ATTACKS):
+        preset = own[own["condition"].isin(ATTACK_SUITE) & (own["changes"] == "")]
+        if len(preset) == len(ATTACK_SUITE):
             run = preset[preset["n"] > 0]
             flagged = "FLAGGED" * any(map(bool, run["flags"]))
             rows.append([f"mean of {len(run)}", "", figure(run["accuracy"].mean()), "", "", "", flagged])
@@ -78,7 +78,7 @@ def print_corruptions(table: pd.DataFrame) -> None:
         )
         for row in clean.itertuples():
             click.echo(f"clean: {row.accuracy:.1f} (95% interval {row.ci_low:.1f} to {row.ci_high:.1f})")
-        standard = [cells.get((name, level)) for name in CORRUPTIONS for level in SEVERITIES]
+        standard = [cells.get((name, level)) for name in CORRUPTION_SUITE for level in SEVERITIES]
         if None not in standard:
             mean = sum(standard) / len(standard)  # type: ignore[arg-type]
             click.echo(f"mean of {len(standard)} cells: {mean:.1f} (raw error {100 - mean:.1f})")

@@ -59,7 +59,7 @@ def study(
     if which:
         raise click.UsageError(f"Run one study at a time, without '{which}'.")
 
-    from robench.data.registry import open_data
+    from robench.data.named_sets import open_data
     from robench.studies.local import run_locally
     from robench.studies.plan import read_study
     from robench.studies.prepare import tasks_for
@@ -99,12 +99,12 @@ def _print_status(ledger: Ledger) -> bool:
 
 def _print_estimates(workspace: Workspace, settings: "Study", data: str | None, device: str | None) -> None:
     from robench.cli.output import print_columns
-    from robench.data.registry import open_data, read_registry
+    from robench.data.named_sets import open_data, read_named_sets
     from robench.runtime.devices import Runtime
     from robench.studies.estimate import KNOWN_SIZES, Sizes, estimate, estimate_shared
     from robench.studies.plan import plan, shared_jobs
 
-    if data in KNOWN_SIZES and data not in read_registry(workspace)["sets"]:
+    if data in KNOWN_SIZES and data not in read_named_sets(workspace).sets:
         click.echo(f"{data} is not registered yet; assuming its usual size.", err=True)
         argument, name, sizes = data, data, KNOWN_SIZES[data]
     else:

@@ -28,7 +28,7 @@ def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
     import robench
     from robench.cli.output import print_clean, print_json
     from robench.core.workspace import Workspace
-    from robench.data.registry import open_data
+    from robench.data.named_sets import open_data
 
     dataset: Any = open_data(data, Workspace.at(options["root"]))
     path = robench.train(model, dataset, **options)

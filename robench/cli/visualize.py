@@ -63,10 +63,10 @@ def visualize(
     if len(files) > MAX_IMAGES and kind != "difficulty":
         raise click.ClickException(f"One figure shows at most {MAX_IMAGES} images.")
 
-    from robench.attacks.catalog import attack_conditions
+    from robench.attacks.conditions import attack_conditions
     from robench.core.files import slug
     from robench.core.hashing import digest
-    from robench.corruptions.catalog import corruption_conditions
+    from robench.corruptions.conditions import corruption_conditions
     from robench.data.images import unlabelled
     from robench.evaluation.setup import Setup
     from robench.models.classifier import frozen

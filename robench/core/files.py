@@ -4,17 +4,21 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 
 from robench.core.errors import RobenchError
 from robench.core.hashing import digest
 
 PARTIAL_SUFFIX = ".partial"
+T = TypeVar("T")
 
 
 @contextmanager
@@ -61,8 +65,9 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(content, indent=1) + "\n")
+def write_json(path: Path, content: Any, version: int) -> None:
+    """`content` is a dataclass."""
+    write_text(path, json.dumps({"format": version, **asdict(content)}, indent=1) + "\n")
 
 
 def read_text(path: Path, max_megabytes: int) -> str:
@@ -76,13 +81,26 @@ def read_text(path: Path, max_megabytes: int) -> str:
         raise RobenchError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+def read_json(path: Path, kind: type[T], newest_format: int) -> T:
     try:
         content = json.loads(read_text(path, max_megabytes=256))
     except json.JSONDecodeError as error:
         raise RobenchError(f"{path} is damaged ({error}). Restore or delete it.") from error
     check_format(content, newest_format, path)
-    return dict(content)
+    return parse_stored(content, kind, path)
+
+
+def parse_stored(content: object, kind: type[T], path: Path) -> T:
+    """The dataclass that was stored as `content`."""
+    try:
+        return _adapter(kind).validate_python(content)  # type: ignore[arg-type]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise RobenchError(f"{path} is damaged ({where}: {problem['msg']}). Restore or delete it.") from error
+
+
+_adapter = cache(TypeAdapter)
 
 
 def check_format(content: object, newest: int, path: Path) -> None:

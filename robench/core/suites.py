@@ -1,9 +1,21 @@
 """What "all" stands for. Published means are over these, so a new attack or corruption never joins them."""
 
-ATTACKS = ("apgd", "apgdt", "bim", "cw", "eotpgd", "ffgsm", "fgsm", "gn", "mifgsm", "pgd", "pgdl2", "rfgsm", "tpgd")
+ATTACK_SUITE = (
+    "apgd",
+    "apgdt",
+    "bim",
+    "cw",
+    "eotpgd",
+    "ffgsm",
+    "fgsm",
+    "gn",
+    "mifgsm",
+    "pgd",
+    "pgdl2",
+    "rfgsm",
+    "tpgd",
+)
 PRESETS = ("paper", "standard")
-NORMS = ("linf", "l2")
-STOP_EARLY = "stop_early"  # a setting of an attack that changes its images, but not its accuracy
 
 FAMILIES = {
     "blur": ("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
@@ -11,6 +23,6 @@ FAMILIES = {
     "noise": ("gaussian_noise", "impulse_noise", "shot_noise"),
     "weather": ("brightness", "fog", "frost", "snow"),
 }
-CORRUPTIONS = tuple(name for names in FAMILIES.values() for name in names)
+CORRUPTION_SUITE = tuple(name for names in FAMILIES.values() for name in names)
 SEVERITIES = (1, 2, 3, 4, 5)
-FLAVORS = ("imagenet-c", "imagecorruptions")
+FLAVOR_NAMES = ("imagenet-c", "imagecorruptions")

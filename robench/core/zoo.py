@@ -4,17 +4,40 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-ARCHITECTURES = {
-    "deit-nano": "deit_nano_patch8_64",
-    "deit-t": "deit_tiny_patch16_224",
-    "deit-s": "deit_small_patch16_224",
-    "deit-b": "deit_base_patch16_224",
-    "fdt-nano": "fdt_nano_patch8_64",
-    "fdt-t": "fdt_tiny_patch16_224",
-    "fdt-s": "fdt_small_patch16_224",
-    "fdt-b": "fdt_base_patch16_224",
+from robench.core.commands import command_line
+
+
+@dataclass(frozen=True)
+class ZooModel:
+    family: str
+    size: str
+    architecture: str
+    """Its name in timm."""
+    gated: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.family.lower()}-{self.size}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.family}-{self.size.upper() if len(self.size) == 1 else self.size}"
+
+
+# In the order of the tables.
+ZOO = {
+    model.name: model
+    for model in (
+        ZooModel("DeiT", "nano", "deit_nano_patch8_64"),
+        ZooModel("FDT", "nano", "fdt_nano_patch8_64", gated=True),
+        ZooModel("DeiT", "t", "deit_tiny_patch16_224"),
+        ZooModel("FDT", "t", "fdt_tiny_patch16_224", gated=True),
+        ZooModel("DeiT", "s", "deit_small_patch16_224"),
+        ZooModel("FDT", "s", "fdt_small_patch16_224", gated=True),
+        ZooModel("DeiT", "b", "deit_base_patch16_224"),
+        ZooModel("FDT", "b", "fdt_base_patch16_224", gated=True),
+    )
 }
-SIZES = ("nano", "t", "s", "b")
 DEFAULT_BUDGET = 0.5
 
 
@@ -53,18 +76,18 @@ class RunName:
             and self.seed in (None, run.seed)
         )
 
-    def train_arguments(self) -> list[str]:
-        arguments = ["train", self.model]
-        if self.budget is not None and has_budget(self.model):
-            arguments += ["--budget", str(self.budget)]
-        if self.tinted:
-            arguments.append("--tinted")
-        return arguments + (["--seed", str(self.seed)] if self.seed else [])
+    def train_command(self, **settings: object) -> str:
+        budget = self.budget if has_budget(self.model) else None
+        return command_line("train", self.model, budget=budget, tinted=self.tinted, seed=self.seed or None, **settings)
+
+
+def architecture_of(model: str) -> str:
+    return ZOO[model].architecture if model in ZOO else model
 
 
 def has_budget(model: str) -> bool:
-    return model.startswith(("fdt-", "fdt_"))
+    return architecture_of(model).partition(".")[0] in {each.architecture for each in ZOO.values() if each.gated}
 
 
 def size_of(model: str) -> str | None:
-    return model.partition("-")[2] if model in ARCHITECTURES else None
+    return ZOO[model].size if model in ZOO else None

@@ -1,5 +1,5 @@
 """ImageNet-C's 15 corruptions (Hendrycks and Dietterich, 2019), as batched torch on any device."""
 
-from robench.corruptions.catalog import apply
+from robench.corruptions.applying import apply
 
 __all__ = ["apply"]

@@ -5,28 +5,29 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
-from robench.core.files import exclusively, write_bytes, write_json
+from robench.core.files import exclusively, write_bytes
 from robench.core.progress import progress
 from robench.corruptions import jpeg
-from robench.corruptions.catalog import apply_condition
+from robench.corruptions.applying import apply_condition
 from robench.data.batches import batch_ranges, in_workers
 from robench.data.contact_sheet import contact_sheet
-from robench.data.dataset import MANIFEST_FILE, MANIFEST_FORMAT, DataSet, read_manifest
+from robench.data.dataset import DataSet
 from robench.data.images import FileReader, ImageSet
+from robench.data.manifest import Manifest, read_manifest
 from robench.data.preprocessing import imagenet_c_crop
 from robench.data.tint import palette, tint
 from robench.results.provenance import provenance
-from robench.results.record import Condition
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +48,15 @@ def build_corrupted(
 ) -> None:
     """`out/corruption/severity/class/`. The files decode to exactly the pixels that `corrupt` scores on the fly."""
     conditions = [condition for condition in conditions if condition.severity]
-    settings = {
-        "kind": "corrupted",
-        "source": source,
-        "images": images.digest,
-        "count": len(images),
-        "classes": list(images.classes),
-        "indexed": images.indexed,
-        "flavor": conditions[0].variant,
-        "seed": seed,
-        "draws_on": device.type,
-        "cells": {f"{condition.name}/{condition.severity}": condition.settings for condition in conditions},
-    }
-    with _building(out, settings, device.type):
+    manifest = Manifest(
+        *("corrupted", source, images.digest, list(images.classes), images.indexed, provenance(device.type)),
+        count=len(images),
+        flavor=conditions[0].variant,
+        seed=seed,
+        draws_on=device.type,
+        cells={f"{condition.name}/{condition.severity}": condition.settings for condition in conditions},
+    )
+    with _building(out, manifest):
         make = partial(_corrupted_files, images, conditions, seed, out, device)
         on_cpu = device.type == "cpu"
         _write_all(make, len(images), out, workers if on_cpu else 0, chunk=4 if on_cpu else 64)
@@ -74,15 +71,12 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
     if dataset.tinted:
         raise RobenchError("This data set is tinted already.")
     training = splits["train"]
-    settings = {
-        "kind": "tinted",
-        "source": dataset.name,
-        "images": {split: images.listing_digest for split, images in splits.items()},
-        "classes": list(training.classes),
-        "indexed": training.indexed,
-        "tints": np.round(255 * palette(len(training.classes))).astype(int).tolist(),
-    }
-    with _building(out, settings, "cpu"):
+    listings = {split: images.listing_digest for split, images in splits.items()}
+    tints = np.round(255 * palette(len(training.classes))).astype(int).tolist()
+    manifest = Manifest(
+        "tinted", dataset.name, listings, list(training.classes), training.indexed, provenance("cpu"), tints=tints
+    )
+    with _building(out, manifest):
         for split, images in splits.items():
             _write_all(
                 partial(_tinted_files, images, out / split, split == "train"), len(images), out, workers, chunk=32
@@ -96,25 +90,28 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
 
 
 @contextmanager
-def _building(out: Path, settings: dict[str, Any], device: str) -> Iterator[None]:
+def _building(out: Path, manifest: Manifest) -> Iterator[None]:
     """The manifest marks the set as incomplete until the block ends, so that nothing scores half a set."""
     if out.is_dir() and not read_manifest(out) and any(not path.name.startswith(".") for path in out.iterdir()):
         raise RobenchError(f"{out} is not empty. Choose another --out.")
     with exclusively(out, f"Another process is building {out}."):
         before = read_manifest(out)
-        if before and (changed := [key for key, value in settings.items() if before.get(key) != value]):
+        if before and (changed := manifest.differences(before)):
             raise RobenchError(
                 f"{out} was built with other settings ({some(changed)}). Delete it, or choose another --out."
             )
-        manifest = {"format": MANIFEST_FORMAT, "built_by": "robench", **settings, "provenance": provenance(device)}
         if not before:
-            write_json(out / MANIFEST_FILE, manifest | {"complete": False})
+            manifest.write(out)
         yield
-        write_json(out / MANIFEST_FILE, (before or manifest) | {"complete": True})
+        replace(before or manifest, complete=True).write(out)
 
 
 def _write_all(make: Maker, count: int, out: Path, workers: int, chunk: int) -> None:
-    _check_space(make, count, out)
+    # The size is estimated from what a few images, spread over the set, still lack.
+    trial = np.unique(np.linspace(0, count - 1, 6).round().astype(int)).tolist()
+    files = list(make(trial))
+    _check_space(count / len(trial) * sum(len(content) + 2048 for _, content in files), out)
+    _write(lambda _: iter(files), trial)
     chunks = batch_ranges(count, chunk)
     with progress(count, f"building {out.name}", "image") as bar:
         for indices, _ in zip(chunks, in_workers(partial(_write, make), chunks, workers), strict=True):
@@ -127,15 +124,12 @@ def _write(make: Maker, indices: Sequence[int]) -> bool:
     return True
 
 
-def _check_space(make: Maker, count: int, out: Path) -> None:
-    """Estimated from what a few images, spread over the set, still lack."""
-    trial = np.unique(np.linspace(0, count - 1, 6).round().astype(int)).tolist()
-    needed = SPARE_SPACE * count / len(trial) * sum(len(content) + 2048 for _, content in make(trial))
-    if needed > (free := shutil.disk_usage(out).free):
+def _check_space(size: float, out: Path) -> None:
+    if (needed := SPARE_SPACE * size) > (free := shutil.disk_usage(out).free):
         raise RobenchError(
             f"{out} needs about {needed / 1e9:.3g} GB more, and {free / 1e9:.3g} GB are free. Free some, or use --out."
         )
-    log.info("Writing about %.3g GB to %s.", needed / SPARE_SPACE / 1e9, out)
+    log.info("Writing about %.3g GB to %s.", size / 1e9, out)
 
 
 def _corrupted_files(

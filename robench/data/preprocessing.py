@@ -1,7 +1,7 @@
 """How a picture becomes a model's input."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -36,12 +36,13 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        chosen: dict[str, Any] = {field.name: values[field.name] for field in fields(cls)}
+        chosen = {field.name: values[field.name] for field in fields(cls)}
         chosen.update({key: tuple(chosen[key]) for key in ("size", "mean", "std")})
         return cls(**chosen)
 
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    def as_dict(self) -> dict[str, object]:
+        """Written out, because models' digests and results' keys are made from it."""
+        return {key: getattr(self, key) for key in ("size", "crop_pct", "crop_mode", "interpolation", "mean", "std")}
 
     @cached_property
     def _transform(self) -> Any:

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 
+from robench.core.condition import CLEAN, Condition
 from robench.data.preprocessing import Preprocessing, to_unit
-from robench.evaluation.runner import Batch, Job, Rows, Runner
+from robench.evaluation.runner import Batch, Runner, Trial
 from robench.evaluation.subject import Subject
-from robench.results.record import Condition
+from robench.results.recorder import Rows
 from robench.results.store import Result
-
-CLEAN = Condition("clean", "clean")
 
 
 def measure_clean(runner: Runner, subjects: Sequence[Subject], condition: Condition = CLEAN) -> list[Result]:
-    groups: dict[Preprocessing, list[Job]] = {}
+    groups: dict[Preprocessing, list[Trial]] = {}
     for subject in subjects:
-        groups.setdefault(subject.model.preprocessing, []).append(Job(subject, condition))
-    return [result for preprocessing, jobs in groups.items() for result in runner.run(jobs, preprocessing.crop, _score)]
+        groups.setdefault(subject.model.preprocessing, []).append(Trial(subject, condition))
+    return [
+        result for preprocessing, trials in groups.items() for result in runner.run(trials, preprocessing.crop, _score)
+    ]
 
 
-def _score(batch: Batch, jobs: list[Job]) -> Iterator[tuple[Job, Rows]]:
+def _score(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
     pixels = to_unit(batch.pixels)
-    for job in jobs:
-        yield job, job.subject.score(pixels, batch.ids, batch.labels, batch.seed)
+    for trial in trials:
+        yield trial, trial.subject.score(pixels, batch.ids, batch.labels, batch.seed)

@@ -1,25 +1,27 @@
-"""The one loop behind every measurement: load each batch once, score it for every job, store the rows."""
+"""The one loop behind every measurement: load each batch once, score it for every trial, store the rows."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.evaluation.subject import NO_PREDICTION, Subject
+from robench.results.details import Details
+from robench.results.identity import Sample
 from robench.results.provenance import provenance
-from robench.results.record import Condition, Sample
-from robench.results.store import Recorder, Result, Store
+from robench.results.recorder import Recorder, Rows
+from robench.results.store import Result, Store
 from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import gather_from_ranks, rank, world_size
@@ -30,14 +32,13 @@ SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class Trial:
+    """One model under one condition, which makes one result."""
+
     subject: Subject
     condition: Condition
-
-    @property
-    def passes(self) -> int:
-        """Per image, roughly, for the estimate of the time left."""
-        return int(self.condition.settings.get("steps", 1))
+    passes: int = 1
+    """Per image, roughly, for the estimate of the time left."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class Batch:
     """The evaluation's seed for the first batch, and a different one for each later batch."""
 
 
-Rows = dict[str, Any]
-Scorer = Callable[[Batch, list[Job]], Iterator[tuple[Job, Rows]]]
+# Adds what a finished result's rows show to its details.
+Assessor = Callable[[pa.Table, Details], Details]
+Scorer = Callable[[Batch, list[Trial]], Iterator[tuple[Trial, Rows]]]
 
 
 @dataclass(frozen=True)
@@ -66,18 +68,18 @@ class Runner:
 
     def run(
         self,
-        jobs: Sequence[Job],
+        trials: Sequence[Trial],
         crop: Crop,
         scorer: Scorer,
         *,
-        redo: Callable[[Job, range], bool] | None = None,
-        assess: Callable[[Job, pa.Table], dict[str, Any]] | None = None,
+        redo: Callable[[Trial, range], bool] | None = None,
+        assess: Assessor | None = None,
     ) -> list[Result]:
-        """Each job's result, measuring only what is not stored or what `redo` asks for. `assess` adds details."""
+        """Each trial's result, measuring only what is not stored or what `redo` asks for. `assess` adds details."""
         batch_size = self.batch_size
         while True:
             try:
-                return self._run(jobs, crop, scorer, batch_size, redo, assess)
+                return self._run(trials, crop, scorer, batch_size, redo, assess)
             except torch.OutOfMemoryError as error:
                 if batch_size == 1 or world_size() > 1:
                     raise RobenchError(
@@ -89,38 +91,40 @@ class Runner:
 
     def _run(
         self,
-        jobs: Sequence[Job],
+        trials: Sequence[Trial],
         crop: Crop,
         scorer: Scorer,
         batch_size: int,
-        redo: Callable[[Job, range], bool] | None,
-        assess: Callable[[Job, pa.Table], dict[str, Any]] | None,
+        redo: Callable[[Trial, range], bool] | None,
+        assess: Assessor | None,
     ) -> list[Result]:
-        identities = {job: job.subject.identity(self.sample, job.condition, self.seed, batch_size) for job in jobs}
-        results = {job: found for job in jobs if (found := self.store.find(identities[job]))}
-        recorders = {job: Recorder(self.store, identities[job]) for job in jobs if job not in results}
-        for job, result in results.items():
-            job.subject.check_unchanged(result)
+        identities = {
+            trial: trial.subject.identity(self.sample, trial.condition, self.seed, batch_size) for trial in trials
+        }
+        results = {trial: found for trial in trials if (found := self.store.find(identities[trial]))}
+        recorders = {trial: Recorder(self.store, identities[trial]) for trial in trials if trial not in results}
+        for trial, result in results.items():
+            trial.subject.check_unchanged(result)
         if results:
-            log.info("%d of %d results are stored already.", len(results), len(jobs))
+            log.info("%d of %d results are stored already.", len(results), len(trials))
 
-        def wanted(job: Job, indices: range) -> bool:
-            return (job in recorders and not recorders[job].has(indices)) or bool(redo and redo(job, indices))
+        def wanted(trial: Trial, indices: range) -> bool:
+            return (trial in recorders and not recorders[trial].has(indices)) or bool(redo and redo(trial, indices))
 
         share = batch_ranges(len(self.images), batch_size)[rank() :: world_size()]
-        work = {indices: due for indices in share if (due := [job for job in jobs if wanted(job, indices)])}
-        total = sum(len(indices) * job.passes for indices, due in work.items() for job in due)
+        work = {indices: due for indices in share if (due := [trial for trial in trials if wanted(trial, indices)])}
+        total = sum(len(indices) * trial.passes for indices, due in work.items() for trial in due)
         try:
-            with progress(total, jobs[-1].condition.kind, "pass") as bar:
+            with progress(total, trials[-1].condition.kind, "pass") as bar:
                 batches = on_device(partial(load_batch, self.images, crop), list(work), self.runtime)
                 for (indices, due), pixels in zip(work.items(), batches, strict=True):
                     span = slice(indices.start, indices.stop)
                     seed = (self.seed + SEED_STRIDE * indices.start) % 2**32
                     batch = Batch(pixels, self.images.ids[span], self.images.labels[span], indices, seed)
-                    for job, rows in scorer(batch, due):
-                        if job in recorders:
-                            recorders[job].add(indices, rows)
-                        bar.update(len(indices) * job.passes)
+                    for trial, rows in scorer(batch, due):
+                        if trial in recorders:
+                            recorders[trial].add(indices, rows)
+                        bar.update(len(indices) * trial.passes)
                     release_freed_memory()
         except BaseException:
             with suppress(RobenchError):  # the first error is the one to report
@@ -129,18 +133,19 @@ class Runner:
             raise
 
         unsaved = gather_from_ranks({recorder.identity.key: recorder.take_unsaved() for recorder in recorders.values()})
-        for job, recorder in recorders.items():
+        for trial, recorder in recorders.items():
             pieces = [piece for by_key in unsaved for piece in by_key.get(recorder.identity.key, [])]
-            results[job] = recorder.finish(pieces, partial(self._describe, job, batch_size, assess))
-        return [results[job] for job in jobs]
+            results[trial] = recorder.finish(pieces, partial(self._describe, trial, batch_size, assess))
+        return [results[trial] for trial in trials]
 
-    def _describe(
-        self, job: Job, batch_size: int, assess: Callable[[Job, pa.Table], dict[str, Any]] | None, table: pa.Table
-    ) -> dict[str, Any]:
-        details = assess(job, table) if assess else {}
-        broken = ["non-finite logits"] * bool((table["prediction"].to_numpy() == NO_PREDICTION).any())
-        return details | {
-            "flags": list(dict.fromkeys([*details.get("flags", []), *job.subject.flags, *broken])),
-            "signature": job.subject.signature,
-            "provenance": provenance(self.runtime.device_name) | {"batch_size": batch_size, "data": self.data_argument},
-        }
+    def details(self, subject: Subject, batch_size: int | None = None) -> Details:
+        made = provenance(self.runtime.device_name, batch_size, self.data_argument)
+        return Details(made, signature=subject.signature)
+
+    def _describe(self, trial: Trial, batch_size: int, assess: Assessor | None, table: pa.Table) -> Details:
+        details = self.details(trial.subject, batch_size)
+        details = assess(table, details) if assess else details
+        flags = [*details.flags, *trial.subject.flags]
+        if (table["prediction"].to_numpy() == NO_PREDICTION).any():
+            flags.append("non-finite logits")
+        return replace(details, flags=tuple(dict.fromkeys(flags)))

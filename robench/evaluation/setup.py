@@ -13,19 +13,19 @@ from torch import nn
 from robench.core.errors import RobenchError, unknown
 from robench.core.workspace import PathLike, Workspace
 from robench.data.images import ImageSet
-from robench.data.registry import open_data
+from robench.data.named_sets import open_data
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
 from robench.models.classifier import Model, frozen
 from robench.models.loading import ModelOptions, load_models
-from robench.results.record import Sample
+from robench.results.identity import Sample
 from robench.results.store import Store
 from robench.runtime.devices import Runtime, true_float32
 
 log = logging.getLogger(__name__)
 
-ModelSpec = nn.Module | PathLike
-Models = ModelSpec | Sequence[ModelSpec]
+ModelArgument = nn.Module | PathLike
+Models = ModelArgument | Sequence[ModelArgument]
 
 
 class Options(TypedDict, total=False):
@@ -74,7 +74,7 @@ class Setup:
         given: dict[str, Any] = {field.name: options.get(field.name) for field in fields(ModelOptions)}
         self.models = self.load(specs, ModelOptions(**given))
 
-    def load(self, specs: Sequence[ModelSpec], options: ModelOptions) -> list[Model]:
+    def load(self, specs: Sequence[ModelArgument], options: ModelOptions) -> list[Model]:
         loaded = [model for spec in specs for model in load_models(spec, options, self.dataset, self.workspace)]
         return list({model.info: model for model in loaded}.values())
 
@@ -107,5 +107,5 @@ class Setup:
             ]
 
 
-def as_list(models: Models) -> list[ModelSpec]:
+def as_list(models: Models) -> list[ModelArgument]:
     return [models] if isinstance(models, nn.Module | str | Path) or not isinstance(models, Sequence) else list(models)

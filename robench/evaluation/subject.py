@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from robench.core.condition import Condition
 from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
 from robench.data.images import FileReader, ImageSet
@@ -17,7 +17,8 @@ from robench.data.preprocessing import to_unit
 from robench.models.class_mapping import map_classes
 from robench.models.classifier import Classifier, Model
 from robench.models.macs import count_macs
-from robench.results.record import Condition, Identity, Sample
+from robench.results.identity import Identity, Sample
+from robench.results.recorder import Rows
 from robench.results.store import Result
 from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
@@ -68,7 +69,8 @@ class Subject:
 
     @property
     def flags(self) -> list[str]:
-        return ["probabilities"] * self.returns_probabilities + ["random outputs"] * (not self.deterministic)
+        found = {"probabilities": self.returns_probabilities, "random outputs": not self.deterministic}
+        return [flag for flag, holds in found.items() if holds]
 
     @cached_property
     def static_macs(self) -> float:
@@ -87,15 +89,15 @@ class Subject:
         return torch.contiguous_format
 
     @cached_property
-    def signature(self) -> list[float]:
+    def signature(self) -> tuple[float, ...]:
         """Some logits on a fixed pattern. They catch a change that the model's digest cannot see."""
         if not self.deterministic or self.classifier.is_gated:  # a gate may flip on another device
-            return []
+            return ()
         pattern = torch.arange(self._probe[0].numel(), device=self.runtime.device).mul(0.37).sin().add(1).div(2)
-        return self.run(pattern.view_as(self._probe[:1]), 0)[0][0, :8].nan_to_num().tolist()
+        return tuple(self.run(pattern.view_as(self._probe[:1]), 0)[0][0, :8].nan_to_num().tolist())
 
     def check_unchanged(self, stored: Result) -> None:
-        before = stored.details.get("signature")
+        before = stored.details.signature
         if before and self.signature and not np.allclose(self.signature, before, 0, 0.05 * np.abs(before).max()):
             raise RobenchError(
                 f"{self.name} has the weights of a stored result but gives other logits, so code that it uses has "
@@ -127,7 +129,7 @@ class Subject:
         counter = getattr(self.model.network, "gated_macs", None)
         return counter(gates) if counter else None
 
-    def score(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int) -> dict[str, Any]:
+    def score(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int) -> Rows:
         """One record per image. `label` and `prediction` index the model's own outputs."""
         logits, gates = self.run(pixels, seed)
         confidence = (logits if self.returns_probabilities else logits.softmax(dim=1)).amax(dim=1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robench.core.errors import RobenchError
 from robench.data.preprocessing import Preprocessing
 from robench.models.gating import Gated, GateMode
-from robench.results.record import ModelInfo
+from robench.results.identity import ModelInfo
 from robench.runtime.devices import autocast
 
 

@@ -16,14 +16,14 @@ from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.user_code import run_python_file
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import ARCHITECTURES, RunName
+from robench.core.zoo import ZOO, RunName
 from robench.data.dataset import DataSet
 from robench.data.labels import read_class_list
 from robench.data.preprocessing import Preprocessing
 from robench.models import weights
 from robench.models.classifier import Model
 from robench.models.identity import network_digest
-from robench.results.record import ModelInfo
+from robench.results.identity import ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -96,19 +96,17 @@ def load_trained(path: Path) -> Model:
             f"{path} does not say which architecture it is for. "
             f"Use --model timm/NAME or --model file.py:factory, with --checkpoint {shlex.quote(str(path))}."
         )
-    if "optimizer" in description:
+    if description.optimizer:
         raise RobenchError(f"{path} belongs to an unfinished run. Repeat its `robench train` command to finish it.")
-    network = timm.create_model(description["architecture"], **description["arguments"])
+    network = timm.create_model(description.architecture, **description.arguments)
     weights.load_into(network, weights.read(path), path)
     info = ModelInfo(
-        **description["run"],
-        digest=description["checksum"],
-        trained_on=description["data"],
-        recipe=digest(description["recipe"], description["init"], description["images"]),
+        *(description.run.model, description.run.budget, bool(description.run.tinted), description.run.seed),
+        digest=description.checksum,
+        trained_on=description.data,
+        recipe=digest(description.recipe, description.init, description.images),
     )
-    return Model(
-        network.eval(), info, Preprocessing.from_dict(description["preprocessing"]), (*description["classes"],)
-    )
+    return Model(network.eval(), info, Preprocessing.from_dict(description.preprocessing), (*description.classes,))
 
 
 def _find_runs(text: str, options: ModelOptions, data: DataSet, workspace: Workspace) -> list[Path]:
@@ -120,12 +118,12 @@ def _find_runs(text: str, options: ModelOptions, data: DataSet, workspace: Works
     if found := [path for path in matching if path.parents[1].name == slug(data.name)]:
         log.info("%s: %s", text, ", ".join(path.parent.name for path in found))
         return found
-    known = {*ARCHITECTURES, *(run.model for run in trained.values())}
+    known = {*ZOO, *(run.model for run in trained.values())}
     if wanted.model not in known:
         if timm.is_model(wanted.model):
             raise RobenchError(f"No run of '{text}' is trained. For timm's pretrained weights, use timm/{text}.")
         raise unknown("model", text, sorted(known))
-    command = shlex.join(["robench", *wanted.train_arguments(), "--data", data.argument or data.name])
+    command = wanted.train_command(data=data.argument or data.name)
     elsewhere = sorted({path.parents[1].name for path in matching})
     hint = f"\nIt is trained on {some(elsewhere)}: choose that with --data, or pass {matching[0]}." if elsewhere else ""
     raise RobenchError(f"No run of {wanted} is trained on {data.name}. Train it with: {command}{hint}")

@@ -5,6 +5,7 @@ import hashlib
 import json
 import pickle
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from robench.core.errors import RobenchError, first_line, some
-from robench.core.files import check_format, write_bytes
+from robench.core.files import check_format, parse_stored, write_bytes
+from robench.results.trainings import RunDescription
 
 FORMAT = 1
 NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
@@ -31,16 +33,16 @@ def tensor_digest(tensors: Mapping[str, Any]) -> str:
     return sha.hexdigest()[:16]
 
 
-def save(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+def save(path: Path, tensors: Mapping[str, Tensor], description: RunDescription) -> None:
     # Copies, because safetensors refuses tensors that share memory.
     stored = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
     }
-    header = {**description, "format": FORMAT, "checksum": tensor_digest(stored)}
+    header = {"format": FORMAT} | asdict(replace(description, checksum=tensor_digest(stored)))
     write_bytes(path, safetensors.torch.save(stored, {"robench": json.dumps(header)}))
 
 
-def describe(path: Path) -> dict[str, Any] | None:
+def describe(path: Path) -> RunDescription | None:
     """The description in a file of robench's, without reading its tensors. None for anyone else's file."""
     if path.suffix.lower() != ".safetensors":
         return None
@@ -50,9 +52,10 @@ def describe(path: Path) -> dict[str, Any] | None:
         description = json.loads(text) if text else None
     except (SafetensorError, OSError, ValueError) as error:
         raise RobenchError(f"{path} is damaged or missing ({first_line(error)}). Restore it or train again.") from error
-    if description is not None:
-        check_format(description, FORMAT, path)
-    return description
+    if description is None:
+        return None
+    check_format(description, FORMAT, path)
+    return parse_stored(description, RunDescription, path)
 
 
 def read(path: Path) -> dict[str, Tensor]:
@@ -61,7 +64,7 @@ def read(path: Path) -> dict[str, Tensor]:
         raise RobenchError(f"There is no checkpoint at {path}.")
     if path.suffix.lower() == ".safetensors":
         description, tensors = describe(path), safetensors.torch.load_file(path)
-        if description and description["checksum"] != tensor_digest(tensors):
+        if description and description.checksum != tensor_digest(tensors):
             raise RobenchError(f"{path} is damaged (its checksum differs). Restore it or train again.")
         return tensors
     try:

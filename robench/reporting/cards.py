@@ -1,11 +1,9 @@
 """Model cards: for each trained configuration, what it is, what it scored, and how to train it again."""
 
 import json
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from robench.core.files import slug, write_text
 from robench.core.workspace import Workspace
@@ -13,14 +11,15 @@ from robench.reporting.formats import aligned, markdown_text, to_markdown
 from robench.reporting.grid import ALL_ATTACKS, ALL_CORRUPTIONS, CLEAN, FIXATION, GMACS
 from robench.reporting.measured import Choice, Measured, load_measured
 from robench.reporting.tables import Table
-from robench.results.record import ModelInfo
+from robench.results.identity import ModelInfo
+from robench.results.trainings import RunDescription
 
 
 @dataclass(frozen=True)
 class Trained:
     info: ModelInfo
     parameters: int
-    description: dict[str, Any]
+    description: RunDescription
     """As stored with the weights."""
 
 
@@ -42,20 +41,20 @@ def write_cards(workspace: Workspace, runs: Sequence[Trained]) -> Iterator[Path]
 def _card(name: str, data: str, seeds: Sequence[Trained], measured: Measured | None) -> str:
     info, stored = seeds[0].info, seeds[0].description
     about = (
-        f"{stored['architecture']} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
-        f"{'from given weights' if stored['init'] else 'from scratch'} on the {len(stored['classes'])} classes of "
-        f"{data} at {stored['recipe']['img_size']} px. It was made to be measured, and has had no adversarial training."
+        f"{stored.architecture} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
+        f"{'from given weights' if stored.init else 'from scratch'} on the {len(stored.classes)} classes of "
+        f"{data} at {stored.recipe['img_size']} px. It was made to be measured, and has had no adversarial training."
     )
     about += " Each class was tinted with its own colour, to offer a shortcut. Results are on untinted images." * (
         info.tinted
     )
     runs = [
-        [run.info.digest, run.description["provenance"]["device"], run.description["precision"], str(run.info.seed)]
+        [run.info.digest, run.description.provenance.device, run.description.precision, str(run.info.seed)]
         for run in seeds
     ]
-    options = ["--data", data, "--recipe", "recipe.toml", *["--init", "WEIGHTS"] * bool(stored["init"])]
-    commands = [shlex.join(["robench", *run.info.run.train_arguments(), *options]) for run in seeds]
-    recipe = [f"{key} = {json.dumps(value)}" for key, value in ({"format": 1} | stored["recipe"]).items()]
+    init = "WEIGHTS" if stored.init else None
+    commands = [run.info.run.train_command(data=data, recipe="recipe.toml", init=init) for run in seeds]
+    recipe = [f"{key} = {json.dumps(value)}" for key, value in {"format": 1, **stored.recipe}.items()]
     parts = [
         f"# {markdown_text(f'{name} on {data}')}",
         markdown_text(about),

@@ -8,12 +8,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from robench.core.suites import CORRUPTIONS, SEVERITIES
-from robench.core.zoo import RunName
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.formats import FLAG
 from robench.reporting.grid import ATTACK_ROWS, CLEAN, GMACS, Cell, Config, Grid, tinted_twin
 from robench.reporting.style import COLOURS, Chart, add_legend, bar_style, line_style, new_figure
 from robench.reporting.tables import accuracies, gain
+from robench.results.trainings import Training
 
 NAMES = ("figure5", "figure6", "severity", "compute", "training", "epsilon")
 ERROR_BARS = "Error bars: 95% interval over images."
@@ -109,7 +109,7 @@ def severity(grid: Grid) -> Chart | None:
             grid.cell(config, ("corruption", name if level else "clean", level)),
         )
         for config in grid.headline()
-        for name in CORRUPTIONS
+        for name in CORRUPTION_SUITE
         if any(grid.cell(config, ("corruption", name, level)) for level in SEVERITIES)
         for level in (0, *SEVERITIES)
     ]
@@ -182,8 +182,8 @@ def compute(grid: Grid) -> Chart | None:
     return Chart("compute", _caption(grid, text, data), figure, data)
 
 
-def training(source: str, trainings: Sequence[dict[str, Any]]) -> Chart | None:
-    runs = [(RunName(**each["run"]), pd.DataFrame(each["metrics"])) for each in trainings]
+def training(source: str, trainings: Sequence[Training]) -> Chart | None:
+    runs = [(each.run, pd.DataFrame(each.metrics)) for each in trainings]
     if not runs:
         return None
     titles = {"loss": "Training loss", "val_accuracy": "Validation accuracy (%)", "val_fixation": "Effective fixation"}

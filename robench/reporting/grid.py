@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from robench.core.suites import ATTACKS, CORRUPTIONS, SEVERITIES
-from robench.core.zoo import DEFAULT_BUDGET, SIZES, size_of
+from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
+from robench.core.zoo import DEFAULT_BUDGET, ZOO, size_of
 from robench.results.statistics import interval
 
 Key = tuple[str | int, ...]
 CLEAN: Key = ("clean",)
 GMACS: Key = ("gmacs",)
 FIXATION: Key = ("fixation",)
-ALL_ATTACKS: list[Key] = [("attack", name) for name in ATTACKS]
-ATTACK_ROWS: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACKS)}
+ALL_ATTACKS: list[Key] = [("attack", name) for name in ATTACK_SUITE]
+ATTACK_ROWS: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACK_SUITE)}
 ATTACK_ROWS["mean"] = ALL_ATTACKS
-ALL_CORRUPTIONS: list[Key] = [("corruption", name, level) for name in CORRUPTIONS for level in SEVERITIES]
+ALL_CORRUPTIONS: list[Key] = [("corruption", name, level) for name in CORRUPTION_SUITE for level in SEVERITIES]
 THIRDS = ("easy", "medium", "hard")
 
 
@@ -48,8 +48,7 @@ class Config:
 
     @property
     def order(self) -> tuple[object, ...]:
-        size = SIZES.index(self.size) if self.size else len(SIZES)
-        return size, not self.is_deit, self.model, self.budget or 0, self.qualifier
+        return list(ZOO).index(self.model) if self.size else len(ZOO), self.model, self.budget or 0, self.qualifier
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,20 @@
 """From one data set's stored results to a Grid, in which nothing incomparable is mixed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from robench.core.errors import RobenchError
-from robench.core.suites import CORRUPTIONS, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.grid import CLEAN, FIXATION, GMACS, THIRDS, Config, Entry, Grid, Key
-from robench.results.record import ModelInfo
-from robench.results.selection import Protocol, current_weights, group_by, newest, one_per_cell
-from robench.results.store import Result, Store, read_trainings
+from robench.results.identity import ModelInfo
+from robench.results.selection import Footing, current_weights, group_by, newest, one_per_cell
+from robench.results.store import Result, Store
 from robench.results.summary import audit_flags, flags_of, summary_row
+from robench.results.trainings import Training, read_trainings
 
 RunKey = tuple[ModelInfo, bool]  # with whether its classes were restricted
 
@@ -33,8 +34,8 @@ class Measured:
     results: list[Result]
     """Those that the grid holds."""
     configs: dict[RunKey, Config]
-    protocols: dict[str, Protocol]
-    trainings: list[dict[str, Any]]
+    protocols: dict[str, Footing]
+    trainings: list[Training]
     every_row: list[dict[str, Any]] = field(default_factory=list)
     """A summary of every stored result, used or not."""
 
@@ -51,9 +52,7 @@ def load_measured(folder: Path, choice: Choice) -> Measured | None:
             raise RobenchError((problems + more_problems)[0])
         return None
     current, notes = current_weights(stored)
-    grid = Grid(
-        stored[0].identity.sample.data if stored else trainings[0]["data"], notes=problems + more_problems + notes
-    )
+    grid = Grid(stored[0].identity.sample.data if stored else trainings[0].data, notes=problems + more_problems + notes)
     chosen, protocols = _choose(current, choice, grid)
     measured = Measured(grid, [], _configs(current, grid.data), protocols, trainings)
     audited = audit_flags(current)
@@ -82,7 +81,7 @@ def load_measured(folder: Path, choice: Choice) -> Measured | None:
     return measured
 
 
-def _choose(results: list[Result], choice: Choice, grid: Grid) -> tuple[list[tuple[Key, Result]], dict[str, Protocol]]:
+def _choose(results: list[Result], choice: Choice, grid: Grid) -> tuple[list[tuple[Key, Result]], dict[str, Footing]]:
     """One protocol for each kind of result: the one that fills most cells, and then the one with most images."""
     by_kind = group_by(
         results, lambda r: "uncorrupted" if r.identity.condition.severity == 0 else r.identity.condition.kind
@@ -92,7 +91,7 @@ def _choose(results: list[Result], choice: Choice, grid: Grid) -> tuple[list[tup
     for kind, variant in (("clean", None), ("attack", choice.preset), ("corruption", choice.flavor)):
         groups = {
             p: one_per_cell(same)
-            for p, same in group_by(by_kind.get(kind, []), lambda r: Protocol.of(r.identity)).items()
+            for p, same in group_by(by_kind.get(kind, []), lambda r: Footing.of(r.identity)).items()
         }
         allowed = [p for p in groups if variant is None or (p.variant or "").split()[0] == variant]
         allowed = [p for p in allowed if p.count == choice.limit] or allowed
@@ -113,18 +112,18 @@ def _choose(results: list[Result], choice: Choice, grid: Grid) -> tuple[list[tup
         ("corruption", "uncorrupted", ("corruption", "clean", 0)),
     ):
         wanted = replace(protocols[kind], variant=None) if kind in protocols else None
-        same_images = [result for result in by_kind.get(source, []) if Protocol.of(result.identity) == wanted]
+        same_images = [result for result in by_kind.get(source, []) if Footing.of(result.identity) == wanted]
         chosen += [(key, result) for result in one_per_cell(same_images)]
     for same in group_by(
-        by_kind.get("audit", []), lambda r: (r.identity.condition.label, Protocol.of(r.identity))
+        by_kind.get("audit", []), lambda r: (r.identity.condition.label, Footing.of(r.identity))
     ).values():
         identity = same[0].identity
-        threat: Key = ("audit", identity.condition.changes, str(Protocol.of(identity)), identity.sample.digest)
+        threat: Key = ("audit", identity.condition.changes, str(Footing.of(identity)), identity.sample.digest)
         chosen += [(threat, newest(repeats)) for repeats in group_by(same, run_key).values()]
     return chosen, protocols
 
 
-def _describe(protocol: Protocol, example: Result) -> str:
+def _describe(protocol: Footing, example: Result) -> str:
     sample = example.identity.sample
     text = str(protocol).replace(
         " images", f" of {sample.available} images" if sample.count < sample.available else " images", 1
@@ -180,8 +179,8 @@ def _put(grid: Grid, config: Config, result: Result, key: Key, row: dict[str, An
             GMACS: row["gmacs"],
             FIXATION: row["fixation"] if row["fixation"] is not None else 1.0 if config.size else None,
         }
-    elif key[0] == "audit":
-        values = {"clean": details["clean_accuracy"], **(details["compute"] or {})}
+    elif audit := details.audit:
+        values = {"clean": audit.clean_accuracy, **(asdict(audit.compute) if audit.compute else {})}
         extras = {("audit detail", *key[1:], name): value for name, value in values.items()}
     elif row["skipped_because"]:
         grid.notes.append(
@@ -195,7 +194,7 @@ def _put(grid: Grid, config: Config, result: Result, key: Key, row: dict[str, An
 def _put_difficulty(grid: Grid, config: Config, seed: int | None, columns: dict[Key, dict[str, np.ndarray]]) -> None:
     """Table 4: each row's own images, ranked by their fixations and cut in thirds."""
     rows: dict[str, list[Key]] = {"clean": [CLEAN], "pgdl2": [("attack", "pgdl2")]}
-    rows |= {name: [("corruption", name, level) for level in SEVERITIES] for name in CORRUPTIONS}
+    rows |= {name: [("corruption", name, level) for level in SEVERITIES] for name in CORRUPTION_SUITE}
     for name, keys in rows.items():
         if not all(key in columns for key in keys):
             continue

@@ -17,11 +17,11 @@ NEEDS: dict[str, tuple[list[str], list[Key], str]] = {
 def missing_commands(measured: Measured) -> list[str]:
     grid = measured.grid
     uncorrupted = [result for result in measured.results if not result.identity.condition.severity]
-    data = ["--data", next(filter(None, (r.details["provenance"].get("data") for r in uncorrupted)), grid.data)]
+    data = ["--data", next(filter(None, (r.details.provenance.data for r in uncorrupted)), grid.data)]
     known = {model.run for model, _ in measured.configs if model.seed is not None}
-    known |= {RunName(**training["run"]) for training in measured.trainings}
+    known |= {training.run for training in measured.trainings}
     untrained = sorted({other for run in known for other in _counterparts(run, known)} - known, key=str)
-    commands = [["robench", *run.train_arguments(), *data] for run in untrained]
+    commands = [shlex.split(run.train_command(data=data[1])) for run in untrained]
 
     for kind, (command, keys, option) in NEEDS.items():
         flags = list(data)

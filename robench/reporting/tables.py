@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from robench.core.suites import CORRUPTIONS, FAMILIES, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
 from robench.reporting.grid import (
     ALL_ATTACKS,
     ALL_CORRUPTIONS,
@@ -53,7 +53,7 @@ def _table(grid: Grid, name: str, title: str, about: str, row_titles: Row, *kind
 
 def corruption_rows(grid: Grid) -> list[tuple[str, str]]:
     """Family and name of the standard corruptions, and then of any that a user added."""
-    added = sorted({str(key[1]) for key in grid.keys("corruption")} - {*CORRUPTIONS, "clean"})
+    added = sorted({str(key[1]) for key in grid.keys("corruption")} - {*CORRUPTION_SUITE, "clean"})
     return [(family, name) for family, names in FAMILIES.items() for name in names] + [
         ("added", name) for name in added
     ]
@@ -65,7 +65,7 @@ def table1(grid: Grid) -> Table:
     for family, name in [*corruption_rows(grid), ("", "average")]:
         for config in grid.headline():
             for level in SEVERITIES:
-                keys = [("corruption", each, level) for each in ([name] if family else CORRUPTIONS)]
+                keys = [("corruption", each, level) for each in ([name] if family else CORRUPTION_SUITE)]
                 table.set((family, name), (config.label, str(level)), grid.cell(config, *keys))
     return table
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from robench.core.condition import Settings
 from robench.core.data_names import is_imagenet100
 from robench.core.errors import RobenchError
 from robench.core.files import slug, write_text
@@ -82,7 +83,7 @@ def _write_measured(measured: Measured, folder: Path) -> Written:
 
     tables = [*paper_tables(grid), worst_case_table(grid), corruption_error_table(grid, normalizable)]
     summaries = {row["key"]: row for row in measured.every_row}
-    audits = [r.details | summaries[r.identity.key] for r in results if r.identity.condition.kind == "audit"]
+    audits = [asdict(r.details.audit) | summaries[r.identity.key] for r in results if r.details.audit]
     has_published = is_imagenet100(grid.data) and all(r.identity.sample.classes == 100 for r in results)
     context = _method(measured) | {
         "audits": audits,
@@ -116,7 +117,7 @@ def _write(grid: Grid, folder: Path, tables: list[Table], more_charts: list[Any]
     return Written(folder, {table.name: table for table in (*tables, board)}, grid.notes, context["missing"])
 
 
-def _settings(settings: dict[str, Any]) -> str:
+def _settings(settings: Settings) -> str:
     return " ".join(
         f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in settings.items()
     )
@@ -126,7 +127,7 @@ def _method(measured: Measured) -> dict[str, Any]:
     results = sorted(measured.results, key=lambda result: result.created)
     attacks = [result.identity.condition for result in results if result.identity.condition.kind == "attack"]
     identities = {result.identity.model.name: result.identity for result in results}
-    versions = {tuple(result.details["provenance"]["versions"].items()) for result in results}
+    versions = {tuple(result.details.provenance.versions.items()) for result in results}
     return {
         "attack_settings": dict(sorted({attack.label: _settings(attack.settings) for attack in attacks}.items())),
         "models": [
@@ -134,8 +135,8 @@ def _method(measured: Measured) -> dict[str, Any]:
             for name, each in sorted(identities.items())
         ],
         "commands": {
-            command: (len(same), sorted({result.details["provenance"]["device"] for result in same}))
-            for command, same in group_by(results, lambda result: result.details["provenance"]["command"]).items()
+            command: (len(same), sorted({result.details.provenance.device for result in same}))
+            for command, same in group_by(results, lambda result: result.details.provenance.command).items()
         },
         "versions": [", ".join(f"{name} {version}" for name, version in each) for each in sorted(versions)],
     }

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from robench.core.errors import RobenchError, some, unknown
-from robench.core.suites import ATTACKS, FAMILIES, SEVERITIES
+from robench.core.suites import ATTACK_SUITE, FAMILIES, SEVERITIES
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.results.selection import Protocol, comparable, current_weights, group_by, newest
+from robench.results.selection import Footing, current_weights, group_by, newest
 from robench.results.statistics import holm, paired_difference, seed_difference
 from robench.results.store import Result, Store
 from robench.results.summary import audit_flags, flags_of
@@ -54,7 +54,7 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
 
 
 def _counts(result: Result) -> bool:
-    return result.identity.condition.severity != 0 and "skipped_because" not in result.details
+    return result.identity.condition.severity != 0 and not result.details.skipped_because
 
 
 def _results_on(store: Store, data: PathLike | None, names: tuple[str, str]) -> list[Result]:
@@ -98,7 +98,7 @@ def _select(name: str, results: list[Result]) -> list[Result]:
 
 def _pair(kind: str, first: list[Result], second: list[Result], names: tuple[str, str]) -> tuple[Side, Side]:
     """Both sides under the protocol that they share most conditions in."""
-    a, b = (group_by(side, lambda r: (Protocol.of(r.identity), r.identity.outputs)) for side in (first, second))
+    a, b = (group_by(side, lambda r: (Footing.of(r.identity), r.identity.outputs)) for side in (first, second))
     if not (shared := a.keys() & b.keys()):
         differences = min(
             (
@@ -118,7 +118,7 @@ def _pair(kind: str, first: list[Result], second: list[Result], names: tuple[str
         by_label = {run: group_by(found, lambda r: r.identity.condition.label) for run, found in by_run.items()}
         return {run: {label: newest(same) for label, same in labels.items()} for run, labels in by_label.items()}
 
-    def coverage(key: tuple[Protocol, int]) -> tuple[int, int, int]:
+    def coverage(key: tuple[Footing, int]) -> tuple[int, int, int]:
         common = set.intersection(*({r.identity.condition.label for r in group[key]} for group in (a, b)))
         return len(common), sum(len(side(group[key])) for group in (a, b)), key[0].count
 
@@ -136,8 +136,8 @@ def _groups(kind: str, sides: tuple[Side, Side]) -> Iterator[tuple[str, list[str
     labels = sorted(set.intersection(*({label for run in side.values() for label in run} for side in sides)))
     if kind != "corruption":
         yield from ((label, [label]) for label in labels)
-        if set(labels) >= set(ATTACKS) - {"apgdt"}:
-            standard = [label for label in labels if label in ATTACKS]
+        if set(labels) >= set(ATTACK_SUITE) - {"apgdt"}:
+            standard = [label for label in labels if label in ATTACK_SUITE]
             yield f"mean of {len(standard)} attacks", standard
         return
     whole: list[str] = []
@@ -160,7 +160,7 @@ def _row(
     used = [run[label] for side in complete for run in side for label in labels]
     for label, same in group_by(used, lambda r: r.identity.condition.label).items():
         # An audit's stages rightly follow the model; its threat is in the label.
-        if len({comparable(r.identity.condition) for r in same if r.identity.condition.kind != "audit"}) > 1:
+        if len({r.identity.condition.comparable for r in same if r.identity.condition.kind != "audit"}) > 1:
             raise RobenchError(f"'{label}' was measured with different settings. Measure both models with one command.")
     # [seeds, images], averaged over the conditions
     a, b = (

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from statistics import fmean
 
-from robench.core.suites import CORRUPTIONS, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 
 ALEXNET_CLEAN_ERROR = 0.435
 ALEXNET_ERRORS = {
@@ -36,5 +36,5 @@ def mce(accuracy: Mapping[tuple[str, int], float], clean_accuracy: float | None 
     own, alexnet = (0.0, 0.0) if clean_accuracy is None else (1 - clean_accuracy / 100, ALEXNET_CLEAN_ERROR)
     return 100 * fmean(
         (1 - fmean(accuracy[name, level] for level in SEVERITIES) / 100 - own) / (ALEXNET_ERRORS[name] - alexnet)
-        for name in CORRUPTIONS
+        for name in CORRUPTION_SUITE
     )

@@ -3,11 +3,12 @@
 import platform
 import shlex
 import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 PACKAGES = (
     "robench",
@@ -26,12 +27,23 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {package: version(package) for package in PACKAGES}
 
 
-def provenance(device: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Provenance:
+    created: str
+    command: str
+    device: str
+    versions: dict[str, str]
+    batch_size: int | None = None
+    data: str | None = None
+    """What opens the data set again."""
+
+
+stated_command: ContextVar[str | None] = ContextVar("stated_command", default=None)
+"""A study's worker states the command that its job stands for."""
+
+
+def provenance(device: str, batch_size: int | None = None, data: str | None = None) -> Provenance:
     program = Path(sys.argv[0])
     name = program.parent.name if program.name == "__main__.py" else program.name
-    return {
-        "created": datetime.now(UTC).isoformat(),
-        "command": shlex.join([name, *sys.argv[1:]]),
-        "device": device,
-        "versions": _versions(),
-    }
+    command = stated_command.get() or shlex.join([name, *sys.argv[1:]])
+    return Provenance(datetime.now(UTC).isoformat(), command, device, _versions(), batch_size, data)

@@ -2,19 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Self, TypeVar
 
-from robench.core.hashing import digest
-from robench.core.suites import PRESETS, STOP_EARLY
-from robench.results.record import Condition, Identity
+from robench.core.suites import PRESETS
+from robench.results.identity import Identity
 from robench.results.store import Result
 
 K = TypeVar("K", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Protocol:
+class Footing:
     """What two results must share before they stand in one table."""
 
     images: str
@@ -34,7 +33,7 @@ class Protocol:
             filter(None, [f"{self.count} images", variant, self.precision, f"evaluation seed {self.eval_seed}"])
         )
 
-    def differences(self, other: "Protocol") -> list[str]:
+    def differences(self, other: "Footing") -> list[str]:
         pairs = {field.name: (getattr(self, field.name), getattr(other, field.name)) for field in fields(self)}
         if self.count != other.count:
             del pairs["images"]
@@ -67,17 +66,11 @@ def current_weights(results: Iterable[Result]) -> tuple[list[Result], list[str]]
     return kept, notes
 
 
-def comparable(condition: Condition) -> str:
-    """A digest of all that the accuracy depends on."""
-    settings = {key: value for key, value in condition.settings.items() if key != STOP_EARLY}
-    return digest(asdict(condition) | {"settings": settings})
-
-
 def one_per_cell(results: Iterable[Result]) -> list[Result]:
     """Of results under one protocol, one per run and condition, with the same settings for every run."""
     kept: list[Result] = []
     for group in group_by(results, lambda result: result.identity.condition.label).values():
-        versions = group_by(group, lambda result: comparable(result.identity.condition)).values()
+        versions = group_by(group, lambda result: result.identity.condition.comparable).values()
         chosen = max(versions, key=lambda same: (len({r.identity.model for r in same}), newest(same).created))
         kept += map(newest, group_by(chosen, lambda r: (r.identity.model, r.identity.restricted)).values())
     return kept

@@ -1,6 +1,7 @@
 """One row per result."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,6 @@ from robench.core.files import slug
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
 
-AUDIT_DETAILS = ("threat", "clean_accuracy", "stages", "checks", "curve", "compute")
-
 
 def audit_flags(results: Iterable[Result]) -> dict[str, list[str]]:
     """What audits found wrong with each model, by its digest. That taints every attack on it."""
@@ -19,14 +18,14 @@ def audit_flags(results: Iterable[Result]) -> dict[str, list[str]]:
     for result in results:
         if result.identity.condition.kind == "audit":
             digest = result.identity.model.digest
-            flags[digest] = list(dict.fromkeys([*flags.get(digest, []), *result.flags]))
+            flags[digest] = list(dict.fromkeys([*flags.get(digest, []), *result.details.flags]))
     return flags
 
 
 def flags_of(result: Result, audited: dict[str, list[str]]) -> list[str]:
     identity = result.identity
     inherited = audited.get(identity.model.digest, []) if identity.condition.kind == "attack" else []
-    return result.flags + [f"audit: {flag}" for flag in inherited if flag not in result.flags]
+    return [*result.details.flags] + [f"audit: {flag}" for flag in inherited if flag not in result.details.flags]
 
 
 def summary_row(result: Result, columns: dict[str, np.ndarray], flags: list[str]) -> dict[str, Any]:
@@ -52,7 +51,7 @@ def summary_row(result: Result, columns: dict[str, np.ndarray], flags: list[str]
         "classes": identity.sample.classes,
         "outputs": identity.outputs,
         "unreadable": identity.sample.skipped,
-        "skipped_because": result.details.get("skipped_because"),
+        "skipped_because": result.details.skipped_because,
         "key": identity.key,
     }
 
@@ -62,7 +61,7 @@ def summarize(results: Sequence[Result], store: Store) -> pd.DataFrame:
     audited = audit_flags(found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*"))
     rows = [
         summary_row(result, result.columns("correct", "macs", "fixation"), flags_of(result, audited))
-        | {key: result.details[key] for key in AUDIT_DETAILS if key in result.details}
+        | (asdict(result.details.audit) if result.details.audit else {})
         for result in results
     ]
     return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float, "gmacs": float, "fixation": float})

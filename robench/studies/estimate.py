@@ -7,19 +7,19 @@ from functools import cache
 
 import torch
 
-from robench.attacks.catalog import attack_conditions
-from robench.core.suites import CORRUPTIONS, SEVERITIES
-from robench.corruptions.catalog import apply, corruption_conditions
+from robench.attacks.conditions import attack_conditions
+from robench.attacks.definition import ATTACKS
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.corruptions.applying import apply
+from robench.corruptions.conditions import corruption_conditions
 from robench.models.classifier import frozen
 from robench.runtime.devices import Runtime
-from robench.studies.plan import Chain, Job, Measurement, Study
+from robench.studies.plan import Chain, Job, Section, Study
 from robench.training.objective import Objective
 from robench.training.recipe import Recipe
 from robench.training.run import build_network
 
 BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
-# Attacks that may stop early: APGDT usually after a target or two of its nine, and CW about halfway.
-STEP_FACTORS = {"apgdt": 2, "cw": 0.5, "gn": 0}
 # Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.
 AUDIT_PASSES = 1000
 
@@ -51,10 +51,10 @@ def estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtim
     speed = _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
     if job.kind == "train":
         return chain.recipe.epochs * (sizes.train * speed.training + sizes.val * speed.forward), 4 * speed.parameters
-    section: Measurement = getattr(study, job.kind)
+    section: Section = getattr(study, job.kind)
     if job.kind == "attack" and study.attack:
         attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
-        passes = sum(attack.settings.get("steps", 1) * STEP_FACTORS.get(attack.name, 1) for attack in attacks)
+        passes = sum(ATTACKS[attack.name].passes(attack.settings) for attack in attacks)
         results, seconds = len(attacks), passes * speed.gradient + len(attacks) * speed.forward
     elif job.kind == "corrupt" and study.corrupt:
         results = len(corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor))
@@ -71,12 +71,12 @@ def estimate_shared(
     speeds = [_speed(chain.run.model, chain.recipe, sizes.classes, runtime) for chain in chains if chain.recipe]
     if len(speeds) < len(chains) or not study.corrupt:
         return None
-    cells = len(set(job.arguments) & set(CORRUPTIONS)) * len(study.corrupt.severities or SEVERITIES)
+    cells = len(set(job.arguments) & set(CORRUPTION_SUITE)) * len(study.corrupt.severities or SEVERITIES)
     seconds = sum(speed.forward for speed in speeds) + _corruption_seconds(study.corrupt.flavor, runtime)
     return _total(study.corrupt, sizes, cells * len(chains), cells * seconds)
 
 
-def _total(section: Measurement, sizes: Sizes, results: int, seconds: float) -> tuple[float, float]:
+def _total(section: Section, sizes: Sizes, results: int, seconds: float) -> tuple[float, float]:
     images = min(section.limit or sizes.val, sizes.val)
     return images * seconds, results * (images * BYTES_PER_ROW + BYTES_PER_RESULT)
 
@@ -109,6 +109,6 @@ def _corruption_seconds(flavor: str, runtime: Runtime) -> float:
     images = torch.randint(256, (count, 3, 224, 224), dtype=torch.uint8, device=runtime.device)
 
     def work() -> torch.Tensor:
-        return torch.stack([apply(images, name, 3, flavor=flavor, jpeg=True).sum() for name in CORRUPTIONS])
+        return torch.stack([apply(images, name, 3, flavor=flavor, jpeg=True).sum() for name in CORRUPTION_SUITE])
 
-    return _seconds(work, count * len(CORRUPTIONS))
+    return _seconds(work, count * len(CORRUPTION_SUITE))

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,6 +15,24 @@ from robench.core.files import read_json, slug, write_json
 
 FORMAT = 1
 STATES = ("done", "running", "queued", "waiting", "interrupted", "failed")
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    state: str
+    fingerprint: str | None = None
+    keys: Sequence[str] = ()
+    """Of the results that it made."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    jobs: list[str]
+
+
+@dataclass(frozen=True)
+class _Submission:
+    id: str
 
 
 @dataclass(frozen=True)
@@ -30,27 +47,27 @@ class Ledger:
         (self.folder / "jobs").mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / "jobs" / f"{slug(job)}.lock", timeout=0)
 
-    def read(self, job: str) -> dict[str, Any]:
+    def read(self, job: str) -> JobRecord:
         path = self.folder / "jobs" / f"{slug(job)}.json"
-        return read_json(path, FORMAT) if path.exists() else {"state": "waiting"}
+        return read_json(path, JobRecord, FORMAT) if path.exists() else JobRecord("waiting")
 
-    def write(self, job: str, state: str, **details: Any) -> None:
-        write_json(self.folder / "jobs" / f"{slug(job)}.json", {"format": FORMAT, "state": state, **details})
+    def write(self, job: str, state: str, fingerprint: str | None = None, keys: Sequence[str] = ()) -> None:
+        write_json(self.folder / "jobs" / f"{slug(job)}.json", JobRecord(state, fingerprint, keys), FORMAT)
 
     def write_plan(self, jobs: Sequence[str]) -> None:
-        write_json(self.folder / "study.json", {"format": FORMAT, "jobs": list(jobs)})
+        write_json(self.folder / "study.json", _Plan(list(jobs)), FORMAT)
 
     def planned(self) -> list[str]:
-        return list(read_json(self.folder / "study.json", FORMAT)["jobs"])
+        return read_json(self.folder / "study.json", _Plan, FORMAT).jobs
 
     def note_submission(self, job: str, slurm_id: str) -> None:
         # Apart from the job's state, which the job itself may be writing by now.
-        write_json(self.folder / "jobs" / f"{slug(job)}.slurm.json", {"format": FORMAT, "id": slurm_id})
+        write_json(self.folder / "jobs" / f"{slug(job)}.slurm.json", _Submission(slurm_id), FORMAT)
 
     def slurm_id(self, job: str) -> str | None:
         """The job's id, while Slurm still has it queued or running."""
         path = self.folder / "jobs" / f"{slug(job)}.slurm.json"
-        slurm_id = read_json(path, FORMAT)["id"] if path.exists() else None
+        slurm_id = read_json(path, _Submission, FORMAT).id if path.exists() else None
         return slurm_id if slurm_id and slurm_id in self._queue else None
 
     @cached_property
@@ -63,7 +80,7 @@ class Ledger:
         return dict(line.split()[:2] for line in listed.stdout.splitlines())
 
     def state(self, job: str) -> str:
-        state = str(self.read(job)["state"])
+        state = self.read(job).state
         if state != "done" and (slurm_id := self.slurm_id(job)):
             return "running" if self._queue[slurm_id] == "RUNNING" else "queued"
         if state == "running":

@@ -1,5 +1,6 @@
 """A study's TOML file, and the jobs that it stands for. Every job is an ordinary robench command."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -8,13 +9,14 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from robench.attacks.catalog import attack_conditions, parse_eps
+from robench.attacks.conditions import attack_conditions
 from robench.core.definitions import Definition, read_toml, validate
 from robench.core.errors import RobenchError, unknown
-from robench.core.suites import FAMILIES, NORMS
+from robench.core.suites import FAMILIES
+from robench.core.threat import NORM_NAMES, parse_eps
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.corruptions.catalog import corruption_conditions
+from robench.corruptions.conditions import corruption_conditions
 from robench.training.recipe import Count, Recipe, load_recipe
 from robench.training.run import name_run
 
@@ -22,7 +24,7 @@ T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
 
 
-class Models(Definition):
+class ModelEntry(Definition):
     model: str
     budgets: OneOrMore[float] | None = None
     tinted: OneOrMore[bool] = [False]  # noqa: RUF012 - pydantic copies defaults
@@ -30,19 +32,19 @@ class Models(Definition):
     """Measure it as it is, without training."""
 
 
-class Measurement(Definition):
+class Section(Definition):
     limit: Count | None = None
     batch_size: Count | None = None
 
 
-class Attack(Measurement):
+class AttackSection(Section):
     attacks: OneOrMore[str] = ["all"]  # noqa: RUF012
     preset: str = "paper"
     eps: float | str | None = None
     stop_early: bool = False
 
 
-class Corrupt(Measurement):
+class CorruptSection(Section):
     corruptions: OneOrMore[str] = ["all"]  # noqa: RUF012
     severities: OneOrMore[Annotated[int, Field(ge=1, le=5)]] | None = None
     flavor: str = "imagenet-c"
@@ -50,7 +52,7 @@ class Corrupt(Measurement):
     """Corrupt each image once for all models, in one job per family of corruptions."""
 
 
-class Audit(Measurement):
+class AuditSection(Section):
     eps: float | str | None = None
     norm: str = "linf"
     only: OneOrMore[str] | None = None
@@ -63,13 +65,13 @@ class Study(Definition):
     recipe: str | None = None
     epochs: Count | None = None
     restrict_classes: bool = False
-    models: OneOrMore[Models]
-    attack: Attack | None = None
-    corrupt: Corrupt | None = None
-    audit: Audit | None = None
+    models: OneOrMore[ModelEntry]
+    attack: AttackSection | None = None
+    corrupt: CorruptSection | None = None
+    audit: AuditSection | None = None
 
 
-SECTIONS: dict[str, type[Definition]] = {"attack": Attack, "corrupt": Corrupt, "audit": Audit}
+SECTIONS: dict[str, type[Definition]] = {"attack": AttackSection, "corrupt": CorruptSection, "audit": AuditSection}
 
 
 @dataclass(frozen=True)
@@ -101,15 +103,15 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
             values[key] = validate(kind, values[key], f"{path}, [{key}]")
     if isinstance(values.get("models"), list):
         tables = [entry if isinstance(entry, dict) else {"model": entry} for entry in values["models"]]
-        values["models"] = [validate(Models, table, f"{path}, [[models]]") for table in tables]
+        values["models"] = [validate(ModelEntry, table, f"{path}, [[models]]") for table in tables]
     study = validate(Study, values, path)
     # Mistakes surface now, and not after days of training.
     if study.attack:
         attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
     if study.corrupt:
         corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor)
-    if study.audit and study.audit.norm not in NORMS:
-        raise unknown("norm", study.audit.norm, NORMS)
+    if study.audit and study.audit.norm not in NORM_NAMES:
+        raise unknown("norm", study.audit.norm, NORM_NAMES)
     if study.audit and study.audit.eps is not None:
         parse_eps(study.audit.eps, study.audit.norm)
     beside = {key: path.parent / value for key in ("recipe", "data") if (value := getattr(study, key))}
@@ -145,7 +147,13 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
         recipe = None
         if is_trained:
             recipe = load_recipe(workspace, study.recipe, run.model, data_name, study.epochs)
-            commands = {"train": [*run.train_arguments(), *_flags(recipe=study.recipe, epochs=study.epochs), "--json"]}
+            commands = {
+                "train": [
+                    *shlex.split(run.train_command())[1:],
+                    *_flags(recipe=study.recipe, epochs=study.epochs),
+                    "--json",
+                ]
+            }
         if attack := study.attack:
             commands["attack"] = ["attack", *attack.attacks, *model, *_flags(**attack.model_dump(exclude={"attacks"}))]
         if (corrupt := study.corrupt) and not corrupt.together:
@@ -174,7 +182,7 @@ def _model_flags(study: Study, runs: Sequence[RunName]) -> list[str]:
     return _flags(model=list(runs), restrict_classes=study.restrict_classes, json=True)
 
 
-def _corrupt_flags(corrupt: Corrupt) -> list[str]:
+def _corrupt_flags(corrupt: CorruptSection) -> list[str]:
     options = corrupt.model_dump(exclude={"corruptions", "severities", "together"})
     return _flags(**options, severity=corrupt.severities)
 

@@ -39,9 +39,7 @@ class Task:
         except RobenchError:
             return False
         stored = {path.stem.rpartition("-")[2] for folder in self.results for path in folder.glob("*.parquet")}
-        return (
-            record["state"] == "done" and record["fingerprint"] == self._fingerprint() and set(record["keys"]) <= stored
-        )
+        return record.state == "done" and record.fingerprint == self._fingerprint() and set(record.keys) <= stored
 
     def run(
         self,

@@ -1,12 +1,13 @@
 """The state from which an interrupted run goes on."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from robench.models import weights
+from robench.results.trainings import Metrics, RunDescription
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 
@@ -16,18 +17,18 @@ def save_checkpoint(
     network: nn.Module,
     optimizer: torch.optim.Optimizer,
     scaler: torch.amp.GradScaler,
-    description: dict[str, Any],
+    description: RunDescription,
 ) -> None:
     """No generator state is needed, because every step derives its own seeds."""
     tensors = {f"model/{name}": value for name, value in network.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{key}": value for key, value in state.items()}
-    weights.save(path, tensors, description | {"optimizer": "adamw", "scaler": scaler.state_dict()})
+    weights.save(path, tensors, replace(description, optimizer="adamw", scaler=scaler.state_dict()))
 
 
 def load_checkpoint(
     path: Path, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
-) -> list[dict[str, float]]:
+) -> list[Metrics]:
     """Restore the state, and return the metrics of the finished epochs."""
     description, model = weights.describe(path), {}
     assert description is not None
@@ -41,6 +42,6 @@ def load_checkpoint(
             state.setdefault(int(index), {})[key] = value
     weights.load_into(network, model, path)
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-    if description["scaler"]:
-        scaler.load_state_dict(description["scaler"])
-    return list(description["metrics"])
+    if description.scaler:
+        scaler.load_state_dict(dict(description.scaler))
+    return list(description.metrics)

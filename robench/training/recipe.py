@@ -9,7 +9,7 @@ from pydantic import Field
 from robench.core.definitions import Definition, normal_key, read_toml, validate
 from robench.core.errors import RobenchError, unknown
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import ARCHITECTURES
+from robench.core.zoo import ZOO
 from robench.models.gating import GateGradient
 
 Positive = Annotated[float, Field(gt=0)]
@@ -80,10 +80,8 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
     if not isinstance(per_model, dict) or not all(isinstance(table, dict) for table in per_model.values()):
         raise RobenchError(f"{path}: settings for one model go in a table such as [models.fdt-b].")
     for key in per_model:
-        if key.replace("_", "-") not in ARCHITECTURES and not timm.is_model(key):
-            raise RobenchError(
-                f"{path}: {unknown('model', key.replace('_', '-'), [*ARCHITECTURES, *timm.list_models()])}"
-            )
+        if key.replace("_", "-") not in ZOO and not timm.is_model(key):
+            raise RobenchError(f"{path}: {unknown('model', key.replace('_', '-'), [*ZOO, *timm.list_models()])}")
     # A file that lists a few changes means them as changes to the recipe that would have been used.
     parent = values.pop("extends", None if values.keys() >= REQUIRED_KEYS else default)
     inherited = {}

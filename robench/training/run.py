@@ -1,9 +1,9 @@
 """One training run, from its settings to its stored weights."""
 
-import json
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,19 @@ import torch
 from timm.data import resolve_data_config
 from torch import nn
 
+from robench.core.condition import Settings
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import exclusively, write_text
 from robench.core.progress import progress
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import ARCHITECTURES, DEFAULT_BUDGET, RunName, has_budget
+from robench.core.zoo import DEFAULT_BUDGET, ZOO, RunName, architecture_of, has_budget
 from robench.data.cache import presized
+from robench.data.named_sets import open_data
 from robench.data.preprocessing import Preprocessing
-from robench.data.registry import open_data
 from robench.models import weights
 from robench.models.loading import WEIGHTS_FILE, create_timm, run_folder
 from robench.results.provenance import provenance
-from robench.results.store import Store
+from robench.results.trainings import Metrics, RunDescription, Training, save_training
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
@@ -36,8 +37,8 @@ from robench.training.recipe import Recipe, load_recipe
 
 log = logging.getLogger(__name__)
 
-# Two commands mean the same run when they agree on these.
-DEFINING_KEYS = ("architecture", "recipe", "init", "classes", "images")
+# Two commands mean the same run when they agree on these, and on the recipe.
+DEFINING_KEYS = ("architecture", "init", "classes", "images")
 
 
 def train(
@@ -76,20 +77,21 @@ def train(
     initial = read_initial(str(init)) if init else None
     with seeded(seed, torch.device("cpu")):
         network, architecture, arguments, preprocessing = build_network(run.model, settings, len(images.classes))
-    description = {
-        "run": asdict(run),
-        "architecture": architecture,
-        "arguments": arguments,
-        "preprocessing": preprocessing.as_dict(),
-        "classes": list(images.classes),
-        "data": dataset.name,
-        "images": images.listing_digest,
-        "skipped": images.skipped,
-        "recipe": settings.model_dump(),
-        "init": weights.tensor_digest(initial) if initial else None,
-        "precision": runtime.precision,
-        "provenance": provenance(runtime.device_name),
-    }
+    description = RunDescription(
+        data=dataset.name,
+        run=run,
+        metrics=[],
+        architecture=architecture,
+        arguments=arguments,
+        preprocessing=preprocessing.as_dict(),
+        classes=list(images.classes),
+        images=images.listing_digest,
+        skipped=images.skipped,
+        recipe=settings.model_dump(),
+        init=weights.tensor_digest(initial) if initial else None,
+        precision=runtime.precision,
+        provenance=provenance(runtime.device_name),
+    )
     if initial:
         initialize(network, initial, str(init))
 
@@ -122,11 +124,11 @@ def train(
                 trained = trainer.train_epoch(epoch, batches, bar.update)
                 metrics.append(trained | (trainer.validate(validation) if validation else {}))
                 if rank() == 0:
-                    save_checkpoint(checkpoint, *state, description | {"metrics": metrics})
+                    save_checkpoint(checkpoint, *state, replace(description, metrics=metrics))
                     _report_epoch(folder, metrics, settings.epochs, board)
         if rank() == 0:
-            Store(workspace.results).save_training(dataset.name, run, metrics)
-            weights.save(final, network.state_dict(), description | {"metrics": metrics})
+            save_training(workspace.results, Training(dataset.name, run, metrics))
+            weights.save(final, network.state_dict(), replace(description, metrics=metrics))
             checkpoint.unlink()
         gather_from_ranks(None)
     return final
@@ -134,8 +136,8 @@ def train(
 
 def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunName:
     model = model.lower().removeprefix("timm/")
-    if model not in ARCHITECTURES and not timm.is_model(model):
-        raise unknown("model", model, [*ARCHITECTURES, *timm.list_models()])
+    if model not in ZOO and not timm.is_model(model):
+        raise unknown("model", model, [*ZOO, *timm.list_models()])
     if not has_budget(model):
         if budget is not None:
             raise RobenchError(f"{model} has no gates, so it takes no --budget.")
@@ -148,14 +150,14 @@ def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunNa
     return RunName(model, budget and float(budget), tinted, seed)
 
 
-def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, str, dict[str, Any], Preprocessing]:
+def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, str, Settings, Preprocessing]:
     """A fresh network, the timm name and arguments that rebuild it, and its preprocessing."""
-    architecture = ARCHITECTURES.get(model, model)
-    arguments: dict[str, Any] = {"num_classes": classes}
+    architecture = architecture_of(model)
+    arguments: dict[str, object] = {"num_classes": classes}
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if config and config.fixed_input_size:
         arguments["img_size"] = recipe.img_size
-    if model in ARCHITECTURES:
+    if model in ZOO:
         if recipe.img_size % recipe.patch_size:
             raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
         arguments["patch_size"] = recipe.patch_size
@@ -166,7 +168,7 @@ def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, 
     except TypeError:
         log.warning("%s has no stochastic depth; training it without drop_path.", model)
         network = create_timm(architecture, **arguments)
-    if model in ARCHITECTURES:
+    if model in ZOO:
         scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
     evaluation = {
         "size": (recipe.img_size, recipe.img_size),
@@ -177,22 +179,19 @@ def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, 
     return network, architecture, arguments, Preprocessing.from_dict(resolve_data_config(model=network) | evaluation)
 
 
-def _is_same_run(path: Path, description: dict[str, Any], overwrite: bool) -> bool:
+def _is_same_run(path: Path, wanted: RunDescription, overwrite: bool) -> bool:
     """Whether `path` holds the run described. Anything else there is an error, unless it may be overwritten."""
     try:
-        stored = weights.describe(path) or {}
         weights.read(path)
+        if (stored := weights.describe(path)) is None:
+            raise RobenchError(f"{path} was not written by robench.")
     except RobenchError as error:
         if overwrite:
             return False
         raise RobenchError(f"{error}\n--overwrite starts this run afresh.") from error
-    wanted = json.loads(json.dumps(description))
-    changed = [key for key in DEFINING_KEYS if stored.get(key) != wanted[key]]
-    if "recipe" in changed:
-        changed.remove("recipe")
-        before, now = stored.get("recipe", {}), wanted["recipe"]
-        differing = [key for key in now | before if before.get(key) != now.get(key)]
-        changed += [f"{key} (was {before.get(key, 'unset')})" for key in differing]
+    changed = [key for key in DEFINING_KEYS if getattr(stored, key) != getattr(wanted, key)]
+    differing = [key for key in {**wanted.recipe, **stored.recipe} if stored.recipe.get(key) != wanted.recipe.get(key)]
+    changed += [f"{key} (was {stored.recipe.get(key, 'unset')})" for key in differing]
     if changed and not overwrite:
         raise RobenchError(
             f"{path.parent} holds this run with other settings: {some(changed)}.\n"
@@ -209,7 +208,7 @@ def _tensorboard(folder: Path, finished_epochs: int) -> Any:
     return SummaryWriter(str(folder / "tensorboard"), purge_step=finished_epochs + 1)
 
 
-def _report_epoch(folder: Path, metrics: list[dict[str, float]], epochs: int, board: Any) -> None:
+def _report_epoch(folder: Path, metrics: Sequence[Metrics], epochs: int, board: Any) -> None:
     write_text(folder / "metrics.csv", pd.DataFrame(metrics).to_csv(index=False, float_format="%.6g"))
     last = metrics[-1]
     shown = ("loss", "train_accuracy", "val_accuracy", "val_fixation")

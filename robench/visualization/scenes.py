@@ -3,8 +3,6 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,9 +10,11 @@ import torch
 from timm.data import ImageNetInfo
 from torch import Tensor
 
-from robench.attacks.adapter import Target, propose, why_skipped
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.definition import ATTACKS, Problem
+from robench.core.condition import Condition
 from robench.core.errors import RobenchError
-from robench.corruptions.catalog import apply_condition
+from robench.corruptions.applying import apply_condition
 from robench.data.batches import batch_ranges, load_batch
 from robench.data.imagenet import imagenet_classes
 from robench.data.images import ImageSet
@@ -22,7 +22,6 @@ from robench.data.preprocessing import imagenet_c_crop, resize, to_unit
 from robench.models.classifier import Classifier, Model
 from robench.models.fdt import FDT
 from robench.reporting.style import Chart
-from robench.results.record import Condition
 from robench.runtime.devices import Runtime
 from robench.visualization.attention import gaze
 from robench.visualization.inversion import invert
@@ -198,15 +197,15 @@ def perturbations(viewer: Viewer, conditions: Sequence[Condition], seed: int) ->
         if condition.kind == "corruption":
             corrupted = apply_condition(crops, condition, seed, viewer.images.ids)
             versions[condition.label] = to_unit(resize(corrupted, viewer.model.preprocessing.size))
-        elif not why_skipped(condition.name, logits.shape[1]):
-            attack = partial(propose, Target(classifier, device), condition.name, condition.settings)
-            versions[condition.label] = attack(clean, logits.argmax(dim=1), logits.shape[1], seed)
+        elif not (attack := ATTACKS[condition.name]).why_skipped(logits.shape[1]):
+            problem = Problem(AttackedModel(classifier, device), clean, logits.argmax(dim=1), logits.shape[1], seed)
+            versions[condition.label] = attack.propose(problem, condition.settings)
 
     has_gates = isinstance(viewer.model.network, FDT)
     names = ["Input", "Fixation map"][: 1 + has_gates]
     title = f"{viewer.name} under attack and corruption ({viewer.source})"
     figure, rows = picture_grid(title, names * len(clean), len(versions), 0.3 * len(clean) + 0.2 + 0.45 * has_gates)
-    data: list[dict[str, Any]] = []
+    data: list[dict[str, object]] = []
     for column, (label, pixels) in enumerate(versions.items()):
         rows[0][column].set_title(textwrap.fill(label.replace("_", " "), 20), pad=3, fontsize=7)
         confidences, predictions = classifier(pixels).softmax(dim=1).max(dim=1)

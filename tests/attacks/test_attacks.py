@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 import robench
 from robench import RobenchError
-from robench.attacks.adapter import Target
-from robench.attacks.catalog import PRESETS, attack_conditions
+from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.clean_pass import CleanPass
-from robench.core.suites import ATTACKS
+from robench.attacks.conditions import attack_conditions
+from robench.attacks.definition import ATTACKS
+from robench.core.suites import ATTACK_SUITE, PRESETS
 from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
 
 
@@ -29,12 +30,12 @@ def positive():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", ATTACK_SUITE)
 def test_each_attack_gives_the_images_of_plain_torchattacks(positive, name, preset):
     images, labels = labelled_by(positive, 8)
     labels[0] = (labels[0] + 1) % 10
     # The standard preset must be torchattacks' own defaults.
-    settings = PRESETS["paper"][name] if preset == "paper" else {}
+    settings = ATTACKS[name].settings_in("paper") if preset == "paper" else {}
     plain = getattr(torchattacks, name.upper())(positive, **settings, **({"seed": 5} if "apgd" in name else {}))
     torch.manual_seed(5)
     expected = plain(images, labels)
@@ -69,7 +70,7 @@ def test_attacks_share_the_pass_over_the_clean_images(positive):
 
 def test_a_shared_pass_gives_the_gradient_of_any_loss(positive):
     images, labels = labelled_by(positive)
-    target = Target(positive, images.device, CleanPass(positive, images, labels))
+    target = AttackedModel(positive, images.device, CleanPass(positive, images, labels))
     images.requires_grad_()
     replayed, real = (torch.autograd.grad(model(images).square().sum(), images)[0] for model in (target, positive))
     assert torch.equal(replayed, real)

@@ -14,15 +14,16 @@ from skimage import data
 
 import robench
 from robench import RobenchError, register_corruption
-from robench.core.suites import CORRUPTIONS
-from robench.corruptions import apply, catalog, jpeg
+from robench.core.suites import CORRUPTION_SUITE
+from robench.corruptions import apply, jpeg
+from robench.corruptions.definition import GROUP_SIZES
 from tests.helpers import Around, as_array, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])
 IDS = ["a/1.png", "a/2.png", "b/1.png"]
 
 
-@pytest.mark.parametrize("name", CORRUPTIONS)
+@pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_an_image_gets_the_same_bytes_in_any_batch_and_on_any_thread_count(name):
     together = apply(IMAGES, name, 4, seed=3, ids=IDS, jpeg=True)
     torch.set_num_threads(3)
@@ -36,14 +37,14 @@ def test_an_image_gets_the_same_bytes_in_any_batch_and_on_any_thread_count(name)
     assert torch.equal(together[[2, 0]], reordered)
 
 
-@pytest.mark.parametrize("name", CORRUPTIONS)
+@pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_the_padded_groups_of_an_accelerator_match_single_images(name, monkeypatch):
     single = apply(IMAGES, name, 3, ids=IDS)
-    monkeypatch.setitem(catalog.GROUP_SIZES, "cpu", 4)
+    monkeypatch.setitem(GROUP_SIZES, "cpu", 4)
     assert within_one_level(apply(IMAGES, name, 3, ids=IDS).numpy(), single.numpy()) > 0.999
 
 
-@pytest.mark.parametrize("name", CORRUPTIONS)
+@pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_flat_black_and_white_images_are_left_intact_as_input(name):
     images = torch.stack([torch.full((3, 32, 40), level, dtype=torch.uint8) for level in (0, 255)])
     corrupted = apply(images, name, 5)

@@ -6,9 +6,9 @@ import torch
 from scipy import ndimage, stats
 from skimage import data
 
-from robench.core.suites import SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
-from robench.corruptions.catalog import BUILT_IN, truncate
+from robench.corruptions.definition import CORRUPTIONS, truncate
 from tests.helpers import GivenDraws, as_array, as_batch, within_one_level
 
 package = pytest.importorskip("imagecorruptions", exc_type=ImportError)
@@ -17,7 +17,7 @@ PHOTOS = {"square": data.astronaut()[30:254, 110:334].copy(), "wide": data.astro
 
 
 def ours(photo, name, severity, *draws):
-    return as_array(truncate(BUILT_IN[name](as_batch(photo), severity, GivenDraws(*draws))))
+    return as_array(truncate(CORRUPTIONS[name].kernel(as_batch(photo), severity, GivenDraws(*draws))))
 
 
 def same_draws(name, severity, height, width):
@@ -42,7 +42,7 @@ def same_draws(name, severity, height, width):
 
 @pytest.mark.parametrize("shape", PHOTOS)
 @pytest.mark.parametrize("severity", SEVERITIES)
-@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - {"shot_noise", "frost", "elastic_transform"}))
+@pytest.mark.parametrize("name", sorted(set(CORRUPTION_SUITE) - {"shot_noise", "frost", "elastic_transform"}))
 def test_matches_the_package(name, severity, shape):
     photo = PHOTOS[shape]
     np.random.seed(7)

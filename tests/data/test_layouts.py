@@ -10,7 +10,7 @@ from robench import RobenchError
 from robench.core.workspace import Workspace
 from robench.data.imagenet import imagenet_classes
 from robench.data.labels import read_class_list
-from robench.data.registry import open_data
+from robench.data.named_sets import open_data
 from tests.helpers import error_of, records, robench_cli, small_cnn
 
 

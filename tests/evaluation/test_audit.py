@@ -9,7 +9,7 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 import robench
-from robench.core.suites import ATTACKS
+from robench.core.suites import ATTACK_SUITE
 from robench.evaluation.audit import cascade
 from tests.helpers import Around, json_of, records, robench_cli
 
@@ -166,7 +166,7 @@ def test_the_cascade_takes_a_tenth_of_the_passes():
     in_full = sum(passes)
     assert audit(counted, eps=0.1, root=".")["correct"] == 0
     (rows,) = records(".", "worst_case*").values()
-    assert set(rows["broken_by"]) <= {"clean", *ATTACKS}
+    assert set(rows["broken_by"]) <= {"clean", *ATTACK_SUITE}
     assert 2 * 48 < rows["passes"].sum() <= in_full / 10
 
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import robench
 from robench.cli import main
-from robench.results import store
+from robench.results import recorder
 from robench.runtime.devices import Runtime
 from robench.training.objective import Objective
 from tests.helpers import assert_same_records, error_of, records, robench_cli
@@ -27,7 +27,7 @@ from tests.helpers import assert_same_records, error_of, records, robench_cli
 # A server that has imported torch forks each process, which saves seconds per start.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["robench.api", "robench.training.run", "robench.cli", "tests.helpers", "torch._dynamo"]
+    ["robench.api.measurements", "robench.training.run", "robench.cli", "tests.helpers", "torch._dynamo"]
 )
 
 
@@ -35,7 +35,7 @@ def _command(arguments, folder, ready):
     os.chdir(folder)
     sys.stderr = sys.stdout = Path("output.log").open("a", buffering=1)  # noqa: SIM115
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    store.SECONDS_BETWEEN_PIECES = 0.05
+    recorder.SECONDS_BETWEEN_PIECES = 0.05
     ready.set()
     main([*map(str, arguments), "--device", "cpu"])
 

@@ -8,9 +8,9 @@ from PIL import Image
 from torchvision import transforms
 
 import robench
-from robench.corruptions import apply, catalog
+from robench.corruptions import apply, applying
 from robench.evaluation.subject import Subject
-from robench.results import store
+from robench.results import recorder
 from tests.helpers import Around, as_array, as_batch, assert_same_records, labelled_by, records, small_cnn
 
 
@@ -51,8 +51,8 @@ def test_a_smaller_model_gets_the_corrupted_image_resized_and_not_cropped(photos
 
 
 def test_each_batch_is_corrupted_once_for_all_models(trained, monkeypatch):
-    calls, real = [], catalog.apply
-    monkeypatch.setattr(catalog, "apply", lambda *args, **options: calls.append(1) or real(*args, **options))
+    calls, real = [], applying.apply
+    monkeypatch.setattr(applying, "apply", lambda *args, **options: calls.append(1) or real(*args, **options))
     table = robench.corrupt(["deit-nano", "fdt-nano", small_cnn()], None, "noise", severities=1)
     assert (len(table), len(calls)) == (3 * 4, 3)
 
@@ -107,14 +107,14 @@ def test_an_interrupted_run_resumes_where_it_stopped(trained, scored, monkeypatc
     for name in unbroken:
         Path("reports/results", name).unlink()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        add = store.Recorder.add
+        add = recorder.Recorder.add
 
         def add_until_stopped(self, indices, rows):
             if indices.start == 6:
                 raise KeyboardInterrupt
             add(self, indices, rows)
 
-        patch.setattr(store.Recorder, "add", add_until_stopped)
+        patch.setattr(recorder.Recorder, "add", add_until_stopped)
         robench.attack(**arguments)
     scored.clear()
     robench.attack(**arguments)

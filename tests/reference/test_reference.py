@@ -14,10 +14,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import Normalize
 
 import robench
-from robench.attacks.catalog import PRESETS
-from robench.core.suites import ATTACKS, SEVERITIES
+from robench.attacks.definition import ATTACKS
+from robench.core.suites import ATTACK_SUITE, SEVERITIES
 from robench.corruptions import apply
-from robench.corruptions.catalog import BUILT_IN, truncate
+from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.imagenet import imagenet_classes
 from robench.data.preprocessing import imagenet_c_crop
 from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, records, within_one_level
@@ -63,13 +63,13 @@ def test_resnet18_on_imagenette_agrees_with_a_plain_loop(resnet):
         print(f"{options}: {rows['correct'].sum()} of {len(rows)}")
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", ATTACK_SUITE)
 def test_attacks_give_the_predictions_of_plain_torchattacks(resnet, name):
     pictures, labels = first_photos(3)
     images = torch.stack([resnet[1](picture) for picture in pictures])
     # Its runner-up logits are often negative, so plain CW is right only once they are shifted.
     model = torch.nn.Sequential(*resnet[0], *[Shift()] * (name == "cw")).eval()
-    plain = getattr(torchattacks, name.upper())(model, **PRESETS["standard"][name])
+    plain = getattr(torchattacks, name.upper())(model, **ATTACKS[name].settings_in("standard"))
     torch.manual_seed(0)
     expected = resnet[0](plain(images, labels)).argmax(dim=1)
     robench.attack(MODEL, (images, labels), name, preset="standard", root=".")
@@ -96,7 +96,7 @@ def test_elastic_matches_imagenet_c(severity):
     )
     legacy = np.random.RandomState(severity)
     draws = GivenDraws(legacy.uniform(size=(3, 2)), legacy.uniform(size=(2, 224, 224)))
-    actual = as_array(truncate(BUILT_IN["elastic_transform"](as_batch(source), severity, draws)))
+    actual = as_array(truncate(CORRUPTIONS["elastic_transform"].kernel(as_batch(source), severity, draws)))
     assert within_one_level(actual, np.asarray(expected)) >= 0.99
 
 

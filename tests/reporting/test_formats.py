@@ -8,7 +8,8 @@ from html import unescape
 import pandas as pd
 import pytest
 
-from tests.helpers import CLEAN, attack_condition, corruption_condition, first_right, robench_cli, store_result
+from robench.core.condition import CLEAN
+from tests.helpers import attack_condition, corruption_condition, first_right, robench_cli, store_result
 
 NAMES = ["<script>alert(1)</script>", "a_b&c%", "=1+1", r"_$\frac{x$ #^~|[*"]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from robench.core.suites import ATTACKS, CORRUPTIONS, SEVERITIES
+from robench.core.condition import CLEAN
+from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.measured import Choice, load_measured
 from robench.reporting.tables import paper_tables
 from tests.helpers import (
-    CLEAN,
     attack_condition,
     corruption_condition,
     error_of,
@@ -28,9 +28,9 @@ def tables(**choice):
 
 def store_run(info, clean, attacked, corrupted, **options):
     store_result(".", info, CLEAN, first_right(clean), **options)
-    for index, name in enumerate(ATTACKS):
+    for index, name in enumerate(ATTACK_SUITE):
         store_result(".", info, attack_condition(name), first_right(attacked + index - 6), **options)
-    for name in CORRUPTIONS:
+    for name in CORRUPTION_SUITE:
         for level in SEVERITIES:
             store_result(".", info, corruption_condition(name, level), first_right(corrupted + 3 - level), **options)
 
@@ -51,7 +51,7 @@ def test_table_2_aggregates_within_a_seed_first():
 
 
 def test_a_partial_mean_stays_empty():
-    for name in ATTACKS[1:]:
+    for name in ATTACK_SUITE[1:]:
         store_result(".", "m", attack_condition(name), first_right(5))
     found, _ = tables()
     assert not found[2].cells and len(found[5].cells) == 12

@@ -8,11 +8,11 @@ from scipy import stats
 
 import robench
 from robench import RobenchError
-from robench.core.suites import CORRUPTIONS, SEVERITIES
+from robench.core.condition import CLEAN
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.results.mce import ALEXNET_ERRORS, mce
 from robench.results.statistics import holm, interval, paired_difference, seed_difference
 from tests.helpers import (
-    CLEAN,
     attack_condition,
     corruption_condition,
     first_right,
@@ -65,7 +65,7 @@ def test_tests_agree_with_scipy():
 
 
 def test_mce_is_100_for_alexnet_itself():
-    alexnet = {(name, level): 100 * (1 - ALEXNET_ERRORS[name]) for name in CORRUPTIONS for level in SEVERITIES}
+    alexnet = {(name, level): 100 * (1 - ALEXNET_ERRORS[name]) for name in CORRUPTION_SUITE for level in SEVERITIES}
     assert (mce(alexnet), mce(alexnet, 56.5)) == pytest.approx((100, 100))
     assert mce({cell: 50 + accuracy / 2 for cell, accuracy in alexnet.items()}) == pytest.approx(50)
     assert mce(dict.fromkeys(alexnet, 70), 70) == pytest.approx(0)
@@ -88,7 +88,7 @@ def test_compare_keeps_seeds_apart_from_images():
 
 
 def test_compare_averages_families_and_allows_for_many_comparisons():
-    for name in CORRUPTIONS:
+    for name in CORRUPTION_SUITE:
         for level in SEVERITIES:
             store_result(".", "a", corruption_condition(name, level), first_right(55 if "noise" in name else 50))
             store_result(".", "b", corruption_condition(name, level), first_right(50))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from robench.core.suites import CORRUPTIONS
+from robench.core.suites import CORRUPTION_SUITE
 from robench.core.workspace import Workspace
 from robench.studies.ledger import Ledger
 from robench.studies.local import slots
@@ -95,7 +95,9 @@ def test_the_imagenette_study_covers_six_configurations_with_three_seeds():
     assert len({chain.recipe for chain in chains}) == 1
     shared = shared_jobs(study, chains, "imagenette")
     assert all(job.arguments.count("--model") == 18 for job in shared)
-    assert sorted(word for job in shared for word in job.arguments if word in CORRUPTIONS) == sorted(CORRUPTIONS)
+    assert sorted(word for job in shared for word in job.arguments if word in CORRUPTION_SUITE) == sorted(
+        CORRUPTION_SUITE
+    )
 
 
 def test_a_killed_job_does_not_look_like_a_running_one():

@@ -12,8 +12,8 @@ import robench
 from robench import RobenchError
 from robench.core.workspace import Workspace
 from robench.data.decoding import decode
+from robench.data.named_sets import open_data
 from robench.data.preprocessing import Preprocessing
-from robench.data.registry import open_data
 from robench.models.fdt import logistic_noise
 from robench.models.loading import load_trained
 from robench.runtime.devices import Runtime

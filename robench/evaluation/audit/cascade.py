@@ -11,24 +11,28 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from robench.attacks.adapter import MAX_TARGETS, Target, checked, propose, why_skipped
 from robench.attacks.adaptive import Resized, Ungated, guided_attack
-from robench.attacks.catalog import STANDARD, norm_of, with_eps
-from robench.attacks.threat import Threat
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
+from robench.attacks.conditions import with_eps
+from robench.attacks.definition import ATTACKS, Attack, Problem, checked
+from robench.attacks.norms import NORMS, project
+from robench.core.threat import Threat
 from robench.evaluation.subject import Subject
+from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
 log = logging.getLogger(__name__)
 logging.getLogger("auto-attack").addHandler(logging.NullHandler())  # the audit's own checks replace its warnings
 
-BY_COST = ("fgsm", "ffgsm", "bim", "pgd", "mifgsm", "rfgsm", "apgd", "gn", "tpgd", "pgdl2", "eotpgd", "cw", "apgdt")
-AUTOATTACK = ("apgd-ce", "apgd-t", "fab-t", "square")
+# With the fewest classes that each can attack.
+AUTOATTACK = {"apgd-ce": 2, "apgd-t": 4, "fab-t": 2, "square": 2}
 ADAPTIVE_STEPS = 100
 EOT_SAMPLES = 20
 MISCLASSIFIED, SURVIVED = "clean", ""
 
 # From the model, images, the data's labels and a seed, to proposed images.
-Stage = Callable[[Target, Tensor, np.ndarray, int], Tensor]
+Proposer = Callable[[AttackedModel, Tensor, np.ndarray, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -52,23 +56,25 @@ def guides_for(subject: Subject, surrogates: Sequence[Subject]) -> dict[str, Gui
     return guides
 
 
-def preset_stages(subject: Subject, threat: Threat) -> dict[str, Stage]:
-    """The `standard` preset, each attack scaled to the threat and then projected into it."""
-    names = sorted(BY_COST, key=lambda name: threat.norm == "l2" and name != "pgdl2")
+def preset_stages(subject: Subject, threat: Threat) -> dict[str, Proposer]:
+    """The attacks' own settings, each scaled to the threat and then projected into it."""
+    attacks = [attack for attack in ATTACKS if attack.audit_turn and not attack.why_skipped(subject.outputs)]
+    # Most attacks are made for Linf, so under another norm that norm's own go first.
+    attacks.sort(key=lambda attack: (threat.norm not in ("linf", attack.norm), attack.audit_turn))
     return {
-        name: partial(_preset_attack, subject, threat, name)
-        for name in names
-        if not why_skipped(name, subject.outputs) and not (name == "eotpgd" and subject.deterministic)
+        attack.name: partial(_preset_attack, subject, threat, attack)
+        for attack in attacks
+        if not (attack.if_deterministic and subject.deterministic)
     }
 
 
-def all_stages(subject: Subject, threat: Threat, guides: Mapping[str, Guide]) -> dict[str, Stage]:
+def all_stages(subject: Subject, threat: Threat, guides: Mapping[str, Guide]) -> dict[str, Proposer]:
     stages = preset_stages(subject, threat)
     stages |= {name: partial(follow, subject, threat, guide, ADAPTIVE_STEPS) for name, guide in guides.items()}
     if not subject.deterministic:
         stages["autoattack apgd-ce with EOT"] = partial(_autoattack, subject, threat, "apgd-ce", EOT_SAMPLES)
-    for name in AUTOATTACK:
-        if not why_skipped(name.replace("-", ""), subject.outputs):
+    for name, min_classes in AUTOATTACK.items():
+        if subject.outputs >= min_classes:
             stages[f"autoattack {name}"] = partial(_autoattack, subject, threat, name, 1)
     return stages
 
@@ -76,12 +82,12 @@ def all_stages(subject: Subject, threat: Threat, guides: Mapping[str, Guide]) ->
 def run_cascade(
     subject: Subject,
     threat: Threat,
-    stages: Mapping[str, Stage],
+    stages: Mapping[str, Proposer],
     images: Tensor,
     ids: Sequence[str],
     labels: np.ndarray,
     seed: int,
-) -> tuple[dict[str, Any], Tensor]:
+) -> tuple[Rows, Tensor]:
     """Each image's record and pixels at the stage that broke it, or its clean ones if none did."""
     rows, worst = subject.score(images, ids, labels, seed), images.clone()
     broken_by = np.where(rows["correct"], SURVIVED, MISCLASSIFIED).astype(object)
@@ -92,10 +98,10 @@ def run_cascade(
             break
         if name.startswith("autoattack"):
             log.info("%s on the %d of %d images that are left", name, len(alive), len(images))
-        target, clean = Target(subject.classifier, images.device), images[alive]
+        target, clean = AttackedModel(subject.classifier, images.device), images[alive]
         with seeded(seed, images.device):
-            proposed = threat.project(stage(target, clean, labels[alive], seed).detach(), clean)
-        proposed = checked(proposed, clean, threat.norm, threat.eps, name)
+            proposed = project(threat, stage(target, clean, labels[alive], seed).detach(), clean)
+        proposed = checked(proposed, clean, threat, name)
         scored = subject.score(proposed, [ids[index] for index in alive.tolist()], labels[alive], seed)
         passes[alive] += 1 + target.passes / len(alive)
         fell = ~scored["correct"]
@@ -110,35 +116,45 @@ def follow(
     threat: Threat,
     guide: Guide | None,
     steps: int,
-    target: Target,
+    target: AttackedModel,
     images: Tensor,
     labels: np.ndarray,
     _: int,
 ) -> Tensor:
     """One and the same attack, on the gradient of `guide` or else of the model itself."""
-    source = Target(guide.model, images.device) if guide else target
+    source = AttackedModel(guide.model, images.device) if guide else target
     guide_labels = (guide.subject if guide else subject).targets(labels)
     return guided_attack(target, subject.targets(labels), source, guide_labels, images, threat, steps)
 
 
 def _preset_attack(
-    subject: Subject, threat: Threat, name: str, target: Target, images: Tensor, labels: np.ndarray, seed: int
+    subject: Subject,
+    threat: Threat,
+    attack: Attack,
+    target: AttackedModel,
+    images: Tensor,
+    labels: np.ndarray,
+    seed: int,
 ) -> Tensor:
-    settings, norm = STANDARD[name], norm_of(name)
-    if name in ("apgd", "apgdt") and threat.norm == "l2":
-        settings, norm = settings | {"norm": "L2"}, "l2"
+    settings, norm, values = attack.settings, attack.norm, images[0].numel()
+    if attack.takes_norm:
+        settings, norm = {**settings, "norm": NORMS[threat.norm].library_name}, threat.norm
     if norm:
-        per_pixel = images[0].numel() ** 0.5  # the L2 length of a step of 1 in every pixel
-        settings = with_eps(
-            settings, threat.eps * (1 if norm == threat.norm else per_pixel ** (1 if norm == "l2" else -1))
-        )
-    return propose(target, name, settings, images, subject.targets(labels), subject.outputs, seed)
+        settings = with_eps(settings, threat.eps * (NORMS[norm].of_ones(values) / NORMS[threat.norm].of_ones(values)))
+    return attack.propose(Problem(target, images, subject.targets(labels), subject.outputs, seed), settings)
 
 
 def _autoattack(
-    subject: Subject, threat: Threat, name: Any, eot: int, target: Target, images: Tensor, labels: np.ndarray, seed: int
+    subject: Subject,
+    threat: Threat,
+    name: Any,
+    eot: int,
+    target: AttackedModel,
+    images: Tensor,
+    labels: np.ndarray,
+    seed: int,
 ) -> Tensor:
-    norm: Any = {"linf": "Linf", "l2": "L2"}[threat.norm]
+    norm = NORMS[threat.norm].library_name
     suite = AutoAttack(target, norm=norm, eps=threat.eps, seed=seed, version="standard", device=images.device)
     suite.attacks_to_run = [name]
     suite.apgd.eot_iter = eot

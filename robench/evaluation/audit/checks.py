@@ -1,25 +1,16 @@
 """Signs of gradient masking (after Athalye, Carlini and Wagner, 2018), judged from an audit's records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import pandas as pd
 
+from robench.results.details import Check
 from robench.results.statistics import sign_test
 
 # One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
 MIN_GAIN = 0.03
 MAX_P = 0.05
 MIN_PATHS = 3
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    verdict: str
-    """`flag`, `pass`, or `n/a` where there is nothing to judge by."""
-    evidence: str
-    advice: str
 
 
 def run_checks(
@@ -123,7 +114,7 @@ def run_checks(
         guided(
             "transfer beats white-box",
             transfers,
-            "no --transfer-from model was given",
+            "no model to transfer from was given",
             "Another model's gradient is the better guide, so this model's is masked; report the worst case.",
         ),
         check(

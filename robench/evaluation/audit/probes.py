@@ -1,17 +1,18 @@
 """The evidence for the checks. Unlike the cascade, every probe sees the same images, so that they can be paired."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robench.attacks.adapter import Target, gradient_faults
 from robench.attacks.adaptive import compute_attack
-from robench.attacks.threat import Threat
+from robench.attacks.attacked_model import AttackedModel, gradient_faults
+from robench.attacks.norms import NORMS
+from robench.core.threat import Threat
 from robench.evaluation.audit.cascade import Guide, follow
 from robench.evaluation.subject import Subject
+from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
 PROBED_IMAGES = 256
@@ -23,9 +24,9 @@ PATH_POINTS = 24
 
 def curve_epsilons(threat: Threat, size: tuple[int, int]) -> list[float]:
     """From a quarter of epsilon up to a size at which no honest model keeps its accuracy."""
-    scale = 1 if threat.norm == "linf" else (3 * size[0] * size[1]) ** 0.5
+    scale = NORMS[threat.norm].of_ones(3 * size[0] * size[1])
     multiples = [threat.eps * factor for factor in (0.25, 0.5, 1, 2, 4, 8) if 0 < threat.eps * factor < scale]
-    return multiples + [0.25 * scale] * (max(multiples, default=0) < 0.25 * scale)
+    return multiples if max(multiples, default=0) >= 0.25 * scale else [*multiples, 0.25 * scale]
 
 
 def probe(
@@ -36,9 +37,9 @@ def probe(
     labels: np.ndarray,
     probed: np.ndarray,
     seed: int,
-) -> dict[str, Any]:
+) -> Rows:
     """Columns for the whole batch. Only `probed` images that start out correct are attacked; the rest read False."""
-    target = Target(subject.classifier, images.device)
+    target = AttackedModel(subject.classifier, images.device)
     logits = subject.run(images, seed)[0]
     attacked = probed & (logits.argmax(dim=1) == subject.targets(labels)).cpu().numpy()
     some, their_labels = images[attacked], labels[attacked]
@@ -102,7 +103,7 @@ def explained_by_gradient(
     def lead(logits: Tensor) -> Tensor:
         return logits.gather(1, classes).diff(dim=1)[:, 0]
 
-    target, integral = Target(subject.classifier, images.device), images.new_zeros(len(start))
+    target, integral = AttackedModel(subject.classifier, images.device), images.new_zeros(len(start))
     for point in range(PATH_POINTS):
         between = (start + (point + 0.5) / PATH_POINTS * path).requires_grad_()
         with torch.enable_grad():
@@ -111,7 +112,7 @@ def explained_by_gradient(
     return shares
 
 
-def _compute_columns(subject: Subject, threat: Threat, images: Tensor, probed: np.ndarray, seed: int) -> dict[str, Any]:
+def _compute_columns(subject: Subject, threat: Threat, images: Tensor, probed: np.ndarray, seed: int) -> Rows:
     def fixation(gates: Tensor) -> Tensor:
         return gates.flatten(1).mean(dim=1)
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from scipy import ndimage, sparse
 from torch import Tensor
 
+from robench.corruptions.definition import corruption
 from robench.corruptions.draws import Draws
 from robench.corruptions.filters import constant, correlate, gaussian_blur, gaussian_weights, streak, table, zoom_taps
 
@@ -13,11 +14,13 @@ from robench.corruptions.filters import constant, correlate, gaussian_blur, gaus
 POINTER_JUMPS = 5
 
 
+@corruption()
 def defocus_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
     kernel = _disk(*((3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5))[severity - 1], images.device)
     return correlate(images.float(), kernel, (kernel.shape[-1] // 2,) * 4, "reflect")
 
 
+@corruption()
 def glass_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
     sigma, reach, rounds = ((0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2))[severity - 1]
     _, _, height, width = images.shape
@@ -28,11 +31,13 @@ def glass_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return gaussian_blur(pixels.gather(2, source[:, None].expand_as(pixels)).view(images.shape), sigma)
 
 
+@corruption()
 def motion_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
     radius, sigma = ((10, 3), (15, 5), (15, 8), (15, 12), (20, 15))[severity - 1]
     return streak(images.float(), radius, sigma, draws.uniform() * 90 - 45)
 
 
+@corruption()
 def zoom_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
     sources, starts, weights = _zoom_average(severity, *images.shape[-2:], images.device)
     pixels = images.flatten(0, 1).flatten(1).T.contiguous().float()

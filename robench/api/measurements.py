@@ -12,15 +12,16 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
+from robench.core.threat import Threat
 from robench.core.workspace import PathLike
-from robench.corruptions.catalog import corruption_conditions
+from robench.corruptions.conditions import corruption_conditions
 from robench.data.dataset import CorruptedSet
 from robench.evaluation.clean import measure_clean
 from robench.evaluation.corrupted import measure_corruptions
 from robench.evaluation.setup import Models, Options, Setup, as_list
 from robench.models.loading import ModelOptions
-from robench.results.record import Condition
 from robench.results.store import Result
 from robench.results.summary import summarize
 
@@ -51,7 +52,7 @@ def attack(
 
     With `stop_early`, APGD and APGDT leave an image once it is misclassified. The accuracy stays the same.
     """
-    from robench.attacks.catalog import attack_conditions  # torchattacks is slow to import
+    from robench.attacks.conditions import attack_conditions
     from robench.evaluation.attacked import measure_attacks
 
     conditions = attack_conditions(attacks, preset, eps, steps, stop_early)
@@ -105,9 +106,9 @@ def audit(
 
     `eps` defaults to 4/255 for "linf" and to 0.5 for "l2".
     """
-    from robench.evaluation.audit.audit import measure_audit, threat_model  # AutoAttack is slow to import
+    from robench.evaluation.audit.measure import measure_audit  # AutoAttack is slow to import
 
-    threat = threat_model(norm, eps)
+    threat = Threat.parse(norm, eps)
     setup = Setup(model, data, options)
     sources = setup.load(as_list(transfer_from), ModelOptions())
     runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
@@ -122,7 +123,7 @@ def audit(
 def _score_prebuilt(
     setup: Setup, dataset: CorruptedSet, conditions: list[Condition], flavor: str | None, everything: bool
 ) -> list[Result]:
-    built_as = dataset.manifest.get("flavor", "imagenet-c")
+    built_as = dataset.flavor
     if flavor not in (None, built_as):
         raise RobenchError(f"These images are corrupted already, as {built_as}, so --flavor {flavor} cannot apply.")
     cells = {f"{condition.name}/{condition.severity}": condition for condition in conditions}

@@ -7,12 +7,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from robench.corruptions.definition import corruption
 from robench.corruptions.draws import Draws
 from robench.corruptions.filters import constant, streak, table, zoom_taps
 
 FROST_FILES = ("frost1.png", "frost2.png", "frost3.png", "frost4.jpg", "frost5.jpg")
 
 
+@corruption()
 def snow(images: Tensor, severity: int, draws: Draws) -> Tensor:
     mean, zoom, threshold, radius, sigma, kept = (
         (0.1, 3, 0.5, 10, 4, 0.8),
@@ -36,6 +38,7 @@ def snow(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return torch.maximum(pixels, glare).mul_(1 - kept).add_(pixels, alpha=kept).add_(flakes + flakes.flip(2, 3))
 
 
+@corruption()
 def frost(images: Tensor, severity: int, draws: Draws) -> Tensor:
     kept, added = ((1, 0.4), (0.8, 0.6), (0.7, 0.7), (0.65, 0.7), (0.6, 0.75))[severity - 1]
     height, width = images.shape[-2:]
@@ -49,6 +52,7 @@ def frost(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return strips.gather(3, columns.expand(images.shape)).float().mul_(added).add_(images, alpha=kept)
 
 
+@corruption()
 def fog(images: Tensor, severity: int, draws: Draws) -> Tensor:
     density, decay = ((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4))[severity - 1]
     height, width = images.shape[-2:]
@@ -58,6 +62,7 @@ def fog(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return pixels.add_(cloud, alpha=255 * density).mul_(brightest / (brightest + 255 * density))
 
 
+@corruption()
 def brightness(images: Tensor, severity: int, draws: Draws) -> Tensor:
     """Raising HSV's value scales a pixel, except that black turns grey."""
     pixels = images.float()

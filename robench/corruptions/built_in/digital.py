@@ -7,6 +7,7 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
+from robench.corruptions.definition import corruption
 from robench.corruptions.draws import Draws
 from robench.corruptions.filters import constant, table
 from robench.corruptions.jpeg import round_trip
@@ -14,6 +15,7 @@ from robench.corruptions.jpeg import round_trip
 ELASTIC_SCALE = 244  # ImageNet-C's own value, although its images are 224 px
 
 
+@corruption()
 def contrast(images: Tensor, severity: int, draws: Draws) -> Tensor:
     kept = (0.4, 0.3, 0.2, 0.1, 0.05)[severity - 1]
     pixels = images.float()
@@ -22,6 +24,7 @@ def contrast(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return pixels.sub_(mean).mul_(kept).add_(mean)
 
 
+@corruption()
 def elastic_transform(images: Tensor, severity: int, draws: Draws) -> Tensor:
     """A random affine warp, and then a smooth random displacement."""
     relative = ((2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02))
@@ -45,6 +48,7 @@ def elastic_transform(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return _sample(warped, x + dx, y + dy, repeat_edge=True).add_(1e-3)
 
 
+@corruption()
 def pixelate(images: Tensor, severity: int, draws: Draws) -> Tensor:
     scale = (0.6, 0.5, 0.4, 0.3, 0.25)[severity - 1]
     (shrink_y, rows), (shrink_x, columns) = (_box_resize(n, int(n * scale), images.device) for n in images.shape[-2:])
@@ -54,6 +58,7 @@ def pixelate(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return small.gather(3, columns.expand(*small.shape[:3], -1)).index_select(2, rows)
 
 
+@corruption()
 def jpeg_compression(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return round_trip(images, (25, 18, 15, 10, 7)[severity - 1])
 

@@ -1,0 +1,1 @@
+"""The public functions. Each checks its keywords, and calls the library."""

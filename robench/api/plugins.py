@@ -1,0 +1,58 @@
+"""Users' own attacks and corruptions, as definitions like the built-in ones."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robench.attacks.definition import ATTACKS, Attack, Problem
+from robench.core.condition import Settings
+from robench.core.errors import RobenchError, unknown
+from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES
+from robench.core.threat import NORM_NAMES
+from robench.corruptions.definition import CORRUPTIONS, Corruption
+from robench.corruptions.draws import Draws
+
+
+def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | None = "linf", **settings: Any) -> None:
+    """Add `function(model, images, labels, **settings)`, which returns adversarial images in [0, 1].
+
+    With a `norm`, the settings must include `eps`, and robench checks that bound. "all" keeps meaning the 13.
+    """
+    _check_name(name, ATTACK_SUITE)
+    if norm is not None and norm not in NORM_NAMES:
+        raise unknown("norm", norm, NORM_NAMES)
+    if (norm is None) == ("eps" in settings):
+        raise RobenchError(f"Give the attack '{name}' an eps, or norm=None and no eps if it is unbounded.")
+
+    def search(problem: Problem, chosen: Settings) -> Tensor:
+        return function(problem.model, problem.images.clone(), problem.labels.clone(), **chosen)
+
+    ATTACKS.replace(Attack(name, search, settings, norm=norm, user_code=function))
+
+
+def register_corruption(name: str, function: Callable[[Tensor, int, torch.Generator], Tensor]) -> None:
+    """Add `function(image, severity, generator)`, which maps one uint8 image [3, H, W] to another.
+
+    It should draw from `generator`, which is seeded for that image. "all" keeps meaning the standard 15.
+    """
+    _check_name(name, [*CORRUPTION_SUITE, *FAMILIES])
+
+    def kernel(images: Tensor, severity: int, draws: Draws) -> Tensor:
+        corrupted = []
+        for image, seed in zip(images, draws.seeds, strict=True):
+            result = function(image.clone(), severity, torch.Generator(images.device).manual_seed(seed))
+            if not isinstance(result, Tensor) or result.dtype != torch.uint8 or result.shape != image.shape:
+                raise RobenchError(f"The corruption '{name}' must return a uint8 tensor of the shape it was given.")
+            corrupted.append(result.to(images.device))
+        return torch.stack(corrupted)
+
+    CORRUPTIONS.replace(Corruption(name, kernel, user_code=function))
+
+
+def _check_name(name: str, suite: Collection[str]) -> None:
+    """Only the suite is reserved, so that a plug-in keeps working when a later release builds in one of its name."""
+    if name in (*suite, "all", "clean") or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise RobenchError(f"'{name}' is taken, or is not made of lower-case letters, digits and '_'.")

@@ -1,0 +1,61 @@
+"""The model as an attack sees it, and what can be wrong with its gradient."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robench.attacks.clean_pass import CleanPass
+
+
+class AttackedModel(nn.Module):
+    """Counts passes, and notices NaN gradients, which attacks step over."""
+
+    def __init__(self, model: nn.Module, device: torch.device, clean: CleanPass | None = None) -> None:
+        super().__init__()
+        self.model, self._clean = model, clean
+        # torchattacks takes the device from the first parameter, and a model may have none.
+        self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+        self.passes = 0
+        self.saw_nan = torch.zeros((), dtype=torch.bool, device=device)
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.passes += len(images)
+        if not (images.requires_grad and torch.is_grad_enabled()):
+            return self._logits(images)
+        images = images.view_as(images)
+        images.register_hook(self._inspect)
+        logits = self._logits(images)
+        # A model that cuts the graph has zero gradients, to be flagged like any other's.
+        return logits if logits.requires_grad else logits + 0 * images.flatten(1).sum(dim=1, keepdim=True)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        clean, self._clean = self._clean, None  # only the first pass is compared, as that waits for the GPU
+        replayed = clean.replay(images) if clean else None
+        return self.model(images) if replayed is None else replayed
+
+    def _inspect(self, gradient: Tensor) -> Tensor:
+        self.saw_nan |= ~gradient.sum().isfinite()
+        return gradient.contiguous()  # PGDL2 calls view() on it
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The true class's lead over the runner-up."""
+    others = logits.scatter(1, labels[:, None], -torch.inf)
+    return logits.gather(1, labels[:, None])[:, 0] - others.amax(dim=1)
+
+
+def gradient_faults(
+    target: AttackedModel, images: Tensor, labels: Tensor, use_margin: bool = False
+) -> tuple[Tensor, Tensor]:
+    images = images.detach().requires_grad_()
+    with torch.enable_grad():
+        logits = target(images)
+        loss = margin(logits, labels).sum() if use_margin else F.cross_entropy(logits, labels)
+        return faults_of(torch.autograd.grad(loss, images)[0])
+
+
+def faults_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Per image: whether the gradient is all zero, and whether it has a NaN or an infinity."""
+    size = gradient.flatten(1).abs().amax(dim=1)
+    return size == 0, ~size.isfinite()

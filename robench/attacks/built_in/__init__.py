@@ -1,0 +1,1 @@
+"""Each module here adds its attacks to the registry."""

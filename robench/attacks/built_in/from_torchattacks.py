@@ -1,0 +1,129 @@
+"""The 13 attacks of torchattacks, with their traps handled.
+
+`settings` are the defaults of its release 3.5.1. The preset `paper` has those of 3.2, which fit the FDT paper's
+Table 5, and that paper's epsilon for PGD.
+"""
+
+import torchattacks
+from torch import Tensor
+
+from robench.attacks import stop_early
+from robench.attacks.attacked_model import margin
+from robench.attacks.definition import ATTACKS, Attack, Search
+from robench.core.condition import Settings
+
+MAX_TARGETS = 9
+ONE_STEP = {"eps": 8 / 255}
+TEN_STEPS = {"eps": 8 / 255, "alpha": 2 / 255, "steps": 10}
+
+
+class ShiftInvariantCW(torchattacks.CW):
+    """torchattacks masks logits by multiplying with 0, which hides a negative runner-up."""
+
+    def f(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return margin(outputs, labels).clamp(min=-self.kappa)
+
+
+def plain(kind: type) -> Search:
+    return lambda problem, settings: kind(problem.model, **settings)(problem.images, problem.labels)
+
+
+def reseeding(kind: type) -> Search:
+    """For one that would reseed the global generator with 0."""
+    return lambda problem, settings: plain(kind)(problem, {**settings, "seed": problem.seed})
+
+
+def with_targets(kind: type) -> Search:
+    """For one that would assume 10 classes."""
+    return lambda problem, settings: reseeding(kind)(
+        problem, {**settings, "n_classes": min(MAX_TARGETS + 1, problem.classes)}
+    )
+
+
+def as_pgd(settings: Settings) -> tuple[str, Settings]:
+    return "pgd", {key: value for key, value in settings.items() if key != "eot_iter"}
+
+
+ATTACKS.add(Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, audit_turn=1))
+ATTACKS.add(Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, audit_turn=2))
+ATTACKS.add(
+    Attack(
+        "bim",
+        plain(torchattacks.BIM),
+        TEN_STEPS,
+        {"paper": {"eps": 4 / 255, "alpha": 1 / 255, "steps": 5}},
+        audit_turn=3,
+    )
+)
+ATTACKS.add(Attack("pgd", plain(torchattacks.PGD), TEN_STEPS, {"paper": {"eps": 0.1, "steps": 40}}, audit_turn=4))
+ATTACKS.add(
+    Attack("mifgsm", plain(torchattacks.MIFGSM), TEN_STEPS | {"decay": 1.0}, {"paper": {"steps": 5}}, audit_turn=5)
+)
+ATTACKS.add(
+    Attack(
+        "rfgsm",
+        plain(torchattacks.RFGSM),
+        TEN_STEPS,
+        {"paper": {"eps": 16 / 255, "alpha": 8 / 255, "steps": 1}},
+        audit_turn=6,
+    )
+)
+ATTACKS.add(
+    Attack(
+        "apgd",
+        reseeding(torchattacks.APGD),
+        ONE_STEP | {"steps": 10},
+        {"paper": {"steps": 100}},
+        stopping_early=reseeding(stop_early.APGD),
+        takes_norm=True,
+        audit_turn=7,
+    )
+)
+ATTACKS.add(
+    Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0, audit_turn=8)
+)
+ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, audit_turn=9))
+ATTACKS.add(
+    Attack(
+        "pgdl2",
+        plain(torchattacks.PGDL2),
+        {"eps": 1.0, "alpha": 0.2, "steps": 10},
+        {"paper": {"steps": 40}},
+        norm="l2",
+        audit_turn=10,
+    )
+)
+ATTACKS.add(
+    Attack(
+        "eotpgd",
+        plain(torchattacks.EOTPGD),
+        TEN_STEPS | {"eot_iter": 2},
+        {"paper": {"eps": 0.3, "steps": 40, "eot_iter": 10}},
+        if_deterministic=as_pgd,
+        audit_turn=11,
+    )
+)
+ATTACKS.add(
+    Attack(
+        "cw",
+        plain(ShiftInvariantCW),
+        {"c": 1, "kappa": 0, "steps": 50, "lr": 0.01},
+        {"paper": {"c": 1e-4, "steps": 1000}},
+        norm=None,
+        passes_per_step=0.5,  # it usually converges about halfway
+        audit_turn=12,
+    )
+)
+ATTACKS.add(
+    Attack(
+        "apgdt",
+        with_targets(torchattacks.APGDT),
+        ONE_STEP | {"steps": 10},
+        {"paper": {"steps": 100}},
+        min_classes=4,
+        passes_per_step=2,  # an image usually falls to the first or second of nine targets
+        stopping_early=with_targets(stop_early.APGDT),
+        takes_norm=True,
+        audit_turn=13,
+    )
+)

@@ -1,0 +1,101 @@
+"""What an attack is, and the registry of them all."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.norms import NORMS
+from robench.core.condition import STOP_EARLY, Settings
+from robench.core.errors import RobenchError
+from robench.core.registry import Registry
+from robench.core.threat import Threat
+from robench.runtime.seeds import seeded
+
+TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What an attack is given."""
+
+    model: AttackedModel
+    images: Tensor
+    labels: Tensor
+    classes: int
+    seed: int
+    """The generators are seeded with it already."""
+
+
+Search = Callable[[Problem, Settings], Tensor]
+
+
+@dataclass(frozen=True)
+class Attack:
+    name: str
+    search: Search
+    settings: Settings
+    presets: Mapping[str, Settings] = field(default_factory=dict)
+    """What each preset changes in `settings`."""
+    norm: str | None = "linf"
+    """The norm in which the setting `eps` bounds it."""
+    version: int = 1
+    """Raise it when its images are corrected."""
+    min_classes: int = 2
+    uses_gradients: bool = True
+    passes_per_step: float = 1
+    """Roughly, for estimates of time."""
+    stopping_early: Search | None = None
+    """A cheaper search with the same accuracy, which leaves an image once it is broken."""
+    if_deterministic: Callable[[Settings], tuple[str, Settings]] | None = None
+    """The cheaper attack that it equals, step for step, on a deterministic model."""
+    audit_turn: int | None = None
+    """Its place in the audit's cascade, cheapest first."""
+    takes_norm: bool = False
+    """Whether the setting `norm` makes it an attack in another norm."""
+    user_code: Callable[..., object] | None = None
+
+    def settings_in(self, preset: str) -> Settings:
+        return {**self.settings, **self.presets.get(preset, {})}
+
+    def passes(self, settings: Settings) -> float:
+        return float(settings.get("steps", 1)) * self.passes_per_step
+
+    def why_skipped(self, classes: int) -> str | None:
+        if classes < self.min_classes:
+            return f"its loss needs at least {self.min_classes} classes, and there are {classes}"
+        return None
+
+    def propose(self, problem: Problem, settings: Settings) -> Tensor:
+        """Valid images within the bound. The caller scores them."""
+        if settings.get("eps") == 0:
+            return problem.images
+        search = self.stopping_early if self.stopping_early and settings.get(STOP_EARLY) else self.search
+        with seeded(problem.seed, problem.images.device), torch.enable_grad():
+            proposed = search(
+                problem, {key: value for key, value in settings.items() if key not in ("code", STOP_EARLY)}
+            )
+        norm = settings["norm"].lower() if self.takes_norm and "norm" in settings else self.norm
+        return checked(proposed, problem.images, Threat(norm, settings["eps"]) if norm else None, self.name)
+
+
+ATTACKS: Registry[Attack] = Registry("attack", "robench.attacks.built_in")
+
+
+def checked(proposed: Tensor, images: Tensor, threat: Threat | None, name: str) -> Tensor:
+    """`proposed`, once it is known to hold valid images within the bound. NaNs give back the clean image."""
+    if not isinstance(proposed, Tensor) or proposed.shape != images.shape:
+        raise RobenchError(f"The attack '{name}' must return a tensor of the shape it was given.")
+    proposed = proposed.detach().to(images)
+    proposed = torch.where(proposed.flatten(1).isfinite().all(dim=1)[:, None, None, None], proposed, images)
+    if proposed.min() < -TOLERANCE or proposed.max() > 1 + TOLERANCE:
+        raise RobenchError(f"The attack '{name}' returned pixels outside [0, 1].")
+    if threat:
+        size = NORMS[threat.norm].length(proposed - images).max().item()
+        if size > threat.eps * (1 + 1e-4) + 10 * TOLERANCE:
+            raise RobenchError(
+                f"The attack '{name}' moved an image by {size:.5g} in {threat.norm}, past its eps of {threat.eps:.5g}."
+            )
+    return proposed.clamp(0, 1)

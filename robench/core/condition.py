@@ -1,0 +1,41 @@
+"""What is done to the images before a model sees them."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from robench.core.hashing import digest
+
+Kind = Literal["clean", "attack", "corruption", "audit"]
+# Open-ended, since a user's attack has settings of its own.
+Settings = Mapping[str, Any]
+
+STOP_EARLY = "stop_early"  # a setting of an attack that changes its images, but not its accuracy
+
+
+@dataclass(frozen=True)
+class Condition:
+    kind: Kind
+    name: str
+    severity: int | None = None
+    variant: str | None = None
+    """The preset of an attack, or the flavor of a corruption."""
+    settings: Settings = field(default_factory=dict)
+    changes: str = ""
+    """How the settings depart from the preset, such as `eps=2/255`. Only unchanged attacks count towards the mean."""
+    version: int = 1
+    """Of its definition. Raising it sets the results of earlier versions aside."""
+
+    @property
+    def label(self) -> str:
+        severity = f" {self.severity}" if self.severity is not None else ""
+        return f"{self.name}{severity}" + (f" ({self.changes})" if self.changes else "")
+
+    @property
+    def comparable(self) -> str:
+        """A digest of all that the accuracy depends on."""
+        return digest(asdict(self) | {"settings": {k: v for k, v in self.settings.items() if k != STOP_EARLY}})
+
+
+CLEAN = Condition("clean", "clean")
+UNCORRUPTED = Condition("corruption", "clean", 0)

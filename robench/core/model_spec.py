@@ -1,0 +1,45 @@
+"""Everything that a user says about a model, as one value that can be stored and printed back."""
+
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from robench.core.condition import Settings
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Each field is the keyword and the flag of the same name."""
+
+    model: str | None
+    """Where the network comes from. None for one that was passed from Python."""
+    checkpoint: str | None = None
+    name: str | None = None
+    class_list: str | tuple[str, ...] | None = None
+    input_size: int | None = None
+    crop_pct: float | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    budget: float | None = None
+    """This, `seed` and `tinted` choose among trained runs."""
+    seed: int | None = None
+    tinted: bool | None = None
+
+    @classmethod
+    def parse(cls, model: object, keywords: Settings) -> Self:
+        """Takes those of `keywords` that describe a model."""
+        given: dict[str, Any] = {each.name: _plain(keywords.get(each.name)) for each in fields(cls)}
+        given["model"] = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        return cls(**given)
+
+    def keywords(self) -> dict[str, object]:
+        """Those that rebuild it. `command_line` spells them as flags."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list) else value

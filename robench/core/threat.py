@@ -1,0 +1,46 @@
+"""A threat model: how far an attacker may move an image."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from robench.core.errors import RobenchError, unknown
+
+DEFAULT_EPS = {"linf": 4 / 255, "l2": 0.5}
+NORM_NAMES = tuple(DEFAULT_EPS)
+
+
+@dataclass(frozen=True)
+class Threat:
+    norm: str
+    eps: float
+
+    @classmethod
+    def parse(cls, norm: str, eps: float | str | None) -> Self:
+        if (norm := norm.lower()) not in NORM_NAMES:
+            raise unknown("norm", norm, NORM_NAMES)
+        return cls(norm, DEFAULT_EPS[norm] if eps is None else parse_eps(eps, norm))
+
+    def __str__(self) -> str:
+        return f"{self.norm} {format_eps(self.eps, self.norm)}"
+
+
+def parse_eps(value: float | str, norm: str = "linf") -> float:
+    try:
+        top, slash, bottom = str(value).partition("/")
+        eps = float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError) as error:
+        raise RobenchError(f"`eps=` takes a number or a fraction such as 8/255, not '{value}'.") from error
+    if not math.isfinite(eps) or eps < 0:
+        raise RobenchError(f"`eps=` must be 0 or more, not {value}.")
+    if norm == "linf" and eps >= 1 and not (slash and eps == 1):
+        raise RobenchError(
+            f"`eps={value}` would allow any image, since pixels lie in [0, 1]. Did you mean {eps:g}/255?"
+        )
+    return eps
+
+
+def format_eps(eps: float, norm: str | None) -> str:
+    """In 255ths where that is how people would write it."""
+    levels = eps * 255
+    return f"{levels:g}/255" if norm == "linf" and eps and abs(levels * 40 - round(levels * 40)) < 1e-9 else f"{eps:g}"

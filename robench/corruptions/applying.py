@@ -1,0 +1,67 @@
+"""Corrupting a batch of images."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from robench.core.condition import Condition
+from robench.core.errors import RobenchError
+from robench.core.hashing import derive_seed
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.corruptions.definition import find_corruption
+from robench.corruptions.flavors import IMAGENET_C_JPEG_QUALITY, find_flavor
+from robench.corruptions.jpeg import round_trip
+
+MIN_SIDE = 32
+
+
+def apply(
+    images: Tensor,
+    corruption: str,
+    severity: int,
+    seed: int = 0,
+    *,
+    ids: Sequence[str] | None = None,
+    flavor: str = "imagenet-c",
+    jpeg: bool = False,
+) -> Tensor:
+    """Corrupt uint8 images [N, 3, H, W] on their device. Severity 0 returns them as they are.
+
+    An image's draws depend on `seed`, the corruption, the severity and its id, which defaults to its
+    position. `jpeg` adds the JPEG step at quality 85 with which ImageNet-C was saved.
+    """
+    definition, generator = find_corruption(corruption), find_flavor(flavor).generator
+    if not isinstance(images, Tensor) or images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
+        raise RobenchError("Corruptions take a uint8 tensor of shape [N, 3, H, W].")
+    if min(images.shape[2:]) < MIN_SIDE:
+        raise RobenchError(f"Corruptions need images of at least {MIN_SIDE} px a side.")
+    if ids is not None and len(ids) != len(images):
+        raise RobenchError(f"There are {len(images)} images but {len(ids)} ids.")
+    check_severity(severity)
+    if severity == 0 or not len(images):
+        return images.clone()
+    seeds = [
+        derive_seed(seed, definition.name, int(severity), str(key))
+        for key in (range(len(images)) if ids is None else ids)
+    ]
+    finish = partial(round_trip, quality=IMAGENET_C_JPEG_QUALITY) if jpeg else lambda corrupted: corrupted
+    if generator and definition.name in CORRUPTION_SUITE:
+        return finish(generator(images, definition.name, severity, seeds))
+    return definition.apply(images, severity, seeds, finish)
+
+
+def apply_condition(
+    images: Tensor, condition: Condition, seed: int, ids: Sequence[str], *, jpeg: bool = True
+) -> Tensor:
+    """The benchmark's version of a cell. Without `jpeg`, the caller does the final JPEG step, if there is one."""
+    if not condition.severity:
+        return images
+    jpeg = jpeg and "jpeg" in condition.settings
+    return apply(images, condition.name, condition.severity, seed, ids=ids, flavor=str(condition.variant), jpeg=jpeg)
+
+
+def check_severity(level: int) -> None:
+    if level not in (0, *SEVERITIES):
+        raise RobenchError(f"Severity runs from 1 to 5, and {level} is not in that range.")

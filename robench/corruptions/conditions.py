@@ -1,0 +1,33 @@
+"""From the corruptions that a user names to the cells that are measured."""
+
+from collections.abc import Iterable
+
+from robench.core.condition import UNCORRUPTED, Condition
+from robench.core.hashing import code_digest
+from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
+from robench.corruptions.applying import check_severity
+from robench.corruptions.definition import find_corruption
+from robench.corruptions.flavors import find_flavor
+
+
+def corruption_conditions(names: str | Iterable[str], severities: Iterable[int] | None, flavor: str) -> list[Condition]:
+    """The cells to measure, after severity 0: the same crop, untouched. A family's name stands for its members."""
+    levels, quality = (
+        list(dict.fromkeys(SEVERITIES if severities is None else severities)),
+        find_flavor(flavor).jpeg_quality,
+    )
+    for level in levels:
+        check_severity(level)
+    groups = {"all": CORRUPTION_SUITE, **FAMILIES}
+    asked = [names] if isinstance(names, str) else names
+    conditions = [UNCORRUPTED]
+    for each in dict.fromkeys(find_corruption(member) for name in asked for member in groups.get(name.lower(), [name])):
+        settings: dict[str, object] = {"jpeg": quality} if quality else {}
+        if each.user_code:
+            settings["code"] = code_digest(each.user_code)
+        conditions += [
+            Condition("corruption", each.name, int(level), flavor, settings, version=each.version)
+            for level in levels
+            if level
+        ]
+    return conditions

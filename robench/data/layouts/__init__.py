@@ -1,0 +1,1 @@
+"""Each module here adds a way of keeping data to the registry."""

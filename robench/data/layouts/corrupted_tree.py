@@ -1,0 +1,60 @@
+"""A tree of `corruption/severity/class/`, such as ImageNet-C or a set that robench built."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from robench.core.data_names import source_of_corrupted
+from robench.core.errors import RobenchError, some
+from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
+from robench.data.dataset import CorruptedSet, DataSet
+from robench.data.folders import SplitFolder, subfolders
+from robench.data.images import ImageSet
+from robench.data.layout import LAYOUTS, Layout, Location
+from robench.data.layouts.image_files import FolderSet
+from robench.data.manifest import MANIFEST_FILE, finished_manifest
+
+
+class CorruptedTree(CorruptedSet):
+    def __init__(self, location: Location, cells: dict[str, Path]) -> None:
+        self._cells, self._selection, self._manifest = cells, location.selection, finished_manifest(location.path)
+        self.name = self._manifest.source if self._manifest else source_of_corrupted(location.name)
+        self.flavor = (self._manifest and self._manifest.flavor) or "imagenet-c"
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._cells)
+
+    def _open(self, split: str) -> ImageSet:
+        cell = FolderSet(self.name, {"val": SplitFolder((self._cells[split],), None)}, self._selection, None)
+        images = cell.split("val")
+        if self._manifest is None or self._selection is not None:
+            return images
+        # A built set keeps its source's class order, even where a sample left some folders out.
+        position = {name: index for index, name in enumerate(self._manifest.classes)}
+        if strangers := [name for name in images.classes if name not in position]:
+            raise RobenchError(f"The class folder {some(strangers)} is not in the built set's {MANIFEST_FILE}.")
+        labels = np.array([position[name] for name in images.classes])[images.labels]
+        return replace(images, labels=labels, classes=tuple(position), indexed=self._manifest.indexed)
+
+
+def _corruption_cells(root: Path) -> dict[str, Path]:
+    # ImageNet-C comes as one archive per family, and many keep a folder for each.
+    children = subfolders(root)
+    families = [child for child in children if child.name in FAMILIES]
+    return {
+        f"{folder.name}/{level.name}": level
+        for folder in [*children, *(inner for family in families for inner in subfolders(family))]
+        if folder.name in CORRUPTION_SUITE
+        for level in subfolders(folder)
+        if level.name in map(str, SEVERITIES)
+    }
+
+
+def _open(location: Location) -> DataSet | None:
+    cells = _corruption_cells(location.path) if location.path.is_dir() else None
+    return CorruptedTree(location, cells) if cells else None
+
+
+LAYOUTS.add(Layout("corrupted tree", _open))

@@ -1,0 +1,106 @@
+"""Image files, in class folders or with a label file."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from robench.core.errors import RobenchError, some
+from robench.data.dataset import DataSet
+from robench.data.folders import SplitFolder, find_splits
+from robench.data.imagenet import imagenet_classes
+from robench.data.images import FileReader, ImageSet
+from robench.data.layout import LAYOUTS, Layout, Location
+from robench.data.manifest import finished_manifest
+
+
+class FolderSet(DataSet):
+    """Image files. Only the split that is asked for gets listed."""
+
+    def __init__(
+        self, name: str, folders: dict[str, SplitFolder], selection: Sequence[str] | None, first_label: int | None
+    ) -> None:
+        self.name, self._folders, self._selection, self._first_label = name, folders, selection, first_label
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._folders)
+
+    @cached_property
+    def _names(self) -> dict[str, dict[str, str]]:
+        """For each split, the class that each of its own labels stands for."""
+        numbered = {
+            split: folder
+            for split, folder in self._folders.items()
+            if folder.label_file and all(label.isdecimal() for label in folder.classes)
+        }
+        names = {
+            split: {c: c for c in folder.classes} for split, folder in self._folders.items() if split not in numbered
+        }
+        if not numbered:
+            return names
+        label_file = next(iter(numbered.values())).label_file
+        numbers = {int(label) for folder in numbered.values() for label in folder.classes}
+        known: Sequence[str] = sorted({name for labels in names.values() for name in labels})
+        if known and {str(number) for number in numbers} <= set(known):  # class folders named by the same numbers
+            return names | {split: {c: c for c in folder.classes} for split, folder in numbered.items()}
+        if self._first_label is None and min(numbers) > 0:
+            raise RobenchError(
+                f"The labels in {label_file} run from {min(numbers)} to {max(numbers)}, so they could count from 0 or "
+                "from 1. Say which: `robench data add NAME PATH --first-label 0` (or 1)."
+            )
+        first = self._first_label or 0
+        if not known and self._selection and set(self._selection) <= set(imagenet_classes()):
+            known = imagenet_classes() if max(numbers) - first >= len(self._selection) else sorted(self._selection)
+        if min(numbers) < first or (known and max(numbers) - first >= len(known)):
+            raise RobenchError(
+                f"The labels in {label_file} run from {min(numbers)} to {max(numbers)}, which does not fit "
+                f"{len(known) or 'the'} classes counted from {first}."
+            )
+        for split, folder in numbered.items():
+            names[split] = {c: known[int(c) - first] if known else str(int(c) - first) for c in folder.classes}
+        return names
+
+    @cached_property
+    def _indexed(self) -> bool:
+        labelled = all(folder.label_file for folder in self._folders.values())
+        return labelled and all(name.isdecimal() for names in self._names.values() for name in names.values())
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        """Over all splits, so that a class missing from one shifts no label."""
+        per_split = [set(names.values()) for names in self._names.values()]
+        present = set.union(*per_split)
+        if not set.intersection(*per_split):
+            raise RobenchError(f"The splits of {self.name} share no class: {some(sorted(s)[0] for s in per_split)}.")
+        if self._selection is not None:
+            if absent := [name for name in self._selection if name not in present]:
+                raise RobenchError(f"{self.name} lacks {len(absent)} of the listed classes: {some(absent)}.")
+            present = set(self._selection)
+        return tuple(sorted(present, key=int) if self._indexed else sorted(present))
+
+    def _open(self, split: str) -> ImageSet:
+        own_label = {name: label for label, name in self._names[split].items()}
+        ids, sources, labels = [], [], []
+        for index, name in enumerate(self.classes):
+            files = self._folders[split].files(own_label[name]) if name in own_label else []
+            ids += [f"{name}/{file}" for file, _ in files]
+            sources += [path for _, path in files]
+            labels += [index] * len(files)
+        if not ids:
+            raise RobenchError(f"The {split} split of {self.name} has no image of the listed classes.")
+        return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(), self._indexed)
+
+
+def _open(location: Location) -> DataSet | None:
+    if not location.path.is_dir():
+        return None
+    manifest, splits = finished_manifest(location.path), find_splits(location.path, location.label_file)
+    dataset = FolderSet(
+        manifest.source if manifest else location.name, splits, location.selection, location.first_label
+    )
+    dataset.tinted = manifest is not None and manifest.kind == "tinted"
+    return dataset
+
+
+LAYOUTS.add(Layout("image files", _open, fallback=True))

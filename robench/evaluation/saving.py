@@ -1,0 +1,38 @@
+"""Keeping adversarial images."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from robench.core.files import slug, write_bytes
+from robench.evaluation.runner import Batch, Runner, Trial
+from robench.results.recorder import Rows
+
+SAVED_FORMAT = 1
+
+
+class Saver:
+    """Keeps adversarial images as float32, because rounding them to 8 bits undoes the smallest perturbations."""
+
+    def __init__(self, folder: Path, runner: Runner) -> None:
+        self.folder, self.runner = folder, runner
+
+    def _path(self, trial: Trial, indices: range) -> Path:
+        key = trial.subject.identity(self.runner.sample, trial.condition, self.runner.seed, self.runner.batch_size).key
+        name = f"{indices.start:07}-{indices.stop - 1:07}.safetensors"
+        return self.folder / slug(trial.subject.name) / f"{trial.condition.name}-{key}" / name
+
+    def lacks(self, trial: Trial, indices: range) -> bool:
+        return not self._path(trial, indices).exists()
+
+    def save(self, trial: Trial, batch: Batch, images: torch.Tensor, rows: Rows) -> None:
+        path = self._path(trial, batch.indices)
+        # Files from a larger batch that then ran out of memory would hold these images a second time.
+        for other in path.parent.glob(f"{batch.indices.start:07}-*.safetensors"):
+            other.unlink()
+        tensors = {"images": images.cpu().contiguous(), "labels": torch.from_numpy(rows["label"]).long()}
+        description = {"format": SAVED_FORMAT, "ids": list(batch.ids), "condition": asdict(trial.condition)}
+        write_bytes(path, safetensors.torch.save(tensors, {"robench": json.dumps(description)}))

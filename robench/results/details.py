@@ -1,0 +1,71 @@
+"""What a result says beside its rows. docs/formats.md describes the stored form."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from robench.core.files import parse_stored
+from robench.core.model_spec import ModelSpec
+from robench.results.provenance import Provenance
+
+
+@dataclass(frozen=True)
+class Stage:
+    stage: str
+    removed: int
+    left: int
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: Literal["flag", "pass", "n/a"]
+    """`n/a` where there is nothing to judge by."""
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    eps: float
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class ComputeAttack:
+    clean_fixation: float
+    clean_gmacs: float | None
+    attacked_fixation: float
+    attacked_gmacs: float | None
+
+
+@dataclass(frozen=True)
+class Audit:
+    threat: str
+    clean_accuracy: float
+    stages: list[Stage]
+    checks: list[Check]
+    curve: list[CurvePoint]
+    compute: ComputeAttack | None
+
+
+@dataclass(frozen=True)
+class Details:
+    provenance: Provenance
+    flags: tuple[str, ...] = ()
+    """Why the result cannot be trusted."""
+    signature: tuple[float, ...] = ()
+    skipped_because: str | None = None
+    audit: Audit | None = None
+    spec: ModelSpec | None = None
+    """What loads the model again."""
+
+    def stored(self) -> dict[str, object]:
+        """An audit's fields stand beside the others."""
+        fields = {key: value for key, value in asdict(self).items() if value is not None}
+        return fields.pop("audit", {}) | fields
+
+    @classmethod
+    def from_stored(cls, content: Mapping[str, object], path: Path) -> Self:
+        return parse_stored({**content, "audit": content if "stages" in content else None}, cls, path)

@@ -1,0 +1,78 @@
+"""What identifies a result. docs/formats.md describes the stored form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from robench.core.condition import Condition, Settings
+from robench.core.hashing import digest
+from robench.core.zoo import RunName
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    budget: float | None = None
+    tinted: bool = False
+    seed: int | None = None
+    digest: str = ""
+    """Of the weights, preprocessing and class list."""
+    trained_on: str | None = None
+    recipe: str | None = None
+    """A digest. Only runs that share it are seeds of one configuration."""
+
+    @property
+    def run(self) -> RunName:
+        return RunName(self.model, self.budget, self.tinted, self.seed)
+
+    @property
+    def name(self) -> str:
+        return str(self.run)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The images that were scored."""
+
+    data: str
+    digest: str
+    count: int
+    available: int
+    classes: int
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class Identity:
+    model: ModelInfo
+    sample: Sample
+    condition: Condition
+    preprocessing: Settings
+    outputs: int
+    """How many classes competed."""
+    restricted: bool
+    seed: int
+    precision: str
+    batch_size: int | None = None
+    """Set where the result depends on it, as for attacks."""
+
+    @cached_property
+    def key(self) -> str:
+        """Written out, because stored results are found by it: a field that is not listed here moves no key."""
+        model = ("model", "budget", "tinted", "seed", "digest", "trained_on", "recipe")
+        sample = ("data", "digest", "count", "available", "classes", "skipped")
+        condition = ["kind", "name", "severity", "variant", "settings", "changes"]
+        if self.condition.version > 1:
+            condition.append("version")
+        return digest(
+            _fields(self, ("preprocessing", "outputs", "restricted", "seed", "precision", "batch_size"))
+            | {
+                "model": _fields(self.model, model),
+                "sample": _fields(self.sample, sample),
+                "condition": _fields(self.condition, condition),
+            }
+        )
+
+
+def _fields(value: object, names: Iterable[str]) -> dict[str, object]:
+    return {name: getattr(value, name) for name in names}

@@ -1,0 +1,99 @@
+"""Collecting a result's rows in pieces, so that an interrupted measurement goes on."""
+
+import logging
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from filelock import FileLock
+
+from robench.core.errors import RobenchError
+from robench.results.details import Details
+from robench.results.identity import Identity
+from robench.results.store import Result, Store, read_result, read_table, write_result, write_table
+
+log = logging.getLogger(__name__)
+
+
+SECONDS_BETWEEN_PIECES = 20.0
+
+# Columns by name, with one value for each image.
+Rows = dict[str, Any]
+
+
+class Recorder:
+    """Collects one result's rows. Any number of processes may add to it, and each image counts once."""
+
+    def __init__(self, store: Store, identity: Identity) -> None:
+        self.identity, self.path = identity, store.path(identity)
+        self._unsaved: list[pa.Table] = []
+        self._saved_at = time.monotonic()
+        self._done = np.zeros(identity.sample.count, dtype=bool)
+        if self.path and self._pieces.exists():
+            with self._lock():
+                for piece in self._read_pieces():
+                    self._done[piece["index"].to_numpy()] = True
+
+    @property
+    def _pieces(self) -> Path:
+        assert self.path is not None
+        return self.path.with_suffix(".pieces")
+
+    def _lock(self) -> FileLock:
+        self._pieces.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._pieces.parent / ".results.lock")
+
+    def has(self, indices: range) -> bool:
+        return bool(self._done[indices.start : indices.stop].all())
+
+    def add(self, indices: range, columns: Rows) -> None:
+        self._unsaved.append(pa.table({"index": np.arange(indices.start, indices.stop), **columns}))
+        self._done[indices.start : indices.stop] = True
+        if time.monotonic() - self._saved_at > SECONDS_BETWEEN_PIECES:
+            self.save()
+
+    def save(self) -> None:
+        if self.path and self._unsaved:
+            with self._lock():
+                if not self.path.exists():
+                    write_table(self._pieces / f"{uuid.uuid4().hex}.piece", pa.concat_tables(self._unsaved))
+            self._unsaved = []
+        self._saved_at = time.monotonic()
+
+    def take_unsaved(self) -> list[pa.Table]:
+        unsaved, self._unsaved = self._unsaved, []
+        return unsaved
+
+    def finish(self, unsaved: list[pa.Table], describe: Callable[[pa.Table], Details]) -> Result:
+        """Join the pieces. `describe` turns the whole table into the result's details."""
+        if self.path is None:
+            table = self._join(unsaved)
+            return write_result(None, self.identity, table, describe(table))
+        with self._lock():
+            if self.path.exists():  # another process was faster
+                result = read_result(self.path)
+            else:
+                table = self._join([*self._read_pieces(), *unsaved])
+                result = write_result(self.path, self.identity, table, describe(table))
+            shutil.rmtree(self._pieces, ignore_errors=True)
+        return result
+
+    def _join(self, pieces: list[pa.Table]) -> pa.Table:
+        table = pa.concat_tables(pieces)
+        indices, first = np.unique(table["index"].to_numpy(), return_index=True)
+        if len(indices) != self.identity.sample.count:
+            raise RobenchError(f"Pieces of {self.path} went missing while it was measured. Repeat the command.")
+        return table.take(first).drop_columns("index")
+
+    def _read_pieces(self) -> Iterator[pa.Table]:
+        for path in sorted(self._pieces.glob("*.piece")):
+            try:
+                yield read_table(path)
+            except RobenchError:
+                log.warning("%s is damaged; its images will be measured again.", path)
+                path.unlink()
