@@ -16,7 +16,7 @@ from robench.core.suites import ATTACK_SUITE
 from robench.data.batches import load_batch
 from robench.data.demo import DemoSet
 from robench.data.preprocessing import resize, to_unit
-from robench.models.loading import load_trained
+from robench.models.runs import load_trained
 from robench.runtime.devices import true_float32
 
 

@@ -21,8 +21,8 @@ from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
 from robench.training.feed import Feed
 from robench.training.loop import Trainer
+from robench.training.network import build_network
 from robench.training.recipe import load_recipe
-from robench.training.run import build_network
 
 EPOCHS = 3
 HOLD_OUT_EVERY = 8

@@ -21,7 +21,7 @@ def _calibrate(fdt: FDT, images: torch.Tensor) -> None:
     """Shift each gate until it fixates the paper's share of these images' patches. Counts still vary by image."""
     x = fdt.embed(images)
     for block in fdt.foveated_blocks:
-        block.fixation.linear.bias[0] -= block.fixation(block.foveation(block.norm1(x))).quantile(1 - FIXATION)
+        block.fixation.linear.bias[0] -= block.fixation(block.foveation(block.norm1(x))[0]).quantile(1 - FIXATION)
         x = block(x)
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from robench.data.demo import IMAGES, draw
 from robench.models.classifier import Classifier
-from robench.models.loading import load_trained
+from robench.models.runs import load_trained
 from robench.visualization.attention import gaze
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from robench.data.named_sets import open_data
 from robench.runtime.devices import Runtime, autocast
 from robench.training.feed import Feed
 from robench.training.loop import Trainer
+from robench.training.network import build_network
 from robench.training.objective import Objective
 from robench.training.recipe import load_recipe
-from robench.training.run import build_network
 
 IMAGENET100_TRAINING_IMAGES = 130_000
 

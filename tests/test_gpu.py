@@ -20,9 +20,8 @@ from robench.core.threat import Threat
 from robench.corruptions import apply, jpeg
 from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.preprocessing import Preprocessing, resize, to_unit
-from robench.models.attention import attend
 from robench.models.classifier import Classifier
-from robench.models.key_gradient import WithKeyGradient
+from robench.models.fdt.key_gradient import WithKeyGradient
 from robench.runtime.devices import true_float32
 from tests.helpers import as_batch, labelled_by, records, small_cnn, within_one_level
 
@@ -67,9 +66,9 @@ def test_corruptions_never_mix_devices(fake_cuda):
 
 
 def test_the_key_gradient_never_mixes_devices_or_precisions(fake_cuda):
-    qkv = torch.empty(2, 5, 3, 2, 4, device=fake_cuda, dtype=torch.bfloat16)
-    attended, gates = attend(qkv), torch.empty(2, 5, device=fake_cuda)
-    gradient = WithKeyGradient.backward(SimpleNamespace(saved_tensors=(attended, qkv, gates)), attended)[2]
+    q = torch.empty(2, 2, 5, 4, device=fake_cuda, dtype=torch.bfloat16)
+    gates = torch.empty(2, 5, device=fake_cuda)
+    gradient = WithKeyGradient.backward(SimpleNamespace(saved_tensors=(q, q, q, q, gates)), q)[-1]
     assert (gradient.device, gradient.dtype, gradient.shape) == (fake_cuda, gates.dtype, gates.shape)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -9,17 +10,15 @@ import pytest
 from safetensors.torch import load_file
 
 import robench
-from robench.models.variants import NANO
+from robench.results.identity import Sample
+from robench.results.store import read_result
 from tests.helpers import REPOSITORY, error_of, json_of, records, robench_cli
 
 RUN = "fdt-nano-b0.5-seed0"
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    # The sample's model is shrunk to a few kilobytes.
-    monkeypatch.setitem(NANO, "embed_dim", 12)
-    monkeypatch.setitem(NANO, "depth", 1)
+def workspace(tmp_path):
     shutil.copytree(REPOSITORY / "tests/formats/v1", tmp_path, dirs_exist_ok=True)
 
 
@@ -42,6 +41,22 @@ def test_results_are_found_again_and_reported():
         Path(name).stem[-16:]: rows["correct"].sum() for name, rows in before.items()
     }
     assert len(pd.read_csv("reports/shapes/training.csv")) == 2
+
+
+def test_every_stored_result_has_the_key_in_its_name():
+    paths = list(Path("reports/results").rglob("*.parquet"))
+    assert len(paths) == 5
+    assert [read_result(path).identity.key for path in paths] == [path.stem[-16:] for path in paths]
+
+
+def test_a_new_field_moves_no_key_and_a_new_version_does():
+    @dataclass(frozen=True)
+    class Wider(Sample):
+        licence: str = "none"
+
+    identity = read_result(next(Path("reports/results").rglob("fgsm-*.parquet"))).identity
+    assert replace(identity, sample=Wider(**asdict(identity.sample))).key == "b1961b1cbaeeba7a"
+    assert replace(identity, condition=replace(identity.condition, version=2)).key != identity.key
 
 
 def test_an_unfinished_run_resumes():

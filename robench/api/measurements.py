@@ -20,8 +20,8 @@ from robench.corruptions.conditions import corruption_conditions
 from robench.data.dataset import CorruptedSet
 from robench.evaluation.clean import measure_clean
 from robench.evaluation.corrupted import measure_corruptions
-from robench.evaluation.setup import Models, Options, Setup, as_list
-from robench.models.loading import ModelOptions
+from robench.evaluation.setup import Options, Setup
+from robench.models.loading import Models
 from robench.results.store import Result
 from robench.results.summary import summarize
 
@@ -110,7 +110,7 @@ def audit(
 
     threat = Threat.parse(norm, eps)
     setup = Setup(model, data, options)
-    sources = setup.load(as_list(transfer_from), ModelOptions())
+    sources = setup.load(transfer_from, {})
     runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
     results = []
     for loaded in setup.models:

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import chosen_names, library_options, measurement_options, plugin_option, run_plugins
+from robench.cli.options import chosen_names, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import ATTACK_SUITE, PRESETS
 
 
@@ -31,6 +31,4 @@ def attack(
     from robench.cli.output import print_attacks, print_json
 
     run_plugins(plugins)
-    (print_json if as_json else print_attacks)(
-        robench.attack(models, attacks=names, **library_options(models, options))
-    )
+    (print_json if as_json else print_attacks)(robench.attack(models, attacks=names, **given(options)))

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import library_options, measurement_options
+from robench.cli.options import given, measurement_options
 from robench.core.threat import NORM_NAMES
 
 
@@ -22,7 +22,7 @@ def audit(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     from robench.reporting.style import styled
     from robench.reporting.writer import report_folder
 
-    table = robench.audit(models, **library_options(models, options))
+    table = robench.audit(models, **given(options))
     audits = table.to_dict("records")
     if as_json:
         print_json(table)

@@ -2,14 +2,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import (
-    chosen_names,
-    combine,
-    library_options,
-    measurement_options,
-    plugin_option,
-    run_plugins,
-)
+from robench.cli.options import chosen_names, combine, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import CORRUPTION_SUITE, FAMILIES, FLAVOR_NAMES
 
 cell_options = combine(
@@ -42,7 +35,5 @@ def corrupt(
     from robench.cli.output import print_corruptions, print_json
 
     run_plugins(plugins)
-    table = robench.corrupt(
-        models, corruptions=names, severities=severities or None, **library_options(models, options)
-    )
+    table = robench.corrupt(models, corruptions=names, severities=severities or None, **given(options))
     (print_json if as_json else print_corruptions)(table)

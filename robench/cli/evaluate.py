@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import library_options, measurement_options
+from robench.cli.options import given, measurement_options
 
 
 @click.command()
@@ -12,4 +12,4 @@ def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     import robench
     from robench.cli.output import print_clean, print_json
 
-    (print_json if as_json else print_clean)(robench.evaluate(models, **library_options(models, options)))
+    (print_json if as_json else print_clean)(robench.evaluate(models, **given(options)))

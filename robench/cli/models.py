@@ -2,7 +2,9 @@ import click
 
 from robench.cli.options import root_option
 from robench.core.errors import RobenchError
+from robench.core.model_spec import ModelSpec
 from robench.core.workspace import Workspace
+from robench.models.runs import finished_runs
 
 
 @click.command()
@@ -13,8 +15,7 @@ def models(cards: bool, root: str) -> None:
     from robench.cli.output import figure, print_columns
     from robench.core.zoo import ZOO
     from robench.models import weights
-    from robench.models.loading import WEIGHTS_FILE
-    from robench.training.checkpoint import CHECKPOINT_FILE
+    from robench.models.runs import CHECKPOINT_FILE, WEIGHTS_FILE
 
     workspace = Workspace.at(root)
     if cards:
@@ -46,12 +47,13 @@ def models(cards: bool, root: str) -> None:
 
 def _write_cards(workspace: Workspace) -> None:
     from robench.models import weights
-    from robench.models.loading import WEIGHTS_FILE, ModelOptions, customize, load_trained
+    from robench.models.model import customize
+    from robench.models.runs import load_trained
     from robench.reporting.cards import Trained, write_cards
 
     runs = []
-    for path in sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}")):
-        model = customize(load_trained(path), ModelOptions())  # its digest as results have it
+    for path in finished_runs(workspace):
+        model = customize(load_trained(path), ModelSpec(None))  # its digest as results have it
         parameters = sum(parameter.numel() for parameter in model.network.parameters())
         if description := weights.describe(path):
             runs.append(Trained(model.info, parameters, description))

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from robench.core.condition import Settings
+
 Decorator = Callable[[Any], Any]
 
 
@@ -91,14 +93,9 @@ measurement_options = combine(
 )
 
 
-def library_options(models: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, as keyword arguments."""
-    from robench.models.loading import is_run
-
-    given = {key: value for key, value in options.items() if value is not None}
-    if "seed" in given and not any(map(is_run, models)):
-        given.setdefault("eval_seed", given.pop("seed"))
-    return given
+def given(options: Settings) -> dict[str, Any]:
+    """The flags that were given, as keywords."""
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[str]:

@@ -5,14 +5,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import (
-    device_option,
-    eval_seed_option,
-    library_options,
-    limit_option,
-    model_options,
-    root_option,
-)
+from robench.cli.options import device_option, eval_seed_option, given, limit_option, model_options, root_option
 
 DEFAULT_COUNTS = {"fixations": 6, "attention": 6, "inversion": 4, "difficulty": 6, "perturbations": 2}
 MAX_IMAGES = 16
@@ -75,8 +68,8 @@ def visualize(
 
     conditions = attack_conditions(attacks, "standard", eps, None)
     conditions += corruption_conditions(corruptions, [severity], "imagenet-c")[1:]
-    given: Any = library_options(models, options)
-    setup, count = Setup(models, data, given), count or DEFAULT_COUNTS[kind]
+    keywords: Any = given(options)
+    setup, count = Setup(models, data, keywords), count or DEFAULT_COUNTS[kind]
     if files:
         images, source = unlabelled(files), "own images"
     else:

@@ -140,7 +140,7 @@ class Runner:
 
     def details(self, subject: Subject, batch_size: int | None = None) -> Details:
         made = provenance(self.runtime.device_name, batch_size, self.data_argument)
-        return Details(made, signature=subject.signature)
+        return Details(made, signature=subject.signature, spec=subject.model.spec)
 
     def _describe(self, trial: Trial, batch_size: int, assess: Assessor | None, table: pa.Table) -> Details:
         details = self.details(trial.subject, batch_size)

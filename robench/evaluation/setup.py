@@ -3,29 +3,25 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
-from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
-from torch import nn
 
+from robench.core.condition import Settings
 from robench.core.errors import RobenchError, unknown
 from robench.core.workspace import PathLike, Workspace
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
-from robench.models.classifier import Model, frozen
-from robench.models.loading import ModelOptions, load_models
+from robench.models.classifier import frozen
+from robench.models.loading import Models, load_models, names_runs
+from robench.models.model import Model
 from robench.results.identity import Sample
 from robench.results.store import Store
 from robench.runtime.devices import Runtime, true_float32
 
 log = logging.getLogger(__name__)
-
-ModelArgument = nn.Module | PathLike
-Models = ModelArgument | Sequence[ModelArgument]
 
 
 class Options(TypedDict, total=False):
@@ -60,23 +56,20 @@ class Setup:
                 raise unknown("option", key, Options.__annotations__)
         for key, least in (("batch_size", 1), ("workers", 0), ("eval_seed", 0)):
             if isinstance(value := options.get(key), int) and value < least:
-                raise RobenchError(f"{key} must be at least {least}.")
-        self.options, self.seed = options, options.get("eval_seed", 0)
+                raise RobenchError(f"`{key}=` must be at least {least}.")
+        self.options = options
+        # With no run for `seed` to choose, it can only mean the evaluation's.
+        self.seed = options.get("eval_seed", 0 if names_runs(models) else options.get("seed") or 0)
         self.workspace = Workspace.at(options.get("root"))
         self.store = Store(self.workspace.results if options.get("root") is not None else None)
         self.dataset = open_data(data, self.workspace)
         self.runtime = Runtime.choose(options.get("device"), options.get("precision"), options.get("workers"))
-        specs = as_list(models)
-        if not specs:
+        self.models = self.load(models, options)
+        if not self.models:
             raise RobenchError("Name at least one model.")
-        if len(specs) > 1 and (options.get("checkpoint") or options.get("name")):
-            raise RobenchError("--checkpoint and --name fit one model. Give each its own weights as MODEL@PATH.")
-        given: dict[str, Any] = {field.name: options.get(field.name) for field in fields(ModelOptions)}
-        self.models = self.load(specs, ModelOptions(**given))
 
-    def load(self, specs: Sequence[ModelArgument], options: ModelOptions) -> list[Model]:
-        loaded = [model for spec in specs for model in load_models(spec, options, self.dataset, self.workspace)]
-        return list({model.info: model for model in loaded}.values())
+    def load(self, models: Models, keywords: Settings) -> list[Model]:
+        return load_models(models, keywords, self.workspace, lambda: self.dataset)
 
     def runner(self, split: str = "val", *, gradients: bool = False, default_limit: int | None = None) -> Runner:
         whole = self.dataset.split(split)
@@ -105,7 +98,3 @@ class Setup:
             yield [
                 Subject(model, images, self.runtime, self.options.get("restrict_classes", False)) for model in models
             ]
-
-
-def as_list(models: Models) -> list[ModelArgument]:
-    return [models] if isinstance(models, nn.Module | str | Path) or not isinstance(models, Sequence) else list(models)

@@ -15,8 +15,9 @@ from robench.data.batches import load_batch
 from robench.data.images import FileReader, ImageSet
 from robench.data.preprocessing import to_unit
 from robench.models.class_mapping import map_classes
-from robench.models.classifier import Classifier, Model
+from robench.models.classifier import Classifier
 from robench.models.macs import count_macs
+from robench.models.model import Model
 from robench.results.identity import Identity, Sample
 from robench.results.recorder import Rows
 from robench.results.store import Result

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,19 +10,7 @@ from torch import Tensor, nn
 from robench.core.errors import RobenchError
 from robench.data.preprocessing import Preprocessing
 from robench.models.gating import Gated, GateMode
-from robench.results.identity import ModelInfo
 from robench.runtime.devices import autocast
-
-
-@dataclass(frozen=True)
-class Model:
-    """A network with everything needed to use it correctly."""
-
-    network: nn.Module
-    info: ModelInfo
-    preprocessing: Preprocessing
-    classes: tuple[str, ...] | None = None
-    """The name of each output, where known."""
 
 
 class Classifier(nn.Module):

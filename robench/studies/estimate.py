@@ -15,9 +15,9 @@ from robench.corruptions.conditions import corruption_conditions
 from robench.models.classifier import frozen
 from robench.runtime.devices import Runtime
 from robench.studies.plan import Chain, Job, Section, Study
+from robench.training.network import build_network
 from robench.training.objective import Objective
 from robench.training.recipe import Recipe
-from robench.training.run import build_network
 
 BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
 # Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.

@@ -17,8 +17,8 @@ from robench.core.threat import NORM_NAMES, parse_eps
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.corruptions.conditions import corruption_conditions
+from robench.training.network import name_run
 from robench.training.recipe import Count, Recipe, load_recipe
-from robench.training.run import name_run
 
 T = TypeVar("T")
 OneOrMore = Annotated[list[T], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]

@@ -6,7 +6,7 @@ from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
-from robench.models.loading import WEIGHTS_FILE, run_folder
+from robench.models.runs import WEIGHTS_FILE, run_folder
 from robench.studies.ledger import Ledger
 from robench.studies.plan import Chain, Job, Study, plan, shared_jobs
 from robench.studies.task import Task, Tasks

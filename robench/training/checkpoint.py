@@ -9,8 +9,6 @@ from torch import nn
 from robench.models import weights
 from robench.results.trainings import Metrics, RunDescription
 
-CHECKPOINT_FILE = "checkpoint.safetensors"
-
 
 def save_checkpoint(
     path: Path,

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from robench.core.errors import RobenchError, some
 from robench.models import weights
 from robench.models.fdt import FDT
-from robench.models.loading import WEIGHTS_FILE, create_timm
+from robench.models.runs import WEIGHTS_FILE
+from robench.models.sources.from_timm import create_timm
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from robench.core.hashing import derive_seed
 from robench.models.classifier import extract_logits
-from robench.models.fdt import FDT, logistic_noise
+from robench.models.fdt import FDT
+from robench.models.fdt.block import logistic_noise
 from robench.runtime.devices import Runtime, autocast
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.runtime.seeds import seeded

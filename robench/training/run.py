@@ -8,32 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import timm
 import torch
-from timm.data import resolve_data_config
-from torch import nn
 
-from robench.core.condition import Settings
-from robench.core.errors import RobenchError, some, unknown
+from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_text
 from robench.core.progress import progress
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import DEFAULT_BUDGET, ZOO, RunName, architecture_of, has_budget
 from robench.data.cache import presized
 from robench.data.named_sets import open_data
-from robench.data.preprocessing import Preprocessing
 from robench.models import weights
-from robench.models.loading import WEIGHTS_FILE, create_timm, run_folder
+from robench.models.runs import CHECKPOINT_FILE, WEIGHTS_FILE, run_folder, stored_size
 from robench.results.provenance import provenance
 from robench.results.trainings import Metrics, RunDescription, Training, save_training
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
-from robench.training.checkpoint import CHECKPOINT_FILE, load_checkpoint, save_checkpoint
+from robench.training.checkpoint import load_checkpoint, save_checkpoint
 from robench.training.feed import Feed
-from robench.training.initialization import initialize, read_initial, scale_linear_layers
+from robench.training.initialization import initialize, read_initial
 from robench.training.loop import Trainer
-from robench.training.recipe import Recipe, load_recipe
+from robench.training.network import build_network, name_run
+from robench.training.recipe import load_recipe
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +103,10 @@ def train(
         gather_from_ranks(None)  # every process has decided before any writes
         if settings.presize:
             images = presized(images, settings.presize, workspace.datasets / "cache", runtime.workers)
+        if resume:
+            size = stored_size(run.model, weights.read(checkpoint))
+            with seeded(seed, torch.device("cpu")):
+                network = build_network(run.model, settings, len(images.classes), **size)[0]
         feed = Feed(images, settings, preprocessing, seed, tinted and not dataset.tinted)
         trainer = Trainer(network, feed, run.budget, runtime, batch_size, compile)
         state = (network, trainer.optimizer, trainer.objective.scaler)
@@ -132,51 +131,6 @@ def train(
             checkpoint.unlink()
         gather_from_ranks(None)
     return final
-
-
-def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunName:
-    model = model.lower().removeprefix("timm/")
-    if model not in ZOO and not timm.is_model(model):
-        raise unknown("model", model, [*ZOO, *timm.list_models()])
-    if not has_budget(model):
-        if budget is not None:
-            raise RobenchError(f"{model} has no gates, so it takes no --budget.")
-    elif budget is None:
-        budget = DEFAULT_BUDGET
-    elif not 0.01 <= budget <= 1:
-        raise RobenchError(f"--budget is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
-    if seed < 0:
-        raise RobenchError("--seed cannot be negative.")
-    return RunName(model, budget and float(budget), tinted, seed)
-
-
-def build_network(model: str, recipe: Recipe, classes: int) -> tuple[nn.Module, str, Settings, Preprocessing]:
-    """A fresh network, the timm name and arguments that rebuild it, and its preprocessing."""
-    architecture = architecture_of(model)
-    arguments: dict[str, object] = {"num_classes": classes}
-    config = timm.get_pretrained_cfg(architecture.partition(".")[0])
-    if config and config.fixed_input_size:
-        arguments["img_size"] = recipe.img_size
-    if model in ZOO:
-        if recipe.img_size % recipe.patch_size:
-            raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
-        arguments["patch_size"] = recipe.patch_size
-    if has_budget(model):
-        arguments |= recipe.model_dump(include={"gate_temperature", "gate_gain", "gate_gradient"})
-    try:
-        network = create_timm(architecture, **arguments, drop_path_rate=recipe.drop_path or None)
-    except TypeError:
-        log.warning("%s has no stochastic depth; training it without drop_path.", model)
-        network = create_timm(architecture, **arguments)
-    if model in ZOO:
-        scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
-    evaluation = {
-        "size": (recipe.img_size, recipe.img_size),
-        "crop_pct": recipe.crop_pct,
-        "crop_mode": "center",
-        "interpolation": recipe.interpolation,
-    }
-    return network, architecture, arguments, Preprocessing.from_dict(resolve_data_config(model=network) | evaluation)
 
 
 def _is_same_run(path: Path, wanted: RunDescription, overwrite: bool) -> bool:

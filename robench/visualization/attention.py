@@ -70,8 +70,9 @@ def _blocks(
         classifier(images)
     for block, x in zip(network.blocks, inputs, strict=True):
         if isinstance(block, FoveatedBlock):
-            levels = block.foveation(x)
-            odds, (q, k, _) = block.fixation(levels), block.merge(levels).permute(2, 0, 3, 1, 4)
+            queries, keys, _ = block.foveation(x)
+            odds = block.fixation(queries)
+            q, k = (part.unflatten(-1, (block.num_heads, -1)).transpose(1, 2) for part in (queries, keys))
         else:
             attention = block.get_submodule("attn")
             q, k, _ = attention.qkv(x).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)  # type: ignore[operator]

@@ -19,8 +19,9 @@ from robench.data.batches import batch_ranges, load_batch
 from robench.data.imagenet import imagenet_classes
 from robench.data.images import ImageSet
 from robench.data.preprocessing import imagenet_c_crop, resize, to_unit
-from robench.models.classifier import Classifier, Model
+from robench.models.classifier import Classifier
 from robench.models.fdt import FDT
+from robench.models.model import Model
 from robench.reporting.style import Chart
 from robench.runtime.devices import Runtime
 from robench.visualization.attention import gaze

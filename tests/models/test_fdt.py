@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from robench.models.fdt import FoveatedBlock
+from robench.models.fdt.packed import run_packed
 from robench.models.macs import count_macs
 
 PUBLISHED_GMACS = {
@@ -99,17 +99,21 @@ def equations(block, x):
 
 @pytest.mark.parametrize("threshold", [0, 10**9], ids=["image by image", "padded"])
 @torch.no_grad()
-def test_a_block_follows_the_papers_equations(nano, threshold, monkeypatch):
-    monkeypatch.setattr("robench.models.attention.MIN_VALUES_FOR_OWN_CALL", threshold)
+def test_both_blocks_follow_the_papers_equations(nano, threshold, monkeypatch):
+    monkeypatch.setattr("robench.models.fdt.packed_attention.MIN_VALUES_FOR_OWN_CALL", threshold)
     x, block = nano.embed(images()), nano.blocks[0]
-    torch.testing.assert_close(block(x), torch.stack([equations(block, one) for one in x]))
+    expected = torch.stack([equations(block, one) for one in x])
+    torch.testing.assert_close(block(x), expected)
+    torch.testing.assert_close(run_packed(block, x)[0], expected)
 
 
 @pytest.mark.parametrize("bias", [-100, 0, 100], ids=["none fixated", "some", "all"])
 @pytest.mark.parametrize("threshold", [0, 10**9], ids=["image by image", "padded"])
 @pytest.mark.parametrize("count", [1, 5])
-def test_dense_and_packed_agree_in_logits_and_input_gradients(nano, bias, threshold, count, monkeypatch):
-    monkeypatch.setattr("robench.models.attention.MIN_VALUES_FOR_OWN_CALL", threshold)
+def test_the_packed_block_agrees_with_the_reference_in_logits_and_input_gradients(
+    nano, bias, threshold, count, monkeypatch
+):
+    monkeypatch.setattr("robench.models.fdt.packed_attention.MIN_VALUES_FOR_OWN_CALL", threshold)
     for block in nano.blocks:
         block.fixation.linear.bias.data[0] = bias
 
@@ -119,13 +123,7 @@ def test_dense_and_packed_agree_in_logits_and_input_gradients(nano, bias, thresh
         return logits, torch.autograd.grad(logits.square().sum(), batch)[0]
 
     packed = run()
-
-    def dense(block, x, class_only):
-        levels = block.foveation(block.norm1(x))
-        gates = (block.fixation(levels) > 0).to(x.dtype)
-        return block.dense(x, levels, gates), gates
-
-    monkeypatch.setattr(FoveatedBlock, "packed", dense)
+    monkeypatch.setattr("robench.models.fdt.network.run_packed", lambda block, x, _: block.gated(x, "hard"))
     torch.testing.assert_close(packed, run())
 
 

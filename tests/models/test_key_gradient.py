@@ -3,8 +3,8 @@ import timm
 import torch
 
 import robench.models  # noqa: F401
-from robench.models.attention import attend
-from robench.models.key_gradient import WithKeyGradient
+from robench.models.fdt.block import masked_attention
+from robench.models.fdt.key_gradient import WithKeyGradient
 
 
 def multiplied(qkv, gates):
@@ -18,7 +18,8 @@ def gradients(scale):
     torch.manual_seed(0)
     qkv, upstream = scale * torch.randn(1, 6, 3, 2, 4).double(), torch.randn(1, 6, 8).double()
     gates = torch.tensor([[1.0, 0, 1, 1, 0, 0]], dtype=torch.float64, requires_grad=True)
-    ours = WithKeyGradient.apply(attend(qkv, gates > 0.5), qkv, gates)
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    ours = WithKeyGradient.apply(masked_attention(q, k, v, gates > 0.5), q, k, v, gates).transpose(1, 2).flatten(2)
     found, unbounded = (torch.autograd.grad(out, gates, upstream)[0][0] for out in (ours, multiplied(qkv, gates)))
     return qkv, upstream, gates.detach(), found, unbounded
 

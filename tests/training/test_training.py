@@ -14,8 +14,8 @@ from robench.core.workspace import Workspace
 from robench.data.decoding import decode
 from robench.data.named_sets import open_data
 from robench.data.preprocessing import Preprocessing
-from robench.models.fdt import logistic_noise
-from robench.models.loading import load_trained
+from robench.models.fdt.block import logistic_noise
+from robench.models.runs import load_trained
 from robench.runtime.devices import Runtime
 from robench.training.feed import Feed
 from robench.training.initialization import initialize

@@ -8,7 +8,7 @@ from torch import Tensor
 MIN_VALUES_FOR_OWN_CALL = 30_000
 
 
-def attend(qkv: Tensor, keys: Tensor | None = None) -> Tensor:
+def _attend(qkv: Tensor, keys: Tensor | None = None) -> Tensor:
     """[B, N, 3, heads, C/heads] to [B, N, C], over the `keys` [B, N] that are marked."""
     q, k, v = (part.transpose(1, 2) for part in qkv.unbind(2))
     mask = None if keys is None else keys[:, None, None, :]
@@ -21,11 +21,11 @@ def attend_packed(qkv: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:
     if qkv.device.type == "cpu" and qkv.numel() >= MIN_VALUES_FOR_OWN_CALL * batch:
         return _attend_one_by_one(qkv, lengths)
     if qkv.shape[0] == batch * longest:
-        return attend(qkv.unflatten(0, (batch, longest))).flatten(0, 1)
+        return _attend(qkv.unflatten(0, (batch, longest))).flatten(0, 1)
     position = torch.arange(longest, device=qkv.device)
     real = position < F.pad(firsts, (0, 1), value=len(qkv)).diff()[:, None]
     sources = (firsts[:, None] + position * real).flatten()
-    attended = attend(qkv.index_select(0, sources).unflatten(0, (batch, longest)), real).flatten(0, 1)
+    attended = _attend(qkv.index_select(0, sources).unflatten(0, (batch, longest)), real).flatten(0, 1)
     return attended.index_select(0, real.flatten().argsort(descending=True, stable=True)[: len(qkv)])
 
 

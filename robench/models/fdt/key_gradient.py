@@ -14,22 +14,21 @@ LARGEST_EXPONENT = 30  # past it, the share is 1 in float32
 
 
 class WithKeyGradient(torch.autograd.Function):
-    """Returns `attended` [B, N, C] as it is. `qkv` is [B, N, 3, heads, C/heads], and `gates` [B, N] its key mask."""
+    """Returns `attended` as it is. Like q, k and v it is [B, heads, N, C/heads], and `gates` [B, N] is its key mask."""
 
     @staticmethod
-    def forward(ctx: Any, attended: Tensor, qkv: Tensor, gates: Tensor) -> Tensor:
-        ctx.save_for_backward(attended, qkv, gates)
+    def forward(ctx: Any, attended: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+        ctx.save_for_backward(attended, q, k, v, gates)
         return attended.view_as(attended)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
-        attended, qkv, gates = ctx.saved_tensors
-        q, k, v = (part.transpose(1, 2).to(gates.dtype) for part in qkv.unbind(2))
-        upstream, output = (x.unflatten(-1, qkv.shape[-2:]).transpose(1, 2).to(q.dtype) for x in (gradient, attended))
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, Tensor]:
+        *saved, gates = ctx.saved_tensors
+        upstream, output, q, k, v = (part.to(gates.dtype) for part in (gradient, *saved))
         closed = (gates < 0.5)[:, None, None, :]
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
         log_z = scores.masked_fill(closed, -torch.inf).logsumexp(dim=-1, keepdim=True)
         weights = (scores - log_z).clamp_(-LARGEST_EXPONENT, LARGEST_EXPONENT).exp_()
         shares = weights / (1 + weights * closed)
         pull = upstream @ v.mT - (upstream * output).sum(dim=-1, keepdim=True)
-        return gradient, None, (shares * pull).sum(dim=(1, 2))
+        return gradient, None, None, None, (shares * pull).sum(dim=(1, 2))

@@ -1,0 +1,130 @@
+"""The reference block, to be read beside the paper. It computes every token, and it is what trains."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from robench.models.fdt.key_gradient import WithKeyGradient
+from robench.models.gating import GateGradient, GateMode
+
+KERNEL_SIZES = (3, 5)
+LEVELS = 1 + len(KERNEL_SIZES)
+
+
+class Foveation(nn.Module):
+    """Eq. 1-4: queries, keys and values that each take a third of three ever wider views."""
+
+    def __init__(self, dim: int, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.grid = grid
+        self.linear = nn.Linear(dim, dim)
+        self.depthwise = nn.ModuleList(
+            nn.Conv2d(dim, dim, size, padding=size // 2, groups=dim, bias=False) for size in KERNEL_SIZES
+        )
+        self.pointwise = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in KERNEL_SIZES)
+
+    def init_weights(self) -> None:
+        # The levels are chained, so each starts as a rotation of the last, or the widest view would start near zero.
+        with torch.no_grad():
+            for weight in self.depthwise.parameters():
+                nn.init.dirac_(weight, groups=len(weight)).add_(torch.randn_like(weight), alpha=0.02)
+        for weight in self.pointwise.parameters():
+            nn.init.orthogonal_(weight)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, N, C] to q, k and v of that shape."""
+        levels = [self.linear(tokens)]
+        auxiliary, patches = levels[0].split([1, tokens.shape[1] - 1], dim=1)  # Eq. 1
+        patches = patches.unflatten(1, self.grid)
+        for depthwise, pointwise in zip(self.depthwise, self.pointwise, strict=True):  # Eq. 2
+            patches = pointwise(depthwise(patches.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+            auxiliary = pointwise(auxiliary)
+            levels.append(torch.cat([auxiliary, patches.flatten(1, 2)], dim=1))
+        thirds = [level.chunk(3, dim=-1) for level in levels]  # Eq. 3
+        q, k, v = (torch.cat(parts, dim=-1) for parts in zip(*thirds, strict=True))  # Eq. 4
+        return q, k, v
+
+
+class Fixation(nn.Module):
+    """Eq. 5: two logits on each patch's query."""
+
+    def __init__(self, dim: int, gain: float) -> None:
+        super().__init__()
+        self.gain = gain  # changes no decision, only how fast training makes the gates decisive
+        self.linear = nn.Linear(dim, 2)
+
+    def forward(self, q: Tensor) -> Tensor:
+        """The first logit's lead over the second, [B, P]: the log-odds of fixating each patch."""
+        fixate, skip = self.linear(q)[:, 1:].to(self.linear.weight.dtype).unbind(-1)
+        return self.gain * (fixate - skip)
+
+
+class FoveatedBlock(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        grid: tuple[int, int],
+        gate_gain: float,
+        gate_gradient: GateGradient,
+        mlp_ratio: float,
+        drop_path: float,
+        norm_layer: type[nn.Module],
+        **_unused_vit_options: Any,
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.hidden_dim = num_heads, int(dim * mlp_ratio)
+        self.gate_gradient = gate_gradient
+        self.norm1 = norm_layer(dim)
+        self.foveation = Foveation(dim, grid)
+        self.fixation = Fixation(dim, gate_gain)
+        self.proj = nn.Linear(dim, dim)
+        self.norm2 = norm_layer(dim)
+        self.mlp = nn.Sequential(
+            OrderedDict(fc1=nn.Linear(dim, self.hidden_dim), act=nn.GELU(), fc2=nn.Linear(self.hidden_dim, dim))
+        )
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.gated(x, "hard")[0]
+
+    def gated(
+        self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The new tokens [B, N, C] and the patches' gates [B, P]."""
+        q, k, v = self.foveation(self.norm1(x))  # Eq. 7
+        patch_gates = self._gates(self.fixation(q), mode, noise, temperature)
+        g = F.pad(patch_gates, (1, 0), value=1.0)  # the class token is always fixated
+
+        q, k, v = (part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in (q, k, v))
+        attended = masked_attention(q, k, v, g > 0.5)
+        if self.gate_gradient == "bounded" and g.requires_grad:
+            attended = WithKeyGradient.apply(attended, q, k, v, g)
+        y = x + self.drop_path(self.proj(attended.transpose(1, 2).flatten(2)))  # Eq. 11
+        y = y + self.drop_path(self.mlp(self.norm2(y)))
+        return torch.lerp(x, y, g.unsqueeze(-1).to(x.dtype)), patch_gates  # Eq. 10
+
+    def _gates(self, odds: Tensor, mode: GateMode, noise: Tensor | None, temperature: float) -> Tensor:
+        if mode == "open":
+            return torch.ones_like(odds)
+        if self.training:
+            # Two-way Gumbel-softmax is a sigmoid of the log-odds plus logistic noise.
+            odds = (odds + (logistic_noise(odds.shape, odds.device) if noise is None else noise)) / temperature
+        hard = (odds > 0).to(odds.dtype)  # Eq. 6
+        if mode == "hard" and not self.training:
+            return hard
+        soft = odds.sigmoid()
+        return hard + (soft - soft.detach())
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, fixated: Tensor) -> Tensor:
+    """Eq. 12, on [B, heads, N, C/heads]. Only keys are masked, since Eq. 10 discards the rows of the other queries."""
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=fixated[:, None, None, :])
+
+
+def logistic_noise(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.rand(shape, device=device).logit(eps=1e-7)

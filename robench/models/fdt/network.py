@@ -1,0 +1,84 @@
+"""FDT as a timm vision transformer."""
+
+from functools import partial
+from typing import Any, get_args
+
+import torch
+from timm.layers import to_2tuple
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor
+
+from robench.models.fdt.block import KERNEL_SIZES, LEVELS, FoveatedBlock
+from robench.models.fdt.packed import run_packed
+from robench.models.gating import GateGradient, GateMode
+
+
+class FDT(VisionTransformer):
+    """DeiT's embedding and head around foveated blocks."""
+
+    def __init__(
+        self,
+        img_size: int | tuple[int, int] = 224,
+        patch_size: int = 16,
+        embed_dim: int = 384,
+        gate_temperature: float = 1.0,
+        gate_gain: float = 1.0,
+        gate_gradient: GateGradient = "blend",
+        **options: Any,
+    ) -> None:
+        if embed_dim % 3:
+            raise ValueError(f"FDT splits its channels in three, which embed_dim={embed_dim} does not allow.")
+        if gate_gradient not in get_args(GateGradient):
+            raise ValueError(f"gate_gradient is one of {get_args(GateGradient)}, and not {gate_gradient!r}.")
+        grid = tuple(side // patch_size for side in to_2tuple(img_size))
+        block: Any = partial(FoveatedBlock, grid=grid, gate_gain=gate_gain, gate_gradient=gate_gradient)
+        super().__init__(img_size=img_size, patch_size=patch_size, embed_dim=embed_dim, block_fn=block, **options)
+        self.gate_temperature = gate_temperature
+
+    def embed(self, images: Tensor) -> Tensor:
+        return self.norm_pre(self._pos_embed(self.patch_embed(images)))
+
+    def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        _refuse_masks(attn_mask, is_causal)
+        return self.gated_forward(x, "hard")[0]
+
+    def forward_features(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+        _refuse_masks(attn_mask, is_causal)
+        return self.gated_features(x, "hard")[0]
+
+    def gated_features(
+        self, images: Tensor, mode: GateMode, noise: Tensor | None = None, *, class_only: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """With `class_only`, the last block need not update the patches, and may return the class token alone."""
+        x, blocks, gates = self.embed(images), self.foveated_blocks, []
+        for depth, block in enumerate(blocks):
+            if mode == "hard" and not block.training:
+                x, gate = run_packed(block, x, class_only and block is blocks[-1])
+            else:
+                x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature)
+            gates.append(gate)
+        return self.norm(x), torch.stack(gates, dim=1).to(self.patch_embed.proj.weight.dtype)
+
+    def gated_forward(self, images: Tensor, mode: GateMode, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Logits, and gates [B, blocks, P]. In training, `noise` of the gates' shape replaces their own draws."""
+        features, gates = self.gated_features(images, mode, noise, class_only=self.global_pool == "token")
+        return self.forward_head(features), gates
+
+    @property
+    def foveated_blocks(self) -> list[FoveatedBlock]:
+        return [block for block in self.blocks if isinstance(block, FoveatedBlock)]
+
+    def gated_macs(self, gates: Tensor) -> Tensor:
+        """Each image's multiply-accumulates, with LayerNorm at two per element."""
+        c, patches = self.embed_dim, gates.shape[-1]
+        hidden = self.foveated_blocks[0].hidden_dim
+        n = 1 + gates.round().long().sum(dim=-1)  # [B, blocks]
+        every_token = (1 + patches) * (LEVELS * c * c + 2 * c) + patches * c * (sum(k * k for k in KERNEL_SIZES) + 2)
+        fixated = n * (c * c + 2 * c * hidden + 2 * c) + 2 * n * n * c
+        ends = patches * self.patch_embed.proj.weight.numel() + 2 * (1 + patches) * c + c * self.num_classes
+        return (every_token + fixated).sum(dim=1) + ends
+
+
+def _refuse_masks(attn_mask: Tensor | None, is_causal: bool) -> None:
+    if attn_mask is not None or is_causal:
+        raise ValueError("FDT makes its own attention masks.")

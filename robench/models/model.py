@@ -1,0 +1,52 @@
+"""A network with everything needed to use it correctly."""
+
+from dataclasses import dataclass, replace
+
+from timm.data import resolve_data_config
+from torch import nn
+
+from robench.core.hashing import digest
+from robench.core.model_spec import ModelSpec
+from robench.data.labels import read_class_list
+from robench.data.preprocessing import Preprocessing
+from robench.results.identity import ModelInfo
+
+
+@dataclass(frozen=True)
+class Model:
+    network: nn.Module
+    info: ModelInfo
+    preprocessing: Preprocessing
+    classes: tuple[str, ...] | None = None
+    """The name of each output, where known."""
+    spec: ModelSpec | None = None
+    """What loads it again."""
+
+
+def wrap(network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None) -> Model:
+    """With the preprocessing that a timm network carries, or else the default."""
+    inner = network
+    while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
+        inner = next(inner.children())
+    preprocessing = Preprocessing()
+    if getattr(inner, "pretrained_cfg", None):
+        config = resolve_data_config(model=inner)
+        size = getattr(getattr(inner, "patch_embed", None), "img_size", None) or config["input_size"][1:]
+        preprocessing = Preprocessing.from_dict(config | {"size": size})
+    return Model(network, ModelInfo(name, digest=identity), preprocessing, classes)
+
+
+def customize(model: Model, spec: ModelSpec) -> Model:
+    """With what the spec overrides."""
+    size = (spec.input_size,) * 2 if spec.input_size is not None else None
+    changes = {"size": size, "crop_pct": spec.crop_pct, "mean": spec.mean, "std": spec.std}
+    preprocessing = Preprocessing.from_dict(
+        model.preprocessing.as_dict() | {key: value for key, value in changes.items() if value is not None}
+    )
+    listed = spec.class_list
+    if listed is not None:
+        model = replace(model, classes=listed if isinstance(listed, tuple) else read_class_list(listed))
+    # The same weights behind other preprocessing or labels are another model.
+    identity = digest(model.info.digest, preprocessing.as_dict(), model.classes)
+    info = replace(model.info, digest=identity, model=spec.name or model.info.model)
+    return replace(model, preprocessing=preprocessing, info=info, spec=spec)

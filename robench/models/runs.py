@@ -1,0 +1,64 @@
+"""The files of robench's own runs."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import timm
+from torch import Tensor
+
+from robench.core.errors import RobenchError
+from robench.core.files import slug
+from robench.core.hashing import digest
+from robench.core.workspace import Workspace
+from robench.core.zoo import ZOO, RunName
+from robench.data.preprocessing import Preprocessing
+from robench.models import weights
+from robench.models.model import Model
+from robench.results.identity import ModelInfo
+
+WEIGHTS_FILE = "model.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+def run_folder(workspace: Workspace, data: str, run: RunName) -> Path:
+    return workspace.runs / slug(data) / slug(str(run))
+
+
+def finished_runs(workspace: Workspace) -> list[Path]:
+    return sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}"))
+
+
+def stored_size(model: str, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """A zoo model's width and depth are read off its weights, so that a run opens whatever the zoo's are by then."""
+    if model not in ZOO:
+        return {}
+    blocks = {match[1] for name in tensors if (match := re.search(r"blocks\.(\d+)\.", name))}
+    width = next(value.shape[-1] for name, value in tensors.items() if name.endswith("pos_embed"))
+    return {"embed_dim": width, "depth": len(blocks)}
+
+
+def load_trained(path: Path) -> Model:
+    path = path / WEIGHTS_FILE if path.is_dir() else path
+    if not path.is_file():
+        raise RobenchError(f"There is no checkpoint at {path}.")
+    description = weights.describe(path)
+    if description is None:
+        raise RobenchError(
+            f"{path} does not say which architecture it is for. "
+            f"Use `model=timm/NAME` or `model=file.py:factory`, with `checkpoint={shlex.quote(str(path))}`."
+        )
+    if description.optimizer:
+        raise RobenchError(f"{path} belongs to an unfinished run. Repeat its `robench train` command to finish it.")
+    tensors = weights.read(path)
+    arguments = {**description.arguments, **stored_size(description.run.model, tensors)}
+    network = timm.create_model(description.architecture, **arguments)
+    weights.load_into(network, tensors, path)
+    info = ModelInfo(
+        *(description.run.model, description.run.budget, bool(description.run.tinted), description.run.seed),
+        digest=description.checksum,
+        trained_on=description.data,
+        recipe=digest(description.recipe, description.init, description.images),
+    )
+    return Model(network.eval(), info, Preprocessing.from_dict(description.preprocessing), (*description.classes,))

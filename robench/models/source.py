@@ -1,0 +1,58 @@
+"""What a source of models is, and the registry of them all."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from robench.core.errors import RobenchError
+from robench.core.model_spec import ModelSpec
+from robench.core.registry import Registry
+from robench.core.workspace import Workspace
+from robench.data.dataset import DataSet
+from robench.models.model import Model
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    """What the user named, without any checkpoint."""
+    spec: ModelSpec
+    checkpoint: Mapping[str, Tensor] | None
+    workspace: Workspace
+    data: Callable[[], DataSet]
+    """Opens the data set, for a source that needs to know it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}@{self.spec.checkpoint}" if self.spec.checkpoint else self.model
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """How a model of this source is written, such as `timm/NAME`."""
+    claims: Callable[[str], bool]
+    load: Callable[[Request], list[Model]]
+    takes_checkpoint: bool = False
+    takes_run_labels: bool = False
+    """Whether a budget, seed or tint chooses among its models."""
+    turn: int = 0
+    """Sources of a higher turn are asked later."""
+
+
+SOURCES: Registry[Source] = Registry("model source", "robench.models.sources")
+
+
+def resolve(spec: ModelSpec) -> tuple[Source, ModelSpec]:
+    """The source of a named model, and its spec with any MODEL@FILE taken apart."""
+    assert spec.model is not None
+    model, _, attached = spec.model.partition("@")
+    sources = sorted(SOURCES, key=lambda source: source.turn)
+    if attached and (source := next((each for each in sources if each.takes_checkpoint and each.claims(model)), None)):
+        return source, replace(spec, model=model, checkpoint=attached)
+    source = next(each for each in sources if each.claims(spec.model))  # any @ belongs to a path
+    if spec.checkpoint and not source.takes_checkpoint:
+        forms = " or ".join(each.name for each in sources if each.takes_checkpoint)
+        raise RobenchError(f"`checkpoint=` goes with {forms}, and not with '{spec.model}'.")
+    return source, spec

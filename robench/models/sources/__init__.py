@@ -1,0 +1,1 @@
+"""Each module here adds a place that models come from to the registry."""

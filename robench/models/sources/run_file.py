@@ -1,0 +1,15 @@
+"""The weights of one of robench's runs, or their folder."""
+
+from pathlib import Path
+
+from robench.models.runs import WEIGHTS_FILE, load_trained
+from robench.models.source import SOURCES, Source
+
+CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+
+
+def _is_path(text: str) -> bool:
+    return text.lower().endswith(CHECKPOINT_SUFFIXES) or (Path(text).expanduser() / WEIGHTS_FILE).is_file()
+
+
+SOURCES.add(Source("PATH", _is_path, lambda request: [load_trained(Path(request.model).expanduser())], turn=1))

@@ -1,0 +1,46 @@
+"""Every run that a name such as fdt-s or fdt-s-b0.5 matches."""
+
+import logging
+from dataclasses import replace
+
+import timm
+
+from robench.core.errors import RobenchError, some, unknown
+from robench.core.files import slug
+from robench.core.model_spec import ModelSpec
+from robench.core.zoo import ZOO, RunName
+from robench.models.model import Model
+from robench.models.runs import finished_runs, load_trained
+from robench.models.source import SOURCES, Request, Source
+
+log = logging.getLogger(__name__)
+
+
+def _load(request: Request) -> list[Model]:
+    text, spec, data = request.model, request.spec, request.data()
+    named = RunName.parse(text.lower())
+    wanted = RunName(
+        named.model,
+        named.budget if spec.budget is None else spec.budget,
+        named.tinted if spec.tinted is None else spec.tinted,
+        named.seed if spec.seed is None else spec.seed,
+    )
+    trained = {path: RunName.parse(path.parent.name) for path in finished_runs(request.workspace)}
+    matching = [path for path, run in trained.items() if wanted.matches(run)]
+    if found := [path for path in matching if path.parents[1].name == slug(data.name)]:
+        log.info("%s: %s", text, ", ".join(path.parent.name for path in found))
+        return [replace(load_trained(path), spec=ModelSpec(path.parent.name)) for path in found]
+    known = {*ZOO, *(run.model for run in trained.values())}
+    if wanted.model not in known:
+        if timm.is_model(wanted.model):
+            raise RobenchError(f"No run of '{text}' is trained. For timm's pretrained weights, use timm/{text}.")
+        raise unknown("model", text, sorted(known))
+    command = wanted.train_command(data=data.argument or data.name)
+    elsewhere = sorted({path.parents[1].name for path in matching})
+    hint = (
+        f"\nIt is trained on {some(elsewhere)}: choose that with `data=`, or pass {matching[0]}." if elsewhere else ""
+    )
+    raise RobenchError(f"No run of {wanted} is trained on {data.name}. Train it with: {command}{hint}")
+
+
+SOURCES.add(Source("NAME", lambda _: True, _load, takes_run_labels=True, turn=2))

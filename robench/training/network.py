@@ -1,0 +1,64 @@
+"""The network that a run trains."""
+
+import logging
+
+import timm
+from timm.data import resolve_data_config
+from torch import nn
+
+from robench.core.condition import Settings
+from robench.core.errors import RobenchError, unknown
+from robench.core.zoo import DEFAULT_BUDGET, ZOO, RunName, architecture_of, has_budget
+from robench.data.preprocessing import Preprocessing
+from robench.models.sources.from_timm import create_timm
+from robench.training.initialization import scale_linear_layers
+from robench.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunName:
+    model = model.lower().removeprefix("timm/")
+    if model not in ZOO and not timm.is_model(model):
+        raise unknown("model", model, [*ZOO, *timm.list_models()])
+    if not has_budget(model):
+        if budget is not None:
+            raise RobenchError(f"{model} has no gates, so it takes no --budget.")
+    elif budget is None:
+        budget = DEFAULT_BUDGET
+    elif not 0.01 <= budget <= 1:
+        raise RobenchError(f"--budget is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
+    if seed < 0:
+        raise RobenchError("--seed cannot be negative.")
+    return RunName(model, budget and float(budget), tinted, seed)
+
+
+def build_network(
+    model: str, recipe: Recipe, classes: int, **size: int
+) -> tuple[nn.Module, str, Settings, Preprocessing]:
+    """A fresh network, the timm name and arguments that rebuild it, and its preprocessing."""
+    architecture = architecture_of(model)
+    arguments: dict[str, object] = {"num_classes": classes, **size}
+    config = timm.get_pretrained_cfg(architecture.partition(".")[0])
+    if config and config.fixed_input_size:
+        arguments["img_size"] = recipe.img_size
+    if model in ZOO:
+        if recipe.img_size % recipe.patch_size:
+            raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
+        arguments["patch_size"] = recipe.patch_size
+    if has_budget(model):
+        arguments |= recipe.model_dump(include={"gate_temperature", "gate_gain", "gate_gradient"})
+    try:
+        network = create_timm(architecture, **arguments, drop_path_rate=recipe.drop_path or None)
+    except TypeError:
+        log.warning("%s has no stochastic depth; training it without drop_path.", model)
+        network = create_timm(architecture, **arguments)
+    if model in ZOO:
+        scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
+    evaluation = {
+        "size": (recipe.img_size, recipe.img_size),
+        "crop_pct": recipe.crop_pct,
+        "crop_mode": "center",
+        "interpolation": recipe.interpolation,
+    }
+    return network, architecture, arguments, Preprocessing.from_dict(resolve_data_config(model=network) | evaluation)
