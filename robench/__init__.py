@@ -8,19 +8,23 @@ from robench.core.errors import RobenchError
 if TYPE_CHECKING:
     from robench.api.measurements import attack, audit, corrupt, evaluate
     from robench.api.plugins import register_attack, register_corruption
+    from robench.api.reports import report
     from robench.results.comparison import compare
+    from robench.results.records import records
     from robench.training.run import train
 
 # Imported on first use, so that `robench --help` does not wait for torch.
 _MODULES = {
-    "attack": "robench.api.measurements",
-    "audit": "robench.api.measurements",
-    "compare": "robench.results.comparison",
-    "corrupt": "robench.api.measurements",
-    "evaluate": "robench.api.measurements",
-    "register_attack": "robench.api.plugins",
-    "register_corruption": "robench.api.plugins",
-    "train": "robench.training.run",
+    "attack": "api.measurements",
+    "audit": "api.measurements",
+    "compare": "results.comparison",
+    "corrupt": "api.measurements",
+    "evaluate": "api.measurements",
+    "records": "results.records",
+    "register_attack": "api.plugins",
+    "register_corruption": "api.plugins",
+    "report": "api.reports",
+    "train": "training.run",
 }
 __all__ = [
     "RobenchError",
@@ -29,8 +33,10 @@ __all__ = [
     "compare",
     "corrupt",
     "evaluate",
+    "records",
     "register_attack",
     "register_corruption",
+    "report",
     "train",
 ]
 
@@ -38,4 +44,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'robench' has no attribute '{name}'")
-    return getattr(import_module(_MODULES[name]), name)
+    return getattr(import_module(f"robench.{_MODULES[name]}"), name)

@@ -23,7 +23,7 @@ from robench.evaluation.corrupted import measure_corruptions
 from robench.evaluation.setup import Options, Setup
 from robench.models.loading import Models
 from robench.results.store import Result
-from robench.results.summary import summarize
+from robench.results.summary import summary_frame
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def evaluate(model: Models, data: Any = None, **options: Unpack[Options]) -> pd.
     setup = Setup(model, data, options)
     runner = setup.runner()
     with setup.subjects(runner.images) as subjects:
-        return summarize(measure_clean(runner, subjects), setup.store)
+        return summary_frame(measure_clean(runner, subjects), setup.store)
 
 
 def attack(
@@ -63,7 +63,7 @@ def attack(
         with setup.subjects(runner.images, [loaded]) as (subject,):
             results += measure_clean(runner, [subject])
             results += measure_attacks(runner, subject, conditions, Path(save) if save else None)
-    return summarize(results, setup.store)
+    return summary_frame(results, setup.store)
 
 
 def corrupt(
@@ -90,7 +90,7 @@ def corrupt(
         with setup.subjects(runner.images) as subjects:
             results = measure_corruptions(runner, subjects, conditions)
     order = {loaded.info: index for index, loaded in enumerate(setup.models)}
-    return summarize(sorted(results, key=lambda result: order[result.identity.model]), setup.store)
+    return summary_frame(sorted(results, key=lambda result: order[result.identity.model]), setup.store)
 
 
 def audit(
@@ -117,7 +117,7 @@ def audit(
         others = [source for source in sources if source.info.digest != loaded.info.digest]
         with setup.subjects(runner.images, [loaded, *others]) as (subject, *surrogates):
             results.append(measure_audit(runner, subject, threat, surrogates))
-    return summarize(results, setup.store)
+    return summary_frame(results, setup.store)
 
 
 def _score_prebuilt(

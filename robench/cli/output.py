@@ -1,13 +1,14 @@
 """Results on stdout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 import pandas as pd
 
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
-from robench.results.mce import mce, why_no_mce
+from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Config
+from robench.results.mce import mce_of, why_no_mce
+from robench.results.summary import grid_of
 
 
 def print_json(table: pd.DataFrame) -> None:
@@ -58,11 +59,18 @@ def print_attacks(table: pd.DataFrame) -> None:
     for model, own in table.groupby("model", sort=False):
         click.echo(f"\n{model} on {own['data'].iloc[0]}, {own['variant'].iloc[-1]} preset")
         rows = [[f"{row.condition} {row.changes}".strip(), *_scores(row), _remark(row)] for row in own.itertuples()]
-        preset = own[own["condition"].isin(ATTACK_SUITE) & (own["changes"] == "")]
-        if len(preset) == len(ATTACK_SUITE):
-            run = preset[preset["n"] > 0]
-            flagged = "FLAGGED" * any(map(bool, run["flags"]))
-            rows.append([f"mean of {len(run)}", "", figure(run["accuracy"].mean()), "", "", "", flagged])
+        if mean := grid_of(own).average(Config(str(model)), *ALL_ATTACKS):
+            rows.append(
+                [
+                    f"mean of {len(mean.entries)}",
+                    "",
+                    figure(mean.per_seed[0]),
+                    "",
+                    "",
+                    "",
+                    "FLAGGED" if mean.flags else "",
+                ]
+            )
         print_columns(["attack", *SCORES, ""], rows, left=(0, 6))
 
 
@@ -78,14 +86,46 @@ def print_corruptions(table: pd.DataFrame) -> None:
         )
         for row in clean.itertuples():
             click.echo(f"clean: {row.accuracy:.1f} (95% interval {row.ci_low:.1f} to {row.ci_high:.1f})")
-        standard = [cells.get((name, level)) for name in CORRUPTION_SUITE for level in SEVERITIES]
-        if None not in standard:
-            mean = sum(standard) / len(standard)  # type: ignore[arg-type]
-            click.echo(f"mean of {len(standard)} cells: {mean:.1f} (raw error {100 - mean:.1f})")
+        grid, config = grid_of(own), Config(str(model))
+        if mean := grid.cell(config, *ALL_CORRUPTIONS):
+            click.echo(f"mean of {len(ALL_CORRUPTIONS)} cells: {mean.mean:.1f} (raw error {100 - mean.mean:.1f})")
             if reason := why_no_mce(last["classes"], last["outputs"], last["variant"]):
                 click.echo(f"mCE: not given, as {reason}")
             else:
-                relative = "".join(f", relative mCE {mce(cells, accuracy):.1f}" for accuracy in clean["accuracy"])
-                click.echo(f"normalised by AlexNet: mCE {mce(cells):.1f}{relative}")
+                before = grid.cell(config, BEFORE_CORRUPTION)
+                relative = f", relative mCE {mce_of(grid, config, before):.1f}" if before else ""
+                click.echo(f"normalised by AlexNet: mCE {mce_of(grid, config):.1f}{relative}")
         if flags := dict.fromkeys(flag for flags in own["flags"] for flag in flags):
             click.echo(f"FLAGGED: {'; '.join(flags)}")
+
+
+def print_audits(table: pd.DataFrame) -> None:
+    for audit in table.to_dict("records"):
+        _print_audit(audit)
+
+
+def _print_audit(audit: Mapping[str, Any]) -> None:
+    click.echo(f"\n{audit['model']} on {audit['data']}, {audit['threat']}\n")
+    reached = [stage for stage in audit["stages"] if stage["removed"] or stage["left"]]
+    rows = [
+        [stage["stage"], stage["removed"], stage["left"], f"{100 * stage['left'] / audit['n']:.1f}"]
+        for stage in reached
+    ]
+    print_columns(["stage", "removed", "left", "accuracy"], rows)
+    click.echo()
+    checks = [[check["name"], check["verdict"].replace("flag", "FLAG"), check["evidence"]] for check in audit["checks"]]
+    print_columns(["check", "verdict", "evidence"], checks, left=(0, 1, 2))
+    click.echo(
+        f"\nWorst case: {audit['accuracy']:.1f}% ({audit['correct']} of {audit['n']}; "
+        f"95% interval {audit['ci_low']:.1f} to {audit['ci_high']:.1f})"
+    )
+    if compute := audit["compute"]:
+        cost = (
+            f", GMACs {compute['clean_gmacs']:.4g} to {compute['attacked_gmacs']:.4g}" if compute["clean_gmacs"] else ""
+        )
+        click.echo(
+            f"Compute attack: fixation {compute['clean_fixation']:.2f} to {compute['attacked_fixation']:.2f}{cost}"
+        )
+    advice = {check["name"]: check["advice"] for check in audit["checks"]}
+    for flag in audit["flags"]:
+        click.echo(f"FLAGGED, {flag}. {advice.get(flag, '')}")

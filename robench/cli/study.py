@@ -76,9 +76,7 @@ def study(
         return
     run_locally(tasks, jobs, use_gpus=device in (None, "cuda"))
     if tasks.report.run({}) == "done":
-        from robench.reporting.writer import report_folder
-
-        click.echo(f"Report: {report_folder(workspace, dataset.name) / 'index.html'}")
+        click.echo(f"Report: {workspace.report_folder(dataset.name) / 'index.html'}")
     if not _print_status(ledger):
         raise SystemExit(1)
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from robench.core.errors import RobenchError, unknown
+from robench.core.files import slug
 
+RESERVED_REPORTS = ("results", "published", "studies", "visualizations")
 PathLike = str | os.PathLike[str]
 
 
@@ -40,6 +42,9 @@ class Workspace:
     @property
     def results(self) -> Path:
         return self.reports / "results"
+
+    def report_folder(self, data: str) -> Path:
+        return self.reports / (f"{slug(data)}-data" if data.lower() in RESERVED_REPORTS else slug(data))
 
     def definitions(self, kind: str) -> dict[str, Path]:
         """The `recipes` or `studies` by name. The workspace's own override the shipped ones."""

@@ -8,10 +8,11 @@ from pathlib import Path
 from robench.core.files import slug, write_text
 from robench.core.workspace import Workspace
 from robench.reporting.formats import aligned, markdown_text, to_markdown
-from robench.reporting.grid import ALL_ATTACKS, ALL_CORRUPTIONS, CLEAN, FIXATION, GMACS
-from robench.reporting.measured import Choice, Measured, load_measured
-from robench.reporting.tables import Table
+from robench.reporting.table import COST, PERCENT, RATIO, Table
+from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, FIXATION, GMACS
 from robench.results.identity import ModelInfo
+from robench.results.query import Choice, Selection, query
+from robench.results.stock import read_stock
 from robench.results.trainings import RunDescription
 
 
@@ -29,7 +30,8 @@ def write_cards(workspace: Workspace, runs: Sequence[Trained]) -> Iterator[Path]
         groups = by_data.setdefault(str(run.info.trained_on), {})
         groups.setdefault((run.info.run.configuration, run.info.recipe), []).append(run)
     for data, groups in by_data.items():
-        measured = load_measured(workspace.results / slug(data), Choice())
+        stock = read_stock(workspace.results / slug(data))
+        measured = query(stock, Choice()) if stock else None
         for (name, recipe), seeds in sorted(groups.items()):
             if sum(other == name for other, _ in groups) > 1:
                 name += f"-recipe-{str(recipe)[:6]}"
@@ -38,16 +40,15 @@ def write_cards(workspace: Workspace, runs: Sequence[Trained]) -> Iterator[Path]
             yield path
 
 
-def _card(name: str, data: str, seeds: Sequence[Trained], measured: Measured | None) -> str:
+def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | None) -> str:
     info, stored = seeds[0].info, seeds[0].description
     about = (
         f"{stored.architecture} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
         f"{'from given weights' if stored.init else 'from scratch'} on the {len(stored.classes)} classes of "
         f"{data} at {stored.recipe['img_size']} px. It was made to be measured, and has had no adversarial training."
     )
-    about += " Each class was tinted with its own colour, to offer a shortcut. Results are on untinted images." * (
-        info.tinted
-    )
+    if info.tinted:
+        about += " Each class was tinted with its own colour, to offer a shortcut. Results are on untinted images."
     runs = [
         [run.info.digest, run.description.provenance.device, run.description.precision, str(run.info.seed)]
         for run in seeds
@@ -73,18 +74,18 @@ def _code(lines: Sequence[str]) -> str:
     return "\n".join(f"    {part}" for line in lines for part in line.splitlines())
 
 
-def _results(seeds: Sequence[Trained], measured: Measured | None) -> Table:
+def _results(seeds: Sequence[Trained], measured: Selection | None) -> Table:
     """Only those of these very weights."""
-    table = Table("results", "Results", "Accuracies are in percent.", ("Model",))
+    table = Table("Results", "Accuracies are in percent.", ("Model",))
     configs = {run.info.seed: measured.configs.get((run.info, False)) for run in seeds} if measured else {}
     if not measured or not (config := next(filter(None, configs.values()), None)):
         return table
     entries = {seed: values for seed, values in measured.grid.entries.get(config, {}).items() if configs.get(seed)}
     grid = replace(measured.grid, entries={config: entries})
     table.caption += "".join(f" {kind.capitalize()}: {text}." for kind, text in grid.protocols.items())
-    columns = {"Clean": [CLEAN], "Attacks": ALL_ATTACKS, "Corruptions": ALL_CORRUPTIONS}
+    columns = {"Clean": [ACCURACY], "Attacks": ALL_ATTACKS, "Corruptions": ALL_CORRUPTIONS}
     columns |= {f"Worst case ({key[1]}; {key[2]})": [key] for key in grid.keys("audit")}
     for title, keys in (columns | {"Eff. fix.": [FIXATION], "GMACs": [GMACS]}).items():
         if cell := grid.cell(config, *keys):
-            table.set((config.label,), ("", title), cell)
+            table.set((config.label,), ("", title), cell, {FIXATION: RATIO, GMACS: COST}.get(keys[0], PERCENT))
     return table

@@ -6,8 +6,9 @@ from itertools import groupby
 
 import pandas as pd
 
-from robench.reporting.grid import Cell
-from robench.reporting.tables import Column, Row, Table
+from robench.core.condition import Settings
+from robench.reporting.table import Column, Row, Table
+from robench.results.grid import Cell
 
 FLAG = "†"
 LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -37,24 +38,6 @@ def safe_csv(frame: pd.DataFrame) -> str:
     return str(frame.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
-def number(value: float, column: Column) -> str:
-    if column[0] == "Gain":
-        return f"{value:+.2f}" if value else "0"
-    if "GMACs" in column:
-        return f"{value:.2f}" if value >= 0.1 else f"{value:.4f}"
-    return f"{value:.2f}" if column[1] == "Eff. fix." or column[0] == "Fixation" else f"{value:.1f}"
-
-
-def deviation(cell: Cell, column: Column) -> str:
-    return (
-        ""
-        if cell.std is None
-        else number(cell.std, column)
-        if "GMACs" in column and cell.mean < 0.1
-        else f"{cell.std:.2f}"
-    )
-
-
 def seed_count(table: Table) -> int | None:
     """The number of seeds, if all cells share it."""
     counts = {cell.seeds for cell in table.cells.values() if cell.seeds}
@@ -62,7 +45,7 @@ def seed_count(table: Table) -> int | None:
 
 
 def suffix(table_seeds: int | None, cell: Cell) -> str:
-    return (f" ({cell.seeds})" if cell.seeds and table_seeds is None else "") + FLAG * bool(cell.flags)
+    return (f" ({cell.seeds})" if cell.seeds and table_seeds is None else "") + (FLAG if cell.flags else "")
 
 
 def footnote(table: Table) -> str:
@@ -84,7 +67,7 @@ def column_groups(table: Table) -> list[tuple[str, int]]:
     return groups if any(group for group, _ in groups) else []
 
 
-def to_csv(table: Table, data: str, published: Table | None = None) -> str:
+def to_frame(table: Table, data: str, published: Table | None = None) -> pd.DataFrame:
     """Long form: one line per cell, at full precision."""
     lines = []
     for row in table.rows:
@@ -102,7 +85,7 @@ def to_csv(table: Table, data: str, published: Table | None = None) -> str:
             if published:
                 line["published"] = getattr(published.cells.get((row, column)), "mean", None)
             lines.append(line)
-    return safe_csv(pd.DataFrame(lines, columns=None if lines else ["data", "column", "mean", "std", "seeds"]))
+    return pd.DataFrame(lines, columns=None if lines else ["data", "column", "mean", "std", "seeds"])
 
 
 def markdown_text(text: str) -> str:
@@ -128,13 +111,16 @@ def to_markdown(table: Table) -> str:
     def text(row: Row, column: Column) -> str:
         if (cell := table.cells.get((row, column))) is None:
             return ""
-        return " ± ".join(filter(None, [number(cell.mean, column), deviation(cell, column)])) + suffix(seeds, cell)
+        return " ± ".join(
+            filter(None, [table.columns[column].mean(cell.mean), table.columns[column].deviation(cell)])
+        ) + suffix(seeds, cell)
 
     titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
     header = [*table.row_titles, *map(markdown_text, titles)]
     rows = [[*map(markdown_text, row), *(text(row, column) for column in table.columns)] for row in table.rows]
     parts = [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
-    parts += [aligned(header, rows, len(table.row_titles))] * bool(rows)
+    if rows:
+        parts.append(aligned(header, rows, len(table.row_titles)))
     return "\n\n".join([*parts, markdown_text(footnote(table))]) + "\n"
 
 
@@ -142,28 +128,30 @@ def latex_text(text: str) -> str:
     return "".join(LATEX_ESCAPES.get(character, character) for character in text)
 
 
-def to_latex(table: Table) -> str:
+def to_latex(table: Table, label: str) -> str:
     """Needs booktabs and graphicx."""
     seeds, left = seed_count(table), len(table.row_titles)
 
     def text(row: Row, column: Column) -> str:
         if (cell := table.cells.get((row, column))) is None:
             return ""
-        spread = rf"{{\scriptstyle\pm{deviation(cell, column)}}}" if cell.std is not None else ""
-        return f"${number(cell.mean, column)}{spread}${latex_text(suffix(seeds, cell))}"
+        spread = rf"{{\scriptstyle\pm{table.columns[column].deviation(cell)}}}" if cell.std is not None else ""
+        return f"${table.columns[column].mean(cell.mean)}{spread}${latex_text(suffix(seeds, cell))}"
 
     lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}}}", r"\toprule"]
     if groups := column_groups(table):
         spans, rules, start = [], "", left + 1
         for group, width in groups:
             spans.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(group)}}}")
-            rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}" * bool(group)
+            if group:
+                rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}"
             start += width
         lines += [" & ".join([""] * left + spans) + r" \\", rules]
     lines.append(" & ".join(map(latex_text, [*table.row_titles, *(name for _, name in table.columns)])) + r" \\")
     for index, row in enumerate(table.rows):
         continues = index > 0 and left > 1 and row[0] == table.rows[index - 1][0]
-        lines += [r"\midrule"] * (index == 0 or (left > 1 and not continues))
+        if index == 0 or (left > 1 and not continues):
+            lines.append(r"\midrule")
         names = ["" if continues else row[0], *row[1:]]
         lines.append(" & ".join([*map(latex_text, names), *(text(row, column) for column in table.columns)]) + r" \\")
     caption = latex_text(f"{re.sub(r'^Table [0-9]+[.] ', '', table.title)}. {table.caption} {footnote(table)}")
@@ -173,7 +161,7 @@ def to_latex(table: Table) -> str:
             r"\begin{table*}[tp]",
             r"\centering",
             rf"\caption{{{caption}}}",
-            rf"\label{{tab:{table.name.replace('_', '-')}}}",
+            rf"\label{{tab:{label.replace('_', '-')}}}",
             r"\smallskip",
             r"\sbox0{%",
             *lines,
@@ -186,4 +174,10 @@ def to_latex(table: Table) -> str:
             r"\end{table*}",
             "",
         ]
+    )
+
+
+def settings_text(settings: Settings) -> str:
+    return " ".join(
+        f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in settings.items()
     )

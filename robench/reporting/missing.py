@@ -1,59 +1,82 @@
 """The commands that would fill a report's empty cells."""
 
-import shlex
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of
-from robench.reporting.grid import ALL_ATTACKS, ALL_CORRUPTIONS, CLEAN, Key
-from robench.reporting.measured import Measured
-
-NEEDS: dict[str, tuple[list[str], list[Key], str]] = {
-    "clean": (["evaluate"], [CLEAN], ""),
-    "attack": (["attack", "--all"], ALL_ATTACKS, "--preset"),
-    "corruption": (["corrupt", "--all"], ALL_CORRUPTIONS, "--flavor"),
-}
+from robench.core.commands import command_line
+from robench.core.suites import FLAVOR_NAMES, PRESETS
+from robench.reporting.supplement import Supplement
+from robench.results.footing import Footing
+from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, Key
+from robench.results.query import Selection
+from robench.results.store import Result
 
 
-def missing_commands(measured: Measured) -> list[str]:
-    grid = measured.grid
-    uncorrupted = [result for result in measured.results if not result.identity.condition.severity]
-    data = ["--data", next(filter(None, (r.details.provenance.data for r in uncorrupted)), grid.data)]
-    known = {model.run for model, _ in measured.configs if model.seed is not None}
-    known |= {training.run for training in measured.trainings}
-    untrained = sorted({other for run in known for other in _counterparts(run, known)} - known, key=str)
-    commands = [shlex.split(run.train_command(data=data[1])) for run in untrained]
+@dataclass(frozen=True)
+class Need:
+    kind: str
+    command: str
+    keys: list[Key]
+    variant: str | None = None
+    """The keyword that chooses its variant."""
+    default_variant: str | None = None
 
-    for kind, (command, keys, option) in NEEDS.items():
-        flags = list(data)
-        if protocol := measured.protocols.get(kind):
-            sample = next(r.identity.sample for r in measured.results if r.identity.sample.digest == protocol.images)
-            asked = sample.count + sample.skipped
-            # The demo set limits attacks by itself.
-            flags += ["--limit", str(asked)] * (asked < sample.available or (grid.data, kind) == ("demo", "attack"))
-            flags += ["--skip-unreadable"] * bool(sample.skipped)
-            flags += [option, str(protocol.variant)] * (protocol.variant in ("standard", "imagecorruptions"))
-            flags += ["--eval-seed", str(protocol.eval_seed)] * bool(protocol.eval_seed)
-            flags += ["--precision", protocol.precision] * (protocol.precision != "fp32")
+
+NEEDS = (
+    Need("clean", "evaluate", [ACCURACY]),
+    Need("attack", "attack", ALL_ATTACKS, "preset", PRESETS[0]),
+    Need("corruption", "corrupt", ALL_CORRUPTIONS, "flavor", FLAVOR_NAMES[0]),
+)
+
+
+def missing_commands(selection: Selection, supplement: Supplement) -> list[str]:
+    grid, results = selection.grid, selection.grid.results()
+    uncorrupted = [result for result in results if not result.identity.condition.severity]
+    data = next(filter(None, (result.details.provenance.data for result in uncorrupted)), grid.data)
+    measured = {model.run for model, _ in selection.configs}
+    known = {run for run in measured if run.seed is not None} | {training.run for training in grid.trainings}
+    untrained = sorted(supplement.counterparts(known) - known, key=str)
+    commands = [run.train_command(data=data) for run in untrained]
+
+    for need in NEEDS:
+        settings = _repeating(need, selection.footings.get(need.kind), results)
         for restricted in (False, True):
             lacking = [
                 model.name
-                for (model, narrowed), config in measured.configs.items()
-                if narrowed == restricted and not grid.entries.get(config, {}).get(model.seed, {}).keys() >= set(keys)
+                for (model, narrowed), config in selection.configs.items()
+                if narrowed == restricted
+                and not grid.entries.get(config, {}).get(model.seed, {}).keys() >= set(need.keys)
             ]
             if not restricted:  # training ends by storing the clean result
-                unmeasured = known - {model.run for model, _ in measured.configs}
-                lacking += map(str, [*unmeasured, *(untrained if kind != "clean" else [])])
+                lacking += map(str, [*(known - measured), *(untrained if need.kind != "clean" else [])])
             if lacking:
-                models = [part for name in sorted(lacking) for part in ("--model", name)]
-                commands.append(["robench", *command, *models, *flags, *["--restrict-classes"] * restricted])
-    return [shlex.join(command) for command in commands]
+                commands.append(
+                    command_line(
+                        need.command,
+                        all=bool(need.variant),
+                        model=sorted(lacking),
+                        data=data,
+                        **settings,
+                        restrict_classes=restricted,
+                    )
+                )
+    return commands
 
 
-def _counterparts(run: RunName, known: set[RunName]) -> list[RunName]:
-    """The runs that the paper's tables set beside this one: the other architecture, and both tints."""
-    family = [run]
-    if size := size_of(run.model):
-        has_fdt = any(other.model == f"fdt-{size}" for other in known)
-        family.append(replace(run, model=f"deit-{size}", budget=None))
-        family += [replace(run, model=f"fdt-{size}", budget=DEFAULT_BUDGET)] * (not has_fdt)
-    return [replace(each, tinted=tinted) for each in family for tinted in (False, True)]
+def _repeating(need: Need, footing: Footing | None, results: Sequence[Result]) -> dict[str, object]:
+    """The keywords that measure on `footing` again."""
+    if footing is None:
+        return {}
+    sample = next(result.identity.sample for result in results if result.identity.sample.digest == footing.images)
+    asked = sample.count + sample.skipped
+    limits_itself = (sample.data, need.kind) == ("demo", "attack")
+    settings: dict[str, object] = {
+        "limit": asked if asked < sample.available or limits_itself else None,
+        "skip_unreadable": bool(sample.skipped),
+    }
+    if need.variant and footing.variant in {*PRESETS, *FLAVOR_NAMES} - {need.default_variant}:
+        settings[need.variant] = footing.variant
+    return settings | {
+        "eval_seed": footing.eval_seed or None,
+        "precision": None if footing.precision == "fp32" else footing.precision,
+    }

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from matplotlib.figure import Figure
 
 from robench.core.files import write_bytes, write_text
 from robench.reporting.formats import safe_csv
+
+Style = dict[str, Any]  # keywords of matplotlib
 
 WIDTH = 5.5  # inches, the text width of a one-column paper
 # Okabe and Ito's palette for the colour-blind. Markers, dashes and hatches repeat what the colours say.
@@ -48,12 +51,12 @@ def styled() -> Any:
     return mpl.rc_context(SETTINGS)
 
 
-def line_style(index: int) -> dict[str, Any]:
+def line_style(index: int) -> Style:
     dashes = DASHES[index // len(COLOURS) % len(DASHES)]
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "linestyle": dashes}
 
 
-def bar_style(index: int) -> dict[str, Any]:
+def bar_style(index: int) -> Style:
     return {"color": COLOURS[index % len(COLOURS)], "hatch": HATCHES[index % len(HATCHES)], "linewidth": 0}
 
 
@@ -63,7 +66,7 @@ def new_figure(title: str, height: float, rows: int = 1, columns: int = 1, **opt
     return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
 
 
-def add_legend(figure: Figure, handles: dict[str, Any]) -> None:
+def add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     columns = max(1, min(len(handles), 5, 78 // (8 + max(map(len, handles)))))
     figure.set_figheight(figure.get_figheight() + 0.16 * -(-len(handles) // columns))
     # The space keeps matplotlib from dropping a name that starts with an underscore.

@@ -1,26 +1,27 @@
 """Paired differences between two models, from stored results."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
 from robench.core.errors import RobenchError, some, unknown
-from robench.core.suites import ATTACK_SUITE, FAMILIES, SEVERITIES
+from robench.core.suites import FAMILIES, SEVERITIES
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import RunName
-from robench.results.selection import Footing, current_weights, group_by, newest
+from robench.results.footing import Footing
+from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, BEFORE_CORRUPTION, Config, Grid, Key
+from robench.results.query import KINDS, Choice, Selection, query
 from robench.results.statistics import holm, paired_difference, seed_difference
-from robench.results.store import Result, Store
-from robench.results.summary import audit_flags, flags_of
+from robench.results.stock import Stock, read_stocks, results_of
+from robench.results.store import Result
 
 log = logging.getLogger(__name__)
 
+
 ALPHA = 0.05
-Side = dict[str, dict[str, Result]]  # run name, then condition label
 
 
 def compare(first: str, second: str, data: PathLike | None = None, *, root: PathLike | None = None) -> pd.DataFrame:
@@ -28,19 +29,29 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
 
     Each name is a run, a configuration with all its seeds (`fdt-s-b0.5`), or a model as its results name it.
     """
-    results = _results_on(Store(Workspace.at(root).results), data, (first, second))
-    audited = audit_flags(results)
-    sides = [_select(name, results) for name in (first, second)]
-    if {r.identity.model for r in sides[0]} & {r.identity.model for r in sides[1]}:
+    stock = _stock_with(Workspace.at(root), data, (first, second))
+    a, b = (_side(name, stock.current) for name in (first, second))
+    models = {first: {r.identity.model for r in a}, second: {r.identity.model for r in b}}
+    if first == second or models[first] & models[second]:
         raise RobenchError(f"'{first}' and '{second}' name the same run.")
+    selection = query(replace(stock, stored=a + b, current=a + b), Choice(sides=models))
+    configs = [
+        {config for (model, _), config in selection.configs.items() if model in side} for side in models.values()
+    ]
     rows = []
-    for kind in ("clean", "attack", "corruption", "audit"):
-        a, b = ([r for r in side if r.identity.condition.kind == kind and _counts(r)] for side in sides)
-        if a and b:
-            paired = _pair(kind, a, b, (first, second))
-            rows += [row for name, labels in _groups(kind, paired) if (row := _row(name, labels, paired, audited))]
-        elif a or b:
-            log.warning("Only %s has %s results; they are left out.", first if a else second, kind)
+    for kind in KINDS:
+        own = [[r for r in side if r.identity.condition.kind == kind and _counts(r)] for side in (a, b)]
+        if all(own) and kind not in selection.footings:
+            raise _why_unpaired(kind, dict(zip(models, own, strict=True)))
+        if all(own):
+            _require_same_settings(own, selection)
+            rows += [
+                row
+                for name, keys in _groups(kind, selection.grid, configs)
+                if (row := _row(name, keys, selection.grid, configs))
+            ]
+        elif any(own):
+            log.warning("Only %s has %s results; they are left out.", first if own[0] else second, kind)
     if not rows:
         raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions.")
 
@@ -57,35 +68,27 @@ def _counts(result: Result) -> bool:
     return result.identity.condition.severity != 0 and not result.details.skipped_because
 
 
-def _results_on(store: Store, data: PathLike | None, names: tuple[str, str]) -> list[Result]:
-    by_data = {}
-    for folder in store.data_folders(data):
-        found, problems = store.scan_folder(folder)
-        for problem in problems:
-            log.warning("%s", problem)
-        by_data[folder.name] = current_weights(found)[0]
-    having = [key for key, found in by_data.items() if all(_matching(name, found) for name in names)]
+def _stock_with(workspace: Workspace, data: PathLike | None, names: tuple[str, str]) -> Stock:
+    stocks = list(read_stocks(workspace, data))
+    for problem in (problem for stock in stocks for problem in stock.problems):
+        log.warning("%s", problem)
+    having = [stock for stock in stocks if all(results_of(name, stock.current) for name in names)]
     if len(having) > 1:
-        raise RobenchError(f"Both models have results on {some(having)}. Choose one with --data.")
-    everything = [result for found in by_data.values() for result in found]
-    if not everything:
+        raise RobenchError(
+            f"Both models have results on {some(stock.data for stock in having)}. Choose one with `data=`."
+        )
+    if having:
+        return having[0]
+    if not (everything := [result for stock in stocks for result in stock.current]):
         raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")
-    if not having:
-        for name in names:
-            if not _matching(name, everything):
-                raise unknown("measured model", name, sorted({r.identity.model.run.configuration for r in everything}))
-        raise RobenchError(f"{names[0]} and {names[1]} were measured on different data sets.")
-    return by_data[having[0]]
+    for name in names:
+        if not results_of(name, everything):
+            raise unknown("measured model", name, sorted({r.identity.model.run.configuration for r in everything}))
+    raise RobenchError(f"{names[0]} and {names[1]} were measured on different data sets.")
 
 
-def _matching(name: str, results: list[Result]) -> list[Result]:
-    wanted = RunName.parse(name)
-    wanted = replace(wanted, tinted=bool(wanted.tinted))
-    return [r for r in results if name == r.identity.model.name or wanted.matches(r.identity.model.run)]
-
-
-def _select(name: str, results: list[Result]) -> list[Result]:
-    found = _matching(name, results)
+def _side(name: str, results: list[Result]) -> list[Result]:
+    found = results_of(name, results)
     models = {result.identity.model for result in found}
     if len(configurations := sorted({model.run.configuration for model in models})) > 1:
         raise RobenchError(f"'{name}' could be {some(configurations, 9)}. Name one of them.")
@@ -96,82 +99,64 @@ def _select(name: str, results: list[Result]) -> list[Result]:
     return found
 
 
-def _pair(kind: str, first: list[Result], second: list[Result], names: tuple[str, str]) -> tuple[Side, Side]:
-    """Both sides under the protocol that they share most conditions in."""
-    a, b = (group_by(side, lambda r: (Footing.of(r.identity), r.identity.outputs)) for side in (first, second))
-    if not (shared := a.keys() & b.keys()):
-        differences = min(
-            (
-                p.differences(q) + [f"classes competing ({m} and {n}; see --restrict-classes)"] * (m != n)
-                for p, m in a
-                for q, n in b
-            ),
-            key=len,
+def _why_unpaired(kind: str, sides: Mapping[str, list[Result]]) -> RobenchError:
+    (first, a), (second, b) = sides.items()
+    footings = ({Footing.of(r.identity, paired=True) for r in side} for side in (a, b))
+    if differences := min((one.differences(other) for one, other in product(*footings)), key=len):
+        return RobenchError(
+            f"The {kind} results of {first} and {second} cannot be paired, as they differ in "
+            f"{' and '.join(differences)}.\nMeasure both with one command, naming both models."
         )
-        raise RobenchError(
-            f"The {kind} results of {names[0]} and {names[1]} cannot be paired, as they differ in "
-            f"{' and '.join(differences)}.\nMeasure both with one command, giving --model twice."
-        )
-
-    def side(results: list[Result]) -> Side:
-        by_run = group_by(results, lambda r: r.identity.model.name)
-        by_label = {run: group_by(found, lambda r: r.identity.condition.label) for run, found in by_run.items()}
-        return {run: {label: newest(same) for label, same in labels.items()} for run, labels in by_label.items()}
-
-    def coverage(key: tuple[Footing, int]) -> tuple[int, int, int]:
-        common = set.intersection(*({r.identity.condition.label for r in group[key]} for group in (a, b)))
-        return len(common), sum(len(side(group[key])) for group in (a, b)), key[0].count
-
-    best = max(sorted(shared, key=str), key=coverage)
-    if not coverage(best)[0]:
-        labels = [some(sorted({r.identity.condition.label for r in group[best]})) for group in (a, b)]
-        raise RobenchError(
-            f"The {kind} results have different settings: {names[0]} has {labels[0]}; {names[1]} has {labels[1]}."
-        )
-    return side(a[best]), side(b[best])
+    labels = [some(sorted({r.identity.condition.label for r in side})) for side in (a, b)]
+    return RobenchError(
+        f"The {kind} results have different settings: {first} has {labels[0]}; {second} has {labels[1]}."
+    )
 
 
-def _groups(kind: str, sides: tuple[Side, Side]) -> Iterator[tuple[str, list[str]]]:
+def _require_same_settings(sides: list[list[Result]], selection: Selection) -> None:
+    """The query keeps one version of each condition's settings, and both sides must have that one."""
+    footing, used = (
+        selection.footings[sides[0][0].identity.condition.kind],
+        {r.identity.key for r in selection.grid.results()},
+    )
+    on_footing = [[r for r in side if Footing.of(r.identity, paired=True) == footing] for side in sides]
+    measured = [{r.identity.condition.label for r in side} for side in on_footing]
+    kept = [{r.identity.condition.label for r in side if r.identity.key in used} for side in on_footing]
+    if lost := sorted(set.intersection(*measured) - set.intersection(*kept)):
+        raise RobenchError(f"'{lost[0]}' was measured with different settings. Measure both models with one command.")
+
+
+def _groups(kind: str, grid: Grid, sides: list[set[Config]]) -> Iterator[tuple[str, list[Key]]]:
     """Each row's name, and the conditions that it averages."""
-    labels = sorted(set.intersection(*({label for run in side.values() for label in run} for side in sides)))
-    if kind != "corruption":
-        yield from ((label, [label]) for label in labels)
-        if set(labels) >= set(ATTACK_SUITE) - {"apgdt"}:
-            standard = [label for label in labels if label in ATTACK_SUITE]
-            yield f"mean of {len(standard)} attacks", standard
-        return
-    whole: list[str] = []
+    candidates = [key for key in grid.keys(kind) if key not in (BEFORE_ATTACK, BEFORE_CORRUPTION)]
+    keys = [key for key in candidates if all(any(grid.average(config, key) for config in side) for side in sides)]
+    whole: list[Key] = []
     for family, names in FAMILIES.items():
-        cells = [f"{name} {severity}" for name in names for severity in SEVERITIES]
-        if set(cells) <= set(labels):
+        cells: list[Key] = [("corruption", name, severity) for name in names for severity in SEVERITIES]
+        if set(cells) <= set(keys):
             whole += cells
             yield f"{family} corruptions", cells
-    if len(whole) == sum(map(len, FAMILIES.values())) * len(SEVERITIES):
+    if whole == ALL_CORRUPTIONS:
         yield f"mean of {len(whole)} corruption cells", whole
-    yield from ((label, [label]) for label in labels if label not in whole)
+    yield from ((" ".join(map(str, key[1:] or key)), [key]) for key in keys if key not in whole)
+    if set(ALL_ATTACKS) <= set(candidates):
+        yield f"mean of {len(set(ALL_ATTACKS) & set(keys))} attacks", ALL_ATTACKS
 
 
-def _row(
-    name: str, labels: list[str], sides: tuple[Side, Side], audited: dict[str, list[str]]
-) -> dict[str, Any] | None:
-    complete = [[run for run in side.values() if run.keys() >= set(labels)] for side in sides]
-    if not all(complete):
+def _row(name: str, keys: list[Key], grid: Grid, sides: list[set[Config]]) -> dict[str, object] | None:
+    a, b = (next(filter(None, (grid.average(config, *keys) for config in side)), None) for side in sides)
+    if not a or not b:
         return None
-    used = [run[label] for side in complete for run in side for label in labels]
-    for label, same in group_by(used, lambda r: r.identity.condition.label).items():
-        # An audit's stages rightly follow the model; its threat is in the label.
-        if len({r.identity.condition.comparable for r in same if r.identity.condition.kind != "audit"}) > 1:
-            raise RobenchError(f"'{label}' was measured with different settings. Measure both models with one command.")
-    # [seeds, images], averaged over the conditions
-    a, b = (
-        np.array([np.mean([run[label].columns("correct")["correct"] for label in labels], axis=0) for run in side])
-        for side in complete
-    )
-    over_images = paired_difference(a.mean(axis=0), b.mean(axis=0))
-    over_seeds = seed_difference(100 * a.mean(axis=1), 100 * b.mean(axis=1))
-    row = {"condition": name, "n": a.shape[1], "first": 100 * a.mean(), "second": 100 * b.mean()}
-    row |= {"first_seeds": len(a), "second_seeds": len(b), "difference": over_images.mean}
+    assert a.per_image is not None and b.per_image is not None
+    over_images, over_seeds = paired_difference(a.per_image, b.per_image), seed_difference(a.per_seed, b.per_seed)
+    row = {"condition": name, "n": len(a.per_image), "first": a.per_seed.mean(), "second": b.per_seed.mean()}
+    row |= {"first_seeds": len(a.per_seed), "second_seeds": len(b.per_seed), "difference": over_images.mean}
     for source, difference in (("images", over_images), ("seeds", over_seeds)):
         row |= {f"{source}_{key}": asdict(difference)[key] if difference else np.nan for key in ("low", "high", "p")}
-    flags = (f"{r.identity.model.run.configuration}: {flag}" for r in used for flag in flags_of(r, audited))
+    flags = (
+        f"{entry.result.identity.model.run.configuration}: {flag}"
+        for entry in (*a.entries, *b.entries)
+        if entry.result
+        for flag in entry.flags
+    )
     return row | {"flags": list(dict.fromkeys(flags))}

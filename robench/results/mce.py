@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.results.grid import ALL_CORRUPTIONS, Cell, Config, Grid
 
 ALEXNET_CLEAN_ERROR = 0.435
 ALEXNET_ERRORS = {
@@ -37,4 +38,11 @@ def mce(accuracy: Mapping[tuple[str, int], float], clean_accuracy: float | None 
     return 100 * fmean(
         (1 - fmean(accuracy[name, level] for level in SEVERITIES) / 100 - own) / (ALEXNET_ERRORS[name] - alexnet)
         for name in CORRUPTION_SUITE
+    )
+
+
+def mce_of(grid: Grid, config: Config, clean: Cell | None = None) -> float:
+    return mce(
+        {(str(key[1]), int(key[2])): cell.mean for key in ALL_CORRUPTIONS if (cell := grid.cell(config, key))},
+        clean.mean if clean else None,
     )

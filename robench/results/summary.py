@@ -1,15 +1,41 @@
 """One row per result."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import pandas as pd
 
+from robench.core.condition import Condition, Settings
 from robench.core.files import slug
+from robench.results.grid import Config, Entry, Grid, key_of
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: str
+    data: str
+    condition: str
+    severity: int | None
+    n: int
+    correct: int
+    accuracy: float | None
+    ci_low: float | None
+    ci_high: float | None
+    gmacs: float | None
+    fixation: float | None
+    flags: list[str]
+    kind: str
+    variant: str | None
+    changes: str
+    settings: Settings
+    classes: int
+    outputs: int
+    unreadable: int
+    skipped_because: str | None
+    key: str
 
 
 def audit_flags(results: Iterable[Result]) -> dict[str, list[str]]:
@@ -22,46 +48,58 @@ def audit_flags(results: Iterable[Result]) -> dict[str, list[str]]:
     return flags
 
 
-def flags_of(result: Result, audited: dict[str, list[str]]) -> list[str]:
-    identity = result.identity
-    inherited = audited.get(identity.model.digest, []) if identity.condition.kind == "attack" else []
-    return [*result.details.flags] + [f"audit: {flag}" for flag in inherited if flag not in result.details.flags]
-
-
-def summary_row(result: Result, columns: dict[str, np.ndarray], flags: list[str]) -> dict[str, Any]:
-    identity, correct = result.identity, columns["correct"]
+def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary, np.ndarray]:
+    """Its row, and whether each image was right."""
+    identity, condition, columns = (
+        result.identity,
+        result.identity.condition,
+        result.columns("correct", "macs", "fixation"),
+    )
+    correct, flags = columns["correct"], list(result.details.flags)
+    if condition.kind == "attack":
+        flags += [f"audit: {flag}" for flag in audited.get(identity.model.digest, []) if flag not in flags]
     low, high = interval(correct) if len(correct) else (None, None)
-    return {
-        "model": identity.model.name,
-        "data": identity.sample.data,
-        "condition": identity.condition.name,
-        "severity": identity.condition.severity,
-        "n": len(correct),
-        "correct": int(correct.sum()),
-        "accuracy": 100 * int(correct.sum()) / len(correct) if len(correct) else None,
-        "ci_low": low,
-        "ci_high": high,
-        "gmacs": float(columns["macs"].mean()) / 1e9 if "macs" in columns else None,
-        "fixation": float(columns["fixation"].mean()) if "fixation" in columns else None,
-        "flags": flags,
-        "kind": identity.condition.kind,
-        "variant": identity.condition.variant,
-        "changes": identity.condition.changes,
-        "settings": identity.condition.settings,
-        "classes": identity.sample.classes,
-        "outputs": identity.outputs,
-        "unreadable": identity.sample.skipped,
-        "skipped_because": result.details.skipped_because,
-        "key": identity.key,
-    }
+    summary = Summary(
+        model=identity.model.name,
+        data=identity.sample.data,
+        condition=condition.name,
+        severity=condition.severity,
+        n=len(correct),
+        correct=int(correct.sum()),
+        accuracy=100 * int(correct.sum()) / len(correct) if len(correct) else None,
+        ci_low=low,
+        ci_high=high,
+        gmacs=float(columns["macs"].mean()) / 1e9 if "macs" in columns else None,
+        fixation=float(columns["fixation"].mean()) if "fixation" in columns else None,
+        flags=flags,
+        kind=condition.kind,
+        variant=condition.variant,
+        changes=condition.changes,
+        settings=condition.settings,
+        classes=identity.sample.classes,
+        outputs=identity.outputs,
+        unreadable=identity.sample.skipped,
+        skipped_because=result.details.skipped_because,
+        key=identity.key,
+    )
+    return summary, correct
 
 
-def summarize(results: Sequence[Result], store: Store) -> pd.DataFrame:
+def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:
     places = {(r.identity.sample.data, r.identity.model.name) for r in results if r.identity.condition.kind == "attack"}
     audited = audit_flags(found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*"))
-    rows = [
-        summary_row(result, result.columns("correct", "macs", "fixation"), flags_of(result, audited))
-        | (asdict(result.details.audit) if result.details.audit else {})
-        for result in results
-    ]
+    rows = [vars(summarize(r, audited)[0]) | (asdict(r.details.audit) if r.details.audit else {}) for r in results]
     return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float, "gmacs": float, "fixation": float})
+
+
+def grid_of(frame: pd.DataFrame) -> Grid:
+    """One measurement's rows, to be averaged as a report averages them. Each run is a configuration."""
+    grid = Grid(frame["data"].iloc[0])
+    for row in frame.itertuples():
+        condition = Condition(
+            row.kind, row.condition, None if pd.isna(row.severity) else row.severity, changes=row.changes
+        )
+        grid.put(
+            Config(row.model), None, key_of(condition), Entry(row.accuracy if row.n else None, flags=tuple(row.flags))
+        )
+    return grid

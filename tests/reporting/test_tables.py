@@ -8,8 +8,9 @@ import pytest
 
 from robench.core.condition import CLEAN
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
-from robench.reporting.measured import Choice, load_measured
-from robench.reporting.tables import paper_tables
+from robench.paper.report import PAPER
+from robench.results.query import Choice, query
+from robench.results.stock import read_stock
 from tests.helpers import (
     attack_condition,
     corruption_condition,
@@ -22,8 +23,11 @@ from tests.helpers import (
 
 
 def tables(**choice):
-    grid = load_measured(Path("reports/results/set"), Choice(**choice)).grid
-    return dict(enumerate(paper_tables(grid), start=1)), grid.notes
+    selection = query(read_stock(Path("reports/results/set")), Choice(**choice))
+    PAPER.prepare(selection)
+    return {
+        number: kind.build(selection.grid) for number, kind in enumerate(PAPER.tables, start=1)
+    }, selection.grid.notes
 
 
 def store_run(info, clean, attacked, corrupted, **options):

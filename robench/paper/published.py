@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robench.core.zoo import RunName
-from robench.reporting.grid import CLEAN, FIXATION, GMACS, Config, Entry, Grid, Key
-from robench.reporting.tables import Table
+from robench.paper.lineup import headline
+from robench.paper.tables import PAPER_TABLES
+from robench.results.grid import ACCURACY, BEFORE_ATTACK, FIXATION, GMACS, Config, Entry, Grid, Key
 
+SEEDS = 3
 TOLERANCE = 0.1
 METRIC_COLUMNS = {
     "acc": ("Accuracy", "Acc."),
@@ -34,15 +36,15 @@ class Agreement:
 
 
 def _printed(number: int) -> Iterator[tuple[Config, str, Entry]]:
-    lines = (Path(__file__).with_name("published") / f"table{number}.csv").read_text().splitlines()
+    lines = (Path(__file__).with_name("printed") / f"table{number}.csv").read_text().splitlines()
     for row in csv.DictReader(lines[1:]):
         name = row.pop("row")
         for column, text in row.items():
             run, (mean, *std) = RunName.parse(column), map(float, text.split())
             yield (
-                Config(run.model, run.budget, bool(run.tinted)),
+                Config.of(run),
                 name,
-                Entry(mean, published_std=std[0] if std else None),
+                Entry(mean, seeds=SEEDS, std=std[0] if std else None),
             )
 
 
@@ -58,18 +60,19 @@ def published_grid() -> Grid:
             elif number == 4:
                 keys = [("difficulty", name, rest)]
             elif number <= 6:
-                keys = [("attack", name), *[CLEAN] * (name == "clean")]
+                keys = [BEFORE_ATTACK, ACCURACY] if name == "clean" else [("attack", name)]
             else:
                 keys = [("corruption", name, int(rest))]
             for key in keys:
                 grid.put(config, None, key, entry)
+    grid.featured = headline(grid)
     return grid
 
 
-def agreements(tables: list[Table]) -> list[Agreement]:
+def agreements(grid: Grid) -> list[Agreement]:
     """Each derived cell of Tables 1-3 beside the value that the paper prints."""
     found = []
-    for number, table in enumerate(tables[:3], start=1):
+    for number, table in enumerate((kind.build(grid) for kind in PAPER_TABLES[:3]), start=1):
         for config, name, entry in _printed(number):
             if number == 1:
                 corruption, level = name.split()
@@ -85,7 +88,7 @@ def agreements(tables: list[Table]) -> list[Agreement]:
     return found
 
 
-def findings(checked: list[Agreement]) -> list[str]:
+def agreement_notes(checked: list[Agreement]) -> list[str]:
     off = [each for each in checked if not each.holds]
     notes = [f"{len(checked) - len(off)} of the {len(checked)} derived cells of Tables 1-3 agree within {TOLERANCE}."]
     for each in off:

@@ -1,0 +1,1 @@
+"""Each module here adds its figures to the registry."""

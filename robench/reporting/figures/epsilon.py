@@ -1,0 +1,74 @@
+"""Accuracy against epsilon, from audits."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+
+from robench.core.workspace import Workspace
+from robench.reporting.figure import FIGURES, FigureKind, flagged_label
+from robench.reporting.formats import FLAG
+from robench.reporting.style import COLOURS, Chart, Style, add_legend, line_style, new_figure, styled
+from robench.results.store import Result, Store
+from robench.results.summary import summarize
+
+
+def epsilon(source: str, audits: Sequence[Result]) -> Chart | None:
+    rows: list[dict[str, object]] = []
+    for result in audits:
+        assert result.details.audit is not None
+        summary = summarize(result, {})[0]
+        labels: dict[str, object] = {
+            "data": source,
+            "model": summary.model,
+            "norm": summary.settings["norm"],
+            "flags": "; ".join(summary.flags),
+        }
+        rows += [labels | {"attack": "pgd", **asdict(point)} for point in result.details.audit.curve]
+        rows.append(labels | {"attack": "worst case", "eps": summary.settings["eps"], "accuracy": summary.accuracy})
+    if not rows:
+        return None
+    data = pd.DataFrame(rows).drop_duplicates(["model", "norm", "attack", "eps"]).sort_values("eps", kind="stable")
+    norms, handles = sorted(data["norm"].unique()), {}
+    figure, panels = new_figure(f"Accuracy against epsilon ({source})", 2.5, 1, len(norms), sharey=True)
+    for index, (model, own) in enumerate(data.groupby("model")):
+        for (norm, attack), curve in own.groupby(["norm", "attack"]):
+            axes, style = panels[norms.index(norm)], line_style(index)
+            if attack == "pgd":
+                (handles[flagged_label(str(model), own)],) = axes.plot(curve["eps"], curve["accuracy"], **style)
+            else:
+                ring: Style = {
+                    "linestyle": "none",
+                    "markersize": 8,
+                    "markerfacecolor": "none",
+                    "clip_on": False,
+                }
+                axes.plot(curve["eps"], curve["accuracy"], **style | ring)
+    for axes, norm in zip(panels, norms, strict=True):
+        ticks = sorted(data.loc[data["norm"] == norm, "eps"].unique())
+        axes.set_xscale("symlog", linthresh=ticks[1], linscale=0.3)
+        axes.set_xticks(ticks, [f"{tick * (255 if norm == 'linf' else 1):.3g}" for tick in ticks])
+        axes.set(xlabel="Linf epsilon, in 255ths" if norm == "linf" else "L2 epsilon", ylim=(-3, 103))
+        axes.minorticks_off()
+        axes.grid()
+    panels[0].set_ylabel("Accuracy (%)")
+    (handles["worst case"],) = panels[0].plot([], [], "o", markersize=8, markerfacecolor="none", color=COLOURS[-1])
+    add_legend(figure, handles)
+    text = "Lines: 20 steps of PGD on the model's own gradient. Open markers: the audit's worst case."
+    if data["flags"].astype(bool).any():
+        text += f" {FLAG} Flagged by the audit."
+    return Chart("epsilon", text, figure, data)
+
+
+def write_epsilon(workspace: Workspace, data: str, keys: Collection[str]) -> Path:
+    """The figure alone, of the stored audits with these keys."""
+    audits = [result for result in Store(workspace.results).scan(data, "*/worst_case-*") if result.identity.key in keys]
+    with styled():
+        chart = epsilon(data, audits)
+    assert chart is not None
+    chart.save(folder := workspace.report_folder(data))
+    return folder / "epsilon.png"
+
+
+FIGURES.add(FigureKind("epsilon", lambda grid: epsilon(grid.data, [r for r in grid.results() if r.details.audit])))

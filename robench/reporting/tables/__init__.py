@@ -1,0 +1,1 @@
+"""Each module here adds its tables to the registry."""

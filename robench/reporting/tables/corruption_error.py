@@ -1,0 +1,37 @@
+"""The raw error under corruption, and mCE."""
+
+from robench.reporting.table import TABLES, Table, TableKind
+from robench.results.grid import ACCURACY, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Cell, Config, Grid
+from robench.results.mce import mce_of, why_no_mce
+
+
+def corruption_error_table(grid: Grid) -> Table:
+    about = (
+        "Raw error (%) is 100 minus Corr. mCE divides each corruption's error by AlexNet's, and relative mCE first "
+        "subtracts the clean errors. Both exist only for ImageNet's 1000 classes in the imagenet-c flavor."
+    )
+    table = Table.about(grid, "Corruption error", about, ("Model",), "corruption")
+    for config in grid.configs():
+        if not (mean := grid.cell(config, *ALL_CORRUPTIONS)):
+            continue
+        low, high = (None if bound is None else 100 - bound for bound in (mean.high, mean.low))
+        error = Cell(100 - mean.mean, mean.std, mean.seeds, mean.images, low, high, mean.flags)
+        table.set((config.label,), ("", "Raw error"), error)
+        if _has_mce(grid, config):
+            clean = grid.cell(config, BEFORE_CORRUPTION) or grid.cell(config, ACCURACY)
+            table.set((config.label,), ("", "mCE"), Cell(mce_of(grid, config), seeds=mean.seeds, flags=mean.flags))
+            table.set(
+                (config.label,), ("", "Relative mCE"), clean and Cell(mce_of(grid, config, clean), flags=mean.flags)
+            )
+    return table
+
+
+def _has_mce(grid: Grid, config: Config) -> bool:
+    average = grid.average(config, ALL_CORRUPTIONS[0])
+    if not average or not (result := average.entries[0].result):
+        return False
+    identity = result.identity
+    return not why_no_mce(identity.sample.classes, identity.outputs, str(identity.condition.variant))
+
+
+TABLES.add(TableKind("corruption_error", corruption_error_table))
