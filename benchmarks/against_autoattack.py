@@ -10,7 +10,8 @@ from pyautoattack import AutoAttack
 import robench
 from robench.core.threat import parse_eps
 from robench.data.batches import load_batch
-from robench.evaluation.setup import Options, Setup
+from robench.evaluation.options import Options
+from robench.evaluation.setup import Setup
 from robench.runtime.allocator import reuse_freed_memory
 
 if __name__ == "__main__":

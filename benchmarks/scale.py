@@ -21,7 +21,8 @@ from robench.results.details import Details
 from robench.results.identity import Identity, ModelInfo, Sample
 from robench.results.provenance import provenance
 from robench.results.store import Store, write_result
-from robench.studies.plan import plan, read_study
+from robench.studies.plan import plan
+from robench.studies.study_file import read_study
 
 # A process started from this one would inherit its peak memory, so a small one in between does the measuring.
 MEASURE = (

@@ -7,10 +7,12 @@ from robench.core.errors import RobenchError
 
 if TYPE_CHECKING:
     from robench.api.measurements import attack, audit, corrupt, evaluate
+    from robench.api.models import load_model
     from robench.api.plugins import register_attack, register_corruption
     from robench.api.reports import report
     from robench.results.comparison import compare
     from robench.results.records import records
+    from robench.studies.run import study
     from robench.training.run import train
 
 # Imported on first use, so that `robench --help` does not wait for torch.
@@ -20,10 +22,12 @@ _MODULES = {
     "compare": "results.comparison",
     "corrupt": "api.measurements",
     "evaluate": "api.measurements",
+    "load_model": "api.models",
     "records": "results.records",
     "register_attack": "api.plugins",
     "register_corruption": "api.plugins",
     "report": "api.reports",
+    "study": "studies.run",
     "train": "training.run",
 }
 __all__ = [
@@ -33,10 +37,12 @@ __all__ = [
     "compare",
     "corrupt",
     "evaluate",
+    "load_model",
     "records",
     "register_attack",
     "register_corruption",
     "report",
+    "study",
     "train",
 ]
 

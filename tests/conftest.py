@@ -15,6 +15,10 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_xdist_auto_num_workers(config):
+    return 0 if config.option.markexpr in ("slurm", "gpu") else 2  # those share one cluster, or one card
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

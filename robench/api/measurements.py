@@ -1,28 +1,25 @@
-"""The measurements. Each returns one row per model and condition, as the command's --json does.
+"""The measurements. Each returns one row per model and condition.
 
-`model` is an nn.Module that maps images in [0, 1] to logits, anything that --model takes, or a list of
+`model` is an nn.Module that maps images in [0, 1] to logits, the name or path of a model, or a list of
 those. `data` is a name, a path, a Dataset of (image, label) pairs, or a pair of tensors.
 """
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
 
-from robench.core.condition import Condition
-from robench.core.errors import RobenchError, some
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike
 from robench.corruptions.conditions import corruption_conditions
 from robench.data.dataset import CorruptedSet
 from robench.evaluation.clean import measure_clean
-from robench.evaluation.corrupted import measure_corruptions
-from robench.evaluation.setup import Options, Setup
+from robench.evaluation.corrupted import measure_corruptions, measure_prebuilt
+from robench.evaluation.options import Options
+from robench.evaluation.setup import Setup
 from robench.models.loading import Models
-from robench.results.store import Result
 from robench.results.summary import summary_frame
 
 log = logging.getLogger(__name__)
@@ -84,7 +81,7 @@ def corrupt(
     conditions = corruption_conditions(names, levels, flavor or "imagenet-c")
     setup = Setup(model, data, options)
     if isinstance(setup.dataset, CorruptedSet):
-        results = _score_prebuilt(setup, setup.dataset, conditions[1:], flavor, everything=names == ["all"])
+        results = measure_prebuilt(setup, setup.dataset, conditions[1:], flavor, everything=names == ["all"])
     else:
         runner = setup.runner()
         with setup.subjects(runner.images) as subjects:
@@ -118,30 +115,3 @@ def audit(
         with setup.subjects(runner.images, [loaded, *others]) as (subject, *surrogates):
             results.append(measure_audit(runner, subject, threat, surrogates))
     return summary_frame(results, setup.store)
-
-
-def _score_prebuilt(
-    setup: Setup, dataset: CorruptedSet, conditions: list[Condition], flavor: str | None, everything: bool
-) -> list[Result]:
-    built_as = dataset.flavor
-    if flavor not in (None, built_as):
-        raise RobenchError(f"These images are corrupted already, as {built_as}, so --flavor {flavor} cannot apply.")
-    cells = {f"{condition.name}/{condition.severity}": condition for condition in conditions}
-    present = [cell for cell in cells if cell in dataset.splits]
-    if absent := [cell for cell in cells if cell not in present]:
-        if not everything or not present:
-            raise RobenchError(f"This corrupted set lacks {some(absent)}.")
-        log.warning("This corrupted set lacks %d of the %d cells: %s.", len(absent), len(cells), some(absent))
-    results = []
-    with setup.subjects(dataset.split(present[0]).sample(2).without_unreadable()) as subjects:
-        classes = dataset.split(present[0]).classes
-        for cell in present:
-            runner = setup.runner(cell)
-            if runner.images.classes != classes:
-                raise RobenchError(f"{cell} has other class folders than {present[0]}. Is it unpacked completely?")
-            # Every cell has its own pixels, but they are one sample as long as they list the same images.
-            settings = {"files": runner.sample.digest}
-            runner = replace(runner, sample=replace(runner.sample, digest=runner.images.listing_digest))
-            condition = replace(cells[cell], variant=f"{built_as} files", settings=settings)
-            results += measure_corruptions(runner, subjects, [condition], prebuilt=True)
-    return results

@@ -1,8 +1,5 @@
 """The command line. Commands import the library only when they run, so that --help does not wait for torch."""
 
-import logging
-import os
-import sys
 from typing import Any
 
 import click
@@ -14,34 +11,19 @@ from robench.cli.corrupt import corrupt
 from robench.cli.data import data
 from robench.cli.demo import demo
 from robench.cli.evaluate import evaluate
-from robench.cli.log import log_to_stderr
 from robench.cli.models import models
 from robench.cli.options import root_option
+from robench.cli.process import short_errors, start_process
 from robench.cli.report import report
 from robench.cli.study import study
 from robench.cli.train import train
 from robench.cli.visualize import visualize
-from robench.core.errors import RobenchError
-from robench.runtime.allocator import reuse_freed_memory
-
-INTERRUPTED = 130
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        try:
+        with short_errors():
             return super().invoke(context)
-        except RobenchError as error:
-            raise click.ClickException(str(error)) from error
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            if error.filename is None:
-                raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}.") from error
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is kept; repeat the same command to go on.", err=True)
-            context.exit(INTERRUPTED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -52,12 +34,7 @@ def main(root: str | None) -> None:
 
     Start with `robench demo`.
     """
-    # Under torchrun, the first process speaks for all.
-    first = os.environ.get("RANK", "0") == "0"
-    if not first:
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115, PTH123 - for the life of the process
-    log_to_stderr(logging.INFO if first else logging.ERROR)
-    reuse_freed_memory()
+    start_process()
 
 
 for command in (demo, train, evaluate, attack, corrupt, audit, compare, report, visualize, data, models, study):

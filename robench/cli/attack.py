@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import robench
 from robench.cli.options import chosen_names, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import ATTACK_SUITE, PRESETS
 
@@ -27,7 +28,6 @@ def attack(
     """Measure accuracy under adversarial ATTACKS."""
     names = chosen_names(attacks, everything, "attacks")
 
-    import robench
     from robench.cli.output import print_attacks, print_json
 
     run_plugins(plugins)

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import robench
 from robench.cli.options import chosen_names, combine, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import CORRUPTION_SUITE, FAMILIES, FLAVOR_NAMES
 
@@ -31,7 +32,6 @@ def corrupt(
     """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set."""
     names = chosen_names(corruptions, everything, "corruptions")
 
-    import robench
     from robench.cli.output import print_corruptions, print_json
 
     run_plugins(plugins)

@@ -8,23 +8,15 @@ from robench.cli.options import (
     data_option,
     device_option,
     eval_seed_option,
+    given,
     limit_option,
     plugin_option,
     root_option,
     run_plugins,
     skip_option,
 )
-from robench.core.errors import RobenchError, unknown
+from robench.core.build_targets import BUILD_TARGETS
 from robench.core.workspace import Workspace
-
-# What each target of `build` makes, and from which data set unless --data says otherwise.
-TARGETS = {
-    "corrupted": ("corrupted", None),
-    "tinted": ("tinted", None),
-    "imagenet100-o": ("corrupted", "imagenet100"),
-    "imagenet100-c": ("corrupted", "imagenet100"),
-    "tinted-imagenet100": ("tinted", "imagenet100"),
-}
 
 
 @click.group()
@@ -86,8 +78,8 @@ def list_sets(root: str) -> None:
     places = {"demo": "built in"}
     for name, entry in registry.sets.items():
         selection = f" ({len(entry.classes)} classes selected)" if entry.classes else ""
-        places[name] = entry.path + selection + " (missing)" * (not (workspace.root / entry.path).is_dir())
-    rows = [["*" * (name == (registry.current or "demo")), name, place] for name, place in places.items()]
+        places[name] = entry.path + selection + ("" if (workspace.root / entry.path).exists() else " (missing)")
+    rows = [["*" if name == (registry.current or "demo") else "", name, place] for name, place in places.items()]
     print_columns(["", "name", "place"], rows, left=(0, 1, 2))
 
 
@@ -114,7 +106,7 @@ def check(name: str | None, data: str | None, root: str) -> None:
         raise SystemExit(1)
 
 
-@data.command(epilog=f"Targets: {', '.join(TARGETS)}.")
+@data.command(epilog=f"Targets: {', '.join(BUILD_TARGETS)}.")
 @click.argument("target")
 @data_option
 @click.option("--out", type=click.Path(path_type=Path), help="Default: datasets/NAME in the workspace.")
@@ -127,43 +119,10 @@ def check(name: str | None, data: str | None, root: str) -> None:
 @device_option
 @click.option("--workers", type=click.IntRange(0), help="Processes that write images. Default: one per core.")
 @root_option
-def build(target: str, data: str | None, out: Path | None, workers: int | None, root: str, **options: Any) -> None:
+def build(plugins: tuple[str, ...], **options: Any) -> None:
     """Write a corrupted or tinted data set as ordinary folders, and register it. Repeat the command to resume."""
-    if (target := target.lower()) not in TARGETS:
-        raise unknown("build target", target, TARGETS)
-    kind, default_source = TARGETS[target]
-    if kind == "tinted" and any(options[key] for key in ("corruptions", "severities", "flavor", "limit")):
-        raise RobenchError("--corruption, --severity, --flavor and --limit apply to corrupted sets only.")
+    from robench.api.datasets import build_data
 
-    from robench.core.files import slug
-    from robench.corruptions.conditions import corruption_conditions
-    from robench.data import named_sets
-    from robench.data.build import build_corrupted, build_tinted
-    from robench.runtime.cores import cpu_count
-    from robench.runtime.devices import Runtime
-
-    run_plugins(options["plugins"])
-    workspace, seed = Workspace.at(root), options["eval_seed"] or 0
-    source = named_sets.open_data(data or default_source, workspace)
-    name = target if default_source else slug(f"{source.name}-c" if kind == "corrupted" else f"tinted-{source.name}")
-    folder, workers = out or workspace.datasets / name, cpu_count() if workers is None else workers
-    if options["plugins"]:  # a worker that is spawned, not forked, would not know them
-        workers = 0
-    wanted = ["val"] if kind == "corrupted" else dict.fromkeys(["train", *source.splits])
-    splits = {split: source.split(split).sample(options["limit"], seed) for split in wanted}
-    if options["skip_unreadable"]:
-        splits = {split: images.without_unreadable() for split, images in splits.items()}
-    if kind == "corrupted":
-        flavor = options["flavor"] or "imagenet-c"
-        conditions = corruption_conditions(options["corruptions"] or "all", options["severities"] or None, flavor)
-        build_corrupted(
-            source.name, splits["val"], conditions, seed, folder, Runtime.choose(options["device"]).device, workers
-        )
-    else:
-        build_tinted(source, splits, folder, workers)
-    try:
-        named_sets.add(workspace, name, folder)
-    except RobenchError as error:
-        click.echo(f"Warning: not registered. {error}", err=True)
-        name = str(folder)
+    run_plugins(plugins)
+    folder, name = build_data(**given(options))
     click.echo(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}")

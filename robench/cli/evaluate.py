@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+import robench
 from robench.cli.options import given, measurement_options
 
 
@@ -9,7 +10,6 @@ from robench.cli.options import given, measurement_options
 @measurement_options
 def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure clean accuracy, GMACs and effective fixation."""
-    import robench
     from robench.cli.output import print_clean, print_json
 
     (print_json if as_json else print_clean)(robench.evaluate(models, **given(options)))

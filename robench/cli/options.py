@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from robench.core.condition import Settings
+from robench.core.user_code import run_python_file
 
 Decorator = Callable[[Any], Any]
 
@@ -101,11 +102,10 @@ def given(options: Settings) -> dict[str, Any]:
 def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[str]:
     if not names and not everything:
         raise click.ClickException(f"Name some {kind}, or pass --all.")
-    return ["all"] * everything + [part for name in names for part in name.split(",") if part]
+    named = [part for name in names for part in name.split(",") if part]
+    return ["all", *named] if everything else named
 
 
 def run_plugins(files: tuple[str, ...]) -> None:
-    from robench.core.user_code import run_python_file
-
     for file in files:
         run_python_file(Path(file))

@@ -1,14 +1,21 @@
 """Results on stdout."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import pandas as pd
 
+from robench.core.commands import with_flags
+from robench.core.workspace import Workspace
+from robench.core.zoo import ZOO
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Config
 from robench.results.mce import mce_of, why_no_mce
 from robench.results.summary import grid_of
+from robench.results.trainings import RunDescription
+
+if TYPE_CHECKING:  # matplotlib is slow to import
+    from robench.reporting.writer import Report
 
 
 def print_json(table: pd.DataFrame) -> None:
@@ -129,3 +136,60 @@ def _print_audit(audit: Mapping[str, Any]) -> None:
     advice = {check["name"]: check["advice"] for check in audit["checks"]}
     for flag in audit["flags"]:
         click.echo(f"FLAGGED, {flag}. {advice.get(flag, '')}")
+
+
+def print_zoo(workspace: Workspace) -> None:
+    print_columns(
+        ["model", "timm architecture"], [(model.name, model.architecture) for model in ZOO.values()], left=(0, 1)
+    )
+    click.echo(f"\nRecipes: {', '.join(workspace.definitions('recipes'))}")
+    click.echo(f"Studies: {', '.join(workspace.definitions('studies'))}\n")
+
+
+def print_runs(runs: Sequence[RunDescription]) -> None:
+    rows = []
+    for each in runs:
+        last, state = each.metrics[-1], "unfinished" if each.optimizer else "done"
+        scores = figure(last.get("val_accuracy")), figure(last.get("val_fixation"), ".2f")
+        rows.append([each.run, each.data, state, f"{last['epoch']}/{each.recipe['epochs']}", *scores])
+    if rows:
+        print_columns(["run", "data", "state", "epochs", "accuracy", "fixation"], rows, left=(0, 1, 2))
+    else:
+        click.echo("No runs yet. Train one with: robench train fdt-s --budget 0.5")
+
+
+def print_reports(reports: Sequence["Report"]) -> None:
+    for written in reports:
+        click.echo("\n".join(filter(None, [written.summary, *map(with_flags, written.notes)])))
+        if written.missing:
+            click.echo("To fill the empty cells:\n" + "\n".join(f"  {command}" for command in written.missing))
+        click.echo(f"\nAll tables and figures: {written.page}\n")
+
+
+def print_comparison(table: pd.DataFrame, first: str, second: str) -> None:
+    def span(low: float, high: float) -> str:
+        return f"{low:+.1f} to {high:+.1f}" if figure(low) else ""
+
+    rows = [
+        [
+            *(row.condition + ("†" if row.flags else ""), row.n, figure(row.first), figure(row.second)),
+            figure(row.difference, "+.1f"),
+            *(span(row.images_low, row.images_high), figure(row.images_p_holm, ".2g")),
+            *(span(row.seeds_low, row.seeds_high), figure(row.seeds_p_holm, ".2g")),
+            {first: "A", second: "B"}.get(row.better, ""),
+        ]
+        for row in table.itertuples()
+    ]
+    click.echo(
+        f"A = {first} (seeds: {table['first_seeds'].max()}), B = {second} (seeds: {table['second_seeds'].max()})\n"
+    )
+    print_columns(["condition", "images", "A", "B", "A - B", "over images", "p", "over seeds", "p", "better"], rows)
+    click.echo(
+        f"\nIntervals are 95% each. p is Holm-adjusted for the {len(table)} rows; 'better' needs every p below 0.05."
+    )
+    if table["seeds_p"].isna().any():
+        click.echo(
+            "Without two seeds a side, a row speaks of these weights alone, and not of the way they were trained."
+        )
+    if flags := dict.fromkeys(flag for flags in table["flags"] for flag in flags):
+        click.echo(f"† FLAGGED: {'; '.join(flags)}")

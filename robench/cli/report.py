@@ -4,7 +4,6 @@ import click
 
 import robench
 from robench.cli.options import root_option
-from robench.core.commands import with_flags
 from robench.core.suites import FLAVOR_NAMES, PRESETS
 
 
@@ -17,8 +16,6 @@ from robench.core.suites import FLAVOR_NAMES, PRESETS
 @root_option
 def report(**options: Any) -> None:
     """Write Tables 1-8, the figures and index.html from stored results."""
-    for written in robench.report(**options):
-        click.echo("\n".join(filter(None, [written.summary, *map(with_flags, written.notes)])))
-        if written.missing:
-            click.echo("To fill the empty cells:\n" + "\n".join(f"  {command}" for command in written.missing))
-        click.echo(f"\nAll tables and figures: {written.page}\n")
+    from robench.cli.output import print_reports
+
+    print_reports(robench.report(**options))

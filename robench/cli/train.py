@@ -25,14 +25,10 @@ from robench.cli.options import data_option, json_option, root_option, runtime_o
 @root_option
 def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
     """Train MODEL, a zoo name such as fdt-s or any timm architecture. Repeat the command to resume."""
-    import robench
+    from robench.api.models import train_and_evaluate
     from robench.cli.output import print_clean, print_json
-    from robench.core.workspace import Workspace
-    from robench.data.named_sets import open_data
 
-    dataset: Any = open_data(data, Workspace.at(options["root"]))
-    path = robench.train(model, dataset, **options)
-    if "val" in dataset.splits:
-        shared = {key: options[key] for key in ("root", "device", "workers", "skip_unreadable")}
-        (print_json if as_json else print_clean)(robench.evaluate(path, dataset, **shared))
+    path, clean = train_and_evaluate(model, data, **options)
+    if clean is not None:
+        (print_json if as_json else print_clean)(clean)
     click.echo(f"Weights: {path}", err=as_json)

@@ -1,6 +1,6 @@
 """How keywords are spelt on the command line, for the commands that messages and reports suggest.
 
-Messages name a setting as `limit=` or `device="cpu"`, and the command line shows them through `with_flags`.
+Messages name a setting as `limit=` or `device=cpu`, and the command line shows them through `with_flags`.
 """
 
 import re
@@ -27,7 +27,7 @@ def command_line(*words: object, **settings: object) -> str:
 
 def with_flags(message: str) -> str:
     def spelt(setting: re.Match[str]) -> str:
-        keyword, value = setting[1], setting[2].strip('"')
+        keyword, value = setting.groups()
         return flag(keyword) if value in ("", "True") else f"{flag(keyword)} {value}"
 
     return re.sub(r"`([a-z_]+)=([^`]*)`", spelt, message)

@@ -1,10 +1,11 @@
 """Everything that a user says about a model, as one value that can be stored and printed back."""
 
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from robench.core.condition import Settings
+from robench.core.zoo import RUN_LABELS, RunName
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class ModelSpec:
         given: dict[str, Any] = {each.name: _plain(keywords.get(each.name)) for each in fields(cls)}
         given["model"] = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         return cls(**given)
+
+    def narrowing(self, run: RunName) -> RunName:
+        """`run`, with those of its labels that this spec sets."""
+        return replace(run, **{label: value for label in RUN_LABELS if (value := getattr(self, label)) is not None})
+
+    def without_labels(self) -> Self:
+        return replace(self, **dict.fromkeys(RUN_LABELS))
 
     def keywords(self) -> dict[str, object]:
         """Those that rebuild it. `command_line` spells them as flags."""

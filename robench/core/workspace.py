@@ -20,7 +20,7 @@ class Workspace:
     def at(cls, root: PathLike | None = None) -> Self:
         path = Path(root or os.environ.get("ROBENCH_ROOT") or ".").expanduser()
         if path.is_file():
-            raise RobenchError(f"The workspace {path} is a file. Give --root a folder.")
+            raise RobenchError(f"The workspace {path} is a file. Give `root=` a folder.")
         return cls(path)
 
     @property

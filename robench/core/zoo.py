@@ -39,6 +39,7 @@ ZOO = {
     )
 }
 DEFAULT_BUDGET = 0.5
+RUN_LABELS = ("budget", "tinted", "seed")
 
 
 @dataclass(frozen=True)

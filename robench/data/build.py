@@ -67,7 +67,7 @@ def build_corrupted(
 
 
 def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int) -> None:
-    """`out/train/class/` tinted, as PNG so that it equals `train --tinted`, and `out/val/class/` unchanged."""
+    """`out/train/class/` tinted, as PNG so that it equals tinting on the fly, and `out/val/class/` unchanged."""
     if dataset.tinted:
         raise RobenchError("This data set is tinted already.")
     training = splits["train"]
@@ -93,12 +93,12 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
 def _building(out: Path, manifest: Manifest) -> Iterator[None]:
     """The manifest marks the set as incomplete until the block ends, so that nothing scores half a set."""
     if out.is_dir() and not read_manifest(out) and any(not path.name.startswith(".") for path in out.iterdir()):
-        raise RobenchError(f"{out} is not empty. Choose another --out.")
+        raise RobenchError(f"{out} is not empty. Choose another `out=`.")
     with exclusively(out, f"Another process is building {out}."):
         before = read_manifest(out)
         if before and (changed := manifest.differences(before)):
             raise RobenchError(
-                f"{out} was built with other settings ({some(changed)}). Delete it, or choose another --out."
+                f"{out} was built with other settings ({some(changed)}). Delete it, or choose another `out=`."
             )
         if not before:
             manifest.write(out)
@@ -127,7 +127,7 @@ def _write(make: Maker, indices: Sequence[int]) -> bool:
 def _check_space(size: float, out: Path) -> None:
     if (needed := SPARE_SPACE * size) > (free := shutil.disk_usage(out).free):
         raise RobenchError(
-            f"{out} needs about {needed / 1e9:.3g} GB more, and {free / 1e9:.3g} GB are free. Free some, or use --out."
+            f"{out} needs about {needed / 1e9:.3g} GB more, and {free / 1e9:.3g} GB are free. Free some, or use `out=`."
         )
     log.info("Writing about %.3g GB to %s.", size / 1e9, out)
 

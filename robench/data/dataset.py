@@ -11,7 +11,7 @@ class DataSet(ABC):
     name: str
     """The name that its runs and results are filed under."""
     argument: str | None = None
-    """What --data takes to open it again."""
+    """The name or path that opens it again."""
     tinted: bool = False
     """Whether the training images are tinted already."""
     attack_limit: int | None = None

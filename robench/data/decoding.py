@@ -20,7 +20,7 @@ class UnreadableImage(RobenchError):
     def __str__(self) -> str:
         return (
             f"Cannot read {self.path}: {self.reason}.\n"
-            "`robench data check` lists all such files, and --skip-unreadable leaves them out."
+            "`robench data check` lists all such files, and `skip_unreadable=True` leaves them out."
         )
 
 

@@ -37,7 +37,7 @@ class SplitFolder:
         if not found:
             raise RobenchError(
                 f"{self.folders[0]} has no class folders with images, and no label file. Flat images need a labels.csv "
-                "(columns file,label), LOC_val_solution.csv, or `robench data add NAME PATH --labels FILE`."
+                "(columns file,label), LOC_val_solution.csv, or `robench data add` with `labels=FILE`."
             )
         if loose := [entry.path for folder in self.folders for entry in _entries(folder) if _is_image(entry.name)]:
             log.warning("Leaving out %d images that lie in no class folder: %s.", len(loose), some(loose, 1))
@@ -138,7 +138,7 @@ def _find_label_file(folder: Path, split: str, root: Path) -> Path | None:
         )
         if len(found) > 1:
             raise RobenchError(
-                f"{some(found)} could each label {folder}. Choose with `robench data add --labels FILE`."
+                f"{some(found)} could each label {folder}. Choose by `robench data add` with `labels=FILE`."
             )
         if found:
             return found[0]

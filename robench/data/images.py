@@ -73,10 +73,10 @@ class ImageSet:
     def sample(self, limit: int | None, seed: int = 0) -> Self:
         """A class-balanced sample. With one seed, a smaller sample lies within a larger one."""
         if limit is not None and limit < 1:
-            raise RobenchError(f"--limit must be at least 1, not {limit}.")
+            raise RobenchError(f"`limit=` must be at least 1, not {limit}.")
         if limit is None or limit >= len(self):
             if limit is not None and limit > len(self):
-                log.warning("--limit %d is more than the %d images there are; using all of them.", limit, len(self))
+                log.warning("`limit=%d` is more than the %d images there are; using all of them.", limit, len(self))
             return self
         seen = [0] * len(self.classes)
         turns = []

@@ -88,7 +88,7 @@ def add(
     _ = data.classes  # a set that cannot be opened is not registered
     with _editing(workspace) as registry:
         if registry.sets.get(name, entry) != entry and not replace:
-            raise RobenchError(f"'{name}' already stands for other data. Choose another name, or pass --replace.")
+            raise RobenchError(f"'{name}' already stands for other data. Choose another name, or pass `replace=True`.")
         registry.sets[name] = entry
     return data
 
@@ -110,7 +110,7 @@ def open_data(data: Any, workspace: Workspace) -> DataSet:
     if data is None:
         data = registry.current or "demo"
         log.info(
-            "Data set: %s. Change it with --data NAME|PATH, or `robench data use NAME`.",
+            "Data set: %s. Change it with `data=NAME|PATH`, or `robench data use NAME`.",
             "the built-in demo" if data == "demo" else data,
         )
     dataset = _open_named(str(data), registry.sets, workspace)

@@ -28,11 +28,13 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
-            raise RobenchError("--mean and --std take three numbers each, and --std must be positive.")
+            raise RobenchError("`mean=` and `std=` take three numbers each, and `std=` must be positive.")
         if max(*self.mean, *self.std) > 1:
-            raise RobenchError("--mean and --std apply to pixels in [0, 1]. Divide them by 255.")
+            raise RobenchError("`mean=` and `std=` apply to pixels in [0, 1]. Divide them by 255.")
         if not 0 < self.crop_pct <= 2 or min(self.size) < 1:
-            raise RobenchError("--crop-pct is a fraction such as 0.875, and --input-size a positive number of pixels.")
+            raise RobenchError(
+                "`crop_pct=` is a fraction such as 0.875, and `input_size=` a positive number of pixels."
+            )
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -84,7 +84,7 @@ class Runner:
                 if batch_size == 1 or world_size() > 1:
                     raise RobenchError(
                         f"Out of memory at batch size {batch_size}. Finished work is kept; use a smaller "
-                        "--batch-size or a larger device."
+                        "`batch_size=` or a larger device."
                     ) from error
             batch_size //= 2
             log.warning("Out of memory: going on with batch size %d.", batch_size)

@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 
 from robench.core.condition import Settings
-from robench.core.errors import RobenchError, unknown
-from robench.core.workspace import PathLike, Workspace
+from robench.core.errors import RobenchError
+from robench.core.workspace import Workspace
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
+from robench.evaluation.options import Options, check_keywords
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
 from robench.models.classifier import frozen
@@ -24,39 +25,9 @@ from robench.runtime.devices import Runtime, true_float32
 log = logging.getLogger(__name__)
 
 
-class Options(TypedDict, total=False):
-    """Keyword arguments of evaluate, attack, corrupt and audit. Each is the command-line flag of the same name."""
-
-    root: PathLike | None
-    """The workspace. Without it, results are returned but not stored."""
-    limit: int | None
-    eval_seed: int
-    restrict_classes: bool
-    skip_unreadable: bool
-    device: str | torch.device | None
-    batch_size: int | None
-    precision: str | None
-    workers: int | None
-    budget: float | None
-    seed: int | None
-    tinted: bool | None
-    checkpoint: PathLike | None
-    class_list: PathLike | Sequence[str] | None
-    input_size: int | None
-    crop_pct: float | None
-    mean: Sequence[float] | None
-    std: Sequence[float] | None
-    name: str | None
-
-
 class Setup:
     def __init__(self, models: Models, data: Any, options: Options) -> None:
-        for key in options:
-            if key not in Options.__annotations__:
-                raise unknown("option", key, Options.__annotations__)
-        for key, least in (("batch_size", 1), ("workers", 0), ("eval_seed", 0)):
-            if isinstance(value := options.get(key), int) and value < least:
-                raise RobenchError(f"`{key}=` must be at least {least}.")
+        check_keywords(options, Options)
         self.options = options
         # With no run for `seed` to choose, it can only mean the evaluation's.
         self.seed = options.get("eval_seed", 0 if names_runs(models) else options.get("seed") or 0)
@@ -76,7 +47,7 @@ class Setup:
         limit = self.options.get("limit")
         if limit is None and default_limit:
             log.info(
-                "Using %d of the %d images of %s; --limit changes that.", default_limit, len(whole), self.dataset.name
+                "Using %d of the %d images of %s; `limit=` changes that.", default_limit, len(whole), self.dataset.name
             )
             limit = default_limit
         images = whole.sample(limit, self.seed)

@@ -65,7 +65,7 @@ class Subject:
         except (RuntimeError, AssertionError, TypeError, ValueError) as error:
             raise RobenchError(
                 f"{self.name} fails on images of shape {list(self._probe.shape)}: {first_line(error)}\n"
-                "If it expects another size, give --input-size."
+                "If it expects another size, give `input_size=`."
             ) from error
 
     @property
@@ -102,7 +102,7 @@ class Subject:
         if before and self.signature and not np.allclose(self.signature, before, 0, 0.05 * np.abs(before).max()):
             raise RobenchError(
                 f"{self.name} has the weights of a stored result but gives other logits, so code that it uses has "
-                f"changed.\nMeasure it under another --name, or delete {Path(str(stored.source)).parent}."
+                f"changed.\nMeasure it under another `name=`, or delete {Path(str(stored.source)).parent}."
             )
 
     def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None = None) -> Identity:

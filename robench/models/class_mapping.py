@@ -37,7 +37,7 @@ def map_classes(
             if from_files and max(numbers) + 1 == len(numbers) < outputs:
                 raise RobenchError(
                     f"The labels 0 to {max(numbers)} look like the data's own numbering, and {model} has {outputs} "
-                    "outputs. Label by WordNet id, or give each output's label with --class-list FILE."
+                    "outputs. Label by WordNet id, or give each output's label with `class_list=FILE`."
                 )
             if len(numbers) < outputs:
                 log.warning("The labels are taken as indices into the %d outputs of %s.", outputs, model)
@@ -45,18 +45,18 @@ def map_classes(
         if model_classes is None and sorted(data_classes) != sorted(data_classes, key=int):
             raise RobenchError(
                 f"The class folders are numbers, which {model} may have learnt in numeric or in alphabetical order. "
-                "Give its order with --class-list FILE."
+                "Give its order with `class_list=FILE`."
             )
 
     if model_classes is not None:
         absent = [name for name in data_classes if name not in set(model_classes)]
         raise RobenchError(
             f"{model} has no output for the class {some(absent)}; its classes are {some(model_classes)}. "
-            "Name the classes as the model does, or give the model's order with --class-list FILE."
+            "Name the classes as the model does, or give the model's order with `class_list=FILE`."
         )
     if outputs != len(data_classes):
         raise RobenchError(
             f"{model} has {outputs} outputs and the data has {len(data_classes)} classes ({some(data_classes)}). "
-            "Say which output is which class with --class-list FILE."
+            "Say which output is which class with `class_list=FILE`."
         )
     return list(range(outputs))

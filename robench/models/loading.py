@@ -70,7 +70,7 @@ def _load(argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: 
     if spec.name and len(models) > 1:
         raise RobenchError(f"`name=` fits one model, but '{spec.model}' matches {len(models)} runs.")
     # A source that chose among several gives each the name that means it alone.
-    spec = replace(spec, budget=None, seed=None, tinted=None)
+    spec = spec.without_labels()
     return [customize(model, replace(spec, model=model.spec.model) if model.spec else spec) for model in models]
 
 

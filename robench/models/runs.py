@@ -1,8 +1,10 @@
 """The files of robench's own runs."""
 
+import logging
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 import timm
@@ -17,6 +19,10 @@ from robench.data.preprocessing import Preprocessing
 from robench.models import weights
 from robench.models.model import Model
 from robench.results.identity import ModelInfo
+from robench.results.trainings import RunDescription
+
+log = logging.getLogger(__name__)
+
 
 WEIGHTS_FILE = "model.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -56,9 +62,19 @@ def load_trained(path: Path) -> Model:
     network = timm.create_model(description.architecture, **arguments)
     weights.load_into(network, tensors, path)
     info = ModelInfo(
-        *(description.run.model, description.run.budget, bool(description.run.tinted), description.run.seed),
+        **asdict(description.run),
         digest=description.checksum,
         trained_on=description.data,
         recipe=digest(description.recipe, description.init, description.images),
     )
     return Model(network.eval(), info, Preprocessing.from_dict(description.preprocessing), (*description.classes,))
+
+
+def describe_runs(workspace: Workspace) -> Iterator[RunDescription]:
+    """Finished or not. A damaged one is passed over with a warning."""
+    for folder in sorted(workspace.runs.glob("*/*/")):
+        for path in filter(Path.exists, (folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE)):
+            try:
+                yield from filter(None, [weights.describe(path)])
+            except RobenchError as error:
+                log.warning("%s", error)

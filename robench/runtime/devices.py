@@ -76,7 +76,7 @@ def _device(name: str | torch.device | None) -> torch.device:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise RobenchError(f"Device '{name}' is not usable: {first_line(error)[:120]}. Try --device cpu.") from error
+        raise RobenchError(f"Device '{name}' is not usable: {first_line(error)[:120]}. Try `device=cpu`.") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device

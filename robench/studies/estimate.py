@@ -1,5 +1,6 @@
 """Rough time and disk for each job, from a few passes of the untrained model over random pixels."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,22 @@ import torch
 from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.workspace import Workspace
 from robench.corruptions.applying import apply
 from robench.corruptions.conditions import corruption_conditions
+from robench.data.named_sets import open_data, read_named_sets
 from robench.models.classifier import frozen
 from robench.runtime.devices import Runtime
-from robench.studies.plan import Chain, Job, Section, Study
+from robench.studies.job import Job
+from robench.studies.plan import Chain, plan, shared_jobs
+from robench.studies.status import Cost
+from robench.studies.study_file import Section, Study
 from robench.training.network import build_network
 from robench.training.objective import Objective
 from robench.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
 
 BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
 # Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.
@@ -44,13 +53,37 @@ class Speed:
     parameters: int
 
 
-def estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtime) -> tuple[float, float] | None:
-    """Seconds and bytes. None for a pretrained model, which a dry run does not fetch."""
+def estimate(
+    workspace: Workspace, study: Study, data: str | None, runtime: Runtime
+) -> tuple[str, dict[str, Cost | None]]:
+    """The data set's name, and the cost of each job by its name."""
+    if data in KNOWN_SIZES and data not in read_named_sets(workspace).sets:
+        log.info("%s is not registered yet; assuming its usual size.", data)
+        argument, name, sizes = data, data, KNOWN_SIZES[data]
+    else:
+        dataset = open_data(data, workspace)
+        validation, training = dataset.split("val"), len(dataset.split("train")) if "train" in dataset.splits else 0
+        argument, name, sizes = (
+            str(dataset.argument),
+            dataset.name,
+            Sizes(training, len(validation), len(validation.classes)),
+        )
+    chains = plan(workspace, study, argument, name)
+    costs = {job.name: _estimate(job, chain, study, sizes, runtime) for chain in chains for job in chain.jobs}
+    return name, costs | {
+        job.name: _estimate_shared(job, chains, study, sizes, runtime) for job in shared_jobs(study, chains, argument)
+    }
+
+
+def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtime) -> Cost | None:
+    """None for a pretrained model, which a dry run does not fetch."""
     if chain.recipe is None:
         return None
     speed = _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
     if job.kind == "train":
-        return chain.recipe.epochs * (sizes.train * speed.training + sizes.val * speed.forward), 4 * speed.parameters
+        return Cost(
+            chain.recipe.epochs * (sizes.train * speed.training + sizes.val * speed.forward), 4 * speed.parameters
+        )
     section: Section = getattr(study, job.kind)
     if job.kind == "attack" and study.attack:
         attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
@@ -64,21 +97,19 @@ def estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtim
     return _total(section, sizes, results, seconds)
 
 
-def estimate_shared(
-    job: Job, chains: Sequence[Chain], study: Study, sizes: Sizes, runtime: Runtime
-) -> tuple[float, float] | None:
+def _estimate_shared(job: Job, chains: Sequence[Chain], study: Study, sizes: Sizes, runtime: Runtime) -> Cost | None:
     """For a job that scores all models on the same corrupted images."""
     speeds = [_speed(chain.run.model, chain.recipe, sizes.classes, runtime) for chain in chains if chain.recipe]
     if len(speeds) < len(chains) or not study.corrupt:
         return None
-    cells = len(set(job.arguments) & set(CORRUPTION_SUITE)) * len(study.corrupt.severities or SEVERITIES)
+    cells = len(job.keywords["corruptions"]) * len(study.corrupt.severities or SEVERITIES)
     seconds = sum(speed.forward for speed in speeds) + _corruption_seconds(study.corrupt.flavor, runtime)
     return _total(study.corrupt, sizes, cells * len(chains), cells * seconds)
 
 
-def _total(section: Section, sizes: Sizes, results: int, seconds: float) -> tuple[float, float]:
+def _total(section: Section, sizes: Sizes, results: int, seconds: float) -> Cost:
     images = min(section.limit or sizes.val, sizes.val)
-    return images * seconds, results * (images * BYTES_PER_ROW + BYTES_PER_RESULT)
+    return Cost(images * seconds, results * (images * BYTES_PER_ROW + BYTES_PER_RESULT))
 
 
 def _seconds(work: Callable[[], torch.Tensor], images: int) -> float:

@@ -52,7 +52,10 @@ def run_locally(tasks: Tasks, jobs: int | None, use_gpus: bool) -> None:
             state = task.run(slot, on_start=on_start)
         finally:
             free.put(slot)
-        log.info("%s: %s%s", task.name, state, f"; see {task.ledger.log(task.name)}" * (state == "failed"))
+        if state == "failed":
+            log.warning("%s: failed; see %s", task.name, task.ledger.log(task.name))
+        else:
+            log.info("%s: %s", task.name, state)
         return state == "done"
 
     with ThreadPoolExecutor(free.qsize()) as pool:

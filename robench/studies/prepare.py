@@ -1,14 +1,17 @@
 """From a plan to tasks that know their files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
 from robench.models.runs import WEIGHTS_FILE, run_folder
+from robench.studies.job import Job
 from robench.studies.ledger import Ledger
-from robench.studies.plan import Chain, Job, Study, plan, shared_jobs
+from robench.studies.plan import Chain, plan, shared_jobs
+from robench.studies.study_file import Study
 from robench.studies.task import Task, Tasks
 
 
@@ -21,8 +24,7 @@ def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Stu
 
     def task(job: Job, served: Sequence[Chain]) -> Task:
         return Task(
-            job.name,
-            (*job.arguments, *(("--device", device) if device else ())),
+            replace(job, keywords={**job.keywords, "device": device}),
             ledger,
             workspace.root,
             tuple(workspace.results / slug(dataset.name) / slug(str(chain.run)) for chain in served),
@@ -32,6 +34,6 @@ def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Stu
 
     own = [[task(job, [chain]) for job in chain.jobs] for chain in chains]
     shared = [task(job, chains) for job in shared_jobs(study, chains, str(dataset.argument))]
-    report = Task("report", ("report", "--data", dataset.name), ledger, workspace.root, (), (), "")
+    report = Task(Job("report", "", {"data": dataset.name}), ledger, workspace.root, (), (), "")
     ledger.write_plan([each.name for group in (*own, shared, [report]) for each in group])
     return Tasks(own, shared, report)

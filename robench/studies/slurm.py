@@ -37,7 +37,7 @@ class _Requeued(submitit.helpers.Checkpointable):
 def submit(tasks: Tasks, resources: Resources) -> int:
     """Submit what is neither done nor in the queue, and then the report. Returns how many jobs that is."""
     if not shutil.which("sbatch"):
-        raise RobenchError("--slurm needs sbatch, which is not on the PATH. Run this on a login node.")
+        raise RobenchError("`slurm=True` needs sbatch, which is not on the PATH. Run this on a login node.")
     submitted: list[str] = []
 
     def queue(task: Task, needs: Sequence[str] = ()) -> list[str]:
@@ -46,7 +46,7 @@ def submit(tasks: Tasks, resources: Resources) -> int:
             return [slurm_id]
         if not needs and task.is_done():
             return []
-        gpus = resources.gpus if task.arguments[0] == "train" else min(resources.gpus, 1)
+        gpus = resources.gpus if task.job.kind == "train" else min(resources.gpus, 1)
         submitted.append(_submit(task, resources, gpus, "afterok:" + ":".join(needs) if needs else None))
         return submitted[-1:]
 
@@ -83,7 +83,7 @@ def _submit(task: Task, resources: Resources, gpus: int, dependency: str | None)
         slurm_id = executor.submit(_Requeued(), task, max(gpus, 1), cpus).job_id
     except submitit.core.utils.FailedJobError as error:
         raise RobenchError(
-            f"Slurm refused {task.name}: {first_line(error)}\nCheck --partition, --gpus and --cpus."
+            f"Slurm refused {task.name}: {first_line(error)}\nCheck `partition=`, `gpus=` and `cpus=`."
         ) from error
     task.ledger.note_submission(task.name, slurm_id)
     return str(slurm_id)

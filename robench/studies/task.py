@@ -1,25 +1,26 @@
 """Running one job as a subprocess. Slurm's workers import this, so it stays free of torch."""
 
+import json
 import os
-import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from filelock import Timeout
 
 from robench.core.errors import RobenchError
 from robench.core.hashing import digest
+from robench.studies.job import Job
 from robench.studies.ledger import Ledger
+
+WORKER = "robench.cli.worker"
 
 
 @dataclass(frozen=True)
 class Task:
-    name: str
-    arguments: tuple[str, ...]
+    job: Job
     ledger: Ledger
     root: Path
     results: tuple[Path, ...]
@@ -28,9 +29,13 @@ class Task:
     inputs: str
     """A digest of the recipe and the images."""
 
+    @property
+    def name(self) -> str:
+        return self.job.name
+
     def _fingerprint(self) -> str:
         statuses = [path.stat() for path in self.weights if path.exists()]
-        return digest(self.arguments, self.inputs, *((status.st_size, status.st_mtime_ns) for status in statuses))
+        return digest(self.job.command, self.inputs, *((status.st_size, status.st_mtime_ns) for status in statuses))
 
     def is_done(self) -> bool:
         """Whether it finished on these same inputs, and what it made is still there. If not, rerunning is cheap."""
@@ -48,28 +53,37 @@ class Task:
         on_start: Callable[[subprocess.Popen[str]], object] = lambda _: None,
     ) -> str:
         """Returns the state that it ends in."""
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
-        command = [sys.executable, *launcher, "-m", "robench", *self.arguments]
-        # Not as --root: reports show each result's command, which others should be able to repeat.
-        environment = {**os.environ, **environment, "ROBENCH_ROOT": str(self.root)}
+        launcher = (
+            ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] if processes > 1 else []
+        )
+        command = [
+            sys.executable,
+            *launcher,
+            "-m",
+            WORKER,
+            str(self.root),
+            str(self.ledger.folder),
+            json.dumps(asdict(self.job)),
+        ]
         log = self.ledger.log(self.name)
         log.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock = self.ledger.lock(self.name).acquire()
         except Timeout:
             return "running"
-        with lock, log.open("a") as errors:
+        with lock, log.open("a", buffering=1) as output:
             self.ledger.write(self.name, "running")
-            print("$ robench", shlex.join(self.arguments), file=errors, flush=True)
-            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment)
+            output.write(f"$ {self.job.command}\n")
+            process = subprocess.Popen(
+                command, stdout=output, stderr=output, text=True, env={**os.environ, **environment}
+            )
             on_start(process)
-            output = process.communicate()[0]
-            if process.returncode:
+            if process.wait():
                 state = "interrupted" if process.returncode in (130, -2, -15) else "failed"  # Ctrl-C, or told to stop
-                print(f"Exit status {process.returncode}.", file=errors)
+                output.write(f"Exit status {process.returncode}.\n")
                 self.ledger.write(self.name, state)
                 return state
-            keys = re.findall(r'"key": ?"(\w+)"', output)  # a user's model may print around the JSON
+            keys = self.ledger.read(self.name).keys  # as the worker noted them
             self.ledger.write(self.name, "done", fingerprint=self._fingerprint(), keys=keys)
             return "done"
 

@@ -50,7 +50,7 @@ def initialize(network: nn.Module, given: dict[str, Tensor], source: str) -> Non
     left = [name for name in own if name not in fitting]
     if unfit := [name for name in left if not name.startswith(head_prefixes) and not any(p in name for p in optional)]:
         raise RobenchError(
-            f"--init {source} does not fit the model: it has no weights of the right shape for {some(unfit)}."
+            f"`init={source}` does not fit the model: it has no weights of the right shape for {some(unfit)}."
         )
     network.load_state_dict(own | fitting)
     log.info("Starting from %s: %d tensors copied, %d random.", source, len(fitting), len(left))

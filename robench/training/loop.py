@@ -78,7 +78,7 @@ class Trainer:
                 if self.per_pass == 1 or world_size() > 1:
                     raise RobenchError(
                         f"Out of memory at {self.per_pass} images per pass. Repeat the command with a smaller "
-                        "--batch-size or on a larger device; it goes on from the last epoch."
+                        "`batch_size=` or on a larger device; it goes on from the last epoch."
                     ) from error
             self.per_pass = (self.per_pass + 1) // 2
             log.warning("Out of memory: accumulating the batch over passes of %d images.", self.per_pass)
@@ -140,5 +140,5 @@ def _require_finite(tensors: list[Tensor], epoch: int) -> None:
         kept = f"The checkpoint of epoch {epoch} is kept." if epoch else "No epoch was finished."
         raise RobenchError(
             f"The loss stopped being finite in epoch {epoch + 1}. {kept}\n"
-            "Go on with --precision fp32, or start again (--overwrite) with a lower lr or with clip_grad."
+            "Go on with `precision=fp32`, or start again (`overwrite=True`) with a lower lr or with clip_grad."
         )

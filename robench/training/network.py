@@ -23,13 +23,13 @@ def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunNa
         raise unknown("model", model, [*ZOO, *timm.list_models()])
     if not has_budget(model):
         if budget is not None:
-            raise RobenchError(f"{model} has no gates, so it takes no --budget.")
+            raise RobenchError(f"{model} has no gates, so it takes no `budget=`.")
     elif budget is None:
         budget = DEFAULT_BUDGET
     elif not 0.01 <= budget <= 1:
-        raise RobenchError(f"--budget is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
+        raise RobenchError(f"`budget=` is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
     if seed < 0:
-        raise RobenchError("--seed cannot be negative.")
+        raise RobenchError("`seed=` cannot be negative.")
     return RunName(model, budget and float(budget), tinted, seed)
 
 

@@ -1,11 +1,12 @@
 """A recipe: every setting of a training run but the model, budget, tint and seed."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import timm
 from pydantic import Field
 
+from robench.core.condition import Settings
 from robench.core.definitions import Definition, normal_key, read_toml, validate
 from robench.core.errors import RobenchError, unknown
 from robench.core.workspace import PathLike, Workspace
@@ -66,13 +67,13 @@ def load_recipe(
     recipe = validate(Recipe, _values(workspace, path, model, default, ()), path)
     if epochs is not None:
         changes = {"epochs": epochs, "warmup_epochs": recipe.warmup_epochs * epochs / recipe.epochs}
-        recipe = validate(Recipe, recipe.model_dump() | changes, "--epochs")
+        recipe = validate(Recipe, recipe.model_dump() | changes, "`epochs=`")
     if recipe.warmup_epochs >= recipe.epochs:
         raise RobenchError(f"{path}: warmup_epochs ({recipe.warmup_epochs:g}) must be below epochs ({recipe.epochs}).")
     return recipe
 
 
-def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tuple[Path, ...]) -> dict[str, Any]:
+def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tuple[Path, ...]) -> Settings:
     if path.resolve() in seen:
         raise RobenchError(f"{path} extends itself.")
     values = read_toml(path)
@@ -84,9 +85,9 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
             raise RobenchError(f"{path}: {unknown('model', key.replace('_', '-'), [*ZOO, *timm.list_models()])}")
     # A file that lists a few changes means them as changes to the recipe that would have been used.
     parent = values.pop("extends", None if values.keys() >= REQUIRED_KEYS else default)
-    inherited = {}
+    inherited: Settings = {}
     if parent is not None:
         beside = path.parent / str(parent)
         parent_path = beside if beside.is_file() else workspace.definition("recipes", str(parent))
         inherited = _values(workspace, parent_path, model, default, (*seen, path.resolve()))
-    return inherited | values | per_model.get(normal_key(model), {})
+    return {**inherited, **values, **per_model.get(normal_key(model), {})}

@@ -98,7 +98,7 @@ def train(
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
         resume = checkpoint.exists() and _is_same_run(checkpoint, description, overwrite)
         if not resume and not overwrite and final.exists() and _is_same_run(final, description, overwrite):
-            log.info("%s is already trained on %s. --overwrite trains it again.", run, dataset.name)
+            log.info("%s is already trained on %s. `overwrite=True` trains it again.", run, dataset.name)
             return final
         gather_from_ranks(None)  # every process has decided before any writes
         if settings.presize:
@@ -142,14 +142,14 @@ def _is_same_run(path: Path, wanted: RunDescription, overwrite: bool) -> bool:
     except RobenchError as error:
         if overwrite:
             return False
-        raise RobenchError(f"{error}\n--overwrite starts this run afresh.") from error
+        raise RobenchError(f"{error}\n`overwrite=True` starts this run afresh.") from error
     changed = [key for key in DEFINING_KEYS if getattr(stored, key) != getattr(wanted, key)]
     differing = [key for key in {**wanted.recipe, **stored.recipe} if stored.recipe.get(key) != wanted.recipe.get(key)]
     changed += [f"{key} (was {stored.recipe.get(key, 'unset')})" for key in differing]
     if changed and not overwrite:
         raise RobenchError(
             f"{path.parent} holds this run with other settings: {some(changed)}.\n"
-            "Pass --overwrite to replace it, or use another --seed or --root."
+            "Pass `overwrite=True` to replace it, or use another `seed=` or `root=`."
         )
     return not changed
 
@@ -158,7 +158,7 @@ def _tensorboard(folder: Path, finished_epochs: int) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
-        raise RobenchError("--tensorboard needs the tensorboard package: pip install tensorboard") from error
+        raise RobenchError("`tensorboard=True` needs the tensorboard package: pip install tensorboard") from error
     return SummaryWriter(str(folder / "tensorboard"), purge_step=finished_epochs + 1)
 
 

@@ -215,7 +215,7 @@ def perturbations(viewer: Viewer, conditions: Sequence[Condition], seed: int) ->
             panel, predicted = rows[index * len(names)][column], viewer.class_name(int(predictions[index]))
             changed = bool(predictions[index] != logits[index].argmax())
             show(panel, as_picture(image))
-            caption = f"{predicted[:22]}\n{confidences[index]:.0%}{', changed' * changed}"
+            caption = f"{predicted[:22]}\n{confidences[index]:.0%}{', changed' if changed else ''}"
             panel.set_xlabel(caption, fontsize=6.5, labelpad=2, color="#B03A00" if changed else "black")
             data.append(
                 {"model": viewer.name, "image": viewer.images.ids[index], "condition": label, "prediction": predicted}

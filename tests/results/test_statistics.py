@@ -10,7 +10,7 @@ import robench
 from robench import RobenchError
 from robench.core.condition import CLEAN
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
-from robench.results.mce import ALEXNET_ERRORS, mce
+from robench.results.mce import mce
 from robench.results.statistics import holm, interval, paired_difference, seed_difference
 from tests.helpers import (
     attack_condition,
@@ -64,11 +64,34 @@ def test_tests_agree_with_scipy():
     np.testing.assert_allclose(holm(np.array([0.01, 0.04, np.nan, 0.03, 0.005])), [0.03, 0.06, np.nan, 0.06, 0.02])
 
 
-def test_mce_is_100_for_alexnet_itself():
-    alexnet = {(name, level): 100 * (1 - ALEXNET_ERRORS[name]) for name in CORRUPTION_SUITE for level in SEVERITIES}
-    assert (mce(alexnet), mce(alexnet, 56.5)) == pytest.approx((100, 100))
-    assert mce({cell: 50 + accuracy / 2 for cell, accuracy in alexnet.items()}) == pytest.approx(50)
-    assert mce(dict.fromkeys(alexnet, 70), 70) == pytest.approx(0)
+# torchvision's ResNet-50 on ImageNet-C, as publicly reported: accuracy, and error in percent of AlexNet's.
+RESNET50 = {
+    "brightness": (68.02, 56.64),
+    "contrast": (39.06, 71.43),
+    "defocus_blur": (38.75, 74.71),
+    "elastic_transform": (45.25, 84.75),
+    "fog": (45.83, 66.11),
+    "frost": (38.14, 74.84),
+    "gaussian_noise": (29.29, 79.77),
+    "glass_blur": (26.79, 88.61),
+    "impulse_noise": (23.81, 82.58),
+}
+
+
+@pytest.mark.parametrize("name", RESNET50)
+def test_corruption_errors_are_the_published_ones(name):
+    accuracy, error = RESNET50[name]
+    cells = {
+        (other, level): accuracy + 3 - level if other == name else 100
+        for other in CORRUPTION_SUITE
+        for level in SEVERITIES
+    }
+    assert 15 * mce(cells) == pytest.approx(error, abs=0.011)
+
+
+def test_relative_mce_on_a_case_worked_by_hand():
+    cells = {(name, level): 45.83 if name == "fog" else 76.13 for name in CORRUPTION_SUITE for level in SEVERITIES}
+    assert 15 * mce(cells, 76.13) == pytest.approx(100 * (54.17 - 23.87) / (81.93 - 43.5), abs=0.01)
 
 
 def test_compare_keeps_seeds_apart_from_images():

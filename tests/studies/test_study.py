@@ -8,11 +8,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import robench
 from robench.core.suites import CORRUPTION_SUITE
 from robench.core.workspace import Workspace
 from robench.studies.ledger import Ledger
 from robench.studies.local import slots
-from robench.studies.plan import plan, read_study, shared_jobs
+from robench.studies.plan import plan, shared_jobs
+from robench.studies.study_file import read_study
 from tests.helpers import assert_same_records, error_of, records, robench_cli
 
 SMALL = """
@@ -78,7 +80,9 @@ def test_corrupting_together_gives_each_model_its_own_records(trained, recipe):
         '[corrupt]\ncorruptions = ["fog", "snow", "contrast"]\nseverities = 2\ntogether = true\n'
     )
     assert "2 trainings and 2 measurements" in robench_cli("study", "s.toml", "--dry-run").stdout
-    assert "s: 5 done" in robench_cli("study", "s.toml").stdout
+    status = robench.study("s.toml")
+    assert status.done and len(status.jobs) == 5 and status.report.is_file()
+    assert "robench corrupt contrast --model deit-nano-seed0 --model fdt-nano-b0.5-seed0" in status.report.read_text()
     together = records(".")
     shutil.rmtree("reports/results")
     for model in ("deit-nano", "fdt-nano"):
@@ -94,10 +98,8 @@ def test_the_imagenette_study_covers_six_configurations_with_three_seeds():
     assert kinds == {"train": 18, "attack": 18, "audit": 9}
     assert len({chain.recipe for chain in chains}) == 1
     shared = shared_jobs(study, chains, "imagenette")
-    assert all(job.arguments.count("--model") == 18 for job in shared)
-    assert sorted(word for job in shared for word in job.arguments if word in CORRUPTION_SUITE) == sorted(
-        CORRUPTION_SUITE
-    )
+    assert all(len(job.keywords["model"]) == 18 for job in shared)
+    assert sorted(word for job in shared for word in job.keywords["corruptions"]) == sorted(CORRUPTION_SUITE)
 
 
 def test_a_killed_job_does_not_look_like_a_running_one():

@@ -47,7 +47,7 @@ class FolderSet(DataSet):
         if self._first_label is None and min(numbers) > 0:
             raise RobenchError(
                 f"The labels in {label_file} run from {min(numbers)} to {max(numbers)}, so they could count from 0 or "
-                "from 1. Say which: `robench data add NAME PATH --first-label 0` (or 1)."
+                "from 1. Say which: register it by `robench data add` with `first_label=0` (or 1)."
             )
         first = self._first_label or 0
         if not known and self._selection and set(self._selection) <= set(imagenet_classes()):

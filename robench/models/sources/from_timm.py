@@ -27,7 +27,7 @@ def create_timm(name: str, **arguments: Any) -> nn.Module:
             raise
         raise RobenchError(
             f"Cannot get the weights of timm/{name}: {first_line(error)[:200]}\n"
-            "Check the connection, or pass the weights with --checkpoint."
+            "Check the connection, or pass the weights with `checkpoint=`."
         ) from error
 
 

@@ -18,13 +18,7 @@ log = logging.getLogger(__name__)
 
 def _load(request: Request) -> list[Model]:
     text, spec, data = request.model, request.spec, request.data()
-    named = RunName.parse(text.lower())
-    wanted = RunName(
-        named.model,
-        named.budget if spec.budget is None else spec.budget,
-        named.tinted if spec.tinted is None else spec.tinted,
-        named.seed if spec.seed is None else spec.seed,
-    )
+    wanted = spec.narrowing(RunName.parse(text.lower()))
     trained = {path: RunName.parse(path.parent.name) for path in finished_runs(request.workspace)}
     matching = [path for path, run in trained.items() if wanted.matches(run)]
     if found := [path for path in matching if path.parents[1].name == slug(data.name)]:

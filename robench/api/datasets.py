@@ -1,0 +1,69 @@
+"""Building data sets."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from robench.core.build_targets import BUILD_TARGETS
+from robench.core.errors import RobenchError, unknown
+from robench.core.files import slug
+from robench.core.workspace import PathLike, Workspace
+from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.definition import CORRUPTIONS
+from robench.data import named_sets
+from robench.data.build import build_corrupted, build_tinted
+from robench.data.images import ImageSet
+from robench.data.named_sets import open_data
+from robench.runtime.cores import cpu_count
+from robench.runtime.devices import Runtime
+
+log = logging.getLogger(__name__)
+
+
+def build_data(
+    target: str,
+    data: PathLike | None = None,
+    *,
+    out: Path | None = None,
+    corruptions: Sequence[str] = (),
+    severities: Sequence[int] = (),
+    flavor: str | None = None,
+    limit: int | None = None,
+    eval_seed: int = 0,
+    skip_unreadable: bool = False,
+    device: str | None = None,
+    workers: int | None = None,
+    root: PathLike | None = None,
+) -> tuple[Path, str]:
+    """Write a corrupted or tinted set, or go on with it. Returns its folder, and the `data` that opens it."""
+    if (target := target.lower()) not in BUILD_TARGETS:
+        raise unknown("build target", target, BUILD_TARGETS)
+    wanted, workspace = BUILD_TARGETS[target], Workspace.at(root)
+    corrupted = wanted.kind == "corrupted"
+    if not corrupted and (corruptions or severities or flavor or limit):
+        raise RobenchError("`corruptions=`, `severities=`, `flavor=` and `limit=` apply to corrupted sets only.")
+    source = open_data(data or wanted.source, workspace)
+    name = target if wanted.source else slug(f"{source.name}-c" if corrupted else f"tinted-{source.name}")
+    folder, workers = out or workspace.datasets / name, cpu_count() if workers is None else workers
+
+    def images(split: str) -> ImageSet:
+        sample = source.split(split).sample(limit, eval_seed)
+        return sample.without_unreadable() if skip_unreadable else sample
+
+    if corrupted:
+        conditions = corruption_conditions(corruptions or "all", severities or None, flavor or "imagenet-c")
+        if any(CORRUPTIONS[condition.name].user_code for condition in conditions if condition.severity):
+            workers = 0  # one that is spawned, not forked, would not know a plug-in
+        build_corrupted(
+            source.name, images("val"), conditions, eval_seed, folder, Runtime.choose(device).device, workers
+        )
+    else:
+        build_tinted(
+            source, {split: images(split) for split in dict.fromkeys(["train", *source.splits])}, folder, workers
+        )
+    try:
+        named_sets.add(workspace, name, folder)
+    except RobenchError as error:
+        log.warning("not registered. %s", error)
+        return folder, str(folder)
+    return folder, name

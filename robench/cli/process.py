@@ -1,0 +1,52 @@
+"""What every command's process does with the library's log and errors."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+from tqdm import tqdm
+
+from robench.core.commands import with_flags
+from robench.core.errors import RobenchError
+from robench.runtime.allocator import reuse_freed_memory
+
+INTERRUPTED = 130
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line = ("Warning: " if record.levelno == logging.WARNING else "") + with_flags(record.getMessage())
+        if sys.stderr.isatty():
+            tqdm.write(line, file=sys.stderr)
+        else:
+            click.echo(line, err=True)
+
+
+def start_process() -> bool:
+    """Returns whether this one speaks. Under torchrun, the first does for all."""
+    first = os.environ.get("RANK", "0") == "0"
+    if not first:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115, PTH123 - for the life of the process
+    logger = logging.getLogger("robench")
+    logger.handlers = [_AboveProgressBars()]
+    logger.setLevel(logging.INFO if first else logging.ERROR)
+    reuse_freed_memory()
+    return first
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except RobenchError as error:
+        raise click.ClickException(with_flags(str(error))) from error
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise click.ClickException(f"{error.filename}: {error.strerror}.") from error
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. Finished work is kept; repeat the same command to go on.", err=True)
+        raise click.exceptions.Exit(INTERRUPTED) from None

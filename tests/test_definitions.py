@@ -1,0 +1,75 @@
+"""Each kind of extension is one new file in a copy of the package, and nothing else is edited."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from tests.helpers import REPOSITORY, labelled_by, small_cnn
+
+FILES = {
+    "corruptions/built_in/blackout.py": """
+from robench.corruptions.definition import corruption
+
+@corruption()
+def blackout(images, severity, draws):
+    return images * 0
+""",
+    "data/layouts/tensor_file.py": """
+import torch
+from robench.data.layout import LAYOUTS, Layout
+from robench.data.memory import MemorySet
+
+LAYOUTS.add(Layout("tensors", lambda at: MemorySet(torch.load(at.path)) if at.path.suffix == ".tensors" else None))
+""",
+    "models/sources/seeded.py": """
+from robench.models.model import wrap
+from robench.models.source import SOURCES, Source
+from tests.helpers import small_cnn
+
+def load(request):
+    return [wrap(small_cnn(seed=int(request.model[4:])), request.name, request.name)]
+
+SOURCES.add(Source("cnn/SEED", lambda text: text.startswith("cnn/"), load))
+""",
+    "reporting/tables/noise.py": """
+from robench.reporting.table import TABLES, Table, TableKind
+
+def noise(grid):
+    table = Table.about(grid, "Noise", "Accuracy (%).", ("Model",), "attack")
+    for config in grid.configs():
+        table.set((config.label,), ("", "signs"), grid.cell(config, ("attack", "signs")))
+    return table
+
+TABLES.add(TableKind("noise", noise))
+""",
+}
+USE = """
+import robench
+options = {"model": "cnn/0", "data": "mine.tensors", "root": "."}
+rows = robench.attack(attacks="signs", **options), robench.corrupt(corruptions="blackout", severities=1, **options)
+robench.report()
+print([each["correct"].tolist() for each in rows])
+"""
+
+
+def test_one_file_adds_an_attack_a_corruption_a_layout_a_source_or_a_table(monkeypatch):
+    shutil.copytree(REPOSITORY / "robench", "robench")
+    documented = re.search(
+        r"```python\n# robench/(\S+)\n(.*?)```", (REPOSITORY / "docs/architecture.md").read_text(), re.DOTALL
+    )
+    for name, text in (FILES | {documented[1]: documented[2]}).items():
+        Path("robench", name).write_text(text)
+    images, labels = labelled_by(small_cnn())
+    torch.save((images, labels), "mine.tensors")
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    (clean, attacked), (_, black) = json.loads(subprocess.check_output([sys.executable, "-c", USE]))
+    assert clean == 12 and black == (small_cnn()(images * 0).argmax(dim=1) == labels).sum()
+    assert pd.read_csv("reports/tensors/noise.csv")["mean"].tolist() == [pytest.approx(100 * attacked / 12, abs=1e-3)]
+    assert "Noise (tensors)" in Path("reports/tensors/index.html").read_text()
