@@ -25,8 +25,8 @@ if __name__ == "__main__":
 
     setup = Setup(model, data, options)
     images, device = setup.runner().images, setup.runtime.device
-    with setup.subjects(images) as (subject,):
-        pixels = load_batch(images, subject.model.preprocessing.crop, range(len(images))).to(device) / 255
+    with setup.subjects(setup.runner()) as (subject,):
+        pixels = load_batch(images, subject.preprocessing.crop, range(len(images))).to(device) / 255
         labels = subject.targets(images.labels)
         suite = AutoAttack(subject.classifier, eps=parse_eps(eps), seed=0, device=device)
         print(f"pyautoattack alone: {int((suite.run_standard_evaluation(pixels, labels)[1] == labels).sum())} left")

@@ -5,7 +5,7 @@ those. `data` is a name, a path, a Dataset of (image, label) pairs, or a pair of
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -20,7 +20,6 @@ from robench.evaluation.corrupted import measure_corruptions, measure_prebuilt
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
 from robench.models.loading import Models
-from robench.results.summary import summary_frame
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +28,8 @@ def evaluate(model: Models, data: Any = None, **options: Unpack[Options]) -> pd.
     """Clean accuracy, GMACs and effective fixation."""
     setup = Setup(model, data, options)
     runner = setup.runner()
-    with setup.subjects(runner.images) as subjects:
-        return summary_frame(measure_clean(runner, subjects), setup.store)
+    with setup.subjects(runner) as subjects:
+        return setup.summary(measure_clean(runner, subjects))
 
 
 def attack(
@@ -39,28 +38,30 @@ def attack(
     attacks: str | Iterable[str] = "all",
     *,
     preset: str = "paper",
-    eps: float | str | None = None,
+    eps: float | str | Sequence[float | str] | None = None,
     steps: int | None = None,
+    alpha: float | str | None = None,
     stop_early: bool = False,
     save: PathLike | None = None,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
     """Accuracy under each attack, after the clean accuracy on the same images. `save` keeps the adversarial images.
 
-    With `stop_early`, APGD and APGDT leave an image once it is misclassified. The accuracy stays the same.
+    Several `eps` give a row each. With `stop_early`, APGD and APGDT leave an image once it is misclassified.
+    The accuracy stays the same.
     """
     from robench.attacks.conditions import attack_conditions
     from robench.evaluation.attacked import measure_attacks
 
-    conditions = attack_conditions(attacks, preset, eps, steps, stop_early)
+    conditions = attack_conditions(attacks, preset, eps, steps, stop_early, alpha)
     setup = Setup(model, data, options)
     runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
     results = []
     for loaded in setup.models:
-        with setup.subjects(runner.images, [loaded]) as (subject,):
+        with setup.subjects(runner, [loaded]) as (subject,):
             results += measure_clean(runner, [subject])
             results += measure_attacks(runner, subject, conditions, Path(save) if save else None)
-    return summary_frame(results, setup.store)
+    return setup.summary(results)
 
 
 def corrupt(
@@ -77,17 +78,17 @@ def corrupt(
     `flavor` is "imagenet-c", the default, or "imagecorruptions". Data that is corrupted already is scored as it is.
     """
     names = [corruptions] if isinstance(corruptions, str) else list(corruptions)
-    levels = [severities] if isinstance(severities, int) else severities
+    levels = severities if severities is None or isinstance(severities, Iterable) else [severities]
     conditions = corruption_conditions(names, levels, flavor or "imagenet-c")
     setup = Setup(model, data, options)
     if isinstance(setup.dataset, CorruptedSet):
         results = measure_prebuilt(setup, setup.dataset, conditions[1:], flavor, everything=names == ["all"])
     else:
         runner = setup.runner()
-        with setup.subjects(runner.images) as subjects:
+        with setup.subjects(runner) as subjects:
             results = measure_corruptions(runner, subjects, conditions)
     order = {loaded.info: index for index, loaded in enumerate(setup.models)}
-    return summary_frame(sorted(results, key=lambda result: order[result.identity.model]), setup.store)
+    return setup.summary(sorted(results, key=lambda result: order[result.identity.model]))
 
 
 def audit(
@@ -112,6 +113,8 @@ def audit(
     results = []
     for loaded in setup.models:
         others = [source for source in sources if source.info.digest != loaded.info.digest]
-        with setup.subjects(runner.images, [loaded, *others]) as (subject, *surrogates):
+        if len(others) < len(sources) and len(setup.models) == 1:
+            log.warning("`transfer_from=` names %s itself, which adds nothing.", loaded.info.name)
+        with setup.subjects(runner, [loaded, *others]) as (subject, *surrogates):
             results.append(measure_audit(runner, subject, threat, surrogates))
-    return summary_frame(results, setup.store)
+    return setup.summary(results)

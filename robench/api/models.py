@@ -7,10 +7,11 @@ import pandas as pd
 
 from robench.api.measurements import evaluate
 from robench.core.errors import RobenchError, some
+from robench.core.keywords import checked_keywords
 from robench.core.model_spec import ModelSpec
 from robench.core.workspace import PathLike, Workspace
 from robench.data.named_sets import open_data
-from robench.evaluation.options import ModelOptions, check_keywords
+from robench.evaluation.options import ModelOptions
 from robench.models import weights
 from robench.models.loading import LoadedModel, load_models
 from robench.models.model import customize
@@ -27,7 +28,7 @@ def load_model(
     **options: Unpack[ModelOptions],
 ) -> LoadedModel:
     """The one model that `model` names, in eval mode. `data` says on which set a named run was trained."""
-    check_keywords(options, ModelOptions)
+    options = checked_keywords(options, ModelOptions.__annotations__)
     workspace = Workspace.at(root)
     first, *others = load_models(model, options, workspace, lambda: open_data(data, workspace))
     if others:

@@ -12,6 +12,7 @@ from robench.core.condition import Settings
 from robench.core.errors import RobenchError, unknown
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES
 from robench.core.threat import NORM_NAMES
+from robench.core.user_code import blamed_on
 from robench.corruptions.definition import CORRUPTIONS, Corruption
 from robench.corruptions.draws import Draws
 
@@ -28,7 +29,8 @@ def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | N
         raise RobenchError(f"Give the attack '{name}' an eps, or norm=None and no eps if it is unbounded.")
 
     def search(problem: Problem, chosen: Settings) -> Tensor:
-        return function(problem.model, problem.images.clone(), problem.labels.clone(), **chosen)
+        with blamed_on(f"The attack '{name}'"):
+            return function(problem.model, problem.images.clone(), problem.labels.clone(), **chosen)
 
     ATTACKS.replace(Attack(name, search, settings, norm=norm, user_code=function))
 
@@ -43,7 +45,8 @@ def register_corruption(name: str, function: Callable[[Tensor, int, torch.Genera
     def kernel(images: Tensor, severity: int, draws: Draws) -> Tensor:
         corrupted = []
         for image, seed in zip(images, draws.seeds, strict=True):
-            result = function(image.clone(), severity, torch.Generator(images.device).manual_seed(seed))
+            with blamed_on(f"The corruption '{name}'"):
+                result = function(image.clone(), severity, torch.Generator(images.device).manual_seed(seed))
             if not isinstance(result, Tensor) or result.dtype != torch.uint8 or result.shape != image.shape:
                 raise RobenchError(f"The corruption '{name}' must return a uint8 tensor of the shape it was given.")
             corrupted.append(result.to(images.device))

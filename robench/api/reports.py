@@ -1,6 +1,6 @@
 """Reports from stored results. Nothing here imports torch."""
 
-from robench.core.errors import unknown
+from robench.core.errors import RobenchError, unknown
 from robench.core.suites import FLAVOR_NAMES, PRESETS
 from robench.core.workspace import PathLike, Workspace
 from robench.paper.report import PAPER, write_published
@@ -25,6 +25,8 @@ def report(
     for keyword, value, valid in (("preset", preset, PRESETS), ("flavor", flavor, FLAVOR_NAMES)):
         if value is not None and value not in valid:
             raise unknown(keyword, value, valid)
+    if published and (data or preset or flavor or limit):
+        raise RobenchError("`published=True` reports the paper's numbers, to which no choice of results applies.")
     workspace = Workspace.at(root)
     return (
         [write_published(workspace)]

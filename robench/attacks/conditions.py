@@ -1,13 +1,20 @@
 """From the attacks that a user names to conditions with every setting spelled out."""
 
+import logging
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from robench.attacks.definition import ATTACKS, Attack
 from robench.core.condition import STOP_EARLY, Condition, Settings
-from robench.core.errors import RobenchError, unknown
+from robench.core.errors import RobenchError, some, unknown
 from robench.core.hashing import code_digest
+from robench.core.keywords import MOST_STEPS, whole_number
 from robench.core.suites import ATTACK_SUITE, PRESETS
 from robench.core.threat import format_eps, parse_eps
+
+log = logging.getLogger(__name__)
 
 
 def with_eps(settings: Settings, eps: float) -> Settings:
@@ -18,23 +25,41 @@ def with_eps(settings: Settings, eps: float) -> Settings:
     return {**settings, "eps": eps, **step}
 
 
+Eps = float | str
+
+
 def attack_conditions(
-    names: str | Iterable[str], preset: str, eps: float | str | None, steps: int | None, stop_early: bool = False
+    names: str | Iterable[str],
+    preset: str,
+    eps: Eps | Iterable[Eps] | None,
+    steps: int | None,
+    stop_early: bool = False,
+    alpha: Eps | None = None,
 ) -> list[Condition]:
+    """One for each attack and each of several `eps`."""
     if preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
-    if steps is not None and steps < 1:
-        raise RobenchError("`steps=` must be at least 1.")
-    asked = [name.lower() for name in ([names] if isinstance(names, str) else names)]
+    steps = None if steps is None else whole_number("steps", steps, 1, MOST_STEPS)
+    if not (asked := [name.lower() for name in ([names] if isinstance(names, str) else names)]):
+        raise RobenchError("Name at least one attack.")
     chosen = dict.fromkeys(member for name in asked for member in (ATTACK_SUITE if name == "all" else [name]))
     attacks = [ATTACKS[name] for name in chosen]
-    for keyword, value in (("eps", eps), ("steps", steps)):
-        if value is not None and parse_eps(value, "l2") and not any(keyword in each.settings for each in attacks):
+    bounds: list[Any] = list(eps) if isinstance(eps, list | tuple | range) or np.ndim(eps) else [eps]  # type: ignore[arg-type]
+    moves = any(bound is not None and parse_eps(bound, "l2") for bound in bounds)
+    for keyword, is_given in {"eps": moves, "steps": steps is not None, "alpha": alpha is not None}.items():
+        if is_given and not any(keyword in attack.settings for attack in attacks):
             raise RobenchError(f"`{keyword}=` does not apply to {', '.join(chosen)}.")
-    return [_condition(attack, preset, eps, steps, stop_early) for attack in attacks]
+    if stop_early and not any(attack.stopping_early for attack in attacks):
+        log.warning("`stop_early=True` changes nothing for %s.", some(chosen))
+    conditions = [
+        _condition(attack, preset, bound, steps, alpha, stop_early) for attack in attacks for bound in bounds or [None]
+    ]
+    return list({condition.label: condition for condition in conditions}.values())
 
 
-def _condition(attack: Attack, preset: str, eps: float | str | None, steps: int | None, stop_early: bool) -> Condition:
+def _condition(
+    attack: Attack, preset: str, eps: Any, steps: int | None, alpha: Eps | None, stop_early: bool
+) -> Condition:
     settings, changes = dict(attack.settings_in(preset)), []
     bound = None if eps is None else parse_eps(eps, attack.norm or "l2")
     # No attack may move an image when epsilon is 0, not even those that have no bound.
@@ -44,6 +69,15 @@ def _condition(attack: Attack, preset: str, eps: float | str | None, steps: int 
     if steps is not None and settings.get("steps", steps) != steps:
         settings["steps"] = steps
         changes.append(f"steps={steps}")
+    if changes and attack.reach and (settings["steps"] > 1 or steps) and _falls_short(settings, attack.reach):
+        settings["alpha"] = attack.reach * settings["eps"] / settings["steps"]
+    if (
+        alpha is not None
+        and "alpha" in settings
+        and (step := parse_eps(alpha, attack.norm or "l2", "alpha")) != settings["alpha"]
+    ):
+        settings["alpha"] = step
+        changes.append(f"alpha={format_eps(step, attack.norm)}")
     if stop_early and attack.stopping_early:
         settings[STOP_EARLY] = True
     if attack.user_code:
@@ -51,9 +85,34 @@ def _condition(attack: Attack, preset: str, eps: float | str | None, steps: int 
     return Condition("attack", attack.name, None, preset, settings, " ".join(changes), attack.version)
 
 
-def simplest_equivalent(condition: Condition, deterministic: bool, precision: str) -> tuple[str, Settings]:
-    """The cheapest attack that is sure to give this one's accuracy on such a model."""
+def _falls_short(settings: Settings, reach: float) -> bool:
+    return bool(settings["alpha"] * settings["steps"] < reach * settings["eps"] * (1 - 1e-9))
+
+
+def cannot_reach_its_bound(condition: Condition) -> bool:
+    """Only where the step size is the user's own choice."""
+    settings, is_plugin = condition.settings, ATTACKS[condition.name].user_code is not None
+    if is_plugin:
+        return {"alpha", "eps", "steps"} <= settings.keys() and _falls_short(settings, 1)
+    return "alpha=" in condition.changes and _falls_short({"steps": 1, **settings}, 1)
+
+
+def settings_in_words(name: str, settings: Settings) -> str:
+    norm = ATTACKS[name].norm
+    shown = {
+        key: format_eps(value, norm) if key in ("eps", "alpha") else value
+        for key, value in settings.items()
+        if key != "code"
+    }
+    return " ".join([norm or "unbounded", *(f"{key}={value}" for key, value in shown.items())])
+
+
+def simplest_equivalent(condition: Condition, deterministic: bool, exact: bool) -> tuple[str, Settings]:
+    """The cheapest attack that is sure to give this one's accuracy on such a model.
+
+    `exact` says that it gives an image the same logits in any batch, to float32's precision.
+    """
     settings, simpler = dict(condition.settings), ATTACKS[condition.name].if_deterministic
-    if not deterministic or precision != "fp32":
+    if not exact:
         settings.pop(STOP_EARLY, None)  # an image that is only just broken might come out right when it is scored
     return simpler(settings) if simpler and deterministic else (condition.name, settings)

@@ -43,6 +43,8 @@ class Attack:
     """The norm in which the setting `eps` bounds it."""
     version: int = 1
     """Raise it when its images are corrected."""
+    reach: float = 0
+    """How many times `eps` its steps must add up to, so that it gets to the bound from where it starts."""
     min_classes: int = 2
     uses_gradients: bool = True
     passes_per_step: float = 1

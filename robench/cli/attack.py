@@ -3,15 +3,16 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.options import chosen_names, given, measurement_options, plugin_option, run_plugins
+from robench.cli.options import Measuring, chosen_names, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import ATTACK_SUITE, PRESETS
 
 
-@click.command(epilog=f"Attacks: {', '.join(ATTACK_SUITE)}.")
+@click.command(cls=Measuring, epilog=f"Attacks: {', '.join(ATTACK_SUITE)}.")
 @click.argument("attacks", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Run all 13 attacks.")
 @click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), default="paper", show_default=True)
-@click.option("--eps", help="Override the bound, as in 2/255. The step size scales with it.")
+@click.option("--eps", multiple=True, help="Override the bound, as in 2/255. The step size follows it. Repeatable.")
+@click.option("--alpha", help="Override the step size, as in 2/255.")
 @click.option("--steps", type=click.IntRange(1), help="Override the number of steps.")
 @click.option("--stop-early", is_flag=True, help="APGD and APGDT leave an image once it is broken. Same accuracy.")
 @click.option("--save", metavar="DIR", help="Keep the adversarial images there, as float32.")

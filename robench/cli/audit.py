@@ -3,12 +3,12 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.options import given, measurement_options
+from robench.cli.options import Measuring, given, measurement_options
 from robench.core.threat import NORM_NAMES
 from robench.core.workspace import Workspace
 
 
-@click.command()
+@click.command(cls=Measuring)
 @click.option("--eps", help="The bound. Default: 4/255 for linf, 0.5 for l2.")
 @click.option("--norm", type=click.Choice(NORM_NAMES, case_sensitive=False), default="linf", show_default=True)
 @click.option(

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.options import chosen_names, combine, given, measurement_options, plugin_option, run_plugins
+from robench.cli.options import Measuring, chosen_names, combine, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import CORRUPTION_SUITE, FAMILIES, FLAVOR_NAMES
 
 cell_options = combine(
@@ -14,7 +14,7 @@ cell_options = combine(
 )
 
 
-@click.command(epilog=f"Corruptions: {', '.join(CORRUPTION_SUITE)}. Families: {', '.join(FAMILIES)}.")
+@click.command(cls=Measuring, epilog=f"Corruptions: {', '.join(CORRUPTION_SUITE)}. Families: {', '.join(FAMILIES)}.")
 @click.argument("corruptions", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Run all 15 corruptions.")
 @cell_options

@@ -3,10 +3,10 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.options import given, measurement_options
+from robench.cli.options import Measuring, given, measurement_options
 
 
-@click.command()
+@click.command(cls=Measuring)
 @measurement_options
 def evaluate(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure clean accuracy, GMACs and effective fixation."""

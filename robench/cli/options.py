@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from robench.core.condition import Settings
+from robench.core.errors import some
 from robench.core.user_code import run_python_file
 
 Decorator = Callable[[Any], Any]
@@ -20,6 +21,28 @@ def combine(*decorators: Decorator) -> Decorator:
         return function
 
     return apply
+
+
+class Measuring(click.Command):
+    """Refuses a setting that is given two values, of which click would silently keep the last."""
+
+    # These change no number, and scripts override them.
+    OVERRIDABLE = ("root", "device", "batch_size", "workers")
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        single = [
+            each for each in self.params if isinstance(each, click.Option) and not (each.multiple or each.is_flag)
+        ]
+        repeatable = [click.Option([*each.opts, str(each.name)], multiple=True) for each in single]
+        twin = click.Command(None, params=[*repeatable, *(each for each in self.params if each not in single)])
+        values = twin.make_parser(context).parse_args(list(arguments))[0]
+        for option in single:
+            found = values.get(str(option.name))
+            if option.name not in self.OVERRIDABLE and isinstance(found, list) and len(set(found)) > 1:
+                raise click.ClickException(
+                    f"{option.opts[0]} takes one value, and got {some(found)}. Run the command once for each."
+                )
+        return super().parse_args(context, arguments)
 
 
 def _root(context: click.Context, _: click.Parameter, value: str | None) -> str:
@@ -80,7 +103,11 @@ model_options = combine(
         "--seed", type=click.IntRange(0), help="Only the runs with this seed. With no run named: --eval-seed."
     ),
     click.option("--tinted/--plain", default=None, help="Only the runs trained that way."),
-    click.option("--checkpoint", metavar="FILE", help="Weights for timm/NAME or a factory; the same as MODEL@FILE."),
+    click.option(
+        "--checkpoint",
+        metavar="FILE",
+        help="Weights for timm/NAME or a factory; the same as MODEL@FILE. FILE#KEY picks a part.",
+    ),
     click.option("--name", help="What to call the model in results."),
     click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
     click.option("--restrict-classes", is_flag=True, help="Let only the data set's classes compete."),
@@ -90,7 +117,14 @@ model_options = combine(
     click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
 )
 measurement_options = combine(
-    model_options, limit_option, eval_seed_option, skip_option, runtime_options, json_option, root_option
+    model_options,
+    limit_option,
+    eval_seed_option,
+    click.option("--fresh", is_flag=True, help="Measure again, whatever is stored."),
+    skip_option,
+    runtime_options,
+    json_option,
+    root_option,
 )
 
 

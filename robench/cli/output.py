@@ -63,22 +63,21 @@ def print_clean(table: pd.DataFrame) -> None:
 
 
 def print_attacks(table: pd.DataFrame) -> None:
+    from robench.attacks.conditions import settings_in_words
+
+    def settings(row: Any) -> str:
+        return settings_in_words(row.condition, row.settings) if row.kind == "attack" else ""
+
     for model, own in table.groupby("model", sort=False):
         click.echo(f"\n{model} on {own['data'].iloc[0]}, {own['variant'].iloc[-1]} preset")
-        rows = [[f"{row.condition} {row.changes}".strip(), *_scores(row), _remark(row)] for row in own.itertuples()]
+        rows = [
+            [f"{row.condition} {row.changes}".strip(), *_scores(row), settings(row), _remark(row)]
+            for row in own.itertuples()
+        ]
         if mean := grid_of(own).average(Config(str(model)), *ALL_ATTACKS):
-            rows.append(
-                [
-                    f"mean of {len(mean.entries)}",
-                    "",
-                    figure(mean.per_seed[0]),
-                    "",
-                    "",
-                    "",
-                    "FLAGGED" if mean.flags else "",
-                ]
-            )
-        print_columns(["attack", *SCORES, ""], rows, left=(0, 6))
+            remark = "FLAGGED" if mean.flags else ""
+            rows.append([f"mean of {len(mean.entries)}", "", figure(mean.per_seed[0]), "", "", "", "", remark])
+        print_columns(["attack", *SCORES, "settings", ""], rows, left=(0, 6, 7))
 
 
 def print_corruptions(table: pd.DataFrame) -> None:

@@ -2,17 +2,19 @@ from typing import Any
 
 import click
 
-from robench.cli.options import data_option, json_option, root_option, runtime_options, skip_option
+from robench.cli.options import Measuring, data_option, json_option, root_option, runtime_options, skip_option
 
 
-@click.command()
+@click.command(cls=Measuring)
 @click.argument("model")
 @data_option
 @click.option("--budget", type=float, help="The share of tokens that FDT should fixate. Default: 0.5.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test.")
 @click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
-@click.option("--recipe", metavar="NAME|FILE", help="Default: demo on the demo set, nano for nano models, else paper.")
+@click.option(
+    "--recipe", metavar="NAME|FILE|RUN", help="Default: demo on the demo set, nano for nano models, else paper."
+)
 @click.option(
     "--init", metavar="FILE|timm/NAME", help="Start from these weights. FDT takes the layers it shares with DeiT."
 )

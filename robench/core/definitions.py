@@ -5,12 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import check_format, read_text
 
 FORMAT = 1
+
+
+# Marks a value that is one of a few words, which people type in any case.
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 
 class Definition(BaseModel):
@@ -21,9 +25,11 @@ D = TypeVar("D", bound=Definition)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if not (text := read_text(path, max_megabytes=1)).strip():
+        raise RobenchError(f"{path} is empty.")
     try:
-        content = _fold_keys(tomllib.loads(read_text(path, max_megabytes=1)), path)
-    except tomllib.TOMLDecodeError as error:
+        content = _fold_keys(tomllib.loads(text), path)
+    except (ValueError, RecursionError) as error:
         raise RobenchError(f"{path} is not valid TOML: {error}.") from error
     check_format({"format": content.pop("format", FORMAT)}, FORMAT, path)
     return content

@@ -84,7 +84,7 @@ def read_text(path: Path, max_megabytes: int) -> str:
 def read_json(path: Path, kind: type[T], newest_format: int) -> T:
     try:
         content = json.loads(read_text(path, max_megabytes=256))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise RobenchError(f"{path} is damaged ({error}). Restore or delete it.") from error
     check_format(content, newest_format, path)
     return parse_stored(content, kind, path)

@@ -3,9 +3,13 @@
 import hashlib
 import inspect
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
+
+SMALL_FILE = 2**26
 
 
 def digest(*content: object) -> str:
@@ -39,3 +43,19 @@ def code_digest(function: Callable[..., Any]) -> str:
     return digest(
         source_of(function), [repr(value) for value in values if isinstance(value, int | float | str | tuple)]
     )
+
+
+def files_digest(paths: Iterable[str]) -> str:
+    """Of the content of those that are small files, and of the names and sizes in those that are folders."""
+    found: list[object] = []
+    for path in map(Path, paths):
+        if path.is_file():
+            status = path.stat()
+            found.append(
+                hashlib.sha256(path.read_bytes()).hexdigest() if status.st_size < SMALL_FILE else status.st_size
+            )
+        for folder, inner, names in os.walk(path):
+            inner[:] = sorted(name for name in inner if not name.startswith("."))
+            sizes = [(name, os.lstat(f"{folder}/{name}").st_size) for name in sorted(names) if not name.startswith(".")]
+            found.append((os.path.relpath(folder, path), sizes))
+    return digest(found)

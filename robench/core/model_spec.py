@@ -1,10 +1,12 @@
 """Everything that a user says about a model, as one value that can be stored and printed back."""
 
 import os
+import re
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from robench.core.condition import Settings
+from robench.core.errors import RobenchError
 from robench.core.zoo import RUN_LABELS, RunName
 
 
@@ -25,6 +27,12 @@ class ModelSpec:
     """This, `seed` and `tinted` choose among trained runs."""
     seed: int | None = None
     tinted: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not (
+            isinstance(self.name, str) and not re.search(r"[\x00-\x1f]", self.name) and len(self.name) <= 200
+        ):
+            raise RobenchError("`name=` takes one line of up to 200 characters.")
 
     @classmethod
     def parse(cls, model: object, keywords: Settings) -> Self:

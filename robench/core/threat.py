@@ -25,17 +25,17 @@ class Threat:
         return f"{self.norm} {format_eps(self.eps, self.norm)}"
 
 
-def parse_eps(value: float | str, norm: str = "linf") -> float:
+def parse_eps(value: float | str, norm: str = "linf", keyword: str = "eps") -> float:
     try:
         top, slash, bottom = str(value).partition("/")
         eps = float(top) / (float(bottom) if slash else 1)
     except (ValueError, ZeroDivisionError) as error:
-        raise RobenchError(f"`eps=` takes a number or a fraction such as 8/255, not '{value}'.") from error
+        raise RobenchError(f"`{keyword}=` takes a number or a fraction such as 8/255, not '{value}'.") from error
     if not math.isfinite(eps) or eps < 0:
-        raise RobenchError(f"`eps=` must be 0 or more, not {value}.")
+        raise RobenchError(f"`{keyword}=` must be 0 or more, not {value}.")
     if norm == "linf" and eps >= 1 and not (slash and eps == 1):
         raise RobenchError(
-            f"`eps={value}` would allow any image, since pixels lie in [0, 1]. Did you mean {eps:g}/255?"
+            f"`{keyword}={value}` would allow any image, since pixels lie in [0, 1]. Did you mean {eps:g}/255?"
         )
     return eps
 

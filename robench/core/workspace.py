@@ -24,6 +24,11 @@ class Workspace:
         return cls(path)
 
     @property
+    def argument(self) -> str | None:
+        """The `root` that a suggested command needs to work here."""
+        return None if self.root.resolve() == Workspace.at().root.resolve() else str(self.root)
+
+    @property
     def runs(self) -> Path:
         return self.root / "model_zoo" / "runs"
 

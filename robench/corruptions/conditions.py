@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from robench.core.condition import UNCORRUPTED, Condition
+from robench.core.errors import RobenchError
 from robench.core.hashing import code_digest
 from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
 from robench.corruptions.applying import check_severity
@@ -20,6 +21,8 @@ def corruption_conditions(names: str | Iterable[str], severities: Iterable[int] 
         check_severity(level)
     groups = {"all": CORRUPTION_SUITE, **FAMILIES}
     asked = [names] if isinstance(names, str) else names
+    if not levels or not (asked := list(asked)):
+        raise RobenchError("Name at least one corruption and one severity.")
     conditions = [UNCORRUPTED]
     for each in dict.fromkeys(find_corruption(member) for name in asked for member in groups.get(name.lower(), [name])):
         settings: dict[str, object] = {"jpeg": quality} if quality else {}

@@ -24,7 +24,7 @@ from robench.data.batches import batch_ranges, in_workers
 from robench.data.contact_sheet import contact_sheet
 from robench.data.dataset import DataSet
 from robench.data.images import FileReader, ImageSet
-from robench.data.manifest import Manifest, read_manifest
+from robench.data.manifest import SHEET_FILE, Manifest, read_manifest
 from robench.data.preprocessing import imagenet_c_crop
 from robench.data.tint import palette, tint
 from robench.results.provenance import provenance
@@ -59,11 +59,11 @@ def build_corrupted(
     with _building(out, manifest):
         make = partial(_corrupted_files, images, conditions, seed, out, device)
         on_cpu = device.type == "cpu"
-        _write_all(make, len(images), out, workers if on_cpu else 0, chunk=4 if on_cpu else 64)
+        _write_all(make, images, out, workers if on_cpu else 0, chunk=4 if on_cpu else 64)
         names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))
         paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
         rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
-        contact_sheet(rows, [f"severity {level}" for level in levels], out / "contact-sheet.png")
+        contact_sheet(rows, [f"severity {level}" for level in levels], out / SHEET_FILE)
 
 
 def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int) -> None:
@@ -78,15 +78,13 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
     )
     with _building(out, manifest):
         for split, images in splits.items():
-            _write_all(
-                partial(_tinted_files, images, out / split, split == "train"), len(images), out, workers, chunk=32
-            )
+            _write_all(partial(_tinted_files, images, out / split, split == "train"), images, out, workers, chunk=32)
         rows = {}
         for label in np.unique(training.labels)[:SHEET_ROWS]:
             indices = np.flatnonzero(training.labels == label)[:4]
             tinted = [FileReader().read(str(out / "train" / _named(training.ids[index], ".png"))) for index in indices]
             rows[training.classes[label]] = [_picture(training, indices[0]), *tinted]
-        contact_sheet(rows, ["original", *["tinted"] * 4], out / "contact-sheet.png")
+        contact_sheet(rows, ["original", *["tinted"] * 4], out / SHEET_FILE)
 
 
 @contextmanager
@@ -106,9 +104,9 @@ def _building(out: Path, manifest: Manifest) -> Iterator[None]:
         replace(before or manifest, complete=True).write(out)
 
 
-def _write_all(make: Maker, count: int, out: Path, workers: int, chunk: int) -> None:
+def _write_all(make: Maker, images: ImageSet, out: Path, workers: int, chunk: int) -> None:
     # The size is estimated from what a few images, spread over the set, still lack.
-    trial = np.unique(np.linspace(0, count - 1, 6).round().astype(int)).tolist()
+    count, trial = len(images), images.spread(6)
     files = list(make(trial))
     _check_space(count / len(trial) * sum(len(content) + 2048 for _, content in files), out)
     _write(lambda _: iter(files), trial)

@@ -1,6 +1,7 @@
 """Training images decoded once, shrunk, and kept in one memory-mapped file."""
 
-import os
+import logging
+import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,14 @@ import pyarrow as pa
 from filelock import FileLock
 from PIL import Image
 
-from robench.core.files import atomic
+from robench.core.files import atomic, write_text
 from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.data.batches import batch_ranges, in_workers
-from robench.data.images import FileReader, ImageSet
+from robench.data.images import ImageSet
+
+log = logging.getLogger(__name__)
+
 
 FORMAT = 1
 CHUNK = 256
@@ -40,14 +44,10 @@ class CacheReader:
 
 def presized(images: ImageSet, side: int, folder: Path, workers: int) -> ImageSet:
     """`images` with the shorter side at most `side`. The cache can be deleted at any time."""
-    if isinstance(images.reader, FileReader):
-        stamps: object = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, images.sources)]
-    else:
-        stamps = images.digest
-    path = folder / f"{digest(FORMAT, images.listing_digest, stamps, side)}.arrow"
+    path = folder / f"{digest(FORMAT, images.stamp, side)}.arrow"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
+        if not _is_whole(path):
             chunks = in_workers(partial(_shrink, images, side), batch_ranges(len(images), CHUNK), workers)
             with (
                 atomic(path) as temporary,
@@ -57,6 +57,7 @@ def presized(images: ImageSet, side: int, folder: Path, workers: int) -> ImageSe
                 for chunk in chunks:
                     file.write_batch(pa.record_batch([chunk], SCHEMA))
                     bar.update(len(chunk))
+            write_text(path.with_suffix(".crc32"), _checksum(path))
     return replace(images, sources=range(len(images)), reader=CacheReader(path))
 
 
@@ -69,3 +70,20 @@ def _shrink(images: ImageSet, side: int, indices: range) -> list[bytes]:
             image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
         encoded.append(np.array(image.size, np.uint32).tobytes() + image.tobytes())
     return encoded
+
+
+def _is_whole(path: Path) -> bool:
+    if not path.exists():
+        return False
+    noted = path.with_suffix(".crc32")
+    if not (whole := noted.exists() and noted.read_bytes() == _checksum(path).encode()):
+        log.warning("The cache %s is damaged; making it again.", path)
+    return whole
+
+
+def _checksum(path: Path) -> str:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            total = zlib.crc32(block, total)
+    return str(total)

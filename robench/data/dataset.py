@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 from robench.core.errors import RobenchError
 from robench.data.images import ImageSet
@@ -27,6 +28,10 @@ class DataSet(ABC):
     @property
     def classes(self) -> tuple[str, ...]:
         return self.split(self.splits[0]).classes
+
+    def paths(self, split: str) -> Sequence[Path]:
+        """The files and folders that hold the split's images and labels."""
+        return []
 
     def split(self, split: str) -> ImageSet:
         if split not in self.splits:

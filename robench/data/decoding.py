@@ -3,13 +3,16 @@
 import os
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from robench.core.errors import RobenchError, first_line
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 MAX_MEGAPIXELS = 80
 MAX_MEGABYTES = 256
+MAX_ASPECT = 200  # resizing the short side makes the long one huge
+# By EXIF orientation. Pillow's own helper rewrites the EXIF, and fails on flaws in it.
+UPRIGHT = dict(enumerate(map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), start=2))
 
 
 class UnreadableImage(RobenchError):
@@ -17,7 +20,8 @@ class UnreadableImage(RobenchError):
         super().__init__(path, reason)
         self.path, self.reason = path, reason
 
-    def __str__(self) -> str:
+    @property
+    def message(self) -> str:
         return (
             f"Cannot read {self.path}: {self.reason}.\n"
             "`robench data check` lists all such files, and `skip_unreadable=True` leaves them out."
@@ -42,12 +46,24 @@ def decode(path: str) -> Image.Image:
         with Image.open(path) as image:
             if image.width * image.height > MAX_MEGAPIXELS * 1e6:
                 raise too_large
+            if max(image.size) > MAX_ASPECT * min(image.size):
+                raise UnreadableImage(path, f"its sides are past the limit of {MAX_ASPECT} to 1")
             image.load()
-            return to_rgb(ImageOps.exif_transpose(image))
+            turn = UPRIGHT.get(_orientation(image))
+            return to_rgb(image.copy() if turn is None else image.transpose(turn))
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise too_large from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except UnreadableImage:
+        raise
+    except Exception as error:  # each of Pillow's decoders has its own kinds
         raise UnreadableImage(path, first_line(error)) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show such a picture as it is stored
+        return 1
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -1,72 +1,85 @@
 """Finding splits, classes and files in a folder, in the layouts that data sets are downloaded in."""
 
 import logging
-import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from robench.core.errors import RobenchError, some
-from robench.data.decoding import SUFFIXES
 from robench.data.labels import read_labels
+from robench.data.listing import entries, images_under, is_folder, is_image, subfolders
 
 log = logging.getLogger(__name__)
 
 SPLIT_NAMES = {"train": r"train(ing)?(\.x\d+)?", "val": r"val(id|idation)?(\.x\d*)?"}
 KAGGLE_IMAGENET = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
+NO_CLASS_NAMES = ("images", "image", "imgs", "img", "photos", "pictures", "jpegimages")
+MOST_CANDIDATES = 8  # some sets keep a text file for every image
 LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
-UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".dcm")
 
 
 @dataclass(frozen=True)
 class SplitFolder:
-    """One split: class folders, or images with a label file."""
+    """One split: class folders, images with a label file, or images with a WordNet id in their names."""
 
     folders: tuple[Path, ...]
     label_file: Path | None
+    left_out: list[str] = field(default_factory=list, compare=False)
+    """The files and folders that were passed over so far."""
 
     @cached_property
     def _class_folders(self) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
-        for folder in self.folders:
-            for child in subfolders(folder):
-                if any(images_under(child)):
-                    found.setdefault(child.name, []).append(child)
+        for child in (child for folder in self.folders for child in _image_folders(folder)):
+            found.setdefault(child.name, []).append(child)
         if not found:
             raise RobenchError(
                 f"{self.folders[0]} has no class folders with images, and no label file. Flat images need a labels.csv "
                 "(columns file,label), LOC_val_solution.csv, or `robench data add` with `labels=FILE`."
             )
-        if loose := [entry.path for folder in self.folders for entry in _entries(folder) if _is_image(entry.name)]:
-            log.warning("Leaving out %d images that lie in no class folder: %s.", len(loose), some(loose, 1))
+        for entry in (entry for folder in self.folders for entry in entries(folder, self.left_out)):
+            if is_image(entry.name) or not Path(entry.path).exists():  # the second is a link to nothing
+                self.left_out.append(entry.path)
+            elif entry.name not in found and is_folder(entry):
+                list(images_under(entry.path, self.left_out))
         return found
 
     @cached_property
-    def _labelled(self) -> dict[str, list[tuple[str, str]]]:
-        assert self.label_file is not None
-        files = list(images_under(self.folders[0]))
-        labels = read_labels(self.label_file, files)
-        if len(labels) < len(files):
-            unlisted = sorted(set(files) - labels.keys())
-            log.warning("Leaving out %d images that %s omits: %s.", len(unlisted), self.label_file, some(unlisted))
+    def _labelled(self) -> dict[str, list[tuple[str, str]]] | None:
+        """None where the folders are the classes."""
+        if self.label_file:
+            files = list(images_under(self.folders[0], self.left_out))
+            labels = read_labels(self.label_file, files)
+            if unlisted := sorted(set(files) - labels.keys()):
+                log.warning("Leaving out %d images that %s omits: %s.", len(unlisted), self.label_file, some(unlisted))
+        elif not (labels := self._wordnet_ids()):
+            return None
         by_class: dict[str, list[tuple[str, str]]] = {}
         for file, label in labels.items():
             by_class.setdefault(label, []).append((file.removeprefix(f"{label}/"), f"{self.folders[0]}/{file}"))
         return by_class
 
+    def _wordnet_ids(self) -> dict[str, str]:
+        if any(child.name.lower() not in NO_CLASS_NAMES for child in _image_folders(self.folders[0])):
+            return {}
+        found = {
+            file: re.search(r"(?<![^\W_])n\d{8}(?!\d)", file) for file in images_under(self.folders[0], self.left_out)
+        }
+        return {file: match[0] for file, match in found.items() if match} if all(found.values()) else {}
+
     @property
     def classes(self) -> list[str]:
-        return list(self._labelled if self.label_file else self._class_folders)
+        return list(self._labelled or self._class_folders)
 
     def files(self, label: str) -> list[tuple[str, str]]:
         """The name within its class, and the path, of each image, by name."""
-        if self.label_file:
+        if self._labelled:
             return sorted(self._labelled[label])
-        files = sorted((name, f"{home}/{name}") for home in self._class_folders[label] for name in images_under(home))
+        homes = self._class_folders[label]
+        files = sorted((name, f"{home}/{name}") for home in homes for name in images_under(home, self.left_out))
         if len(dict(files)) < len(files):
-            raise RobenchError(f"{some(self._class_folders[label])} hold files of the same name. Keep one of each.")
+            raise RobenchError(f"{some(homes)} hold files of the same name. Keep one of each.")
         return files
 
 
@@ -91,32 +104,6 @@ def find_splits(root: Path, label_file: Path | None = None) -> dict[str, SplitFo
     }
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(Path(entry.path) for entry in _entries(folder) if entry.is_dir())
-
-
-def images_under(folder: Path | str, prefix: str = "") -> Iterator[str]:
-    """Relative paths, lazily and as strings: ImageNet has 1.3 million."""
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from images_under(entry.path, f"{prefix}{entry.name}/")
-        # Formats that Pillow lacks are listed too, so that they fail by name and are not dropped unseen.
-        elif _is_image(entry.name):
-            yield prefix + entry.name
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES)
-
-
-def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if not entry.name.startswith((".", "__", "@eaDir")))
-    except OSError as error:
-        raise RobenchError(f"Cannot list {folder}: {error.strerror}.") from error
-
-
 def _named(base: Path, pattern: str) -> tuple[Path, ...]:
     return tuple(folder for folder in subfolders(base) if re.fullmatch(pattern, folder.name, re.IGNORECASE))
 
@@ -125,21 +112,35 @@ def _split_folders(base: Path, split: str) -> tuple[Path, ...]:
     return _named(base, SPLIT_NAMES[split])
 
 
+def _image_folders(folder: Path) -> list[Path]:
+    return [child for child in subfolders(folder) if any(images_under(child))]
+
+
 def _find_label_file(folder: Path, split: str, root: Path) -> Path | None:
     pattern = rf"(loc_)?({split}|{re.escape(folder.name)})(_solution|_labels|_annotations|_map)?"
+    inner = [child.name.lower() for child in _image_folders(folder)]
     # Beside class folders, only a file within the split counts, since lists such as val.txt are often leftovers.
-    places = [folder] if len(subfolders(folder)) > 1 else dict.fromkeys([folder, folder.parent, root])
-    for place in places:
+    is_flat = len(inner) < 2 or not set(inner).isdisjoint(NO_CLASS_NAMES)
+    for place in dict.fromkeys([folder, folder.parent, root]) if is_flat else [folder]:
         names = f"labels?|{pattern}" if place == folder or split == "val" else pattern
-        found = sorted(
-            Path(entry.path)
-            for entry in _entries(place)
-            if entry.name.lower().endswith(LABEL_SUFFIXES) and re.fullmatch(names, entry.name[:-4], re.IGNORECASE)
+        if found := [file for file in _text_files(place) if re.fullmatch(names, file.stem, re.IGNORECASE)]:
+            break
+    else:
+        # A lone folder may be a real class, unless a file of any name says otherwise.
+        found = (
+            [file for file in _text_files(folder)[:MOST_CANDIDATES] if _labels_images(file, folder)] if is_flat else []
         )
-        if len(found) > 1:
-            raise RobenchError(
-                f"{some(found)} could each label {folder}. Choose by `robench data add` with `labels=FILE`."
-            )
-        if found:
-            return found[0]
-    return None
+    if len(found) > 1:
+        raise RobenchError(f"{some(found)} could each label {folder}. Choose by `robench data add` with `labels=FILE`.")
+    return next(iter(found), None)
+
+
+def _text_files(folder: Path) -> list[Path]:
+    return sorted(Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith(LABEL_SUFFIXES))
+
+
+def _labels_images(file: Path, folder: Path) -> bool:
+    try:
+        return bool(read_labels(file, list(images_under(folder))))
+    except RobenchError:
+        return False

@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +57,8 @@ class ImageSet:
     indexed: bool = False
     """Whether the classes are output indices rather than names."""
     skipped: int = 0
+    all_classes: bool = True
+    """False where `classes` are only those that happen to occur."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -116,6 +120,28 @@ class ImageSet:
     def digest(self) -> str:
         """Identifies names, labels and content."""
         return digest(self.listing_digest, self.checksums())
+
+    @cached_property
+    def stamp(self) -> str:
+        """Changes whenever `digest` does, and for files needs none of them to be read."""
+        return self._file_status(lambda status: (status.st_size, status.st_mtime_ns)) or self.digest
+
+    @cached_property
+    def edition(self) -> str | None:
+        """Of files: changes with their names, labels and sizes, but not when they are copied."""
+        return self._file_status(lambda status: status.st_size)
+
+    def _file_status(self, part: Callable[[os.stat_result], object]) -> str | None:
+        def of(source: str) -> object:
+            with suppress(OSError):  # reading it will say what is wrong
+                return part(os.stat(source))  # noqa: PTH116 - a Path per image is slow at ImageNet's size
+            return None
+
+        return digest(self.listing_digest, list(map(of, self.sources))) if isinstance(self.reader, FileReader) else None
+
+    def spread(self, count: int) -> list[int]:
+        """Up to `count` indices, from the first image to the last."""
+        return list(dict.fromkeys(np.linspace(0, len(self) - 1, count).round().astype(int).tolist()))
 
     def _map(self, function: Callable[[int], T]) -> list[T]:
         # A user's Dataset need not be thread-safe.

@@ -4,13 +4,14 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import read_text
 from robench.data.decoding import SUFFIXES
+from robench.data.spelling import as_meant, as_seen, refuse_twins
 
 MAX_MEGABYTES = 256
 SEPARATORS = ",;\t| "
@@ -41,6 +42,10 @@ LABEL_COLUMNS = (
     "target",
 )
 KAGGLE_COLUMN = "predictionstring"
+DEVKIT_FIRST_IDS = (["490", "361"], ["489", "360"])  # of the first two validation images, from 1 and from 0
+DEVKIT_ADVICE = (
+    "The devkit's class order is not the one that models use. Label by WordNet id, as LOC_val_solution.csv does."
+)
 CLASS_LISTS = ("kaggle", "cmc")
 
 
@@ -50,21 +55,39 @@ def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
     finder = _FileFinder(files)
     separator, start, file_column, label_column, first_word = _layout(text, finder, path)
     labels: dict[str, str] = {}
+    spelling: dict[str, str] = {}
+    grouped, has_plain_numbers = None, False
     for line, row in _rows(text, separator, path)[start:]:
         name, label = (row[column] if column < len(row) else "" for column in (file_column, label_column))
         if (file := finder.find(name)) is None:
             raise RobenchError(f"{path}, line {line}: '{name}' names no single image in the folder.")
         if not label:
             raise RobenchError(f"{path}, line {line}: '{name}' has no label.")
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", label):
+            grouped = grouped or (line, label)
+        elif label.isdecimal():
+            has_plain_numbers = True
         label = _normal_label(label.split()[0] if first_word else label)
+        label = spelling.setdefault(as_seen(label), label)
         if labels.setdefault(file, label) != label:
             raise RobenchError(f"{path}, line {line}: '{name}' is labelled both '{labels[file]}' and '{label}'.")
     if not labels:
         raise RobenchError(f"{path} has a header but no labels.")
-    spellings = Counter(label.lower() for label in set(labels.values()))
-    if twins := sorted({label for label in labels.values() if spellings[label.lower()] > 1}):
-        raise RobenchError(f"{path} has labels that differ only in letter case: {some(twins)}. Spell each one way.")
+    if grouped and has_plain_numbers:
+        raise RobenchError(
+            f"{path}, line {grouped[0]}: '{grouped[1]}' may have a thousands separator. Write digits alone."
+        )
+    refuse_twins(set(labels.values()), path)
+    _refuse_devkit_ids(labels, path)
     return labels
+
+
+def _refuse_devkit_ids(labels: Mapping[str, str], path: Path) -> None:
+    first = {
+        file: label for file, label in labels.items() if re.search(r"ILSVRC2012_val_0000000[12]\.", file, re.IGNORECASE)
+    }
+    if [label for _, label in sorted(first.items())] in DEVKIT_FIRST_IDS:
+        raise RobenchError(f"{path} has the ids of ImageNet's devkit. {DEVKIT_ADVICE}")
 
 
 def read_class_list(name_or_path: str) -> tuple[str, ...]:
@@ -75,10 +98,10 @@ def read_class_list(name_or_path: str) -> tuple[str, ...]:
     elif not path.is_file():
         raise unknown("class list or file", name_or_path, CLASS_LISTS)
     lines = [line.strip(' \t,;"') for line in read_text(path, MAX_MEGABYTES).splitlines()]
-    lines = [line for line in lines if line and not line.startswith("#")]
+    lines = [line for line in lines if as_seen(line) and not line.startswith("#")]
     # Lists of WordNet ids often carry a header, and words after each id.
-    ids = [match[0].lower() for line in lines if (match := re.match(r"n\d{8}\b", line, re.IGNORECASE))]
-    names = ids if ids and len(ids) >= len(lines) - 1 and lines[-1].lower().startswith(ids[-1]) else lines
+    ids = [match[0].lower() for line in lines if (match := re.match(r"n\d{8}\b", as_seen(line), re.IGNORECASE))]
+    names = ids if ids and len(ids) >= len(lines) - 1 and as_meant(lines[-1]).startswith(ids[-1]) else lines
     if names and _plain(names[0]) in ("class", "classes", "classname", "label", "labels"):
         names = names[1:]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -135,6 +158,10 @@ def _layout(text: str, finder: _FileFinder, path: Path) -> tuple[str, int, int, 
                 if sum(map(bool, row)) > 2 and not re.fullmatch(r"n\d{8}", row[1]):
                     raise RobenchError(f"{path} has more than two columns. Call two of them 'file' and 'label'.")
                 return separator, index, 0, 1, False
+    if all(word.isdecimal() for word in top.split()):
+        raise RobenchError(
+            f"{path} has numbers alone, like ImageNet's devkit, and not two columns with file names.\n{DEVKIT_ADVICE}"
+        )
     raise RobenchError(
         f"{path} does not pair images with labels. It needs two columns, the file name and then the label, "
         "or a header with 'file' and 'label'."
@@ -150,9 +177,11 @@ def _plain(header: str) -> str:
 
 
 def _normal_label(label: str) -> str:
-    if re.fullmatch(r"n\d{8}", label, re.IGNORECASE):
-        return label.lower()
-    if re.fullmatch(r"\d+([.,]\d+)?([eE]\+?\d{1,2})?", label):  # spreadsheets turn 3 into 3.0, numpy into 3.0e+00
-        number = Decimal(label.replace(",", "."))
+    if re.fullmatch(r"n\d{8}", seen := as_seen(label), re.IGNORECASE):
+        return seen.lower()
+    if re.fullmatch(r"\d{1,3}([ ']\d{3})+", seen):
+        return re.sub(r"\D", "", seen)
+    if re.fullmatch(r"\d+([.,]\d+)?([eE]\+?\d{1,2})?", seen):  # spreadsheets turn 3 into 3.0, numpy into 3.0e+00
+        number = Decimal(seen.replace(",", "."))
         return str(int(number)) if number == int(number) else label
-    return label
+    return label if label.isprintable() else seen  # what cannot be seen must not decide the classes' order

@@ -1,6 +1,6 @@
 """What a set that robench built says about itself."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
@@ -10,11 +10,13 @@ from robench.core.files import read_json, write_json
 from robench.results.provenance import Provenance
 
 MANIFEST_FILE = "manifest.json"
+SHEET_FILE = "contact-sheet.png"
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Manifest:
+    built_by: str = field(default="robench", kw_only=True)
     kind: Literal["corrupted", "tinted"]
     source: str
     """The set that it was made from, whose name its runs and results are filed under."""
@@ -29,7 +31,6 @@ class Manifest:
     cells: dict[str, Settings] | None = None
     tints: list[list[int]] | None = None
     complete: bool = False
-    built_by: str = "robench"
 
     def differences(self, other: "Manifest") -> list[str]:
         settings = (each.name for each in fields(self) if each.name not in ("provenance", "complete"))
@@ -42,7 +43,7 @@ class Manifest:
 def read_manifest(root: Path) -> Manifest | None:
     """None for a set that robench did not build."""
     path = root / MANIFEST_FILE
-    ours = path.is_file() and b'"built_by": "robench' in path.read_bytes()
+    ours = path.is_file() and ((root / SHEET_FILE).exists() or b'"built_by": "robench' in path.read_bytes())
     return read_json(path, Manifest, FORMAT) if ours else None
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from robench.core.errors import RobenchError
+from robench.core.user_code import blamed_on
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.images import ImageSet
+from robench.data.spelling import refuse_twins
 
 ROUNDING = 1e-5
 
@@ -22,7 +24,8 @@ class ItemReader:
         self.items = items
 
     def read(self, source: int) -> Image.Image | Tensor:
-        image = self.items[source][0]
+        with blamed_on(f"Item {source} of the data"):
+            image = self.items[source][0]
         return to_rgb(image) if isinstance(image, Image.Image) else checked_pixels(torch.as_tensor(image))
 
     def content(self, source: int) -> bytes:
@@ -72,21 +75,45 @@ class MemorySet(DataSet):
         if labels.ndim != 1 or (labels != labels.round()).any() or labels.min() < 0:
             raise RobenchError("Labels must be class indices from 0, one per image, and not one-hot.")
         labels = labels.astype(np.int64)
-        base = self._items
-        while isinstance(base, torch.utils.data.Subset):
-            base = base.dataset
-        names = [str(name) for name in getattr(base, "wnids", None) or getattr(base, "classes", ())]
-        named = len(set(names)) == len(names) > labels.max() and not getattr(base, "target_transform", None)
-        # Names let a subset's labels be matched to a model's outputs, or be refused if they cannot.
-        if named and not all(name.isdecimal() for name in names):
-            classes, indexed = tuple(names), False
+        # Names go through the same check against a model's outputs as those of folders do.
+        names = self._class_names()
+        if named := len(names) > labels.max():
+            refuse_twins(names, f"This {self.name}")
+            classes, indexed = tuple(names), names == [str(index) for index in range(len(names))]
         else:
             present, labels = np.unique(labels, return_inverse=True)
             classes, indexed = tuple(map(str, present)), True
-        return ImageSet([*map(str, range(count))], labels, classes, range(count), ItemReader(self._items), indexed)
+        return ImageSet(
+            [*map(str, range(count))],
+            labels,
+            classes,
+            range(count),
+            ItemReader(self._items),
+            indexed,
+            all_classes=bool(named),
+        )
+
+    def _class_names(self) -> list[str]:
+        """By index. Empty where the labels are all that is known."""
+        base = self._items
+        while isinstance(base, Subset | ConcatDataset):
+            parts = base.datasets if isinstance(base, ConcatDataset) else [base.dataset]
+            if len({tuple(getattr(part, "classes", ())) for part in parts}) > 1:
+                raise RobenchError(
+                    "The joined data sets have different classes, so their labels mean different things."
+                )
+            base = parts[0]
+        names = [str(name) for name in getattr(base, "wnids", None) or getattr(base, "classes", ())]
+        positions = getattr(base, "class_to_idx", None)
+        if isinstance(positions, dict) and set(positions) == set(names):
+            if sorted(positions.values()) != list(range(len(names))):  # mapped to a model's outputs already
+                return []
+            names.sort(key=positions.__getitem__)
+        return [] if len(set(names)) < len(names) or getattr(base, "target_transform", None) else names
 
     def _label(self, index: int) -> Any:
-        item = self._items[index]
+        with blamed_on(f"Item {index} of the data"):
+            item = self._items[index]
         if not isinstance(item, tuple | list) or len(item) < 2 or isinstance(item[1], str):
             raise RobenchError("Each item of the data must be a pair of an image and a class index.")
         return item[1]

@@ -1,6 +1,6 @@
 """How a picture becomes a model's input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
@@ -27,14 +27,26 @@ class Preprocessing:
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
 
     def __post_init__(self) -> None:
-        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+        if len(self.mean) != 3 or len(self.std) != 3 or not all(value > 0 for value in self.std):
             raise RobenchError("`mean=` and `std=` take three numbers each, and `std=` must be positive.")
-        if max(*self.mean, *self.std) > 1:
+        if not all(value <= 1 for value in (*self.mean, *self.std)):
             raise RobenchError("`mean=` and `std=` apply to pixels in [0, 1]. Divide them by 255.")
-        if not 0 < self.crop_pct <= 2 or min(self.size) < 1:
-            raise RobenchError(
-                "`crop_pct=` is a fraction such as 0.875, and `input_size=` a positive number of pixels."
-            )
+        if not 0.1 <= self.crop_pct <= 2:
+            raise RobenchError(f"`crop_pct=` is a fraction such as 0.875, from 0.1 to 2, and not {self.crop_pct}.")
+
+    def in_words(self, cropped: bool) -> str:
+        def numbers(values: Sequence[float]) -> str:
+            return ",".join(f"{value:.4g}" for value in values)
+
+        size = f"{self.size[0]}x{self.size[1]} px"
+        crop = f"{self.crop_mode} crop of {self.crop_pct:.1%} after a {self.interpolation} resize"
+        normalisation = f"normalised by mean {numbers(self.mean)} and std {numbers(self.std)}"
+        parts = size, crop if cropped else "as they are", normalisation if self.normalises else "no normalisation"
+        return ", ".join(parts)
+
+    @property
+    def normalises(self) -> bool:
+        return set(self.mean) != {0} or set(self.std) != {1}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from robench.core.condition import CLEAN, Condition
 from robench.data.preprocessing import Preprocessing, to_unit
-from robench.evaluation.runner import Batch, Runner, Trial
+from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Batch, Trial
 from robench.results.recorder import Rows
 from robench.results.store import Result
 
@@ -13,9 +14,11 @@ from robench.results.store import Result
 def measure_clean(runner: Runner, subjects: Sequence[Subject], condition: Condition = CLEAN) -> list[Result]:
     groups: dict[Preprocessing, list[Trial]] = {}
     for subject in subjects:
-        groups.setdefault(subject.model.preprocessing, []).append(Trial(subject, condition))
+        groups.setdefault(subject.preprocessing, []).append(Trial(subject, condition))
     return [
-        result for preprocessing, trials in groups.items() for result in runner.run(trials, preprocessing.crop, _score)
+        result
+        for preprocessing, trials in groups.items()
+        for result in runner.run(trials, preprocessing.crop, _score, rescorer=_score)
     ]
 
 

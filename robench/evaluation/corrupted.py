@@ -6,14 +6,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
+import torch
+from torch import Tensor
+
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
 from robench.corruptions.applying import apply_condition
+from robench.corruptions.definition import CORRUPTIONS
 from robench.data.dataset import CorruptedSet
 from robench.data.preprocessing import as_stored, imagenet_c_crop, resize, to_unit
-from robench.evaluation.runner import Batch, Runner, Trial
+from robench.evaluation.runner import Runner
 from robench.evaluation.setup import Setup
 from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Batch, Trial
+from robench.evaluation.witness import Witness
 from robench.results.recorder import Rows
 from robench.results.store import Result
 
@@ -24,20 +30,42 @@ def measure_corruptions(
     runner: Runner, subjects: Sequence[Subject], conditions: Sequence[Condition], *, prebuilt: bool = False
 ) -> list[Result]:
     """With `prebuilt`, the runner's images are one cell of a corrupted set and are scored as they are."""
-    trials = [Trial(subject, condition) for condition in conditions for subject in subjects]
-    return runner.run(trials, as_stored if prebuilt else imagenet_c_crop, partial(_score, runner.seed, prebuilt))
+    witnesses = [None if prebuilt else _witness(runner, condition) for condition in conditions]
+    trials = [
+        Trial(subject, condition, plugin=witness)
+        for condition, witness in zip(conditions, witnesses, strict=True)
+        for subject in subjects
+    ]
+    scorer = partial(_score, runner.seed, prebuilt)
+    return runner.run(trials, as_stored if prebuilt else imagenet_c_crop, scorer, rescorer=partial(scorer, again=True))
 
 
-def _score(seed: int, prebuilt: bool, batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
+def _witness(runner: Runner, condition: Condition) -> Witness | None:
+    if "code" not in condition.settings:
+        return None
+
+    def respond() -> list[Tensor]:
+        pattern = torch.randint(256, (1, 3, 64, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        return [apply_condition(pattern.to(runner.runtime.device), condition, 0, ["pattern"], jpeg=False).float()]
+
+    return Witness(CORRUPTIONS[condition.name].user_code, respond, f"{runner.runtime.device_name} {condition.label}")
+
+
+def _score(
+    seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], again: bool = False
+) -> Iterator[tuple[Trial, Rows]]:
+    def form(subject: Subject) -> tuple[tuple[int, int], torch.memory_format]:
+        return subject.size, torch.contiguous_format if again else subject.fastest_layout  # finding that costs passes
+
     for condition, group in groupby(trials, key=lambda trial: trial.condition):
         sharing = list(group)
         corrupted = batch.pixels if prebuilt else apply_condition(batch.pixels, condition, seed, batch.ids)
         inputs = {
             (size, layout): to_unit(resize(corrupted, size)).contiguous(memory_format=layout)
-            for size, layout in {(trial.subject.size, trial.subject.fastest_layout) for trial in sharing}
+            for size, layout in {form(trial.subject) for trial in sharing}
         }
         for trial in sharing:
-            images = inputs[trial.subject.size, trial.subject.fastest_layout]
+            images = inputs[form(trial.subject)]
             yield trial, trial.subject.score(images, batch.ids, batch.labels, batch.seed)
 
 
@@ -54,7 +82,7 @@ def measure_prebuilt(
             raise RobenchError(f"This corrupted set lacks {some(absent)}.")
         log.warning("This corrupted set lacks %d of the %d cells: %s.", len(absent), len(cells), some(absent))
     results = []
-    with setup.subjects(dataset.split(present[0]).sample(2).without_unreadable()) as subjects:
+    with setup.subjects(setup.runner(present[0])) as subjects:
         classes = dataset.split(present[0]).classes
         for cell in present:
             runner = setup.runner(cell)
@@ -62,7 +90,9 @@ def measure_prebuilt(
                 raise RobenchError(f"{cell} has other class folders than {present[0]}. Is it unpacked completely?")
             # Every cell has its own pixels, but they are one sample as long as they list the same images.
             settings = {"files": runner.sample.digest}
-            runner = replace(runner, sample=replace(runner.sample, digest=runner.images.listing_digest))
+            runner = replace(
+                runner, sample=replace(runner.sample, digest=runner.images.listing_digest), data_state=None
+            )
             condition = replace(cells[cell], variant=f"{built_as} files", settings=settings)
             results += measure_corruptions(runner, subjects, [condition], prebuilt=True)
     return results

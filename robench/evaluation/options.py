@@ -1,11 +1,10 @@
 """The keywords that the measurements share. Each is the command-line flag of the same name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypedDict
 
 import torch
 
-from robench.core.errors import RobenchError, unknown
 from robench.core.workspace import PathLike
 
 
@@ -29,18 +28,11 @@ class Options(ModelOptions, total=False):
     """The workspace. Without it, results are returned but not stored."""
     limit: int | None
     eval_seed: int
+    fresh: bool
+    """Measure again, whatever is stored."""
     restrict_classes: bool
     skip_unreadable: bool
     device: str | torch.device | None
     batch_size: int | None
     precision: str | None
     workers: int | None
-
-
-def check_keywords(given: Mapping[str, object], valid: type) -> None:
-    for key in given:
-        if key not in valid.__annotations__:
-            raise unknown("option", key, valid.__annotations__)
-    for key, least in (("batch_size", 1), ("workers", 0), ("eval_seed", 0)):
-        if isinstance(value := given.get(key), int) and value < least:
-            raise RobenchError(f"`{key}=` must be at least {least}.")

@@ -1,26 +1,26 @@
 """The one loop behind every measurement: load each batch once, score it for every trial, store the rows."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
-from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
+from robench.core.user_code import is_out_of_memory
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
-from robench.evaluation.subject import NO_PREDICTION, Subject
-from robench.results.details import Details
-from robench.results.identity import Sample
+from robench.evaluation.reuse import Reuse
+from robench.evaluation.subject import NO_PREDICTION
+from robench.evaluation.trial import Assessor, Batch, Scorer, Trial
+from robench.results.details import DataState, Details
+from robench.results.identity import Identity, Sample
 from robench.results.provenance import provenance
-from robench.results.recorder import Recorder, Rows
+from robench.results.recorder import Recorder, Rows, read_pieces
 from robench.results.store import Result, Store
 from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
@@ -31,31 +31,6 @@ log = logging.getLogger(__name__)
 SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no draws
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """One model under one condition, which makes one result."""
-
-    subject: Subject
-    condition: Condition
-    passes: int = 1
-    """Per image, roughly, for the estimate of the time left."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    pixels: Tensor
-    ids: Sequence[str]
-    labels: np.ndarray
-    indices: range
-    seed: int
-    """The evaluation's seed for the first batch, and a different one for each later batch."""
-
-
-# Adds what a finished result's rows show to its details.
-Assessor = Callable[[pa.Table, Details], Details]
-Scorer = Callable[[Batch, list[Trial]], Iterator[tuple[Trial, Rows]]]
-
-
 @dataclass(frozen=True)
 class Runner:
     images: ImageSet
@@ -64,7 +39,11 @@ class Runner:
     runtime: Runtime
     seed: int
     batch_size: int
+    whole: ImageSet
+    """The split that `images` are a sample of."""
     data_argument: str | None = None
+    data_state: DataState | None = None
+    fresh: bool = False
 
     def run(
         self,
@@ -72,15 +51,24 @@ class Runner:
         crop: Crop,
         scorer: Scorer,
         *,
+        rescorer: Scorer | None,
         redo: Callable[[Trial, range], bool] | None = None,
         assess: Assessor | None = None,
     ) -> list[Result]:
-        """Each trial's result, measuring only what is not stored or what `redo` asks for. `assess` adds details."""
+        """Each trial's result, measuring only what is not stored or what `redo` asks for. `assess` adds details.
+
+        `rescorer` gives some columns of a few images again, by which stored work is checked.
+        """
         batch_size = self.batch_size
         while True:
             try:
+                if self.store.folder and rank() == 0:
+                    self._check_stored(trials, crop, rescorer, batch_size)
+                gather_from_ranks(None)
                 return self._run(trials, crop, scorer, batch_size, redo, assess)
-            except torch.OutOfMemoryError as error:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 if batch_size == 1 or world_size() > 1:
                     raise RobenchError(
                         f"Out of memory at batch size {batch_size}. Finished work is kept; use a smaller "
@@ -88,6 +76,48 @@ class Runner:
                     ) from error
             batch_size //= 2
             log.warning("Out of memory: going on with batch size %d.", batch_size)
+
+    def identity(self, trial: Trial, batch_size: int) -> Identity:
+        """The batch size is part of it where the rows depend on the batches."""
+        subject, condition = trial.subject, trial.condition
+        if condition.kind in ("clean", "corruption"):
+            alone = subject.identity(self.sample, condition, self.seed, None)
+            # A result with a fingerprint was made after the model was examined, and that need not be repeated.
+            if (
+                not self.fresh and (stored := self.store.find(alone)) and stored.details.model_fingerprint
+            ) or subject.traits.per_image:
+                return alone
+        return subject.identity(self.sample, condition, self.seed, batch_size)
+
+    def _check_stored(self, trials: Sequence[Trial], crop: Crop, rescorer: Scorer | None, batch_size: int) -> None:
+        def rescore(trial: Trial, indices: Sequence[int]) -> Rows:
+            assert rescorer is not None
+            parts = []
+            for some_of in (indices[span.start : span.stop] for span in batch_ranges(len(indices), batch_size)):
+                chosen, pixels = (
+                    self.images.take(some_of),
+                    load_batch(self.images, crop, some_of).to(self.runtime.device),
+                )
+                parts += [
+                    rows
+                    for _, rows in rescorer(
+                        Batch(pixels, chosen.ids, chosen.labels, range(len(chosen)), self.seed % 2**32), [trial]
+                    )
+                ]
+            return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+        identities = {trial: self.identity(trial, batch_size) for trial in trials}
+        stored: dict[Trial, list[Result]] = {trial: [] for trial in trials}
+        for trial, identity in identities.items():
+            with suppress(RobenchError) if self.fresh else nullcontext():  # it also replaces a damaged file
+                stored[trial] = [found] if (found := self.store.find(identity)) else read_pieces(self.store, identity)
+        # With `fresh` too, since a change outdates the results that are not measured now.
+        reuse = Reuse(
+            self.store, self.sample.data, self.images, self.runtime.device_name, rescore if rescorer else None
+        )
+        reuse.set_aside_what_changed(stored)
+        for identity in identities.values() if self.fresh else ():
+            self.store.forget(identity)
 
     def _run(
         self,
@@ -98,13 +128,13 @@ class Runner:
         redo: Callable[[Trial, range], bool] | None,
         assess: Assessor | None,
     ) -> list[Result]:
-        identities = {
-            trial: trial.subject.identity(self.sample, trial.condition, self.seed, batch_size) for trial in trials
-        }
+        identities = {trial: self.identity(trial, batch_size) for trial in trials}
         results = {trial: found for trial in trials if (found := self.store.find(identities[trial]))}
-        recorders = {trial: Recorder(self.store, identities[trial]) for trial in trials if trial not in results}
-        for trial, result in results.items():
-            trial.subject.check_unchanged(result)
+        recorders = {
+            trial: Recorder(self.store, identities[trial], self.details(trial, batch_size))
+            for trial in trials
+            if trial not in results
+        }
         if results:
             log.info("%d of %d results are stored already.", len(results), len(trials))
 
@@ -138,14 +168,20 @@ class Runner:
             results[trial] = recorder.finish(pieces, partial(self._describe, trial, batch_size, assess))
         return [results[trial] for trial in trials]
 
-    def details(self, subject: Subject, batch_size: int | None = None) -> Details:
-        made = provenance(self.runtime.device_name, batch_size, self.data_argument)
-        return Details(made, signature=subject.signature, spec=subject.model.spec)
+    def details(self, trial: Trial, batch_size: int | None = None) -> Details:
+        model, kept = trial.subject.model, self.store.folder is not None
+        return Details(
+            provenance(self.runtime.device_name, batch_size, self.data_argument),
+            spec=model.spec,
+            model_fingerprint=trial.subject.witness.fingerprint if kept and model.users_code else None,
+            plugin_fingerprint=trial.plugin.fingerprint if kept and trial.plugin else None,
+            data_state=self.data_state,
+        )
 
     def _describe(self, trial: Trial, batch_size: int, assess: Assessor | None, table: pa.Table) -> Details:
-        details = self.details(trial.subject, batch_size)
-        details = assess(table, details) if assess else details
-        flags = [*details.flags, *trial.subject.flags]
+        details = self.details(trial, batch_size)
+        details = assess(trial, table, details) if assess else details
+        flags = [*details.flags, *trial.subject.traits.flags]
         if (table["prediction"].to_numpy() == NO_PREDICTION).any():
             flags.append("non-finite logits")
         return replace(details, flags=tuple(dict.fromkeys(flags)))

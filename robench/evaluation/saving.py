@@ -4,11 +4,15 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
+from safetensors import SafetensorError, safe_open
 
 from robench.core.files import slug, write_bytes
-from robench.evaluation.runner import Batch, Runner, Trial
+from robench.core.hashing import digest
+from robench.evaluation.runner import Runner
+from robench.evaluation.trial import Batch, Trial
 from robench.results.recorder import Rows
 
 SAVED_FORMAT = 1
@@ -19,6 +23,7 @@ class Saver:
 
     def __init__(self, folder: Path, runner: Runner) -> None:
         self.folder, self.runner = folder, runner
+        self._stored: dict[Trial, np.ndarray | None] = {}
 
     def _path(self, trial: Trial, indices: range) -> Path:
         key = trial.subject.identity(self.runner.sample, trial.condition, self.runner.seed, self.runner.batch_size).key
@@ -26,7 +31,17 @@ class Saver:
         return self.folder / slug(trial.subject.name) / f"{trial.condition.name}-{key}" / name
 
     def lacks(self, trial: Trial, indices: range) -> bool:
-        return not self._path(trial, indices).exists()
+        """Also where the file is damaged, or is left from a result that has been measured again since."""
+        try:
+            with safe_open(self._path(trial, indices), "pt") as file:
+                saved = json.loads(file.metadata()["robench"]).get("rows")
+        except (SafetensorError, OSError):
+            return True
+        if trial not in self._stored:
+            result = self.runner.store.find(self.runner.identity(trial, self.runner.batch_size))
+            self._stored[trial] = result.columns("confidence")["confidence"] if result else None
+        confidences = self._stored[trial]
+        return bool(saved and confidences is not None and saved != digest(confidences[indices].tolist()))
 
     def save(self, trial: Trial, batch: Batch, images: torch.Tensor, rows: Rows) -> None:
         path = self._path(trial, batch.indices)
@@ -34,5 +49,10 @@ class Saver:
         for other in path.parent.glob(f"{batch.indices.start:07}-*.safetensors"):
             other.unlink()
         tensors = {"images": images.cpu().contiguous(), "labels": torch.from_numpy(rows["label"]).long()}
-        description = {"format": SAVED_FORMAT, "ids": list(batch.ids), "condition": asdict(trial.condition)}
+        description = {
+            "format": SAVED_FORMAT,
+            "ids": list(batch.ids),
+            "condition": asdict(trial.condition),
+            "rows": digest(rows["confidence"].tolist()),
+        }
         write_bytes(path, safetensors.torch.save(tensors, {"robench": json.dumps(description)}))

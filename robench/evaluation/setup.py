@@ -5,32 +5,43 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import pandas as pd
 import torch
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError
+from robench.core.hashing import files_digest
+from robench.core.keywords import checked_keywords
 from robench.core.workspace import Workspace
-from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
-from robench.evaluation.options import Options, check_keywords
+from robench.evaluation.options import Options
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
 from robench.models.classifier import frozen
 from robench.models.loading import Models, load_models, names_runs
 from robench.models.model import Model
+from robench.results.details import DataState
 from robench.results.identity import Sample
-from robench.results.store import Store
+from robench.results.provenance import now
+from robench.results.stock import make_current
+from robench.results.store import Result, Store
+from robench.results.summary import summary_frame
 from robench.runtime.devices import Runtime, true_float32
+from robench.runtime.ranks import rank
 
 log = logging.getLogger(__name__)
 
 
 class Setup:
     def __init__(self, models: Models, data: Any, options: Options) -> None:
-        check_keywords(options, Options)
-        self.options = options
+        self.options = options = checked_keywords(options, Options.__annotations__)
         # With no run for `seed` to choose, it can only mean the evaluation's.
-        self.seed = options.get("eval_seed", 0 if names_runs(models) else options.get("seed") or 0)
+        seed = None if names_runs(models) else options.get("seed")
+        self.seed: int = options.get("eval_seed", seed or 0)
+        if seed not in (None, self.seed):
+            raise RobenchError("`seed=` chooses among trained runs, and none is named. `eval_seed=` seeds the rest.")
+        self._started = now()
+        self._data_state: DataState | None = None
         self.workspace = Workspace.at(options.get("root"))
         self.store = Store(self.workspace.results if options.get("root") is not None else None)
         self.dataset = open_data(data, self.workspace)
@@ -56,10 +67,21 @@ class Setup:
         sample = Sample(self.dataset.name, images.digest, len(images), len(whole), len(images.classes), images.skipped)
         default_batch = (64 if gradients else 256) if self.runtime.device.type == "cuda" else 32
         batch_size = self.options.get("batch_size") or default_batch
-        return Runner(images, sample, self.store, self.runtime, self.seed, batch_size, self.dataset.argument)
+        paths = tuple(str(path.absolute()) for path in self.dataset.paths(split))
+        state = DataState(whole.edition, paths, files_digest(paths)) if paths and self.store.folder else None
+        self._data_state, fresh = state, bool(self.options.get("fresh"))
+        return Runner(
+            images, sample, self.store, self.runtime, self.seed, batch_size, whole, self.dataset.argument, state, fresh
+        )
+
+    def summary(self, results: Sequence[Result]) -> pd.DataFrame:
+        """Their rows. Those that were found in the store become the current ones there."""
+        if self.store.folder and rank() == 0 and (reused := [r for r in results if r.created < self._started]):
+            make_current(reused, self._data_state)
+        return summary_frame(results, self.store)
 
     @contextmanager
-    def subjects(self, images: ImageSet, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
+    def subjects(self, runner: Runner, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
         models = self.models if models is None else models
         with ExitStack() as stack:
             stack.enter_context(true_float32())
@@ -67,5 +89,6 @@ class Setup:
             for model in models:
                 stack.enter_context(frozen(model.network, self.runtime.device))
             yield [
-                Subject(model, images, self.runtime, self.options.get("restrict_classes", False)) for model in models
+                Subject(model, runner.images, runner.whole, self.runtime, self.options.get("restrict_classes", False))
+                for model in models
             ]

@@ -1,13 +1,14 @@
 """Any network, behind one interface: pixels in [0, 1] in, float32 logits out."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
+from robench.core.user_code import blamed_on
 from robench.data.preprocessing import Preprocessing
 from robench.models.gating import Gated, GateMode
 from robench.runtime.devices import autocast
@@ -29,6 +30,10 @@ class Classifier(nn.Module):
         self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
         self.register_buffer("outputs", outputs)
+        self.culprit = "The model"
+        self.input_dtype: torch.dtype | None = None
+        self.differentiable = True
+        """Otherwise it is run without a graph, and so has zero gradients."""
         # torchattacks calls train() afterwards on a wrapper that it found in train mode.
         self.training = False
 
@@ -37,15 +42,26 @@ class Classifier(nn.Module):
         return isinstance(self.network, Gated)
 
     def normalize(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.std
+        return ((images - self.mean) / self.std).to(
+            self.input_dtype or torch.promote_types(images.dtype, self.mean.dtype)
+        )
+
+    @contextmanager
+    def _running(self, device: torch.device) -> Iterator[None]:
+        with (
+            blamed_on(self.culprit),
+            autocast(device, self.precision),
+            nullcontext() if self.differentiable else torch.no_grad(),
+        ):
+            yield
 
     def forward(self, images: Tensor) -> Tensor:
-        with autocast(images.device, self.precision):
+        with self._running(images.device):
             return self._logits(self.network(self.normalize(images)))
 
     def gated_forward(self, images: Tensor, mode: GateMode) -> tuple[Tensor, Tensor]:
         assert isinstance(self.network, Gated)
-        with autocast(images.device, self.precision):
+        with self._running(images.device):
             output, gates = self.network.gated_forward(self.normalize(images), mode)
         return self._logits(output), gates.float()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from PIL import Image
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from robench.core.workspace import PathLike, Workspace
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.preprocessing import to_unit
-from robench.models import weights
+from robench.models.checkpoint import read_checkpoint
 from robench.models.classifier import Classifier
 from robench.models.identity import network_digest
 from robench.models.model import Model, customize, wrap
@@ -44,6 +43,12 @@ def load_models(models: Models, keywords: Settings, workspace: Workspace, data: 
     if len(arguments) > 1 and (keywords.get("checkpoint") or keywords.get("name")):
         raise RobenchError("`checkpoint=` and `name=` fit one model. Give each its own weights as MODEL@PATH.")
     loaded = [model for each in arguments for model in _load(each, ModelSpec.parse(each, keywords), workspace, data)]
+    if keywords.get("budget") is not None and not any(model.info.budget == keywords["budget"] for model in loaded):
+        raise RobenchError(
+            f"`budget=` chooses among trained runs with gates, and none of these has {keywords['budget']}."
+        )
+    if keywords.get("tinted") and not any(model.info.tinted for model in loaded):
+        raise RobenchError("`tinted=True` chooses among trained runs, and none of these was trained with a tint.")
     return list({model.info: model for model in loaded}.values())
 
 
@@ -58,14 +63,18 @@ def as_list(models: Models) -> list[ModelArgument]:
 
 
 def _load(argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet]) -> list[Model]:
+    if isinstance(argument, nn.Module) and spec.checkpoint:
+        raise RobenchError("`checkpoint=` would change the module that you passed. Load it with load_state_dict first.")
     if isinstance(argument, LoadedModel):
         return [_as_loaded(argument, spec)]
     if isinstance(argument, nn.Module):
-        return [customize(wrap(argument, type(argument).__name__, network_digest(argument)), spec)]
+        return [
+            customize(replace(wrap(argument, type(argument).__name__, network_digest(argument)), users_code=True), spec)
+        ]
     if spec.model is None:
         raise RobenchError(f"A {type(argument).__name__} is no model. Pass a name, a path or a torch.nn.Module.")
     source, spec = resolve(spec)
-    checkpoint = weights.read(Path(spec.checkpoint).expanduser()) if spec.checkpoint else None
+    checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
     models = source.load(Request(str(spec.model), spec, checkpoint, workspace, data))
     if spec.name and len(models) > 1:
         raise RobenchError(f"`name=` fits one model, but '{spec.model}' matches {len(models)} runs.")
@@ -75,9 +84,11 @@ def _load(argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: 
 
 
 def _as_loaded(loaded: LoadedModel, spec: ModelSpec) -> Model:
-    model, now = replace(loaded._model, network=loaded.network), network_digest(loaded.network)
+    model, now = replace(loaded._model, network=loaded.network, users_code=True), network_digest(loaded.network)
     if now != loaded._digest_when_loaded:  # trained or edited since, so it is no longer what its name stands for
-        model = replace(model, info=ModelInfo(f"{model.info.name} (changed)", digest=now))
+        model = replace(
+            model, info=ModelInfo(f"{model.info.name} (changed)", digest=now), spec=None, weights="as they were passed"
+        )
     elif not spec.keywords():
         return model
-    return customize(model, spec)
+    return replace(customize(model, spec), spec=None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from timm.data import resolve_data_config
 from torch import nn
 
+from robench.core.condition import Settings
 from robench.core.hashing import digest
 from robench.core.model_spec import ModelSpec
 from robench.data.labels import read_class_list
@@ -21,19 +22,28 @@ class Model:
     """The name of each output, where known."""
     spec: ModelSpec | None = None
     """What loads it again."""
+    weights: str = "as they were passed"
+    """Where they come from, in words."""
+    users_code: bool = False
+    """Whether it runs code that can change while its digest stays the same."""
+    knows_size: bool = True
+    """False where its input size is only the default."""
 
 
-def wrap(network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None) -> Model:
-    """With the preprocessing that a timm network carries, or else the default."""
+def wrap(
+    network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None, stored: Settings | None = None
+) -> Model:
+    """With the preprocessing that a timm network carries, or else the default, and over it what was `stored`."""
     inner = network
     while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
         inner = next(inner.children())
     preprocessing = Preprocessing()
-    if getattr(inner, "pretrained_cfg", None):
+    if knows_size := bool(getattr(inner, "pretrained_cfg", None)):
         config = resolve_data_config(model=inner)
         size = getattr(getattr(inner, "patch_embed", None), "img_size", None) or config["input_size"][1:]
         preprocessing = Preprocessing.from_dict(config | {"size": size})
-    return Model(network, ModelInfo(name, digest=identity), preprocessing, classes)
+    preprocessing = Preprocessing.from_dict({**preprocessing.as_dict(), **(stored or {})})
+    return Model(network, ModelInfo(name, digest=identity), preprocessing, classes, knows_size=knows_size)
 
 
 def customize(model: Model, spec: ModelSpec) -> Model:
@@ -49,4 +59,6 @@ def customize(model: Model, spec: ModelSpec) -> Model:
     # The same weights behind other preprocessing or labels are another model.
     identity = digest(model.info.digest, preprocessing.as_dict(), model.classes)
     info = replace(model.info, digest=identity, model=spec.name or model.info.model)
-    return replace(model, preprocessing=preprocessing, info=info, spec=spec)
+    return replace(
+        model, preprocessing=preprocessing, info=info, spec=spec, knows_size=model.knows_size or size is not None
+    )

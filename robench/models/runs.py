@@ -67,7 +67,13 @@ def load_trained(path: Path) -> Model:
         trained_on=description.data,
         recipe=digest(description.recipe, description.init, description.images),
     )
-    return Model(network.eval(), info, Preprocessing.from_dict(description.preprocessing), (*description.classes,))
+    return Model(
+        network.eval(),
+        info,
+        Preprocessing.from_dict(description.preprocessing),
+        (*description.classes,),
+        weights=str(path),
+    )
 
 
 def describe_runs(workspace: Workspace) -> Iterator[RunDescription]:

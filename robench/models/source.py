@@ -1,15 +1,14 @@
 """What a source of models is, and the registry of them all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-from torch import Tensor
 
 from robench.core.errors import RobenchError
 from robench.core.model_spec import ModelSpec
 from robench.core.registry import Registry
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
+from robench.models.checkpoint import Checkpoint
 from robench.models.model import Model
 
 
@@ -18,7 +17,7 @@ class Request:
     model: str
     """What the user named, without any checkpoint."""
     spec: ModelSpec
-    checkpoint: Mapping[str, Tensor] | None
+    checkpoint: Checkpoint | None
     workspace: Workspace
     data: Callable[[], DataSet]
     """Opens the data set, for a source that needs to know it."""

@@ -1,9 +1,7 @@
-"""Weight files: robench's own, and the checkpoints that other code saves."""
+"""robench's own weight files, and putting weights into a network."""
 
-import argparse
 import hashlib
 import json
-import pickle
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,7 +17,6 @@ from robench.core.files import check_format, parse_stored, write_bytes
 from robench.results.trainings import RunDescription
 
 FORMAT = 1
-NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 WRAPPER_NAMES = ("module", "_orig_mod")
 
 
@@ -59,30 +56,11 @@ def describe(path: Path) -> RunDescription | None:
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    """The tensors of any checkpoint, without the nesting and prefixes that training scripts add."""
-    if not path.is_file():
-        raise RobenchError(f"There is no checkpoint at {path}.")
-    if path.suffix.lower() == ".safetensors":
-        description, tensors = describe(path), safetensors.torch.load_file(path)
-        if description and description.checksum != tensor_digest(tensors):
-            raise RobenchError(f"{path} is damaged (its checksum differs). Restore it or train again.")
-        return tensors
-    try:
-        # timm's and DeiT's scripts store their flags; a Namespace runs no code.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
-        raise RobenchError(
-            f"{path} is damaged, or holds Python objects, which robench does not unpickle. "
-            "Save the weights with torch.save(model.state_dict(), PATH)."
-        ) from error
-    while isinstance(content, Mapping) and (
-        nested := [key for key in NESTING_KEYS if isinstance(content.get(key), Mapping)]
-    ):
-        content = content[nested[0]]
-    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
-        raise RobenchError(f"{path} holds no weights, at its top or under {some(NESTING_KEYS)}.")
-    return dict(content)
+    """The tensors of a safetensors file."""
+    description, tensors = describe(path), safetensors.torch.load_file(path)
+    if description and description.checksum != tensor_digest(tensors):
+        raise RobenchError(f"{path} is damaged (its checksum differs). Restore it or train again.")
+    return tensors
 
 
 def plain_name(name: str) -> str:
@@ -94,8 +72,6 @@ def load_into(network: nn.Module, tensors: Mapping[str, Tensor], source: object)
     expected = network.state_dict()
     own_names = {plain_name(name): name for name in expected}
     given = {plain_name(name): value for name, value in tensors.items()}
-    if not given.keys() & own_names.keys() and all(name.startswith("model.") for name in given):
-        given = {name.removeprefix("model."): value for name, value in given.items()}  # as Lightning saves it
     # Checkpoints from before torch 0.4.1 lack this counter, which inference never reads.
     counters = {name: expected[own] for name, own in own_names.items() if name.endswith("num_batches_tracked")}
     given = counters | given

@@ -20,7 +20,6 @@ LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",
     "*": "{*}",
-    "\n": " ",
     "±": r"$\pm$",
     FLAG: r"$\dagger$",
 }
@@ -30,7 +29,10 @@ def safe_csv(frame: pd.DataFrame) -> str:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
 
     def as_text(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+        if not isinstance(value, str):
+            return value
+        value = value.replace("\r", " ")  # the writer would not quote it, and readers end the row there
+        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t")) else value
 
     frame = frame.rename(columns=as_text)
     for name in frame.columns[[not pd.api.types.is_numeric_dtype(kind) for kind in frame.dtypes]]:
@@ -44,8 +46,10 @@ def seed_count(table: Table) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
-def suffix(table_seeds: int | None, cell: Cell) -> str:
-    return (f" ({cell.seeds})" if cell.seeds and table_seeds is None else "") + (FLAG if cell.flags else "")
+def suffix(table: Table, row: Row, cell: Cell, table_seeds: int | None) -> str:
+    seeds = f" ({cell.seeds})" if cell.seeds and table_seeds is None else ""
+    images = f" [n={cell.images}]" if cell.sample and table.mixes_samples(row) else ""
+    return seeds + (FLAG if cell.flags else "") + images
 
 
 def footnote(table: Table) -> str:
@@ -56,6 +60,10 @@ def footnote(table: Table) -> str:
         None: "Mean ± standard deviation over seeds, with their number in brackets.",
         1: "One run each (1 seed).",
     }.get(seeds, f"Mean ± standard deviation over {seeds} seeds.")
+    if any(map(table.mixes_samples, table.rows)):
+        text += (
+            " A row with [n=...] was not measured on the same images throughout, and n is each cell's number of images."
+        )
     if flags := dict.fromkeys(flag for cell in table.cells.values() for flag in cell.flags):
         text += f" {FLAG} Not to be trusted: {'; '.join(flags)}."
     return text
@@ -82,6 +90,7 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
                 "ci_high": cell and cell.high,
                 "flags": cell and "; ".join(cell.flags),
             }
+            line["same_images_in_row"] = not table.mixes_samples(row)
             if published:
                 line["published"] = getattr(published.cells.get((row, column)), "mean", None)
             lines.append(line)
@@ -90,7 +99,7 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
 
 def markdown_text(text: str) -> str:
     # An underscore inside a word is no markup, and names are full of them.
-    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text).replace("\n", " ")
+    return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> str:
@@ -113,7 +122,7 @@ def to_markdown(table: Table) -> str:
             return ""
         return " ± ".join(
             filter(None, [table.columns[column].mean(cell.mean), table.columns[column].deviation(cell)])
-        ) + suffix(seeds, cell)
+        ) + suffix(table, row, cell, seeds)
 
     titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
     header = [*table.row_titles, *map(markdown_text, titles)]
@@ -125,7 +134,7 @@ def to_markdown(table: Table) -> str:
 
 
 def latex_text(text: str) -> str:
-    return "".join(LATEX_ESCAPES.get(character, character) for character in text)
+    return "".join(LATEX_ESCAPES.get(character, character) for character in " ".join(text.splitlines()))
 
 
 def to_latex(table: Table, label: str) -> str:
@@ -136,7 +145,7 @@ def to_latex(table: Table, label: str) -> str:
         if (cell := table.cells.get((row, column))) is None:
             return ""
         spread = rf"{{\scriptstyle\pm{table.columns[column].deviation(cell)}}}" if cell.std is not None else ""
-        return f"${table.columns[column].mean(cell.mean)}{spread}${latex_text(suffix(seeds, cell))}"
+        return f"${table.columns[column].mean(cell.mean)}{spread}${latex_text(suffix(table, row, cell, seeds))}"
 
     lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}}}", r"\toprule"]
     if groups := column_groups(table):

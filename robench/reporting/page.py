@@ -8,13 +8,13 @@ from pathlib import Path
 import jinja2
 
 from robench.core.commands import with_flags
+from robench.core.grouping import group_by
 from robench.reporting import formats
 from robench.reporting.formats import settings_text
 from robench.reporting.leaderboard import findings
 from robench.reporting.style import Chart
 from robench.reporting.table import Table, TableKind
 from robench.results.grid import ALL_ATTACKS, Grid
-from robench.results.stock import group_by
 from robench.results.store import Result
 from robench.results.summary import summarize
 

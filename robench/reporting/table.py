@@ -50,6 +50,10 @@ class Table:
         protocols = [f"{kind.capitalize()}: {grid.protocols[kind]}." for kind in kinds if kind in grid.protocols]
         return cls(f"{title} ({grid.source})", " ".join([text, *protocols]), row_titles)
 
+    def mixes_samples(self, row: Row) -> bool:
+        cells = filter(None, (self.cells.get((row, column)) for column in self.columns))
+        return len({cell.sample for cell in cells} - {None}) > 1
+
     def set(self, row: Row, column: Column, cell: Cell | None, digits: Digits = PERCENT) -> None:
         """An unmeasured cell still gets its row and column, and stays empty."""
         if row not in self.rows:

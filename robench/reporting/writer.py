@@ -44,11 +44,16 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
         supplement.prepare(selection)
         rows = [
             vars(summary)
-            | {"flags": "; ".join(summary.flags), "settings": settings_text(summary.settings), "in_tables": used}
+            | {
+                "flags": "; ".join(summary.flags),
+                "settings": settings_text(summary.settings),
+                "preprocessing": settings_text(summary.preprocessing),
+                "in_tables": used,
+            }
             for summary, used in selection.summaries
         ]
         write_text(folder / "results.csv", safe_csv(pd.DataFrame(rows)))
-        kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement)
+        kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement, workspace)
         reports.append(write_report(selection.grid, folder, kinds, supplement, missing))
     if not reports:
         raise RobenchError(

@@ -13,7 +13,7 @@ from robench.core.suites import FAMILIES, SEVERITIES
 from robench.core.workspace import PathLike, Workspace
 from robench.results.footing import Footing
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, BEFORE_CORRUPTION, Config, Grid, Key
-from robench.results.query import KINDS, Choice, Selection, query
+from robench.results.query import KINDS, Choice, Selection, input_size, query
 from robench.results.statistics import holm, paired_difference, seed_difference
 from robench.results.stock import Stock, read_stocks, results_of
 from robench.results.store import Result
@@ -34,7 +34,9 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     models = {first: {r.identity.model for r in a}, second: {r.identity.model for r in b}}
     if first == second or models[first] & models[second]:
         raise RobenchError(f"'{first}' and '{second}' name the same run.")
-    selection = query(replace(stock, stored=a + b, current=a + b), Choice(sides=models))
+    selection = query(replace(stock, stored=a + b), Choice(sides=models))
+    for note in replace(stock, stored=results_of(first, stock.stored) + results_of(second, stock.stored)).notes():
+        log.warning("%s", note)
     configs = [
         {config for (model, _), config in selection.configs.items() if model in side} for side in models.values()
     ]
@@ -82,6 +84,11 @@ def _stock_with(workspace: Workspace, data: PathLike | None, names: tuple[str, s
     if not (everything := [result for stock in stocks for result in stock.current]):
         raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")
     for name in names:
+        for stock in stocks:
+            if (stale := results_of(name, stock.stored)) and not results_of(name, stock.current):
+                raise RobenchError(
+                    f"The results of {name} are outdated, as {stock.outdated[stale[0].identity.key]}. Measure it again."
+                )
         if not results_of(name, everything):
             raise unknown("measured model", name, sorted({r.identity.model.run.configuration for r in everything}))
     raise RobenchError(f"{names[0]} and {names[1]} were measured on different data sets.")
@@ -159,4 +166,6 @@ def _row(name: str, keys: list[Key], grid: Grid, sides: list[set[Config]]) -> di
         if entry.result
         for flag in entry.flags
     )
-    return row | {"flags": list(dict.fromkeys(flags))}
+    sizes = dict.fromkeys(input_size(entry.result) for entry in (*a.entries, *b.entries) if entry.result)
+    unequal = [f"the input sizes differ ({' and '.join(map(str, sizes))})"] if len(sizes) > 1 else []
+    return row | {"flags": [*dict.fromkeys(flags), *unequal]}

@@ -51,15 +51,40 @@ class Audit:
 
 
 @dataclass(frozen=True)
+class Fingerprint:
+    """What a user's own model, attack or corruption was when it made a result."""
+
+    python: str
+    code: str
+    values: dict[str, str]
+    circumstances: str
+    """Of the `responses`, which can be compared only under the same."""
+    responses: list[float]
+
+
+@dataclass(frozen=True)
+class DataState:
+    """The whole split that a result's images were drawn from."""
+
+    edition: str | None
+    """Changes with its images and labels."""
+    paths: tuple[str, ...]
+    files: str
+    """Changes with any file under `paths`, which can be seen without opening the data set."""
+
+
+@dataclass(frozen=True)
 class Details:
     provenance: Provenance
     flags: tuple[str, ...] = ()
     """Why the result cannot be trusted."""
-    signature: tuple[float, ...] = ()
     skipped_because: str | None = None
     audit: Audit | None = None
     spec: ModelSpec | None = None
     """What loads the model again."""
+    model_fingerprint: Fingerprint | None = None
+    plugin_fingerprint: Fingerprint | None = None
+    data_state: DataState | None = None
 
     def stored(self) -> dict[str, object]:
         """An audit's fields stand beside the others."""

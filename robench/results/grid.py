@@ -104,6 +104,8 @@ class Cell:
     low: float | None = None
     high: float | None = None
     flags: tuple[str, ...] = ()
+    sample: str | None = None
+    """A digest of its images."""
 
 
 @dataclass
@@ -146,7 +148,16 @@ class Grid:
         values, scores, first = average.per_seed, average.per_image, average.entries[0]
         std = float(values.std(ddof=1)) if len(values) > 1 else first.std if len(keys) == 1 else None
         images, (low, high) = (None, (None, None)) if scores is None else (len(scores), interval(scores))
-        return Cell(float(values.mean()), std, len(values) * first.seeds, images, low, high, average.flags)
+        return Cell(
+            float(values.mean()),
+            std,
+            len(values) * first.seeds,
+            images,
+            low,
+            high,
+            average.flags,
+            first.result.identity.sample.digest if first.result else None,
+        )
 
     def keys(self, kind: str, configs: Sequence[Config] | None = None) -> list[Key]:
         runs = [

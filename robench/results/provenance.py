@@ -46,4 +46,8 @@ def provenance(device: str, batch_size: int | None = None, data: str | None = No
     program = Path(sys.argv[0])
     name = program.parent.name if program.name == "__main__.py" else program.name
     command = stated_command.get() or shlex.join([name, *sys.argv[1:]])
-    return Provenance(datetime.now(UTC).isoformat(), command, device, _versions(), batch_size, data)
+    return Provenance(now(), command, device, _versions(), batch_size, data)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat()

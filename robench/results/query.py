@@ -8,8 +8,10 @@ from typing import get_args
 import numpy as np
 
 from robench.core.condition import Kind
-from robench.core.errors import RobenchError
+from robench.core.errors import RobenchError, some
+from robench.core.grouping import group_by
 from robench.core.zoo import ZOO
+from robench.results.currency import newest
 from robench.results.footing import Footing
 from robench.results.grid import (
     ACCURACY,
@@ -24,7 +26,7 @@ from robench.results.grid import (
     key_of,
 )
 from robench.results.identity import ModelInfo
-from robench.results.stock import Stock, group_by, newest
+from robench.results.stock import Stock
 from robench.results.store import Result
 from robench.results.summary import Summary, audit_flags, summarize
 
@@ -58,8 +60,13 @@ def run_key(result: Result) -> RunKey:
     return result.identity.model, result.identity.restricted
 
 
+def input_size(result: Result) -> str | None:
+    size = result.identity.preprocessing.get("size")
+    return f"{size[0]}x{size[1]} px" if size else None
+
+
 def query(stock: Stock, choice: Choice) -> Selection:
-    grid = Grid(stock.data, notes=stock.problems + stock.notes, trainings=stock.trainings)
+    grid = Grid(stock.data, notes=stock.problems + stock.notes(), trainings=stock.trainings)
     selection, audited = Selection(grid, _configs(stock.current, stock.data)), audit_flags(stock.current)
     keys: dict[int, list[Key]] = {}
     for key, result in _choose(stock.current, choice, selection):
@@ -72,6 +79,8 @@ def query(stock: Stock, choice: Choice) -> Selection:
                 raise
             grid.notes.append(str(error))
             continue
+        if reason := stock.outdated.get(result.identity.key):
+            summary.flags.append(f"outdated: {reason}")
         selection.summaries.append((summary, id(result) in keys))
         for key in keys.get(id(result), []):
             _put(
@@ -81,6 +90,12 @@ def query(stock: Stock, choice: Choice) -> Selection:
                 Entry(summary.accuracy, correct, tuple(summary.flags), result),
                 summary,
             )
+    sizes = {input_size(result) for result in grid.results()} - {None}
+    if len(sizes) > 1:
+        grid.notes.append(
+            f"The models' input sizes differ ({some(sorted(map(str, sizes)), 6)}), "
+            "which itself changes accuracy and robustness."
+        )
     grid.notes = list(dict.fromkeys(grid.notes))
     return selection
 
@@ -115,6 +130,8 @@ def _best_footing(
 ) -> Footing | None:
     """The one with most conditions that the sides share, then with most cells, then with most images."""
     allowed = [footing for footing in groups if variant is None or (footing.variant or "").split()[0] == variant]
+    if choice.limit and allowed and not any(footing.count == choice.limit for footing in allowed):
+        notes.append(f"No {kind} results are stored for {choice.limit} images.")
     allowed = [footing for footing in allowed if footing.count == choice.limit] or allowed
     if not allowed:
         if groups:
@@ -128,7 +145,7 @@ def _best_footing(
         ]
         return len(set.intersection(*labels)) if labels else 0
 
-    best = max(allowed, key=lambda each: (shared(each), len(groups[each]), each.count, newest(groups[each]).created))
+    best = max(allowed, key=lambda each: (shared(each), len(groups[each]), each.count, newest(groups[each]).last_used))
     if choice.sides and not shared(best):
         return None
     # Clean results on an attack's smaller sample are not lost; they head its table.
@@ -148,7 +165,7 @@ def _one_per_cell(results: Iterable[Result]) -> list[Result]:
         return "" if result.details.audit else result.identity.condition.comparable
 
     def merit(same: list[Result]) -> tuple[int, int, str]:
-        return same[0].identity.condition.version, len({r.identity.model for r in same}), newest(same).created
+        return same[0].identity.condition.version, len({r.identity.model for r in same}), newest(same).last_used
 
     kept: list[Result] = []
     for group in group_by(results, lambda result: result.identity.condition.label).values():

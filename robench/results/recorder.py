@@ -1,5 +1,6 @@
 """Collecting a result's rows in pieces, so that an interrupted measurement goes on."""
 
+import json
 import logging
 import shutil
 import time
@@ -15,7 +16,8 @@ from filelock import FileLock
 from robench.core.errors import RobenchError
 from robench.results.details import Details
 from robench.results.identity import Identity
-from robench.results.store import Result, Store, read_result, read_table, write_result, write_table
+from robench.results.provenance import provenance
+from robench.results.store import METADATA_KEY, Result, Store, read_result, read_table, write_result
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +31,15 @@ Rows = dict[str, Any]
 class Recorder:
     """Collects one result's rows. Any number of processes may add to it, and each image counts once."""
 
-    def __init__(self, store: Store, identity: Identity) -> None:
-        self.identity, self.path = identity, store.path(identity)
+    def __init__(self, store: Store, identity: Identity, details: Details) -> None:
+        """`details` go with each piece, to say what made it."""
+        self.identity, self.path, self._details = identity, store.path(identity), details
         self._unsaved: list[pa.Table] = []
         self._saved_at = time.monotonic()
         self._done = np.zeros(identity.sample.count, dtype=bool)
         if self.path and self._pieces.exists():
             with self._lock():
-                for piece in self._read_pieces():
+                for piece in _read_tables(self._pieces):
                     self._done[piece["index"].to_numpy()] = True
 
     @property
@@ -61,7 +64,12 @@ class Recorder:
         if self.path and self._unsaved:
             with self._lock():
                 if not self.path.exists():
-                    write_table(self._pieces / f"{uuid.uuid4().hex}.piece", pa.concat_tables(self._unsaved))
+                    write_result(
+                        self._pieces / f"{uuid.uuid4().hex}.piece",
+                        self.identity,
+                        pa.concat_tables(self._unsaved),
+                        self._details,
+                    )
             self._unsaved = []
         self._saved_at = time.monotonic()
 
@@ -78,7 +86,7 @@ class Recorder:
             if self.path.exists():  # another process was faster
                 result = read_result(self.path)
             else:
-                table = self._join([*self._read_pieces(), *unsaved])
+                table = self._join([*_read_tables(self._pieces), *unsaved])
                 result = write_result(self.path, self.identity, table, describe(table))
             shutil.rmtree(self._pieces, ignore_errors=True)
         return result
@@ -90,10 +98,22 @@ class Recorder:
             raise RobenchError(f"Pieces of {self.path} went missing while it was measured. Repeat the command.")
         return table.take(first).drop_columns("index")
 
-    def _read_pieces(self) -> Iterator[pa.Table]:
-        for path in sorted(self._pieces.glob("*.piece")):
-            try:
-                yield read_table(path)
-            except RobenchError:
+
+def read_pieces(store: Store, identity: Identity) -> list[Result]:
+    """Each piece of an unfinished result, with an `index` column."""
+    path, pieces = store.path(identity), []
+    for table in _read_tables(path.with_suffix(".pieces")) if path else ():
+        text = (table.schema.metadata or {}).get(METADATA_KEY)
+        details = Details.from_stored(json.loads(text), Path(str(path))) if text else Details(provenance("cpu"))
+        pieces.append(Result(identity, details, table))
+    return pieces
+
+
+def _read_tables(folder: Path) -> Iterator[pa.Table]:
+    for path in sorted(folder.glob("*.piece")):
+        try:
+            yield read_table(path)
+        except RobenchError:
+            if path.exists():  # or another process has just finished the result
                 log.warning("%s is damaged; its images will be measured again.", path)
-                path.unlink()
+                path.unlink(missing_ok=True)

@@ -1,30 +1,71 @@
 """Everything that is stored on one data set, and which of it is current."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+
+from filelock import FileLock
 
 from robench.core.errors import RobenchError
+from robench.core.files import read_json, write_json
+from robench.core.hashing import files_digest
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
+from robench.results.currency import newest, outdated
+from robench.results.details import DataState
+from robench.results.provenance import now
 from robench.results.store import Result, Store
 from robench.results.trainings import Training, read_trainings
 
-K = TypeVar("K", bound=Hashable)
+log = logging.getLogger(__name__)
+
+
+USES_FILE = "uses.json"
+USES_FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Stock:
     data: str
     stored: list[Result]
-    current: list[Result]
-    """Those that no later measurement has outdated."""
+    outdated: dict[str, str]
+    """The reason for each one that is, by its key."""
     trainings: list[Training]
     problems: list[str]
     """A message for each file that cannot be read."""
-    notes: list[str]
+
+    @property
+    def current(self) -> list[Result]:
+        return [result for result in self.stored if result.identity.key not in self.outdated]
+
+    def notes(self) -> list[str]:
+        left_out = Counter(
+            (r.identity.model.name, self.outdated[r.identity.key])
+            for r in self.stored
+            if r.identity.key in self.outdated
+        )
+        notes = [f"{name}: {count} results are left out, as {reason}." for (name, reason), count in left_out.items()]
+        stated = [result for result in self.current if result.details.data_state]
+        state = newest(stated).details.data_state if stated else None
+        if state and all(map(os.path.exists, state.paths)) and files_digest(state.paths) != state.files:
+            notes.append(
+                f"The files of {self.data} have changed since its images and labels were measured. Measure again."
+            )
+        return notes
+
+
+@dataclass(frozen=True)
+class _Use:
+    at: str
+    data_state: DataState | None
+
+
+@dataclass(frozen=True)
+class _Uses:
+    by_key: dict[str, _Use]
 
 
 def read_stocks(workspace: Workspace, data: PathLike | None = None) -> Iterator[Stock]:
@@ -39,10 +80,42 @@ def read_stock(folder: Path) -> Stock | None:
         if problems:
             raise RobenchError(problems[0])
         return None
-    current, notes = _current_weights(stored)
+    try:
+        stored = _as_last_used(stored, _read_uses(folder))
+    except RobenchError as error:
+        problems.append(str(error))
     return Stock(
-        stored[0].identity.sample.data if stored else trainings[0].data, stored, current, trainings, problems, notes
+        stored[0].identity.sample.data if stored else trainings[0].data, stored, outdated(stored), trainings, problems
     )
+
+
+def make_current(reused: Sequence[Result], data_state: DataState | None) -> None:
+    """Notes their use, if that changes what a report would show."""
+    folder = Path(str(reused[0].source)).parents[1]
+    stock, keys = read_stock(folder), {result.identity.key for result in reused}
+    assert stock is not None
+    states = {result.details.data_state for result in stock.stored if result.identity.key in keys}
+    if keys & stock.outdated.keys() or not states <= {None, data_state}:
+        with FileLock(folder / ".uses.lock"):
+            try:
+                uses = _read_uses(folder)
+            except RobenchError as error:
+                log.warning("%s It is started afresh.", error)
+                uses = {}
+            write_json(folder / USES_FILE, _Uses(uses | dict.fromkeys(keys, _Use(now(), data_state))), USES_FORMAT)
+
+
+def _read_uses(folder: Path) -> dict[str, _Use]:
+    return read_json(folder / USES_FILE, _Uses, USES_FORMAT).by_key if (folder / USES_FILE).exists() else {}
+
+
+def _as_last_used(results: list[Result], uses: Mapping[str, _Use]) -> list[Result]:
+    return [
+        replace(result, reused_at=use.at, details=replace(result.details, data_state=use.data_state))
+        if (use := uses.get(result.identity.key)) and use.at > result.created
+        else result
+        for result in results
+    ]
 
 
 def results_of(name: str, results: Iterable[Result]) -> list[Result]:
@@ -50,28 +123,3 @@ def results_of(name: str, results: Iterable[Result]) -> list[Result]:
     wanted = RunName.parse(name)
     wanted = replace(wanted, tinted=bool(wanted.tinted))
     return [r for r in results if name == r.identity.model.name or wanted.matches(r.identity.model.run)]
-
-
-def group_by(results: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return dict(groups)
-
-
-def newest(results: Iterable[Result]) -> Result:
-    return max(results, key=lambda result: result.created)
-
-
-def _current_weights(results: Iterable[Result]) -> tuple[list[Result], list[str]]:
-    """Where a name has stood for several models, the results of the one measured last, and a note of that."""
-    kept, notes = [], []
-    for name, group in group_by(results, lambda result: result.identity.model.name).items():
-        latest = newest(group).identity.model
-        current = [result for result in group if result.identity.model == latest]
-        kept += current
-        if stale := len(group) - len(current):
-            notes.append(
-                f"{name}: {stale} results of earlier weights or preprocessing are left out. `name=` keeps models apart."
-            )
-    return kept, notes

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -30,6 +31,12 @@ class Result:
     identity: Identity
     details: Details
     source: Path | pa.Table
+    reused_at: str = ""
+    """When a measurement last made it current again."""
+
+    @property
+    def last_used(self) -> str:
+        return max(self.created, self.reused_at)
 
     @property
     def created(self) -> str:
@@ -61,6 +68,19 @@ class Store:
         path = self.path(identity)
         return read_result(path) if path and path.exists() else None
 
+    def forget(self, identity: Identity) -> None:
+        if path := self.path(identity):
+            _set_aside(path)
+            shutil.rmtree(path.with_suffix(".pieces"), ignore_errors=True)
+
+    def set_aside(self, results: Iterable[Result], pieces: str) -> None:
+        """The files stay, under a name that nothing reads. Unfinished results that match `pieces` are dropped."""
+        assert self.folder is not None
+        for result in results:
+            _set_aside(Path(str(result.source)))
+        for folder in self.folder.glob(f"{pieces}.pieces"):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def data_folders(self, data: PathLike | None = None) -> list[Path]:
         """The folder of each data set with results, or only that of `data`, which is a name or the set's path."""
         folders = {path.name: path for path in sorted(self.folder.glob("*")) if path.is_dir()} if self.folder else {}
@@ -87,6 +107,11 @@ class Store:
         return results, problems
 
 
+def _set_aside(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        path.replace(path.with_suffix(".outdated"))
+
+
 def read_result(path: Path) -> Result:
     with _reading(path):
         content = json.loads(pq.read_metadata(path).metadata[METADATA_KEY])
@@ -108,7 +133,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise RobenchError(
-            f"{path} is damaged ({first_line(error)[:100]}). Delete it and repeat the command that measures it."
+            f"{path} is damaged ({first_line(error)[:100]}). Measure it again with `fresh=True`, or delete it."
         ) from error
 
 

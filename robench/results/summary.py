@@ -1,5 +1,6 @@
 """One row per result."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
@@ -9,6 +10,7 @@ import pandas as pd
 from robench.core.condition import Condition, Settings
 from robench.core.files import slug
 from robench.results.grid import Config, Entry, Grid, key_of
+from robench.results.label_doubts import label_doubts
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
 
@@ -36,6 +38,7 @@ class Summary:
     unreadable: int
     skipped_because: str | None
     key: str
+    preprocessing: Settings
 
 
 def audit_flags(results: Iterable[Result]) -> dict[str, list[str]]:
@@ -58,6 +61,8 @@ def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary
     correct, flags = columns["correct"], list(result.details.flags)
     if condition.kind == "attack":
         flags += [f"audit: {flag}" for flag in audited.get(identity.model.digest, []) if flag not in flags]
+    elif not condition.severity:
+        flags += _label_flags(result)
     low, high = interval(correct) if len(correct) else (None, None)
     summary = Summary(
         model=identity.model.name,
@@ -81,8 +86,19 @@ def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary
         unreadable=identity.sample.skipped,
         skipped_because=result.details.skipped_because,
         key=identity.key,
+        preprocessing=json.loads(json.dumps(identity.preprocessing)),  # the same whether it was stored or not
     )
     return summary, correct
+
+
+def _label_flags(result: Result) -> list[str]:
+    columns = result.columns("label", "prediction", "broken_by")
+    if "label" not in columns or result.identity.model.tinted:  # falling to chance is what the shortcut test shows
+        return []
+    labels, predictions = columns["label"].astype(int), columns["prediction"].astype(int)
+    if "broken_by" in columns:  # an audit keeps the clean prediction only where that was wrong
+        predictions = np.where(columns["broken_by"] == "clean", predictions, labels)
+    return label_doubts(labels, predictions, result.identity.outputs)
 
 
 def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:

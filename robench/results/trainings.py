@@ -36,6 +36,10 @@ class RunDescription(Training):
     init: str | None
     precision: str
     provenance: Provenance
+    content: str | None = None
+    """A digest of the training images' bytes."""
+    stamp: str | None = None
+    """Of their sizes and times. While it stays the same, they need not be read to compare `content`."""
     checksum: str = ""
     optimizer: str | None = None
     """This and `scaler` belong to an unfinished run."""

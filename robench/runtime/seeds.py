@@ -1,5 +1,6 @@
 """Seeding every generator, and leaving the caller's as they were."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,3 +30,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def generator_states(device: torch.device) -> list[object]:
+    """They differ from before once anything has drawn from a global generator."""
+    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    tensors = [bytes(state.numpy()) for state in (torch.get_rng_state(), *on_device)]
+    return [random.getstate(), pickle.dumps(np.random.get_state()), *tensors]

@@ -86,7 +86,7 @@ def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runti
         )
     section: Section = getattr(study, job.kind)
     if job.kind == "attack" and study.attack:
-        attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
+        attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, study.attack.steps)
         passes = sum(ATTACKS[attack.name].passes(attack.settings) for attack in attacks)
         results, seconds = len(attacks), passes * speed.gradient + len(attacks) * speed.forward
     elif job.kind == "corrupt" and study.corrupt:

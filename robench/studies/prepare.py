@@ -20,7 +20,7 @@ def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Stu
     chains = plan(workspace, study, str(dataset.argument), dataset.name)
     images = [dataset.split("val").digest]
     if any(chain.recipe for chain in chains):
-        images.append(dataset.split("train").listing_digest)
+        images.append(dataset.split("train").stamp)
 
     def task(job: Job, served: Sequence[Chain]) -> Task:
         return Task(
@@ -29,11 +29,13 @@ def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Stu
             workspace.root,
             tuple(workspace.results / slug(dataset.name) / slug(str(chain.run)) for chain in served),
             tuple(run_folder(workspace, dataset.name, chain.run) / WEIGHTS_FILE for chain in served if chain.recipe),
-            digest(images, *(chain.recipe and chain.recipe.model_dump() for chain in served)),
+            digest(images, *(chain.recipe and chain.recipe.model_dump() for chain in served))
+            if all(chain.recipe for chain in served)
+            else None,
         )
 
     own = [[task(job, [chain]) for job in chain.jobs] for chain in chains]
     shared = [task(job, chains) for job in shared_jobs(study, chains, str(dataset.argument))]
-    report = Task(Job("report", "", {"data": dataset.name}), ledger, workspace.root, (), (), "")
+    report = Task(Job("report", "", {"data": dataset.name}), ledger, workspace.root, (), (), None)
     ledger.write_plan([each.name for group in (*own, shared, [report]) for each in group])
     return Tasks(own, shared, report)

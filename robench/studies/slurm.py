@@ -15,14 +15,14 @@ MAX_TIMEOUTS = 100  # a long training goes on through many time limits
 
 @dataclass(frozen=True)
 class Resources:
-    partition: str | None
-    account: str | None
-    qos: str | None
-    constraint: str | None
-    gpus: int
-    cpus: int
-    memory: str | None
-    minutes: int
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpus: int = 1
+    cpus: int = 8
+    memory: str | None = None
+    minutes: int = 1440
 
 
 class _Requeued(submitit.helpers.Checkpointable):

@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from robench.attacks.conditions import attack_conditions
 from robench.core.condition import Settings
-from robench.core.definitions import Definition, read_toml, validate
+from robench.core.definitions import AnyCase, Definition, read_toml, validate
+from robench.core.errors import RobenchError
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike, Workspace
 from robench.corruptions.conditions import corruption_conditions
@@ -36,30 +37,32 @@ class Section(Definition):
 
 class AttackSection(Section):
     attacks: OneOrMore[str] = ["all"]  # noqa: RUF012
-    preset: str = "paper"
-    eps: float | str | None = None
+    preset: Annotated[str, AnyCase] = "paper"
+    eps: OneOrMore[float | str] | None = None
+    steps: Count | None = None
+    alpha: float | str | None = None
     stop_early: bool = False
 
 
 class CorruptSection(Section):
     corruptions: OneOrMore[str] = ["all"]  # noqa: RUF012
     severities: OneOrMore[Annotated[int, Field(ge=1, le=5)]] | None = None
-    flavor: str = "imagenet-c"
+    flavor: Annotated[str, AnyCase] = "imagenet-c"
     together: bool = False
     """Corrupt each image once for all models, in one job per family of corruptions."""
 
 
 class AuditSection(Section):
     eps: float | str | None = None
-    norm: str = "linf"
+    norm: Annotated[str, AnyCase] = "linf"
     only: OneOrMore[str] | None = None
     """Configurations, such as fdt-s-b0.5. By default all are audited."""
 
 
 class Study(Definition):
-    data: str | None = None
+    data: Annotated[str, Field(min_length=1)] | None = None
     seeds: OneOrMore[Annotated[int, Field(ge=0)]] = [0]  # noqa: RUF012
-    recipe: str | None = None
+    recipe: Annotated[str, Field(min_length=1)] | None = None
     epochs: Count | None = None
     restrict_classes: bool = False
     models: OneOrMore[ModelEntry]
@@ -82,8 +85,13 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
         values["models"] = [validate(ModelEntry, table, f"{path}, [[models]]") for table in tables]
     study = validate(Study, values, path)
     # Mistakes surface now, and not after days of training.
+    for entry in study.models:
+        if entry.pretrained and (entry.budgets or any(entry.tinted)):
+            raise RobenchError(f"{path}: {entry.model} is pretrained, so budgets and tinted cannot apply to it.")
     if study.attack:
-        attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, None)
+        attack_conditions(
+            study.attack.attacks, study.attack.preset, study.attack.eps, study.attack.steps, alpha=study.attack.alpha
+        )
     if study.corrupt:
         corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor)
     if study.audit:

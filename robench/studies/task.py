@@ -26,8 +26,8 @@ class Task:
     results: tuple[Path, ...]
     """The folders of its models' results."""
     weights: tuple[Path, ...]
-    inputs: str
-    """A digest of the recipe and the images."""
+    inputs: str | None
+    """A digest of the recipe and the images. None for a model from elsewhere, which only the job can check."""
 
     @property
     def name(self) -> str:
@@ -39,6 +39,8 @@ class Task:
 
     def is_done(self) -> bool:
         """Whether it finished on these same inputs, and what it made is still there. If not, rerunning is cheap."""
+        if self.inputs is None:
+            return False
         try:
             record = self.ledger.read(self.name)
         except RobenchError:

@@ -7,7 +7,7 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from robench.core.errors import RobenchError, some
-from robench.models import weights
+from robench.models.checkpoint import read_checkpoint
 from robench.models.fdt import FDT
 from robench.models.runs import WEIGHTS_FILE
 from robench.models.sources.from_timm import create_timm
@@ -28,8 +28,7 @@ def read_initial(source: str) -> dict[str, Tensor]:
     if source.startswith("timm/"):
         return create_timm(source.removeprefix("timm/"), pretrained=True).state_dict()
     path = Path(source).expanduser()
-    tensors = weights.read(path / WEIGHTS_FILE if path.is_dir() else path)
-    return {weights.plain_name(name): value for name, value in tensors.items()}
+    return dict(read_checkpoint(str(path / WEIGHTS_FILE if path.is_dir() else path)).unwrapped)
 
 
 def initialize(network: nn.Module, given: dict[str, Tensor], source: str) -> None:

@@ -28,8 +28,6 @@ def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunNa
         budget = DEFAULT_BUDGET
     elif not 0.01 <= budget <= 1:
         raise RobenchError(f"`budget=` is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
-    if seed < 0:
-        raise RobenchError("`seed=` cannot be negative.")
     return RunName(model, budget and float(budget), tinted, seed)
 
 

@@ -7,11 +7,15 @@ import timm
 from pydantic import Field
 
 from robench.core.condition import Settings
-from robench.core.definitions import Definition, normal_key, read_toml, validate
+from robench.core.definitions import AnyCase, Definition, normal_key, read_toml, validate
 from robench.core.errors import RobenchError, unknown
+from robench.core.files import slug
+from robench.core.keywords import LARGEST_SIDE, MOST_STEPS
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import ZOO
+from robench.models import weights
 from robench.models.gating import GateGradient
+from robench.models.runs import WEIGHTS_FILE
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -22,13 +26,13 @@ Count = Annotated[int, Field(ge=1)]
 class Recipe(Definition):
     """model_zoo/recipes/paper.toml explains each key."""
 
-    img_size: Count
+    img_size: Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
     patch_size: Count
     init_std: Positive
     crop_pct: Annotated[float, Field(gt=0, le=1)]
-    interpolation: Literal["bilinear", "bicubic"]
+    interpolation: Annotated[Literal["bilinear", "bicubic"], AnyCase]
     presize: Annotated[int, Field(ge=0)]
-    epochs: Count
+    epochs: Annotated[int, Field(ge=1, le=MOST_STEPS)]
     warmup_epochs: NonNegative
     batch_size: Annotated[int, Field(ge=2)]
     lr: Positive
@@ -63,8 +67,12 @@ def load_recipe(
     workspace: Workspace, name: PathLike | None, model: str, data: str, epochs: int | None = None
 ) -> Recipe:
     default = default_recipe(model, data)
-    path = workspace.definition("recipes", name or default)
-    recipe = validate(Recipe, _values(workspace, path, model, default, ()), path)
+    path = workspace.runs / slug(data) / slug(str(name)) / WEIGHTS_FILE
+    if name and path.is_file() and (run := weights.describe(path)):
+        recipe = validate(Recipe, run.recipe, path)
+    else:
+        path = workspace.definition("recipes", name or default)
+        recipe = validate(Recipe, _values(workspace, path, model, default, ()), path)
     if epochs is not None:
         changes = {"epochs": epochs, "warmup_epochs": recipe.warmup_epochs * epochs / recipe.epochs}
         recipe = validate(Recipe, recipe.model_dump() | changes, "`epochs=`")

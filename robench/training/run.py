@@ -12,9 +12,11 @@ import torch
 
 from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_text
+from robench.core.keywords import checked_keywords, whole_number
 from robench.core.progress import progress
 from robench.core.workspace import PathLike, Workspace
 from robench.data.cache import presized
+from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
 from robench.models import weights
 from robench.models.runs import CHECKPOINT_FILE, WEIGHTS_FILE, run_folder, stored_size
@@ -60,7 +62,9 @@ def train(
 
     `batch_size` is the number of images per forward pass; the recipe's batch is reached by accumulation.
     """
-    workspace = Workspace.at(root)
+    workspace, seed = Workspace.at(root), whole_number("seed", seed, 0, 2**63 - 1)
+    given = checked_keywords({"batch_size": batch_size, "workers": workers, "budget": budget, "tinted": tinted})
+    batch_size, workers = given.get("batch_size"), given.get("workers")
     dataset = open_data(data, workspace)
     run = name_run(model, budget, tinted or dataset.tinted, seed)
     settings = load_recipe(workspace, recipe, run.model, dataset.name, epochs)
@@ -96,11 +100,13 @@ def train(
         if rank() == 0:
             cleanup.enter_context(exclusively(folder, f"Another process is training {run}. Wait for it to end."))
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
-        resume = checkpoint.exists() and _is_same_run(checkpoint, description, overwrite)
-        if not resume and not overwrite and final.exists() and _is_same_run(final, description, overwrite):
+        resume = checkpoint.exists() and _is_same_run(checkpoint, description, images, overwrite)
+        if not resume and not overwrite and final.exists() and _is_same_run(final, description, images, overwrite):
             log.info("%s is already trained on %s. `overwrite=True` trains it again.", run, dataset.name)
             return final
         gather_from_ranks(None)  # every process has decided before any writes
+        earlier = weights.describe(checkpoint) if resume else None
+        description = replace(description, stamp=images.stamp, content=(earlier and earlier.content) or images.digest)
         if settings.presize:
             images = presized(images, settings.presize, workspace.datasets / "cache", runtime.workers)
         if resume:
@@ -133,7 +139,7 @@ def train(
     return final
 
 
-def _is_same_run(path: Path, wanted: RunDescription, overwrite: bool) -> bool:
+def _is_same_run(path: Path, wanted: RunDescription, images: ImageSet, overwrite: bool) -> bool:
     """Whether `path` holds the run described. Anything else there is an error, unless it may be overwritten."""
     try:
         weights.read(path)
@@ -144,6 +150,8 @@ def _is_same_run(path: Path, wanted: RunDescription, overwrite: bool) -> bool:
             return False
         raise RobenchError(f"{error}\n`overwrite=True` starts this run afresh.") from error
     changed = [key for key in DEFINING_KEYS if getattr(stored, key) != getattr(wanted, key)]
+    if not changed and stored.content and stored.stamp != images.stamp and stored.content != images.digest:
+        changed.append("the content of the images")
     differing = [key for key in {**wanted.recipe, **stored.recipe} if stored.recipe.get(key) != wanted.recipe.get(key)]
     changed += [f"{key} (was {stored.recipe.get(key, 'unset')})" for key in differing]
     if changed and not overwrite:

@@ -14,6 +14,7 @@ from robench.core.hashing import digest
 from robench.core.workspace import PathLike
 from robench.corruptions.conditions import corruption_conditions
 from robench.data.images import unlabelled
+from robench.evaluation.fitting import fit
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
 from robench.models.classifier import frozen
@@ -85,7 +86,13 @@ def draw(
     else:
         limit = options.get("limit") if scene.searches else wishes.count
         images, source = setup.dataset.split("val").sample(limit, setup.seed), setup.dataset.name
-    viewers = [Viewer(model, images, source, setup.runtime) for model in setup.models]
+    whole, viewers = images if files else setup.dataset.split("val"), []
+    for model in setup.models:
+        with frozen(model.network, setup.runtime.device):
+            found = fit(model, images, whole, setup.runtime)
+        viewers.append(
+            Viewer(replace(model, preprocessing=found.preprocessing), found.classifier, images, source, setup.runtime)
+        )
     folder = out or setup.workspace.reports / "visualizations"
 
     for group in [viewers] if scene.all_models else [[viewer] for viewer in viewers]:

@@ -45,6 +45,7 @@ class Viewer:
     """One model, frozen and on the device, and the images to show it."""
 
     model: Model
+    classifier: Classifier
     images: ImageSet
     source: str
     runtime: Runtime
@@ -52,10 +53,6 @@ class Viewer:
     @property
     def name(self) -> str:
         return self.model.info.name
-
-    @property
-    def classifier(self) -> Classifier:
-        return Classifier(self.model.network, self.model.preprocessing, self.runtime.precision).to(self.runtime.device)
 
     @property
     def fdt(self) -> FDT:

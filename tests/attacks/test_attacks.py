@@ -191,7 +191,9 @@ def test_bf16_channels_last_and_no_grad_callers_work():
 
 def test_a_random_model_gets_every_eot_sample():
     passes = []
-    noisy = Around(small_cnn(), lambda x: passes.append(x.requires_grad) or x + 0.01 * torch.randn_like(x))
+    noisy = Around(
+        small_cnn(), lambda x: passes.append(x.requires_grad and len(x) == 12) or x + 0.01 * torch.randn_like(x)
+    )
     table = robench.attack(noisy, labelled_by(small_cnn()), "eotpgd", steps=3)
     assert sum(passes) == 1 + 3 * 10
     assert table["flags"][1] == ["random outputs"]

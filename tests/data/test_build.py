@@ -25,7 +25,13 @@ def test_a_built_set_gives_the_predictions_of_corrupting_on_the_fly(photos, flav
     robench_cli(
         "data", "build", "corrupted", "--data", photos, *CELLS, "--flavor", flavor, "--limit", 3, "--workers", workers
     )
-    options = {"corruptions": ["fog", "glass_blur"], "severities": [2, 5], "flavor": flavor, "limit": 3}
+    options = {
+        "corruptions": ["fog", "glass_blur"],
+        "severities": [2, 5],
+        "flavor": flavor,
+        "limit": 3,
+        "input_size": 224,
+    }
     robench.corrupt(small_cnn(), photos, root="fly", **options)
     robench.corrupt(small_cnn(), Path("datasets/photos-c").absolute(), root="disk", **options)
     fly, disk = records("fly", "[fg]*"), records("disk")

@@ -120,6 +120,7 @@ def test_label_files_read_the_same_as_people_save_them(flat, form):
         (CLEAN_LABELS.replace(",dog", ","), "line 3: 'b c.jpg' has no label"),
         (CLEAN_LABELS.replace("dog", "Cat"), "letter case"),
         ("gone.jpg,cat\na.jpg,dog\n", "line 1: 'gone.jpg'"),
+        ('file,label\na.jpg,0\nd.jpg,"1,000"\n', "line 3: '1,000' may have a thousands separator"),
         ("3\n1\n2\n", "two columns"),
         ("a.jpg,cat,7\n", "more than two columns"),
         ("file,label\na.jpg,1\nd.jpg,2\n", "from 0 or from 1"),

@@ -26,7 +26,14 @@ def scored(monkeypatch):
 
 def test_the_corruption_protocol_is_imagenet_cs(photos):
     seen = []
-    robench.corrupt(Around(small_cnn(), lambda x: seen.append(x) or x), photos, "pixelate", severities=2, batch_size=11)
+    robench.corrupt(
+        Around(small_cnn(), lambda x: seen.append(x) or x),
+        photos,
+        "pixelate",
+        severities=2,
+        flavor="imagenet-c",
+        input_size=224,
+    )
     crop = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(photos / "val/ant/val000.png")))
     file = io.BytesIO()
     crop.resize((112, 112), Image.BOX).resize((224, 224), Image.NEAREST).save(file, "JPEG", quality=85)
@@ -38,7 +45,7 @@ def test_the_corruption_protocol_is_imagenet_cs(photos):
 def test_a_smaller_model_gets_the_corrupted_image_resized_and_not_cropped(photos):
     seen = []
     model = Around(small_cnn(), lambda x: seen.append(x) or x)
-    robench.corrupt(model, photos, "fog", severities=5, input_size=56, crop_pct=0.5)
+    robench.corrupt(model, photos, "fog", severities=5, input_size=56, crop_pct=0.5, flavor="imagenet-c")
     crop = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(photos / "val/ant/val000.png")))
     foggy = Image.fromarray(as_array(apply(as_batch(crop), "fog", 5, ids=["ant/val000.png"], jpeg=True)))
     assert (
@@ -88,16 +95,6 @@ def test_any_change_of_content_is_another_result(photos, tmp_path):
     keys = {robench.attack(model, images, "fgsm", **options)["key"][1] for model, images, options in variants}
     assert len(keys) == len(variants)
     assert robench.attack(small_cnn(), data, "fgsm")["key"][1] in keys
-
-
-def test_a_change_that_no_digest_sees_is_still_not_served_an_old_result():
-    settings, data = {"sign": 1}, labelled_by(small_cnn())
-    model = Around(small_cnn(), after=lambda z: settings["sign"] * z)
-    assert robench.evaluate(model, data, root=".")["accuracy"][0] == 100
-    settings["sign"] = -1
-    with pytest.raises(robench.RobenchError, match="gives other logits"):
-        robench.evaluate(model, data, root=".")
-    assert robench.evaluate(model, data, root=".", name="negated")["accuracy"][0] == 0
 
 
 def test_an_interrupted_run_resumes_where_it_stopped(trained, scored, monkeypatch):

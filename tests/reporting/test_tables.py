@@ -134,14 +134,14 @@ def test_published_values_stand_beside_measured_ones_and_never_in_their_place():
     assert "published 26.3" in Path("reports/imagenet100/index.html").read_text()
 
 
-def test_the_listed_commands_fill_every_empty_cell(trained, recipe):
+def test_the_listed_commands_fill_every_empty_cell(trained):
     assert "no results" in error_of("report", "--root", "elsewhere")
     robench_cli("attack", "fgsm", "--model", "fdt-nano", "--preset", "standard", "--limit", "2")
     robench_cli("corrupt", "fog", "--model", "fdt-nano", "--limit", "1")
     listed = [line for line in robench_cli("report").stdout.splitlines() if line.startswith("  robench")]
     assert len(listed) == 4
     for arguments in (shlex.split(line)[1:] for line in listed):
-        robench_cli(*arguments, *(["--recipe", recipe] if arguments[0] == "train" else []))
+        robench_cli(*arguments)
     assert "To fill" not in robench_cli("report").stdout
     for number in (1, 5, 6, 7, 8):
         assert pd.read_csv(f"reports/photos/table{number}.csv")["mean"].notna().all()

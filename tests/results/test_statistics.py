@@ -127,7 +127,7 @@ def test_compare_averages_families_and_allows_for_many_comparisons():
 @pytest.mark.parametrize(
     ("condition", "options", "message"),
     [
-        (attack_condition("pgd"), {"images": "others"}, "differ in images"),
+        (attack_condition("pgd"), {"images": "others"}, "images or labels have changed"),
         (attack_condition("pgd", "standard"), {}, "preset or flavor"),
         (attack_condition("pgd", eps=0.1), {}, "different settings"),
         (attack_condition("pgd"), {"classes": 1000}, "classes competing"),

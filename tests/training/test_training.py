@@ -54,6 +54,7 @@ def test_a_recipe_reads_the_same_as_people_save_it(text):
     ("text", "message"),
     [
         ("weigth_decay = 0", "Did you mean 'weight_decay'"),
+        (" \n", "is empty"),
         ("lr = -1", "lr: Input should be greater than 0"),
         ("lr = 0,001", "not valid TOML"),
         ("epochs = 5", "must be below epochs"),

@@ -13,6 +13,7 @@ from robench.attacks.definition import ATTACKS, Attack, Search
 from robench.core.condition import Settings
 
 MAX_TARGETS = 9
+FROM_RANDOM_START = 1.75  # as in the PGD of Madry et al. (2018): 7 steps of 2/255 for 8/255
 ONE_STEP = {"eps": 8 / 255}
 TEN_STEPS = {"eps": 8 / 255, "alpha": 2 / 255, "steps": 10}
 
@@ -52,12 +53,24 @@ ATTACKS.add(
         plain(torchattacks.BIM),
         TEN_STEPS,
         {"paper": {"eps": 4 / 255, "alpha": 1 / 255, "steps": 5}},
+        reach=1,
         audit_turn=3,
     )
 )
-ATTACKS.add(Attack("pgd", plain(torchattacks.PGD), TEN_STEPS, {"paper": {"eps": 0.1, "steps": 40}}, audit_turn=4))
 ATTACKS.add(
-    Attack("mifgsm", plain(torchattacks.MIFGSM), TEN_STEPS | {"decay": 1.0}, {"paper": {"steps": 5}}, audit_turn=5)
+    Attack(
+        "pgd",
+        plain(torchattacks.PGD),
+        TEN_STEPS,
+        {"paper": {"eps": 0.1, "steps": 40}},
+        reach=FROM_RANDOM_START,
+        audit_turn=4,
+    )
+)
+ATTACKS.add(
+    Attack(
+        "mifgsm", plain(torchattacks.MIFGSM), TEN_STEPS | {"decay": 1.0}, {"paper": {"steps": 5}}, reach=1, audit_turn=5
+    )
 )
 ATTACKS.add(
     Attack(
@@ -65,6 +78,7 @@ ATTACKS.add(
         plain(torchattacks.RFGSM),
         TEN_STEPS,
         {"paper": {"eps": 16 / 255, "alpha": 8 / 255, "steps": 1}},
+        reach=FROM_RANDOM_START,
         audit_turn=6,
     )
 )
@@ -82,7 +96,7 @@ ATTACKS.add(
 ATTACKS.add(
     Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0, audit_turn=8)
 )
-ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, audit_turn=9))
+ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, reach=1, audit_turn=9))
 ATTACKS.add(
     Attack(
         "pgdl2",
@@ -90,6 +104,7 @@ ATTACKS.add(
         {"eps": 1.0, "alpha": 0.2, "steps": 10},
         {"paper": {"steps": 40}},
         norm="l2",
+        reach=FROM_RANDOM_START,
         audit_turn=10,
     )
 )
@@ -100,6 +115,7 @@ ATTACKS.add(
         TEN_STEPS | {"eot_iter": 2},
         {"paper": {"eps": 0.3, "steps": 40, "eot_iter": 10}},
         if_deterministic=as_pgd,
+        reach=FROM_RANDOM_START,
         audit_turn=11,
     )
 )

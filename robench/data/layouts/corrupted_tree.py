@@ -9,10 +9,11 @@ from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError, some
 from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
 from robench.data.dataset import CorruptedSet, DataSet
-from robench.data.folders import SplitFolder, subfolders
+from robench.data.folders import SplitFolder
 from robench.data.images import ImageSet
 from robench.data.layout import LAYOUTS, Layout, Location
 from robench.data.layouts.image_files import FolderSet
+from robench.data.listing import subfolders
 from robench.data.manifest import MANIFEST_FILE, finished_manifest
 
 

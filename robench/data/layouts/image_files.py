@@ -1,7 +1,9 @@
 """Image files, in class folders or with a label file."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -10,8 +12,12 @@ from robench.data.dataset import DataSet
 from robench.data.folders import SplitFolder, find_splits
 from robench.data.imagenet import imagenet_classes
 from robench.data.images import FileReader, ImageSet
+from robench.data.labels import DEVKIT_ADVICE
 from robench.data.layout import LAYOUTS, Layout, Location
 from robench.data.manifest import finished_manifest
+from robench.data.spelling import refuse_twins, spelt_as
+
+log = logging.getLogger(__name__)
 
 
 class FolderSet(DataSet):
@@ -26,6 +32,10 @@ class FolderSet(DataSet):
     def splits(self) -> list[str]:
         return list(self._folders)
 
+    def paths(self, split: str) -> list[Path]:
+        folder = self._folders[split]
+        return [*folder.folders, *filter(None, [folder.label_file])]
+
     @cached_property
     def _names(self) -> dict[str, dict[str, str]]:
         """For each split, the class that each of its own labels stands for."""
@@ -34,14 +44,18 @@ class FolderSet(DataSet):
             for split, folder in self._folders.items()
             if folder.label_file and all(label.isdecimal() for label in folder.classes)
         }
-        names = {
-            split: {c: c for c in folder.classes} for split, folder in self._folders.items() if split not in numbered
-        }
+        names: dict[str, dict[str, str]] = {}
+        for split, folder in self._folders.items():  # training first, since a model has its classes in that order
+            if split not in numbered:
+                if self._selection is None:  # a list of classes says which are meant
+                    refuse_twins(folder.classes, folder.folders[0])
+                earlier = {name for labels in names.values() for name in labels.values()} - set(folder.classes)
+                names[split] = {own: spelt_as(own, earlier) or own for own in folder.classes}
         if not numbered:
             return names
         label_file = next(iter(numbered.values())).label_file
         numbers = {int(label) for folder in numbered.values() for label in folder.classes}
-        known: Sequence[str] = sorted({name for labels in names.values() for name in labels})
+        known: Sequence[str] = sorted({name for labels in names.values() for name in labels.values()})
         if known and {str(number) for number in numbers} <= set(known):  # class folders named by the same numbers
             return names | {split: {c: c for c in folder.classes} for split, folder in numbered.items()}
         if self._first_label is None and min(numbers) > 0:
@@ -50,6 +64,10 @@ class FolderSet(DataSet):
                 "from 1. Say which: register it by `robench data add` with `first_label=0` (or 1)."
             )
         first = self._first_label or 0
+        if first and any(
+            "ILSVRC" in name.upper() for folder in numbered.values() for name, _ in folder.files(folder.classes[0])
+        ):
+            log.warning("The labels in %s may be the ids of ImageNet's devkit. %s", label_file, DEVKIT_ADVICE)
         if not known and self._selection and set(self._selection) <= set(imagenet_classes()):
             known = imagenet_classes() if max(numbers) - first >= len(self._selection) else sorted(self._selection)
         if min(numbers) < first or (known and max(numbers) - first >= len(known)):
@@ -74,9 +92,9 @@ class FolderSet(DataSet):
         if not set.intersection(*per_split):
             raise RobenchError(f"The splits of {self.name} share no class: {some(sorted(s)[0] for s in per_split)}.")
         if self._selection is not None:
-            if absent := [name for name in self._selection if name not in present]:
+            if absent := [name for name in self._selection if not spelt_as(name, present)]:
                 raise RobenchError(f"{self.name} lacks {len(absent)} of the listed classes: {some(absent)}.")
-            present = set(self._selection)
+            present = {spelt_as(name, present) or name for name in self._selection}
         return tuple(sorted(present, key=int) if self._indexed else sorted(present))
 
     def _open(self, split: str) -> ImageSet:
@@ -84,12 +102,23 @@ class FolderSet(DataSet):
         ids, sources, labels = [], [], []
         for index, name in enumerate(self.classes):
             files = self._folders[split].files(own_label[name]) if name in own_label else []
-            ids += [f"{name}/{file}" for file, _ in files]
+            ids += [_as_text(f"{name}/{file}") for file, _ in files]
             sources += [path for _, path in files]
             labels += [index] * len(files)
+        if left_out := sorted(set(self._folders[split].left_out)):
+            log.warning(
+                "Leaving out %d files or folders that are hidden, of an unknown kind or in no class: %s.",
+                len(left_out),
+                some(left_out),
+            )
         if not ids:
             raise RobenchError(f"The {split} split of {self.name} has no image of the listed classes.")
         return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(), self._indexed)
+
+
+def _as_text(name: str) -> str:
+    """A file's name need not be UTF-8, but a stored row must."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
 
 def _open(location: Location) -> DataSet | None:

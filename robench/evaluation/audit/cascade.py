@@ -64,14 +64,14 @@ def preset_stages(subject: Subject, threat: Threat) -> dict[str, Proposer]:
     return {
         attack.name: partial(_preset_attack, subject, threat, attack)
         for attack in attacks
-        if not (attack.if_deterministic and subject.deterministic)
+        if not (attack.if_deterministic and subject.traits.deterministic)
     }
 
 
 def all_stages(subject: Subject, threat: Threat, guides: Mapping[str, Guide]) -> dict[str, Proposer]:
     stages = preset_stages(subject, threat)
     stages |= {name: partial(follow, subject, threat, guide, ADAPTIVE_STEPS) for name, guide in guides.items()}
-    if not subject.deterministic:
+    if not subject.traits.deterministic:
         stages["autoattack apgd-ce with EOT"] = partial(_autoattack, subject, threat, "apgd-ce", EOT_SAMPLES)
     for name, min_classes in AUTOATTACK.items():
         if subject.outputs >= min_classes:

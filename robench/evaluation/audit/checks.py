@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from robench.evaluation.traits import Traits
 from robench.results.details import Check
 from robench.results.statistics import sign_test
 
@@ -13,9 +14,7 @@ MAX_P = 0.05
 MIN_PATHS = 3
 
 
-def run_checks(
-    rows: pd.DataFrame, guides: Sequence[str], curve_points: int, deterministic: bool, probabilities: bool
-) -> list[Check]:
+def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, traits: Traits) -> list[Check]:
     probed = rows[rows["attacked"]]
     count = len(probed)
 
@@ -73,16 +72,30 @@ def run_checks(
         ),
         check(
             "random outputs",
-            not deterministic,
-            f"two passes over the same images {'agree' if deterministic else 'differ'}",
+            not traits.deterministic,
+            f"repeated passes over the same images {'agree' if traits.deterministic else 'differ'}",
             "Fix the noise or average over it, because attacks understate, and the worst case overstates, the damage.",
             needs_images=False,
         ),
         check(
             "probabilities",
-            probabilities,
-            "the outputs are non-negative and sum to 1" if probabilities else "the outputs look like logits",
+            traits.outputs == "probabilities",
+            f"the outputs look like {traits.outputs}",
             "Remove the final softmax, because attacks apply their own.",
+            needs_images=False,
+        ),
+        check(
+            "sigmoid outputs",
+            traits.outputs == "sigmoids",
+            f"the outputs look like {traits.outputs}",
+            "Remove the final sigmoid, which flattens the gradient.",
+            needs_images=False,
+        ),
+        check(
+            "outputs depend on the batch",
+            not traits.batch_independent,
+            f"an image's outputs {'stay the same' if traits.batch_independent else 'change'} beside other images",
+            "Use statistics from training and not those of the batch, or the numbers hold for these batches alone.",
             needs_images=False,
         ),
         Check(

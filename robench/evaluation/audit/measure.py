@@ -13,8 +13,9 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import MISCLASSIFIED, all_stages, guides_for, run_cascade
 from robench.evaluation.audit.checks import run_checks
 from robench.evaluation.audit.probes import PROBED_IMAGES, curve_epsilons, explained_by_gradient, probe
-from robench.evaluation.runner import Batch, Runner, Trial
+from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Batch, Trial
 from robench.results.details import Audit, ComputeAttack, CurvePoint, Details, Stage
 from robench.results.recorder import Rows
 from robench.results.store import Result
@@ -23,6 +24,8 @@ VERSION = 1
 
 
 def measure_audit(runner: Runner, subject: Subject, threat: Threat, surrogates: Sequence[Subject]) -> Result:
+    for each in (subject, *surrogates):
+        each.prepare_gradients()
     guides = guides_for(subject, surrogates)
     stages = all_stages(subject, threat, guides)
     probed_ids = set(runner.images.sample(min(PROBED_IMAGES, len(runner.images)), runner.seed).ids)
@@ -34,10 +37,10 @@ def measure_audit(runner: Runner, subject: Subject, threat: Threat, surrogates: 
         rows["explained"] = explained_by_gradient(subject, images, worst, batch.labels, probed)
         yield trials[0], rows | probe(subject, threat, guides, images, batch.labels, probed, batch.seed)
 
-    def assess(table: pa.Table, details: Details) -> Details:
+    def assess(_: Trial, table: pa.Table, details: Details) -> Details:
         rows = table.to_pandas()
         probed = rows[rows["probed"]]
-        checks = run_checks(rows, list(guides), len(epsilons), subject.deterministic, subject.returns_probabilities)
+        checks = run_checks(rows, list(guides), len(epsilons), subject.traits)
         points = {0.0: "attacked"} | {eps: f"survives curve {index}" for index, eps in enumerate(epsilons)}
         audit = Audit(
             str(threat),
@@ -56,7 +59,13 @@ def measure_audit(runner: Runner, subject: Subject, threat: Threat, surrogates: 
         "sources": [other.model.info.digest for other in surrogates],
     }
     trial = Trial(subject, Condition("audit", "worst_case", settings=settings, changes=str(threat), version=VERSION))
-    return runner.run([trial], subject.model.preprocessing.crop, score, assess=assess)[0]
+    return runner.run([trial], subject.preprocessing.crop, score, rescorer=_logit_ranges, assess=assess)[0]
+
+
+def _logit_ranges(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
+    """The one column that every image has from before it was attacked."""
+    logits = trials[0].subject.run(to_unit(batch.pixels), batch.seed)[0]
+    yield trials[0], {"logit_range": (logits.amax(dim=1) - logits.amin(dim=1)).cpu().numpy()}
 
 
 def _stage_counts(rows: pd.DataFrame, stages: list[str]) -> list[Stage]:

@@ -94,7 +94,7 @@ def explained_by_gradient(
     """
     shares = np.full(len(images), np.nan)
     broken = probed & (worst != images).flatten(1).any(dim=1).cpu().numpy()
-    if not broken.any() or not subject.deterministic:
+    if not broken.any() or not subject.traits.deterministic:
         return shares
     start, path = images[broken], (worst - images)[broken]
     before, after = (subject.run(pixels, 0)[0] for pixels in (start, worst[broken]))

@@ -1,19 +1,19 @@
 """What a function in a user's Python file returns."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from robench.core.errors import RobenchError, first_line, unknown
-from robench.core.user_code import run_python_file
-from robench.models import weights
+from robench.core.errors import RobenchError, unknown
+from robench.core.user_code import blamed_on, run_python_file
 from robench.models.identity import network_digest
 from robench.models.model import Model, wrap
 from robench.models.source import SOURCES, Request, Source
 
 
 def _load(request: Request) -> Model:
-    spec, name, tensors = request.model, request.name, request.checkpoint
+    spec = request.model
     file, _, function = spec.rpartition(":")
     if spec.endswith(".py"):
         raise RobenchError(f"Name the function that builds the model, as in {spec}:build.")
@@ -21,15 +21,13 @@ def _load(request: Request) -> Model:
     definitions = run_python_file(path)
     if not callable(definitions.get(function)):
         raise unknown(f"function in {file}", function, [key for key, value in definitions.items() if callable(value)])
-    try:
+    with blamed_on(spec):
         network = definitions[function]()
-    except Exception as error:
-        raise RobenchError(f"{spec} failed with {type(error).__name__}: {first_line(error)}") from error
     if not isinstance(network, nn.Module):
         raise RobenchError(f"{spec} returned a {type(network).__name__}. It must return a torch.nn.Module.")
-    if tensors is not None:
-        weights.load_into(network, tensors, name)
-    return wrap(network, name, network_digest(network, function, path.read_bytes().hex()))
+    stored = request.checkpoint.load_into(network) if request.checkpoint else {}
+    model = wrap(network, request.name, network_digest(network, function, path.read_bytes().hex()), stored=stored)
+    return replace(model, users_code=True, weights=request.spec.checkpoint or f"those that {spec} returns")
 
 
 def _claims(text: str) -> bool:

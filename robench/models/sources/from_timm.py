@@ -1,5 +1,6 @@
 """timm's architectures, pretrained or with a checkpoint."""
 
+from dataclasses import replace
 from typing import Any
 
 import timm
@@ -32,25 +33,27 @@ def create_timm(name: str, **arguments: Any) -> nn.Module:
 
 
 def _load(request: Request) -> Model:
-    architecture, name, tensors = request.model.removeprefix("timm/"), request.name, request.checkpoint
+    architecture, checkpoint = request.model.removeprefix("timm/"), request.checkpoint
     arguments: dict[str, int] = {}
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if request.spec.input_size and config and config.fixed_input_size:
         arguments["img_size"] = request.spec.input_size
-    if tensors is None:
-        network = create_timm(architecture, pretrained=True, **arguments)
+    if checkpoint is None:
+        network, stored = create_timm(architecture, pretrained=True, **arguments), None
         # Only timm's own weights are sure to predict the classes that its configuration lists.
         subset = infer_imagenet_subset(network)
         classes = tuple(ImageNetInfo(subset).label_names()) if subset else None
-        return wrap(network, name, digest(architecture, weights.tensor_digest(network.state_dict())), classes)
-    heads = config.classifier if config else None
-    head = f"{heads if isinstance(heads, str) else heads[0] if heads else 'head'}.weight"
-    for key, value in tensors.items():
-        if weights.plain_name(key).removeprefix("model.") == head:
-            arguments["num_classes"] = len(value)
-    network = create_timm(architecture, **arguments)
-    weights.load_into(network, tensors, name)
-    return wrap(network, name, digest(architecture, weights.tensor_digest(network.state_dict())))
+    else:
+        heads = config.classifier if config else None
+        head = f"{heads if isinstance(heads, str) else heads[0] if heads else 'head'}.weight"
+        if head in checkpoint.unwrapped:
+            arguments["num_classes"] = len(checkpoint.unwrapped[head])
+        network, classes = create_timm(architecture, **arguments), None
+        stored = checkpoint.load_into(network)
+    model = wrap(
+        network, request.name, digest(architecture, weights.tensor_digest(network.state_dict())), classes, stored
+    )
+    return replace(model, weights=checkpoint.source if checkpoint else "timm's pretrained ones")
 
 
 SOURCES.add(

@@ -29,7 +29,7 @@ def _load(request: Request) -> list[Model]:
         if timm.is_model(wanted.model):
             raise RobenchError(f"No run of '{text}' is trained. For timm's pretrained weights, use timm/{text}.")
         raise unknown("model", text, sorted(known))
-    command = wanted.train_command(data=data.argument or data.name)
+    command = wanted.train_command(data=data.argument or data.name, root=request.workspace.argument)
     elsewhere = sorted({path.parents[1].name for path in matching})
     hint = (
         f"\nIt is trained on {some(elsewhere)}: choose that with `data=`, or pass {matching[0]}." if elsewhere else ""

@@ -1,0 +1,55 @@
+"""Checking settings where they enter."""
+
+import math
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any, cast
+
+from robench.core.errors import RobenchError, unknown
+
+MOST_STEPS = 100_000
+LARGEST_SIDE = 4096
+
+
+def whole_number(keyword: str, value: Any, least: int, most: float = math.inf) -> int:
+    """10.0 and NumPy's integers count too."""
+    if isinstance(value, bool) or not isinstance(value, Real | float) or not float(value).is_integer():
+        raise RobenchError(f"`{keyword}=` takes a whole number, and not {value!r}.")
+    if not least <= (number := int(cast(float, value))) <= most:
+        limits = f"at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise RobenchError(f"`{keyword}=` must be {limits}, and not {number}.")
+    return number
+
+
+RANGES = {
+    "limit": (1, math.inf),
+    "batch_size": (1, math.inf),
+    "workers": (0, 256),
+    "eval_seed": (0, math.inf),
+    "seed": (0, math.inf),
+    "input_size": (1, LARGEST_SIDE),
+}
+SWITCHES = ("fresh", "restrict_classes", "skip_unreadable", "tinted")
+
+
+def checked_keywords(given: Mapping[str, object], valid: Collection[str] | None = None) -> Any:
+    """Those that are not None, each of its proper type."""
+    for key in given:
+        if valid is not None and key not in valid:
+            raise unknown("option", key, valid)
+    return {key: _checked(key, value) for key, value in given.items() if value is not None}
+
+
+def _checked(key: str, value: Any) -> object:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if key in RANGES:
+        return whole_number(key, value, *RANGES[key])
+    if key in SWITCHES and value not in (True, False):
+        raise RobenchError(f"`{key}=` is True or False, and not {value!r}.")
+    if key in ("budget", "crop_pct") and not isinstance(value, Real):
+        raise RobenchError(f"`{key}=` takes a number, and not {value!r}.")
+    if key in ("mean", "std") and not (
+        isinstance(value, list | tuple) and all(isinstance(each, Real) for each in value)
+    ):
+        raise RobenchError(f"`{key}=` takes a number for each channel, and not {value!r}.")
+    return value

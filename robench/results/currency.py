@@ -1,0 +1,83 @@
+"""Which stored results a later measurement or a correction has outdated."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+
+from robench.core.grouping import group_by
+from robench.core.hashing import digest
+from robench.results.corrections import correction_of
+from robench.results.store import Result
+
+
+def newest(results: Iterable[Result]) -> Result:
+    return max(results, key=lambda result: result.last_used)
+
+
+def outdated(results: list[Result]) -> dict[str, str]:
+    """The reason for each such result, by its key."""
+    reasons = {result.identity.key: reason for result in results if (reason := correction_of(result))}
+    for rule in RULES:
+        current = [result for result in results if result.identity.key not in reasons]
+        for scope, group in group_by(current, rule.scope).items():
+            if scope is not None:
+                latest = rule.version(newest(group))
+                reasons |= {result.identity.key: rule.reason for result in group if rule.version(result) != latest}
+    return reasons
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Within each scope, only the version that was used last is current. A scope of None is exempt."""
+
+    scope: Callable[[Result], Hashable]
+    version: Callable[[Result], Hashable]
+    reason: str
+
+
+def _sampling(result: Result) -> Hashable:
+    """Results that were sampled in one way from one data set have the same images."""
+    identity, sample = result.identity, result.identity.sample
+    asked = sample.count + sample.skipped
+    cell = identity.condition.label if "files" in identity.condition.settings else None
+    return cell, asked, identity.seed if asked < sample.available else None
+
+
+def _edition(result: Result) -> str | None:
+    return result.details.data_state.edition if result.details.data_state else None
+
+
+def _is_of_files(result: Result) -> bool:
+    return result.details.provenance.data is not None and "files" not in result.identity.condition.settings
+
+
+DATA_CHANGED = "the images or labels have changed since"
+RULES = (
+    Rule(
+        lambda r: _is_of_files(r) or None,
+        lambda r: (r.identity.sample.available, r.identity.sample.classes),
+        DATA_CHANGED,
+    ),
+    Rule(lambda r: bool(_edition(r)) or None, _edition, DATA_CHANGED),
+    Rule(_sampling, lambda r: (r.identity.sample.digest, r.identity.condition.settings.get("files")), DATA_CHANGED),
+    Rule(
+        lambda r: r.identity.model.name,
+        lambda r: r.identity.model,
+        "its name has stood for other weights or preprocessing since; `name=` keeps models apart",
+    ),
+    Rule(
+        lambda r: (
+            r.identity.model,
+            r.identity.condition.kind == "corruption",
+            r.identity.condition.variant if r.identity.condition.severity else None,
+        ),
+        lambda r: digest(r.identity.preprocessing),
+        "the images have reached the model in another way since",
+    ),
+    Rule(
+        lambda r: (
+            (r.identity.condition.kind, r.identity.condition.name) if "code" in r.identity.condition.settings else None
+        ),
+        lambda r: r.identity.condition.settings["code"],
+        "the plug-in has changed since",
+    ),
+)

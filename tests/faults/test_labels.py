@@ -1,0 +1,117 @@
+"""Each image is scored against the output that stands for its class, or the mismatch is named."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+import robench
+from robench.core.errors import RobenchError
+from robench.data.imagenet import imagenet_classes
+from robench.results.label_doubts import label_doubts
+from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatches
+from tests.helpers import error_of
+
+
+def by_grey_level(outputs):
+    return Function(lambda images: -(255 * images.mean(dim=(1, 2, 3))[:, None] - torch.arange(outputs)).abs())
+
+
+def greys(folder, numbers):
+    for number in numbers:
+        Path(folder, str(number)).mkdir(parents=True)
+        Image.new("L", (8, 8), number).save(f"{folder}/{number}/0.png")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "form", [str, lambda path: ImageFolder(path, ToTensor()), lambda path: Subset(ImageFolder(path), range(11))]
+)
+def test_every_source_of_numbered_classes_gets_the_same_check(form):
+    with pytest.raises(RobenchError, match="numeric or in alphabetical"):
+        robench.evaluate(by_grey_level(11), form(greys("few", range(11))))
+    order = [str(number) for number in range(11)]
+    assert robench.evaluate(by_grey_level(11), form("few"), class_list=order)["accuracy"][0] == 100
+    assert robench.evaluate(by_grey_level(1000), form(greys("many", range(0, 240, 2))))["accuracy"][0] == 100
+
+
+def test_joined_data_sets_must_share_their_classes():
+    parts = [ImageFolder(swatches("one")), ImageFolder(swatches("two", NAMES[1:]))]
+    with pytest.raises(RobenchError, match="different classes"):
+        robench.evaluate(Function(channel_logits), ConcatDataset(parts))
+
+
+@pytest.mark.parametrize("spelling", ["A-RED", "a-\u200bred", "a-red ", "\uff41-red"])
+def test_another_spelling_is_the_same_class(spelling):
+    swatches("set/train")
+    swatches("set/val", (spelling, *NAMES[1:]))
+    assert robench.evaluate(Function(channel_logits), "set")["accuracy"][0] == 100
+    assert (
+        robench.evaluate(Function(channel_logits), "set/train", class_list=[spelling, *NAMES[1:]])["accuracy"][0] == 100
+    )
+    swatch("set/val/a-red/0.png", 0)
+    with pytest.raises(RobenchError, match="Spell each one way"):
+        robench.evaluate(Function(channel_logits), "set")
+
+
+def test_capital_and_small_letters_stay_apart():
+    assert robench.evaluate(Function(channel_logits), swatches(names=("A", "B", "a")))["accuracy"][0] == 100
+
+
+@pytest.mark.parametrize("file", ["set/truth.tsv", "set/metadata.csv"])
+def test_a_label_file_beside_folders_that_are_no_classes(file):
+    for index in range(6):
+        swatch(f"set/images/{index}.png", index % 3)
+    swatch("set/previews/all.png", 0)
+    Path("set/sizes.csv").write_text("width,height\n32,32\n")
+    Path(file).write_text("file_name\tlabel\n" + "".join(f"{index}.png\t{NAMES[index % 3]}\n" for index in range(6)))
+    assert robench.evaluate(Function(channel_logits), "set").loc[0, ["correct", "n"]].tolist() == [6, 6]
+
+
+def test_wordnet_ids_at_the_end_of_file_names_with_a_background_output():
+    for index in (3, 40, 200):
+        Path("set").mkdir(exist_ok=True)
+        Image.new("L", (8, 8), index + 1).save(f"set/ILSVRC2012_val_{index:08}_{imagenet_classes()[index]}.png")
+    assert robench.evaluate(by_grey_level(1001), "set")["correct"][0] == 3
+
+
+def test_the_devkits_own_ids_are_refused():
+    for number in (1, 2):
+        swatch(f"set/ILSVRC2012_val_{number:08}.JPEG", 0)
+    Path("set/val.txt").write_text("ILSVRC2012_val_00000001.JPEG 490\nILSVRC2012_val_00000002.JPEG 361\n")
+    assert "devkit" in error_of("data", "add", "mine", "set", "--first-label", "1")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "repair"),
+    [
+        (lambda labels: (labels + 1) % 12, "shift of each label by -1"),
+        (lambda labels: 11 - labels, "reverse order"),
+        (
+            lambda labels: torch.tensor([sorted(map(str, range(12))).index(str(n)) for n in labels.tolist()]),
+            "numeric order",
+        ),
+        (lambda labels: torch.tensor([5, 1, 2, 3, 4, 0, *range(6, 12)])[labels], "label 0 as output 5"),
+    ],
+)
+def test_the_repair_of_mismatched_labels_is_named(wrong, repair):
+    labels = torch.arange(240) % 12
+    images = labels.to(torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 4, 4)
+    flag = robench.evaluate(by_grey_level(12), (images, wrong(labels)))["flags"][0][-1]
+    assert repair in flag and flag.endswith("100.0%")
+
+
+@given(st.sampled_from([2, 10, 100, 1000]), st.sampled_from([30, 500, 3000]), st.floats(0.55, 1), st.integers(0, 99))
+def test_a_model_that_is_merely_imperfect_raises_no_doubt(classes, count, skill, seed):
+    random = np.random.default_rng(seed)
+    labels = random.integers(classes, size=count)
+    predictions = np.where(random.random(count) < skill, labels, random.integers(classes, size=count))
+    assert label_doubts(labels, predictions, classes) == []
+    assert label_doubts(labels, np.zeros_like(labels), classes) == ["accuracy near chance"]
