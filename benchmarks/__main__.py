@@ -22,9 +22,11 @@ SPEED = {
     "command": corruptions.command,
 }
 ALL = SPEED | {
+    "corruptions-small": corruptions.small_cells,
     "training-options": training.options,
     "report": scale.report,
     "memory": scale.memory,
+    "memory-arrays": scale.arrays,
     "listing": scale.listing,
 }
 

@@ -15,6 +15,7 @@ from benchmarks.timing import Bench, require
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
 from robench.data.imagenet import imagenet_classes
+from robench.data.preprocessing import resize
 from robench.runtime.devices import true_float32
 
 CELLS = [(name, severity) for name in CORRUPTION_SUITE for severity in SEVERITIES]
@@ -42,6 +43,25 @@ def cells(bench: Bench) -> None:
         lambda: [imagecorruptions.corrupt(array, severity, name) for array in arrays for name, severity in CELLS],
         rounds=5,
         peer_scale=len(images) / len(arrays),
+    )
+    torch.set_num_threads(threads)
+
+
+def small_cells(bench: Bench) -> None:
+    """CIFAR-10-C's 75 cells at 32 px, against imagecorruptions on the same images and one thread.
+
+    The package has ImageNet-C's constants, so the two do the same kind of work but give other images.
+    """
+    images = resize(crops(128), (32, 32)).to(bench.device)
+    arrays = [np.ascontiguousarray(image.permute(1, 2, 0).cpu()) for image in images]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    setNumThreads(1)
+    imagecorruptions.corrupt(arrays[0], 1, "glass_blur")  # it compiles on first use
+    bench.race(
+        {"75 cells at 32 px": lambda: [apply(images, *cell, flavor="cifar-10-c").shape for cell in CELLS]},
+        lambda: [imagecorruptions.corrupt(array, severity, name) for array in arrays for name, severity in CELLS],
+        rounds=3,
     )
     torch.set_num_threads(threads)
 

@@ -23,6 +23,7 @@ from robench.results.provenance import provenance
 from robench.results.store import Store, write_result
 from robench.studies.plan import plan
 from robench.studies.study_file import read_study
+from tests.data.packed import WRITERS
 
 # A process started from this one would inherit its peak memory, so a small one in between does the measuring.
 MEASURE = (
@@ -93,3 +94,17 @@ def listing(_: Bench) -> None:
             started = time.perf_counter()
             images = open_data(scratch, Workspace.at(scratch)).split(split)
             print(f"Opening {split}, {len(images)} files: {time.perf_counter() - started:.1f} s", flush=True)
+
+
+def arrays(_: Bench) -> None:
+    """Peak memory of `robench evaluate` on 10,000 and 100,000 images of 32 px, in each packed format."""
+    random = np.random.default_rng(0)
+    for count in (10_000, 100_000):
+        images, labels = random.integers(0, 256, (count, 32, 32, 3), np.uint8), np.arange(count) % 3
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "pool.py").write_text(POOLING_MODEL)
+            for name, write in WRITERS.items():
+                options = "--model", f"{scratch}/pool.py:build", "--root", scratch, "--device", "cpu"
+                command = ("corrupt", "fog", "--severity", 1) if name == "cifar-c" else ("evaluate",)
+                data = write(Path(scratch, name), images, labels)
+                print(f"{name}, {count} images: {_cost(*command, '--data', data, *options)}", flush=True)

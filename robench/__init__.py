@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from robench.api.models import load_model
     from robench.api.plugins import register_attack, register_corruption
     from robench.api.reports import report
+    from robench.api.tables import table
     from robench.results.comparison import compare
     from robench.results.records import records
     from robench.studies.run import study
@@ -28,6 +29,7 @@ _MODULES = {
     "register_corruption": "api.plugins",
     "report": "api.reports",
     "study": "studies.run",
+    "table": "api.tables",
     "train": "training.run",
 }
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "register_corruption",
     "report",
     "study",
+    "table",
     "train",
 ]
 

@@ -36,7 +36,7 @@ from tests.helpers import small_cnn
 def load(request):
     return [wrap(small_cnn(seed=int(request.model[4:])), request.name, request.name)]
 
-SOURCES.add(Source("cnn/SEED", lambda text: text.startswith("cnn/"), load))
+SOURCES.add(Source("cnn/SEED", lambda text, _: text.startswith("cnn/"), load))
 """,
     "reporting/tables/noise.py": """
 from robench.reporting.table import TABLES, Table, TableKind

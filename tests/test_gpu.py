@@ -60,7 +60,7 @@ def test_corruptions_never_mix_devices(fake_cuda):
     with pytest.raises(RuntimeError, match="device"):
         images + torch.ones(64)
     for name in CORRUPTION_SUITE:
-        corrupted = jpeg.round_trip(truncate(CORRUPTIONS[name].kernel(images, 3, HostDraws(2, fake_cuda))), 85)
+        corrupted = jpeg.round_trip(truncate(CORRUPTIONS[name].values(images, 3, HostDraws(2, fake_cuda))), 85)
         assert (corrupted.device, corrupted.shape, corrupted.dtype) == (fake_cuda, images.shape, torch.uint8)
     assert to_unit(resize(corrupted, (32, 32))).device == fake_cuda
 
@@ -94,7 +94,7 @@ def test_fdt_and_projection_never_mix_devices(fake_cuda, monkeypatch):
 def test_corruptions_match_the_cpu_and_ignore_the_batch(name):
     for severity in SEVERITIES:
         cpu, cuda = (
-            truncate(CORRUPTIONS[name].kernel(IMAGES.to(d), severity, HostDraws(3, d))).cpu().numpy()
+            truncate(CORRUPTIONS[name].values(IMAGES.to(d), severity, HostDraws(3, d))).cpu().numpy()
             for d in ("cpu", "cuda")
         )
         assert within_one_level(cpu, cuda) >= 0.99

@@ -12,6 +12,7 @@ from robench.corruptions.conditions import corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
 from robench.data import named_sets
 from robench.data.build import build_corrupted, build_tinted
+from robench.data.corruptible import crop_for, flavor_for
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
 from robench.runtime.cores import cpu_count
@@ -51,11 +52,19 @@ def build_data(
         return sample.without_unreadable() if skip_unreadable else sample
 
     if corrupted:
-        conditions = corruption_conditions(corruptions or "all", severities or None, flavor or "imagenet-c")
+        flavor = flavor_for(whole := source.split("val"), flavor)
+        conditions = corruption_conditions(corruptions or "all", severities or None, flavor)
         if any(CORRUPTIONS[condition.name].user_code for condition in conditions if condition.severity):
             workers = 0  # one that is spawned, not forked, would not know a plug-in
         build_corrupted(
-            source.name, images("val"), conditions, eval_seed, folder, Runtime.choose(device).device, workers
+            source.name,
+            images("val"),
+            crop_for(flavor, whole),
+            conditions,
+            eval_seed,
+            folder,
+            Runtime.choose(device).device,
+            workers,
         )
     else:
         build_tinted(

@@ -14,6 +14,7 @@ import pandas as pd
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike
 from robench.corruptions.conditions import corruption_conditions
+from robench.data.corruptible import flavor_for
 from robench.data.dataset import CorruptedSet
 from robench.evaluation.clean import measure_clean
 from robench.evaluation.corrupted import measure_corruptions, measure_prebuilt
@@ -75,18 +76,19 @@ def corrupt(
 ) -> pd.DataFrame:
     """Accuracy under each corruption and severity, after severity 0: the same crop, untouched.
 
-    `flavor` is "imagenet-c", the default, or "imagecorruptions". Data that is corrupted already is scored as it is.
+    By default small images get the `flavor` "cifar-10-c" or "tiny-imagenet-c", and others "imagenet-c".
+    Data that is corrupted already is scored as it is.
     """
     names = [corruptions] if isinstance(corruptions, str) else list(corruptions)
-    levels = severities if severities is None or isinstance(severities, Iterable) else [severities]
-    conditions = corruption_conditions(names, levels, flavor or "imagenet-c")
+    levels = None if severities is None else list(severities) if isinstance(severities, Iterable) else [severities]
     setup = Setup(model, data, options)
     if isinstance(setup.dataset, CorruptedSet):
-        results = measure_prebuilt(setup, setup.dataset, conditions[1:], flavor, everything=names == ["all"])
+        results = measure_prebuilt(setup, setup.dataset, names, levels, flavor)
     else:
-        runner = setup.runner()
+        flavor = flavor_for(setup.dataset.split("val"), flavor)
+        conditions, runner = corruption_conditions(names, levels, flavor), setup.runner()
         with setup.subjects(runner) as subjects:
-            results = measure_corruptions(runner, subjects, conditions)
+            results = measure_corruptions(runner, subjects, conditions, flavor)
     order = {loaded.info: index for index, loaded in enumerate(setup.models)}
     return setup.summary(sorted(results, key=lambda result: order[result.identity.model]))
 

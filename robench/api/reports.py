@@ -1,11 +1,10 @@
 """Reports from stored results. Nothing here imports torch."""
 
-from robench.core.errors import RobenchError, unknown
-from robench.core.suites import FLAVOR_NAMES, PRESETS
+from robench.core.errors import RobenchError
 from robench.core.workspace import PathLike, Workspace
 from robench.paper.report import PAPER, write_published
 from robench.reporting.writer import Report, write_reports
-from robench.results.query import Choice
+from robench.results.query import checked_choice
 
 
 def report(
@@ -22,14 +21,8 @@ def report(
     Where results were measured in several ways, `preset`, `flavor` and `limit` choose among them. With `published`,
     the report is of the FDT paper's own numbers.
     """
-    for keyword, value, valid in (("preset", preset, PRESETS), ("flavor", flavor, FLAVOR_NAMES)):
-        if value is not None and value not in valid:
-            raise unknown(keyword, value, valid)
+    choice = checked_choice(preset, flavor, limit)
     if published and (data or preset or flavor or limit):
         raise RobenchError("`published=True` reports the paper's numbers, to which no choice of results applies.")
     workspace = Workspace.at(root)
-    return (
-        [write_published(workspace)]
-        if published
-        else write_reports(workspace, data, Choice(preset, flavor, limit), PAPER)
-    )
+    return [write_published(workspace)] if published else write_reports(workspace, data, choice, PAPER)

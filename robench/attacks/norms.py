@@ -26,7 +26,7 @@ def _lengths(values: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values, dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
 
 
-def _to_unit_length(gradient: Tensor) -> Tensor:
+def to_unit_length(gradient: Tensor) -> Tensor:
     gradient = gradient / gradient.abs().amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-37)  # or squares underflow
     return gradient / _lengths(gradient)
 
@@ -43,7 +43,7 @@ NORMS = {
         "L2",
         length=lambda change: change.flatten(1).square().sum(dim=1).sqrt(),
         shorten=lambda change, eps: change * (eps / _lengths(change)).clamp(max=1),
-        steepest=_to_unit_length,
+        steepest=to_unit_length,
         of_ones=lambda count: count**0.5,
     ),
 }

@@ -15,7 +15,9 @@ from robench.cli.models import models
 from robench.cli.options import root_option
 from robench.cli.process import short_errors, start_process
 from robench.cli.report import report
+from robench.cli.results import results
 from robench.cli.study import study
+from robench.cli.table import table
 from robench.cli.train import train
 from robench.cli.visualize import visualize
 
@@ -37,5 +39,7 @@ def main(root: str | None) -> None:
     start_process()
 
 
-for command in (demo, train, evaluate, attack, corrupt, audit, compare, report, visualize, data, models, study):
+MEASURING = (evaluate, attack, corrupt, audit)
+READING = (compare, table, report, results)
+for command in (demo, train, *MEASURING, *READING, visualize, data, models, study):
     main.add_command(command)

@@ -5,6 +5,7 @@ import click
 import robench
 from robench.cli.options import Measuring, chosen_names, given, measurement_options, plugin_option, run_plugins
 from robench.core.suites import ATTACK_SUITE, PRESETS
+from robench.core.workspace import Workspace
 
 
 @click.command(cls=Measuring, epilog=f"Attacks: {', '.join(ATTACK_SUITE)}.")
@@ -24,12 +25,19 @@ def attack(
     models: tuple[str, ...],
     plugins: tuple[str, ...],
     as_json: bool,
+    per_class: bool,
     **options: Any,
 ) -> None:
     """Measure accuracy under adversarial ATTACKS."""
     names = chosen_names(attacks, everything, "attacks")
 
-    from robench.cli.output import print_attacks, print_json
+    from robench.cli.output.measurements import print_attacks, print_measured
 
     run_plugins(plugins)
-    (print_json if as_json else print_attacks)(robench.attack(models, attacks=names, **given(options)))
+    table = robench.attack(models, attacks=names, **given(options))
+    print_measured(table, print_attacks, options["root"], as_json, per_class)
+    if len(options["eps"]) > 1:
+        from robench.reporting.figures.sweep import write_sweep
+
+        if chart := write_sweep(Workspace.at(options["root"]), table["data"][0], set(table["key"])):
+            click.echo(f"Accuracy against epsilon: {chart}", err=True)

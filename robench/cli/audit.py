@@ -15,12 +15,13 @@ from robench.core.workspace import Workspace
     "--transfer-from", metavar="MODEL", multiple=True, help="Also attack with this model's gradients. Repeatable."
 )
 @measurement_options
-def audit(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def audit(models: tuple[str, ...], as_json: bool, per_class: bool, **options: Any) -> None:
     """Measure worst-case accuracy, and check for gradient masking."""
-    from robench.cli.output import print_audits, print_json
+    from robench.cli.output.audits import print_audits
+    from robench.cli.output.measurements import print_measured
     from robench.reporting.figures.epsilon import write_epsilon
 
     table = robench.audit(models, **given(options))
-    (print_json if as_json else print_audits)(table)
+    print_measured(table, print_audits, options["root"], as_json, per_class)
     chart = write_epsilon(Workspace.at(options["root"]), table["data"][0], set(table["key"]))
     click.echo(f"Accuracy against epsilon: {chart}", err=True)

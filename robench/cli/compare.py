@@ -16,7 +16,8 @@ def compare(first: str, second: str, data: str | None, as_json: bool, root: str)
     Each is a model (deit-s, timm/resnet50), a configuration with all its seeds (fdt-s-b0.5, deit-s-tinted), or one
     run (fdt-s-b0.5-seed1).
     """
-    from robench.cli.output import print_comparison, print_json
+    from robench.cli.output.columns import print_json
+    from robench.cli.output.reports import print_comparison
 
     table = robench.compare(first, second, data, root=root)
     if as_json:

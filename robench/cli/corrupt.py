@@ -10,7 +10,11 @@ cell_options = combine(
     click.option(
         "--severity", "severities", type=click.IntRange(1, 5), multiple=True, help="Repeatable. Default: all."
     ),
-    click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), help="Default: imagenet-c."),
+    click.option(
+        "--flavor",
+        type=click.Choice(FLAVOR_NAMES, case_sensitive=False),
+        help="Default: the one that fits the images' size.",
+    ),
 )
 
 
@@ -27,13 +31,14 @@ def corrupt(
     models: tuple[str, ...],
     plugins: tuple[str, ...],
     as_json: bool,
+    per_class: bool,
     **options: Any,
 ) -> None:
     """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set."""
     names = chosen_names(corruptions, everything, "corruptions")
 
-    from robench.cli.output import print_corruptions, print_json
+    from robench.cli.output.measurements import print_corruptions, print_measured
 
     run_plugins(plugins)
     table = robench.corrupt(models, corruptions=names, severities=severities or None, **given(options))
-    (print_json if as_json else print_corruptions)(table)
+    print_measured(table, print_corruptions, options["root"], as_json, per_class)

@@ -35,7 +35,7 @@ def data() -> None:
 @click.option("--replace", is_flag=True, help="Point an existing name at this data.")
 @root_option
 def add(name: str, path: Path, root: str, **options: Any) -> None:
-    """Register the folder PATH as NAME. Nothing is copied."""
+    """Register the folder or file PATH as NAME. Nothing is copied."""
     from robench.data import named_sets
 
     dataset = named_sets.add(Workspace.at(root), name, path, **options)
@@ -49,7 +49,7 @@ def add(name: str, path: Path, root: str, **options: Any) -> None:
 @root_option
 @click.pass_context
 def get(context: click.Context, name: str, root: str) -> None:
-    """Download NAME (imagenette) into the workspace, and register it."""
+    """Download NAME (imagenette, mnist, cifar10 or cifar100) into the workspace, and register it."""
     from robench.data.download import download
 
     context.invoke(add, name=name, path=download(name, Workspace.at(root).datasets), root=root)
@@ -70,7 +70,7 @@ def use(name: str, root: str) -> None:
 @root_option
 def list_sets(root: str) -> None:
     """List the registered data sets. A star marks the current one."""
-    from robench.cli.output import print_columns
+    from robench.cli.output.columns import print_columns
     from robench.data.named_sets import read_named_sets
 
     workspace = Workspace.at(root)
@@ -89,7 +89,7 @@ def list_sets(root: str) -> None:
 @root_option
 def check(name: str | None, data: str | None, root: str) -> None:
     """Count images per class, and list unreadable files and files that are in both splits."""
-    from robench.cli.output import print_columns
+    from robench.cli.output.columns import print_columns
     from robench.data.check import check
     from robench.data.named_sets import open_data
 

@@ -47,8 +47,8 @@ class Measuring(click.Command):
 
 def _root(context: click.Context, _: click.Parameter, value: str | None) -> str:
     """--root may come before or after the command."""
-    if value is None and context.parent:
-        return str(context.find_root().params["root"])
+    while value is None and context.parent:
+        context, value = context.parent, context.parent.params.get("root")
     return value or os.environ.get("ROBENCH_ROOT") or "."
 
 
@@ -56,7 +56,7 @@ def _three_numbers(_: click.Context, __: click.Parameter, value: str | None) -> 
     try:
         return tuple(map(float, value.strip("()[]").replace(",", " ").split())) if value else None
     except ValueError as error:
-        raise click.BadParameter("give three numbers, as in 0.485,0.456,0.406") from error
+        raise click.BadParameter("give one number, or three as in 0.485,0.456,0.406") from error
 
 
 root_option = click.option(
@@ -88,6 +88,13 @@ runtime_options = combine(
     ),
     workers_option,
 )
+input_options = combine(
+    click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
+    click.option("--input-size", type=click.IntRange(1), help="Override the model's input size, in pixels."),
+    click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
+    click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
+    click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
+)
 model_options = combine(
     click.option(
         "--model",
@@ -95,7 +102,7 @@ model_options = combine(
         metavar="MODEL",
         multiple=True,
         required=True,
-        help="A zoo name, a checkpoint, timm/NAME or file.py:factory. Repeatable.",
+        help="A saved or zoo name, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. Repeatable.",
     ),
     data_option,
     click.option("--budget", type=float, help="Only the runs with this budget."),
@@ -106,15 +113,11 @@ model_options = combine(
     click.option(
         "--checkpoint",
         metavar="FILE",
-        help="Weights for timm/NAME or a factory; the same as MODEL@FILE. FILE#KEY picks a part.",
+        help="Weights for a factory or a library's model; the same as MODEL@FILE. FILE#KEY picks a part.",
     ),
     click.option("--name", help="What to call the model in results."),
-    click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
     click.option("--restrict-classes", is_flag=True, help="Let only the data set's classes compete."),
-    click.option("--input-size", type=click.IntRange(1), help="Override the model's input size, in pixels."),
-    click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
-    click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
-    click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
+    input_options,
 )
 measurement_options = combine(
     model_options,
@@ -123,6 +126,7 @@ measurement_options = combine(
     click.option("--fresh", is_flag=True, help="Measure again, whatever is stored."),
     skip_option,
     runtime_options,
+    click.option("--per-class", is_flag=True, help="Also give the accuracy on each class."),
     json_option,
     root_option,
 )

@@ -16,6 +16,6 @@ from robench.core.suites import FLAVOR_NAMES, PRESETS
 @root_option
 def report(**options: Any) -> None:
     """Write Tables 1-8, the figures and index.html from stored results."""
-    from robench.cli.output import print_reports
+    from robench.cli.output.reports import print_reports
 
     print_reports(robench.report(**options))

@@ -29,7 +29,7 @@ from robench.core.workspace import Workspace
 @root_option
 def study(name: str, which: str | None, **options: Any) -> None:
     """Train, measure and report a whole grid, skipping what is done. `robench study status` shows its progress."""
-    from robench.cli.study_output import print_estimates, print_status
+    from robench.cli.output.studies import print_estimates, print_status
     from robench.studies.status import started_studies
 
     if name == "status":

@@ -28,7 +28,8 @@ from robench.cli.options import Measuring, data_option, json_option, root_option
 def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
     """Train MODEL, a zoo name such as fdt-s or any timm architecture. Repeat the command to resume."""
     from robench.api.models import train_and_evaluate
-    from robench.cli.output import print_clean, print_json
+    from robench.cli.output.columns import print_json
+    from robench.cli.output.measurements import print_clean
 
     path, clean = train_and_evaluate(model, data, **options)
     if clean is not None:

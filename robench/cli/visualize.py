@@ -2,10 +2,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from robench.cli.options import device_option, eval_seed_option, given, limit_option, model_options, root_option
 
-KINDS = ("fixations", "attention", "inversion", "difficulty", "perturbations")
+KINDS = ("fixations", "attention", "inversion", "difficulty", "perturbations", "failures")
+NOT_FOR_FAILURES = ("files", "steps", "attacks", "eps", "corruptions", "severity")
 
 
 @click.command()
@@ -22,12 +24,14 @@ KINDS = ("fixations", "attention", "inversion", "difficulty", "perturbations")
     "--corruption", "corruptions", multiple=True, default=["fog", "snow"], show_default=True, help="Likewise."
 )
 @click.option("--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="For those corruptions.")
+@click.option("--condition", help="For failures: clean, an attack as in pgd or pgd:8/255, or a corruption as in fog:3.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations.")
 @limit_option
 @eval_seed_option
 @device_option
 @root_option
-def visualize(**options: Any) -> None:
+@click.pass_context
+def visualize(context: click.Context, kind: str, **options: Any) -> None:
     """Draw what a model sees in the data set's images, or in your own.
 
     \b
@@ -36,8 +40,24 @@ def visualize(**options: Any) -> None:
     inversion      images rebuilt from the class token (Figure 7)
     difficulty     the cheapest and the costliest images (Figure 8)
     perturbations  an image beside its attacked and corrupted versions
+    failures       images that --condition broke, before and after, with both predictions
     """
-    from robench.visualization.drawing import draw
+    if (kind == "failures") != bool(options["condition"]):
+        raise click.ClickException(
+            "`visualize failures` needs --condition, as in pgd or fog:3. No other kind takes it."
+        )
+    if kind == "failures":
+        if any(
+            options.pop(key) and context.get_parameter_source(key) != ParameterSource.DEFAULT
+            for key in NOT_FOR_FAILURES
+        ):
+            raise click.ClickException("`visualize failures` shows the data set's images, under --condition alone.")
+        from robench.visualization.failures import draw_failures
 
-    for path in draw(**given(options)):
+        paths = draw_failures(**given(options))
+    else:
+        from robench.visualization.drawing import draw
+
+        paths = draw(kind, **given(options))
+    for path in paths:
         click.echo(path)

@@ -8,8 +8,8 @@ from pathlib import Path
 def name_of_path(path: Path) -> str:
     """The name of a data set that was given by its path."""
     absolute = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - resolve() would follow links to another name
-    generic = absolute.name.lower() in ("val", "test", "train", "images", "demo")
-    return f"{absolute.parent.name}-{absolute.name}" if generic else absolute.name
+    name = absolute.stem if absolute.suffix.lower() in (".npz", ".parquet") else absolute.name
+    return f"{absolute.parent.name}-{name}" if name.lower() in ("val", "test", "train", "images", "demo") else name
 
 
 def source_of_corrupted(name: str) -> str:

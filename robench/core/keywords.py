@@ -1,6 +1,7 @@
 """Checking settings where they enter."""
 
 import math
+import os
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any, cast
@@ -48,8 +49,15 @@ def _checked(key: str, value: Any) -> object:
         raise RobenchError(f"`{key}=` is True or False, and not {value!r}.")
     if key in ("budget", "crop_pct") and not isinstance(value, Real):
         raise RobenchError(f"`{key}=` takes a number, and not {value!r}.")
+    if key in ("mean", "std") and isinstance(value, Real):
+        return (value,)
     if key in ("mean", "std") and not (
         isinstance(value, list | tuple) and all(isinstance(each, Real) for each in value)
     ):
         raise RobenchError(f"`{key}=` takes a number for each channel, and not {value!r}.")
     return value
+
+
+def one_or_more(value: Any) -> list[Any]:
+    """None is none."""
+    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else list(value)

@@ -25,4 +25,7 @@ FAMILIES = {
 }
 CORRUPTION_SUITE = tuple(name for names in FAMILIES.values() for name in names)
 SEVERITIES = (1, 2, 3, 4, 5)
-FLAVOR_NAMES = ("imagenet-c", "imagecorruptions")
+SMALL_FLAVORS = ("cifar-10-c", "tiny-imagenet-c")
+FLAVOR_NAMES = ("imagenet-c", "imagecorruptions", *SMALL_FLAVORS)
+# The released sets hold these too, for validation. They are in no mean.
+EXTRA_CORRUPTIONS = ("gaussian_blur", "saturate", "spatter", "speckle_noise")

@@ -33,12 +33,20 @@ class Workspace:
         return self.root / "model_zoo" / "runs"
 
     @property
+    def saved_models(self) -> Path:
+        return self.root / "model_zoo" / "models"
+
+    @property
     def cards(self) -> Path:
         return self.root / "model_zoo" / "cards"
 
     @property
     def datasets(self) -> Path:
         return self.root / "datasets"
+
+    @property
+    def cache(self) -> Path:
+        return self.datasets / "cache"
 
     @property
     def reports(self) -> Path:

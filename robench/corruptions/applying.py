@@ -1,7 +1,6 @@
 """Corrupting a batch of images."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,8 +13,6 @@ from robench.corruptions.definition import find_corruption
 from robench.corruptions.flavors import IMAGENET_C_JPEG_QUALITY, find_flavor
 from robench.corruptions.jpeg import round_trip
 
-MIN_SIDE = 32
-
 
 def apply(
     images: Tensor,
@@ -27,16 +24,21 @@ def apply(
     flavor: str = "imagenet-c",
     jpeg: bool = False,
 ) -> Tensor:
-    """Corrupt uint8 images [N, 3, H, W] on their device. Severity 0 returns them as they are.
+    """Corrupt uint8 images [N, 3 or 1, H, W] on their device, at their size. Severity 0 returns them as they are.
 
     An image's draws depend on `seed`, the corruption, the severity and its id, which defaults to its
     position. `jpeg` adds the JPEG step at quality 85 with which ImageNet-C was saved.
     """
-    definition, generator = find_corruption(corruption), find_flavor(flavor).generator
-    if not isinstance(images, Tensor) or images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
-        raise RobenchError("Corruptions take a uint8 tensor of shape [N, 3, H, W].")
-    if min(images.shape[2:]) < MIN_SIDE:
-        raise RobenchError(f"Corruptions need images of at least {MIN_SIDE} px a side.")
+    definition, protocol = find_corruption(corruption), find_flavor(flavor)
+    if (
+        not isinstance(images, Tensor)
+        or images.dtype != torch.uint8
+        or images.ndim != 4
+        or images.shape[1] not in (1, 3)
+    ):
+        raise RobenchError("Corruptions take a uint8 tensor of shape [N, 3, H, W], or [N, 1, H, W].")
+    if min(images.shape[2:]) < protocol.min_side:
+        raise RobenchError(f"The {flavor} corruptions need images of at least {protocol.min_side} px a side.")
     if ids is not None and len(ids) != len(images):
         raise RobenchError(f"There are {len(images)} images but {len(ids)} ids.")
     check_severity(severity)
@@ -46,10 +48,17 @@ def apply(
         derive_seed(seed, definition.name, int(severity), str(key))
         for key in (range(len(images)) if ids is None else ids)
     ]
-    finish = partial(round_trip, quality=IMAGENET_C_JPEG_QUALITY) if jpeg else lambda corrupted: corrupted
-    if generator and definition.name in CORRUPTION_SUITE:
-        return finish(generator(images, definition.name, severity, seeds))
-    return definition.apply(images, severity, seeds, finish)
+    channels = images.shape[1]
+
+    def finish(corrupted: Tensor) -> Tensor:
+        # Grey images keep one channel. A mean of the three would weaken the noise.
+        kept = corrupted if channels == 3 else corrupted[:, 1:2]
+        return round_trip(kept.expand(-1, 3, -1, -1), IMAGENET_C_JPEG_QUALITY)[:, :channels] if jpeg else kept
+
+    images = images.expand(-1, 3, -1, -1)
+    if protocol.generator and definition.name in CORRUPTION_SUITE:
+        return finish(protocol.generator(images, definition.name, severity, seeds))
+    return definition.apply(images, severity, seeds, protocol, finish)
 
 
 def apply_condition(

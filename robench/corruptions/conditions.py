@@ -1,11 +1,12 @@
 """From the corruptions that a user names to the cells that are measured."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from robench.core.condition import UNCORRUPTED, Condition
 from robench.core.errors import RobenchError
 from robench.core.hashing import code_digest
-from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES, SMALL_FLAVORS
 from robench.corruptions.applying import check_severity
 from robench.corruptions.definition import find_corruption
 from robench.corruptions.flavors import find_flavor
@@ -23,8 +24,10 @@ def corruption_conditions(names: str | Iterable[str], severities: Iterable[int] 
     asked = [names] if isinstance(names, str) else names
     if not levels or not (asked := list(asked)):
         raise RobenchError("Name at least one corruption and one severity.")
-    conditions = [UNCORRUPTED]
-    for each in dict.fromkeys(find_corruption(member) for name in asked for member in groups.get(name.lower(), [name])):
+    # The small flavors do not begin with ImageNet-C's crop.
+    conditions = [replace(UNCORRUPTED, variant=flavor) if flavor in SMALL_FLAVORS else UNCORRUPTED]
+    members = (find_corruption(member) for name in asked for member in groups.get(name.lower(), [name]))
+    for each in {member.name: member for member in members}.values():
         settings: dict[str, object] = {"jpeg": quality} if quality else {}
         if each.user_code:
             settings["code"] = code_digest(each.user_code)

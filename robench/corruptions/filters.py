@@ -62,12 +62,16 @@ def streak(images: Tensor, radius: int, sigma: float, degrees: Tensor) -> Tensor
     return correlate(images, kernels.view(-1, side, side), (reach,) * 4, "replicate")
 
 
-def zoom_taps(length: int, factor: float) -> tuple[np.ndarray, np.ndarray]:
-    """Source indices and weights, each [zoomed length, 2], that enlarge an axis's centre as scipy's zoom does."""
+def zoom_taps(length: int, factor: float, centred: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Source indices and weights, each [zoomed length, 2], that enlarge an axis's centre as scipy's zoom does.
+
+    `centred` trims them to `length` from both ends.
+    """
     kept = int(np.ceil(length / factor))
     zoomed = round(kept * factor)
     position = np.arange(zoomed) * ((kept - 1) / (zoomed - 1))
     low = np.minimum(position.astype(int), kept - 2)
     weights = np.stack([1 - (position - low), position - low], axis=1)
     weights[position > kept - 1] = 0  # rounding can put the last sample outside, where scipy gives 0
-    return (length - kept) // 2 + np.stack([low, low + 1], axis=1), weights
+    part = slice((zoomed - length) // 2, (zoomed + length) // 2) if centred else slice(None)
+    return (length - kept) // 2 + np.stack([low, low + 1], axis=1)[part], weights[part]

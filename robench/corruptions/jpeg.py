@@ -35,7 +35,8 @@ def encode(image: Tensor, quality: int) -> bytes:
 def round_trip(images: Tensor, quality: int) -> Tensor:
     """uint8 images as they are after being saved as JPEG and read back."""
     height, width = images.shape[-2:]
-    if images.is_cuda and height % 16 == width % 16 == 0:
+    many_small = len(images) >= 16 and height * width <= 32 * 32  # then the calls cost libjpeg more than the work
+    if (images.is_cuda or (many_small and images.is_cpu)) and height % 16 == width % 16 == 0:
         return round_trip_in_torch(images, quality)
     decoded = np.empty(images.shape, np.uint8)
     for target, image in zip(decoded, images.cpu(), strict=True):

@@ -20,12 +20,13 @@ from robench.core.files import exclusively, write_bytes
 from robench.core.progress import progress
 from robench.corruptions import jpeg
 from robench.corruptions.applying import apply_condition
-from robench.data.batches import batch_ranges, in_workers
+from robench.corruptions.flavors import FLAVORS
+from robench.data.batches import Crop, batch_ranges, in_workers
 from robench.data.contact_sheet import contact_sheet
 from robench.data.dataset import DataSet
 from robench.data.images import FileReader, ImageSet
 from robench.data.manifest import SHEET_FILE, Manifest, read_manifest
-from robench.data.preprocessing import imagenet_c_crop
+from robench.data.preprocessing import as_picture
 from robench.data.tint import palette, tint
 from robench.results.provenance import provenance
 
@@ -40,6 +41,7 @@ SHEET_ROWS = 10
 def build_corrupted(
     source: str,
     images: ImageSet,
+    crop: Crop,
     conditions: Sequence[Condition],
     seed: int,
     out: Path,
@@ -57,9 +59,15 @@ def build_corrupted(
         cells={f"{condition.name}/{condition.severity}": condition.settings for condition in conditions},
     )
     with _building(out, manifest):
-        make = partial(_corrupted_files, images, conditions, seed, out, device)
+        make = partial(_corrupted_files, images, crop, conditions, seed, out, device)
         on_cpu = device.type == "cpu"
-        _write_all(make, images, out, workers if on_cpu else 0, chunk=4 if on_cpu else 64)
+        _write_all(
+            make,
+            images,
+            out,
+            workers if on_cpu else 0,
+            chunk=max(4, FLAVORS[str(manifest.flavor)].cpu_group) if on_cpu else 64,
+        )
         names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))
         paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
         rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
@@ -83,7 +91,7 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
         for label in np.unique(training.labels)[:SHEET_ROWS]:
             indices = np.flatnonzero(training.labels == label)[:4]
             tinted = [FileReader().read(str(out / "train" / _named(training.ids[index], ".png"))) for index in indices]
-            rows[training.classes[label]] = [_picture(training, indices[0]), *tinted]
+            rows[training.classes[label]] = [training.picture(indices[0]), *tinted]
         contact_sheet(rows, ["original", *["tinted"] * 4], out / SHEET_FILE)
 
 
@@ -132,6 +140,7 @@ def _check_space(size: float, out: Path) -> None:
 
 def _corrupted_files(
     images: ImageSet,
+    crop: Crop,
     conditions: Sequence[Condition],
     seed: int,
     out: Path,
@@ -143,13 +152,13 @@ def _corrupted_files(
         paths = {index: _corrupted_path(out, condition, images.ids[index]) for index in indices}
         if not (lacking := [index for index, path in paths.items() if not _is_written(path)]):
             continue
-        crops |= {index: imagenet_c_crop(images.read(index)).to(device) for index in lacking if index not in crops}
+        crops |= {index: crop(images.read(index)).to(device) for index in lacking if index not in crops}
         batch, ids = torch.stack([crops[index] for index in lacking]), [images.ids[index] for index in lacking]
         for index, pixels in zip(lacking, apply_condition(batch, condition, seed, ids, jpeg=False).cpu(), strict=True):
             if quality := condition.settings.get("jpeg"):
-                yield paths[index], jpeg.encode(pixels, quality)
+                yield paths[index], jpeg.encode(pixels.expand(3, -1, -1), quality)
             else:
-                yield paths[index], _png(Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+                yield paths[index], _png(as_picture(pixels))
 
 
 def _tinted_files(images: ImageSet, folder: Path, tinted: bool, indices: Sequence[int]) -> Iterator[tuple[Path, bytes]]:
@@ -161,14 +170,8 @@ def _tinted_files(images: ImageSet, folder: Path, tinted: bool, indices: Sequenc
         if copied:
             yield path, images.reader.content(images.sources[index])
         else:
-            picture = _picture(images, index)
+            picture = images.picture(index)
             yield path, _png(tint(picture, images.labels[index], len(images.classes)) if tinted else picture)
-
-
-def _picture(images: ImageSet, index: int) -> Image.Image:
-    picture = images.read(index)
-    assert isinstance(picture, Image.Image)
-    return picture
 
 
 def _is_written(path: Path) -> bool:

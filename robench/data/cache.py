@@ -1,17 +1,15 @@
 """Training images decoded once, shrunk, and kept in one memory-mapped file."""
 
 import logging
-import zlib
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 from PIL import Image
 
-from robench.core.files import atomic, write_text
+from robench.core.cache import cached
 from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.data.batches import batch_ranges, in_workers
@@ -44,46 +42,22 @@ class CacheReader:
 
 def presized(images: ImageSet, side: int, folder: Path, workers: int) -> ImageSet:
     """`images` with the shorter side at most `side`. The cache can be deleted at any time."""
-    path = folder / f"{digest(FORMAT, images.stamp, side)}.arrow"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if not _is_whole(path):
-            chunks = in_workers(partial(_shrink, images, side), batch_ranges(len(images), CHUNK), workers)
-            with (
-                atomic(path) as temporary,
-                pa.ipc.new_file(str(temporary), SCHEMA) as file,
-                progress(len(images), "decoding", "image") as bar,
-            ):
-                for chunk in chunks:
-                    file.write_batch(pa.record_batch([chunk], SCHEMA))
-                    bar.update(len(chunk))
-            write_text(path.with_suffix(".crc32"), _checksum(path))
+
+    def write(path: Path) -> None:
+        with pa.ipc.new_file(str(path), SCHEMA) as file, progress(len(images), "decoding", "image") as bar:
+            for chunk in in_workers(partial(_shrink, images, side), batch_ranges(len(images), CHUNK), workers):
+                file.write_batch(pa.record_batch([chunk], SCHEMA))
+                bar.update(len(chunk))
+
+    path = cached(folder / f"{digest(FORMAT, images.stamp, side)}.arrow", write)
     return replace(images, sources=range(len(images)), reader=CacheReader(path))
 
 
 def _shrink(images: ImageSet, side: int, indices: range) -> list[bytes]:
     encoded = []
     for index in indices:
-        image = images.read(index)
-        assert isinstance(image, Image.Image)
+        image = images.picture(index)
         if (scale := side / min(image.size)) < 1:
             image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
         encoded.append(np.array(image.size, np.uint32).tobytes() + image.tobytes())
     return encoded
-
-
-def _is_whole(path: Path) -> bool:
-    if not path.exists():
-        return False
-    noted = path.with_suffix(".crc32")
-    if not (whole := noted.exists() and noted.read_bytes() == _checksum(path).encode()):
-        log.warning("The cache %s is damaged; making it again.", path)
-    return whole
-
-
-def _checksum(path: Path) -> str:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            total = zlib.crc32(block, total)
-    return str(total)

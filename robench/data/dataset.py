@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from robench.core.errors import RobenchError
@@ -29,6 +30,10 @@ class DataSet(ABC):
     def classes(self) -> tuple[str, ...]:
         return self.split(self.splits[0]).classes
 
+    def default_recipe(self) -> str | None:
+        """Where the data calls for another than the model's own."""
+        return None
+
     def paths(self, split: str) -> Sequence[Path]:
         """The files and folders that hold the split's images and labels."""
         return []
@@ -36,7 +41,13 @@ class DataSet(ABC):
     def split(self, split: str) -> ImageSet:
         if split not in self.splits:
             raise RobenchError(f"{self.name} has no {split} split. Lay it out as train/CLASS/... and val/CLASS/...")
-        return self._open(split)
+        if split not in self._opened:
+            self._opened[split] = self._open(split)
+        return self._opened[split]
+
+    @cached_property
+    def _opened(self) -> dict[str, ImageSet]:
+        return {}
 
 
 class CorruptedSet(DataSet):

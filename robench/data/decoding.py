@@ -1,5 +1,6 @@
 """Image files as the RGB pictures that they show."""
 
+import io
 import os
 
 import numpy as np
@@ -39,11 +40,13 @@ def check_file_size(path: str) -> None:
         raise UnreadableImage(path, f"it is past the limit of {MAX_MEGABYTES} MB")
 
 
-def decode(path: str) -> Image.Image:
-    check_file_size(path)
+def decode(path: str, content: io.BytesIO | None = None) -> Image.Image:
+    """With `content`, `path` only names the image."""
+    if content is None:
+        check_file_size(path)
     too_large = UnreadableImage(path, f"it is past the limit of {MAX_MEGAPIXELS} megapixels")
     try:
-        with Image.open(path) as image:
+        with Image.open(content or path) as image:
             if image.width * image.height > MAX_MEGAPIXELS * 1e6:
                 raise too_large
             if max(image.size) > MAX_ASPECT * min(image.size):

@@ -2,9 +2,12 @@
 
 import shutil
 import tarfile
+from collections.abc import Callable
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 
+from torchvision.datasets import CIFAR10, CIFAR100, MNIST
 from torchvision.datasets.utils import download_and_extract_archive
 
 from robench.core.errors import RobenchError, first_line, unknown
@@ -19,20 +22,38 @@ SOURCES = {
 }
 
 
-def download(name: str, datasets: Path) -> Path:
-    if name not in SOURCES:
-        raise unknown("downloadable data set", name, SOURCES)
+def _from_archive(name: str, staging: Path) -> Path:
     url, md5, inner = SOURCES[name]
+    download_and_extract_archive(url, str(staging), md5=md5)
+    return staging / inner
+
+
+def _from_torchvision(kind: type, inner: str, staging: Path) -> Path:
+    kind(str(staging), train=False, download=True)  # which fetches and verifies both splits
+    return staging / inner
+
+
+DOWNLOADS: dict[str, Callable[[Path], Path]] = {
+    "imagenette": partial(_from_archive, "imagenette"),
+    "mnist": partial(_from_torchvision, MNIST, "MNIST/raw"),
+    "cifar10": partial(_from_torchvision, CIFAR10, CIFAR10.base_folder),
+    "cifar100": partial(_from_torchvision, CIFAR100, CIFAR100.base_folder),
+}
+
+
+def download(name: str, datasets: Path) -> Path:
+    if (known := name.lower().replace("-", "")) not in DOWNLOADS:
+        raise unknown("downloadable data set", name, DOWNLOADS)
     target, staging = datasets / name, datasets / f".{name}.download"
     if target.is_dir():
         return target
     try:
-        download_and_extract_archive(url, str(staging), md5=md5)
+        fetched = DOWNLOADS[known](staging)
     except (OSError, RuntimeError, HTTPException, tarfile.TarError) as error:
         raise RobenchError(
-            f"Cannot fetch {url}: {first_line(error)}\n"
+            f"Cannot fetch {name}: {first_line(error)}\n"
             f"Try again, or unpack it by hand and run `robench data add {name} PATH`."
         ) from error
-    (staging / inner).rename(target)  # only a complete set ever has this name
+    fetched.rename(target)  # only a complete set ever has this name
     shutil.rmtree(staging)
     return target

@@ -19,11 +19,13 @@ from robench.core.errors import RobenchError
 from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.data.decoding import UnreadableImage, check_file_size, decode
+from robench.data.preprocessing import as_picture
 from robench.runtime.cores import cpu_count
 
 log = logging.getLogger(__name__)
 
 CHUNK = 256
+SIZES_COMPARED = 24
 T = TypeVar("T")
 
 
@@ -59,6 +61,8 @@ class ImageSet:
     skipped: int = 0
     all_classes: bool = True
     """False where `classes` are only those that happen to occur."""
+    restricts: bool = False
+    """Whether its authors let only its own classes compete."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -127,9 +131,9 @@ class ImageSet:
         return self._file_status(lambda status: (status.st_size, status.st_mtime_ns)) or self.digest
 
     @cached_property
-    def edition(self) -> str | None:
-        """Of files: changes with their names, labels and sizes, but not when they are copied."""
-        return self._file_status(lambda status: status.st_size)
+    def edition(self) -> str:
+        """Changes with the names and labels, and with the sizes of files, but not when they are copied."""
+        return self._file_status(lambda status: status.st_size) or self.listing_digest
 
     def _file_status(self, part: Callable[[os.stat_result], object]) -> str | None:
         def of(source: str) -> object:
@@ -138,6 +142,23 @@ class ImageSet:
             return None
 
         return digest(self.listing_digest, list(map(of, self.sources))) if isinstance(self.reader, FileReader) else None
+
+    @cached_property
+    def common_size(self) -> tuple[int, int] | None:
+        """Height and width, if the images that are tried all agree in them."""
+        sizes = set()
+        for index in self.spread(SIZES_COMPARED):
+            with suppress(UnreadableImage):
+                image = self.read(index)
+                sizes.add(
+                    (image.shape[1], image.shape[2]) if isinstance(image, Tensor) else (image.height, image.width)
+                )
+            if len(sizes) > 1:
+                return None
+        return next(iter(sizes), None)
+
+    def picture(self, index: int) -> Image.Image:
+        return as_picture(self.read(index))
 
     def spread(self, count: int) -> list[int]:
         """Up to `count` indices, from the first image to the last."""

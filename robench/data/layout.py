@@ -15,6 +15,8 @@ class Location:
 
     name: str
     path: Path
+    cache: Path
+    """Where a layout may keep what it has unpacked."""
     selection: Sequence[str] | None = None
     """The classes to use."""
     label_file: Path | None = None
@@ -37,4 +39,11 @@ def open_location(location: Location) -> DataSet:
     for layout in sorted(LAYOUTS, key=lambda layout: layout.fallback):
         if dataset := layout.open(location):
             return dataset
-    raise RobenchError(f"There is no folder at {location.path}. Unpack archives first.")
+    if location.path.exists():
+        raise RobenchError(f"{location.path} is no folder, .npz or .parquet file. Unpack archives first.")
+    raise RobenchError(f"There is no folder or file at {location.path}.")
+
+
+def first_folder(root: Path, inner: Sequence[str], pattern: str) -> Path | None:
+    """`root`, or the first of the folders that it usually unpacks into, in which a file matches `pattern`."""
+    return next((folder for folder in (root, *(root / each for each in inner)) if any(folder.glob(pattern))), None)

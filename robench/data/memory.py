@@ -34,8 +34,8 @@ class ItemReader:
 
 
 def checked_pixels(image: Tensor) -> Tensor:
-    if image.ndim != 3 or image.shape[0] != 3:
-        raise RobenchError(f"Images must have the shape [3, height, width], not {list(image.shape)}.")
+    if image.ndim != 3 or image.shape[0] not in (1, 3):
+        raise RobenchError(f"Images must have the shape [3 or 1, height, width], not {list(image.shape)}.")
     image = image.detach().cpu()
     if image.dtype == torch.uint8:
         return image

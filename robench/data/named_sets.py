@@ -39,7 +39,9 @@ class NamedSet:
 
     def open(self, name: str, workspace: Workspace) -> DataSet:
         labels = workspace.root / self.labels if self.labels else None
-        return open_location(Location(name, workspace.root / self.path, self.classes, labels, self.first_label))
+        return open_location(
+            Location(name, workspace.root / self.path, workspace.cache, self.classes, labels, self.first_label)
+        )
 
 
 @dataclass
@@ -72,7 +74,7 @@ def add(
     first_label: int | None = None,
     replace: bool = False,
 ) -> DataSet:
-    """Register a folder where it lies. Nothing is copied."""
+    """Register data where it lies. Nothing is copied."""
     if name == "demo" or not re.fullmatch(r"\w[\w.-]*", name):
         raise RobenchError(f"'{name}' cannot name a data set. Use letters, digits, '.', '_' and '-', but not 'demo'.")
     selection = list(read_class_list(classes)) if classes else None
@@ -127,7 +129,7 @@ def _open_named(name: str, sets: Mapping[str, NamedSet], workspace: Workspace) -
     path = Path(name).expanduser()
     if not path.exists() and len(path.parts) == 1:
         raise RobenchError(f"{unknown('data set', name, ['demo', *sets])} Register one with `robench data add`.")
-    return open_location(Location(name_of_path(path), path.absolute()))
+    return open_location(Location(name_of_path(path), path.absolute(), workspace.cache))
 
 
 def _portable(path: Path, workspace: Workspace) -> str:

@@ -1,7 +1,8 @@
 """How a picture becomes a model's input."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,7 +13,20 @@ from timm.data import create_transform
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+from robench.core.condition import Settings
 from robench.core.errors import RobenchError
+
+
+@dataclass(frozen=True)
+class OwnCrop:
+    """A library's own way from a picture to uint8 pixels. It holds as long as these two settings do."""
+
+    function: Callable[[Image.Image], Tensor]
+    size: tuple[int, int]
+    crop_pct: float
+
+    def __hash__(self) -> int:
+        return id(self.function)
 
 
 @dataclass(frozen=True)
@@ -25,10 +39,13 @@ class Preprocessing:
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    grey: bool = False
+    """Whether pictures, which are read as RGB, become one channel."""
+    own_crop: OwnCrop | None = None
 
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3 or not all(value > 0 for value in self.std):
-            raise RobenchError("`mean=` and `std=` take three numbers each, and `std=` must be positive.")
+            raise RobenchError("`mean=` and `std=` take one number or three each, and `std=` must be positive.")
         if not all(value <= 1 for value in (*self.mean, *self.std)):
             raise RobenchError("`mean=` and `std=` apply to pixels in [0, 1]. Divide them by 255.")
         if not 0.1 <= self.crop_pct <= 2:
@@ -49,10 +66,16 @@ class Preprocessing:
         return set(self.mean) != {0} or set(self.std) != {1}
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        chosen = {field.name: values[field.name] for field in fields(cls)}
-        chosen.update({key: tuple(chosen[key]) for key in ("size", "mean", "std")})
-        return cls(**chosen)
+    def from_dict(cls, values: Settings) -> Self:
+        return cls().changed(values)
+
+    def changed(self, values: Settings) -> Self:
+        """One number as the mean or the deviation holds for every channel."""
+        chosen = {key: values[key] for key in self.as_dict() if values.get(key) is not None}
+        chosen |= {key: tuple(chosen[key]) for key in ("size", "mean", "std") if key in chosen}
+        return replace(
+            self, **chosen | {key: chosen[key] * 3 for key in ("mean", "std") if len(chosen.get(key, ())) == 1}
+        )
 
     def as_dict(self) -> dict[str, object]:
         """Written out, because models' digests and results' keys are made from it."""
@@ -71,7 +94,23 @@ class Preprocessing:
 
     def crop(self, image: Image.Image | Tensor) -> Tensor:
         """A picture resized and cropped, as uint8. A tensor is the user's finished input and passes through."""
-        return image if isinstance(image, Tensor) else self._transform(image)
+        if isinstance(image, Tensor):
+            return image
+        if self.crop_pct == 1 and image.size[::-1] == self.size:
+            pixels = pil_to_tensor(image)
+        elif (own := self.own_crop) and (own.size, own.crop_pct) == (self.size, self.crop_pct):
+            pixels = own.function(image)
+        else:
+            pixels = self._transform(image)
+        if self.grey and not is_grey(pixels):
+            raise RobenchError("The model takes greyscale images, and some of these have colour. Convert them first.")
+        return pixels[:1] if self.grey else pixels
+
+
+def crop_share(crop: int, resized: int) -> float:
+    """The `crop_pct` that resizes to just that many pixels. timm divides by it and rounds down."""
+    share = crop / resized
+    return share if math.floor(crop / share) == resized else math.nextafter(share, 0)
 
 
 def to_unit(images: Tensor) -> Tensor:
@@ -91,13 +130,13 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     return resized.round_().clamp_(0, 255).to(torch.uint8)
 
 
-IMAGENET_C = Preprocessing()
+def is_grey(pixels: Tensor) -> bool:
+    return bool((pixels == pixels[..., :1, :, :]).all())
 
 
-def imagenet_c_crop(image: Image.Image | Tensor) -> Tensor:
-    """The 224 px image that gets corrupted. A tensor is cropped already, so it is only resized."""
-    return resize(to_bytes(image)[None], IMAGENET_C.size)[0] if isinstance(image, Tensor) else IMAGENET_C.crop(image)
-
-
-def as_stored(image: Image.Image | Tensor) -> Tensor:
-    return image if isinstance(image, Tensor) else pil_to_tensor(image)
+def as_picture(image: Image.Image | Tensor) -> Image.Image:
+    return (
+        Image.fromarray(to_bytes(image).expand(3, -1, -1).permute(1, 2, 0).numpy())
+        if isinstance(image, Tensor)
+        else image
+    )

@@ -42,3 +42,8 @@ def refuse_twins(names: Collection[str], where: object) -> None:
             f"{where} has classes that differ only in letter case, Unicode form, a full stop or invisible spaces: "
             f"{some(map(ascii, twins), 4)}. Spell each one way."
         )
+
+
+def as_text(name: str) -> str:
+    """A file's name need not be UTF-8, but a stored row must."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()

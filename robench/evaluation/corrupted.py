@@ -11,10 +11,13 @@ from torch import Tensor
 
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
+from robench.core.suites import EXTRA_CORRUPTIONS, SEVERITIES
 from robench.corruptions.applying import apply_condition
+from robench.corruptions.conditions import corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
+from robench.data.corruptible import as_stored, crop_for
 from robench.data.dataset import CorruptedSet
-from robench.data.preprocessing import as_stored, imagenet_c_crop, resize, to_unit
+from robench.data.preprocessing import resize, to_unit
 from robench.evaluation.runner import Runner
 from robench.evaluation.setup import Setup
 from robench.evaluation.subject import Subject
@@ -27,9 +30,10 @@ log = logging.getLogger(__name__)
 
 
 def measure_corruptions(
-    runner: Runner, subjects: Sequence[Subject], conditions: Sequence[Condition], *, prebuilt: bool = False
+    runner: Runner, subjects: Sequence[Subject], conditions: Sequence[Condition], flavor: str | None
 ) -> list[Result]:
-    """With `prebuilt`, the runner's images are one cell of a corrupted set and are scored as they are."""
+    """Without a `flavor`, the runner's images are one cell of a corrupted set and are scored as they are."""
+    prebuilt = flavor is None
     witnesses = [None if prebuilt else _witness(runner, condition) for condition in conditions]
     trials = [
         Trial(subject, condition, plugin=witness)
@@ -37,7 +41,9 @@ def measure_corruptions(
         for subject in subjects
     ]
     scorer = partial(_score, runner.seed, prebuilt)
-    return runner.run(trials, as_stored if prebuilt else imagenet_c_crop, scorer, rescorer=partial(scorer, again=True))
+    return runner.run(
+        trials, crop_for(flavor, runner.whole) if flavor else as_stored, scorer, rescorer=partial(scorer, again=True)
+    )
 
 
 def _witness(runner: Runner, condition: Condition) -> Witness | None:
@@ -57,9 +63,11 @@ def _score(
     def form(subject: Subject) -> tuple[tuple[int, int], torch.memory_format]:
         return subject.size, torch.contiguous_format if again else subject.fastest_layout  # finding that costs passes
 
-    for condition, group in groupby(trials, key=lambda trial: trial.condition):
-        sharing = list(group)
-        corrupted = batch.pixels if prebuilt else apply_condition(batch.pixels, condition, seed, batch.ids)
+    for (condition, grey), group in groupby(
+        trials, key=lambda trial: (trial.condition, trial.subject.preprocessing.grey)
+    ):
+        sharing, pixels = list(group), batch.pixels[:, :1] if grey else batch.pixels
+        corrupted = pixels if prebuilt else apply_condition(pixels, condition, seed, batch.ids)
         inputs = {
             (size, layout): to_unit(resize(corrupted, size)).contiguous(memory_format=layout)
             for size, layout in {form(trial.subject) for trial in sharing}
@@ -70,11 +78,15 @@ def _score(
 
 
 def measure_prebuilt(
-    setup: Setup, dataset: CorruptedSet, conditions: list[Condition], flavor: str | None, everything: bool
+    setup: Setup, dataset: CorruptedSet, names: list[str], levels: Sequence[int] | None, flavor: str | None
 ) -> list[Result]:
     built_as = dataset.flavor
     if flavor not in (None, built_as):
         raise RobenchError(f"These images are corrupted already, as {built_as}, so `flavor={flavor}` cannot apply.")
+    extras, everything = [name for name in names if name in EXTRA_CORRUPTIONS], names == ["all"]
+    standard = [name for name in names if name not in extras]
+    conditions = corruption_conditions(standard, levels, built_as)[1:] if standard or not extras else []
+    conditions += [Condition("corruption", name, level) for name in extras for level in levels or SEVERITIES]
     cells = {f"{condition.name}/{condition.severity}": condition for condition in conditions}
     present = [cell for cell in cells if cell in dataset.splits]
     if absent := [cell for cell in cells if cell not in present]:
@@ -94,5 +106,5 @@ def measure_prebuilt(
                 runner, sample=replace(runner.sample, digest=runner.images.listing_digest), data_state=None
             )
             condition = replace(cells[cell], variant=f"{built_as} files", settings=settings)
-            results += measure_corruptions(runner, subjects, [condition], prebuilt=True)
+            results += measure_corruptions(runner, subjects, [condition], None)
     return results

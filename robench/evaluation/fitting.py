@@ -2,18 +2,16 @@
 
 import logging
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from robench.core.errors import RobenchError, first_line
-from robench.core.model_spec import ModelSpec
 from robench.data.batches import load_batch
-from robench.data.decoding import UnreadableImage
 from robench.data.images import ImageSet
-from robench.data.preprocessing import Preprocessing, to_unit
+from robench.data.preprocessing import Preprocessing, is_grey, to_unit
 from robench.models.classifier import Classifier
 from robench.models.model import Model
 from robench.runtime.devices import Runtime
@@ -22,7 +20,6 @@ from robench.runtime.seeds import seeded
 log = logging.getLogger(__name__)
 
 
-SIZES_COMPARED = 24
 IMAGENET_OUTPUTS = 1000
 
 
@@ -39,57 +36,60 @@ class Fit:
 
 def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fit:
     """`images` are a sample of `whole`, and which sample makes no difference."""
-    own = (tensor.dtype for tensor in model.network.parameters() if tensor.is_floating_point())
-    dtypes, fits, failures = dict.fromkeys([torch.float32, next(own, torch.float32)]), [], []
+    fits: list[Fit] = []
+    failures: list[RobenchError] = []
     for preprocessing, cropped in _candidates(model, images, whole):
         probe = to_unit(load_batch(images, preprocessing.crop, range(min(2, len(images)))).to(runtime.device))
-        for dtype in dtypes:
-            classifier = Classifier(model.network, preprocessing, runtime.precision).to(runtime.device)
-            classifier.culprit, classifier.input_dtype = model.info.name, dtype
-            try:
-                with torch.no_grad(), seeded(0, runtime.device):
-                    fits.append(Fit(preprocessing, cropped, classifier, probe, classifier(probe)))
-                break
-            except RobenchError as error:
-                failures.append((probe, error))
+        try:
+            fits.append(_first_that_runs(model, preprocessing, cropped, probe, runtime))
+        except RobenchError as error:
+            failures.append(error)
         # A network for ImageNet expects 224 px, whatever else it runs on.
         if fits and (cropped or fits[-1].logits.shape[1] < IMAGENET_OUTPUTS):
             break
     if not fits:
-        raise _explained(model, *failures[len(dtypes) - 1])
+        raise failures[0]
     _check_outputs(model, fits[-1])
     _state(model, fits[-1])
     return fits[-1]
 
 
+def _first_that_runs(model: Model, preprocessing: Preprocessing, cropped: bool, probe: Tensor, runtime: Runtime) -> Fit:
+    """Networks do not declare their channels or their precision."""
+    own = next((tensor.dtype for tensor in model.network.parameters() if tensor.is_floating_point()), torch.float32)
+    may_be_grey = is_grey(probe) and len({*preprocessing.mean}) == len({*preprocessing.std}) == 1
+    channels = [3] if not may_be_grey else [1, 3] if probe.shape[1] == 1 else [3, 1]
+    failures = []
+    for dtype, count in product(dict.fromkeys([torch.float32, own]), channels):
+        classifier = Classifier(model.network, preprocessing, runtime.precision).to(runtime.device)
+        classifier.culprit, classifier.input_dtype, classifier.channels = model.info.name, dtype, count
+        try:
+            with torch.no_grad(), seeded(0, runtime.device):
+                logits = classifier(images := probe[:, :count])
+            return Fit(replace(preprocessing, grey=count < probe.shape[1]), cropped, classifier, images, logits)
+        except RobenchError as error:
+            failures.append(_explained(model, probe, error))
+    # Having the wrong channels is the cause only if nothing else went wrong.
+    raise min(failures[-len(channels) :], key=lambda error: "channels" in error.message)
+
+
 def _candidates(model: Model, images: ImageSet, whole: ImageSet) -> list[tuple[Preprocessing, bool]]:
-    default, spec = model.preprocessing, model.spec or ModelSpec(None)
+    default = model.preprocessing
+    must_crop = "crop_pct" in model.overridden and default.crop_pct != 1
     if isinstance(first := images.read(0), Tensor):
-        if spec.crop_pct not in (None, 1) or (spec.input_size and first.shape[1:] != default.size):
+        if must_crop or ("size" in model.overridden and first.shape[1:] != default.size):
             raise RobenchError(
-                "Tensors are the model's finished input, so `input_size=` and `crop_pct=` cannot change them."
+                "Arrays are the model's finished input, so `input_size=` and `crop_pct=` cannot change them."
             )
         return [(default, False)]
     size = (first.height, first.width)
-    if (
-        spec.crop_pct not in (None, 1)
-        or (model.knows_size and size != default.size)
-        or not _all_have(first.size, whole)
-    ):
+    if must_crop or (model.knows_size and size != default.size) or size != whole.common_size:
         return [(default, True)]
-    as_they_are = replace(default, size=size, crop_pct=1.0 if spec.crop_pct is None else spec.crop_pct)
+    as_they_are = replace(default, size=size, crop_pct=default.crop_pct if default.crop_pct == 1 else 1.0)
     if size == default.size:
         return [(as_they_are, False)]
     both = [(as_they_are, False), (default, True)]
     return both if max(size) <= max(default.size) else both[::-1]
-
-
-def _all_have(size: tuple[int, int], images: ImageSet) -> bool:
-    for index in images.spread(SIZES_COMPARED):
-        with suppress(UnreadableImage):
-            if images.read(index).size != size:
-                return False
-    return True
 
 
 def _explained(model: Model, probe: Tensor, error: RobenchError) -> RobenchError:
@@ -133,7 +133,7 @@ def _state(model: Model, found: Fit) -> None:
     if (
         libraries & {"torchvision", "transformers"}
         and not found.preprocessing.normalises
-        and not (model.spec and model.spec.mean)
+        and "mean" not in model.overridden
     ):
         log.warning(
             "%s gets no normalisation. Unless it does its own, give `mean=` and `std=`: torchvision's ImageNet models "

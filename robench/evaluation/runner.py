@@ -14,6 +14,7 @@ from robench.core.progress import progress
 from robench.core.user_code import is_out_of_memory
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
+from robench.data.spelling import as_text
 from robench.evaluation.reuse import Reuse
 from robench.evaluation.subject import NO_PREDICTION
 from robench.evaluation.trial import Assessor, Batch, Scorer, Trial
@@ -163,9 +164,10 @@ class Runner:
             raise
 
         unsaved = gather_from_ranks({recorder.identity.key: recorder.take_unsaved() for recorder in recorders.values()})
+        classes = pa.array([as_text(name) for name in self.images.classes]).take(self.images.labels)
         for trial, recorder in recorders.items():
             pieces = [piece for by_key in unsaved for piece in by_key.get(recorder.identity.key, [])]
-            results[trial] = recorder.finish(pieces, partial(self._describe, trial, batch_size, assess))
+            results[trial] = recorder.finish(pieces, classes, partial(self._describe, trial, batch_size, assess))
         return [results[trial] for trial in trials]
 
     def details(self, trial: Trial, batch_size: int | None = None) -> Details:

@@ -35,14 +35,14 @@ log = logging.getLogger(__name__)
 class Setup:
     def __init__(self, models: Models, data: Any, options: Options) -> None:
         self.options = options = checked_keywords(options, Options.__annotations__)
+        self.workspace = Workspace.at(options.get("root"))
         # With no run for `seed` to choose, it can only mean the evaluation's.
-        seed = None if names_runs(models) else options.get("seed")
+        seed = None if names_runs(models, self.workspace) else options.get("seed")
         self.seed: int = options.get("eval_seed", seed or 0)
         if seed not in (None, self.seed):
             raise RobenchError("`seed=` chooses among trained runs, and none is named. `eval_seed=` seeds the rest.")
         self._started = now()
         self._data_state: DataState | None = None
-        self.workspace = Workspace.at(options.get("root"))
         self.store = Store(self.workspace.results if options.get("root") is not None else None)
         self.dataset = open_data(data, self.workspace)
         self.runtime = Runtime.choose(options.get("device"), options.get("precision"), options.get("workers"))

@@ -47,13 +47,14 @@ class Subject:
             torch.float64,
         )
         self._sums_to_one, outputs = sum_to_one(found.logits), found.logits.shape[1]
+        self.channels = self._probe.shape[1]
         self._all_outputs = self._twin(runtime.precision)
 
         mapped = map_classes(
             images.classes, images.indexed, model.classes, outputs, self.name, all_classes=images.all_classes
         )
         self.class_outputs = np.array(mapped)
-        self.restricted = restrict_classes and len(mapped) < outputs
+        self.restricted = (restrict_classes or images.restricts) and len(mapped) < outputs
         self.outputs = len(mapped) if self.restricted else outputs
         if self.restricted:
             self.classifier.outputs = torch.from_numpy(self.class_outputs).to(runtime.device)
@@ -71,7 +72,7 @@ class Subject:
     def _twin(self, precision: str) -> Classifier:
         """The classifier with no output left out."""
         twin = Classifier(self.model.network, self.preprocessing, precision).to(self.runtime.device)
-        twin.culprit, twin.input_dtype = self.name, self.classifier.input_dtype
+        twin.culprit, twin.input_dtype, twin.channels = self.name, self.classifier.input_dtype, self.classifier.channels
         return twin
 
     @cached_property

@@ -51,6 +51,18 @@ class Checkpoint:
         return {"mean": self.tensors[MEAN].flatten().tolist(), "std": self.tensors[STD].flatten().tolist()}
 
     @property
+    def outputs(self) -> int:
+        """How many its head has, which libraries call by one of a few names."""
+        heads = [
+            (name, value)
+            for name, value in self.unwrapped.items()
+            if re.fullmatch(r"(fc|heads?|classifier|cls_classifier)(\.\w+)*\.weight", name) and value.ndim > 1
+        ]
+        if not heads:
+            raise RobenchError(f"{self.source} does not fit the model: it has no weights of a classifier's head.")
+        return len(max(heads, key=lambda head: head[0])[1])
+
+    @property
     def unwrapped(self) -> Mapping[str, Tensor]:
         """Without the module that held the network while it trained, such as Lightning's."""
         parts = {name.partition(".")[0] for name in self.tensors}

@@ -32,6 +32,8 @@ class Classifier(nn.Module):
         self.register_buffer("outputs", outputs)
         self.culprit = "The model"
         self.input_dtype: torch.dtype | None = None
+        self.channels = 3
+        """That the network takes. A grey image is repeated for one that takes three."""
         self.differentiable = True
         """Otherwise it is run without a graph, and so has zero gradients."""
         # torchattacks calls train() afterwards on a wrapper that it found in train mode.
@@ -42,7 +44,7 @@ class Classifier(nn.Module):
         return isinstance(self.network, Gated)
 
     def normalize(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).to(
+        return ((images - self.mean[: self.channels]) / self.std[: self.channels]).to(
             self.input_dtype or torch.promote_types(images.dtype, self.mean.dtype)
         )
 

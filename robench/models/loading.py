@@ -32,6 +32,10 @@ class LoadedModel(Classifier):
         self.name, self.classes = model.info.name, model.classes
         self._model, self._digest_when_loaded = model, network_digest(model.network)
 
+    def normalize(self, images: Tensor) -> Tensor:
+        self.channels = images.shape[1]  # a greyscale model gets what its caller gives it
+        return super().normalize(images)
+
     def transform(self, image: Image.Image) -> Tensor:
         """A picture resized and cropped as the model expects it, in [0, 1]."""
         return to_unit(self._model.preprocessing.crop(to_rgb(image)))
@@ -52,10 +56,10 @@ def load_models(models: Models, keywords: Settings, workspace: Workspace, data: 
     return list({model.info: model for model in loaded}.values())
 
 
-def names_runs(models: Models) -> bool:
+def names_runs(models: Models, workspace: Workspace) -> bool:
     """Whether a budget, seed or tint can choose among any of `models`."""
     specs = [ModelSpec.parse(each, {}) for each in as_list(models)]
-    return any(spec.model is not None and resolve(spec)[0].takes_run_labels for spec in specs)
+    return any(spec.model is not None and resolve(spec, workspace)[0].takes_run_labels for spec in specs)
 
 
 def as_list(models: Models) -> list[ModelArgument]:
@@ -73,7 +77,7 @@ def _load(argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: 
         ]
     if spec.model is None:
         raise RobenchError(f"A {type(argument).__name__} is no model. Pass a name, a path or a torch.nn.Module.")
-    source, spec = resolve(spec)
+    source, spec = resolve(spec, workspace)
     checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
     models = source.load(Request(str(spec.model), spec, checkpoint, workspace, data))
     if spec.name and len(models) > 1:

@@ -28,6 +28,8 @@ class Model:
     """Whether it runs code that can change while its digest stays the same."""
     knows_size: bool = True
     """False where its input size is only the default."""
+    overridden: frozenset[str] = frozenset()
+    """The parts of its preprocessing that the user chose."""
 
 
 def wrap(
@@ -42,7 +44,7 @@ def wrap(
         config = resolve_data_config(model=inner)
         size = getattr(getattr(inner, "patch_embed", None), "img_size", None) or config["input_size"][1:]
         preprocessing = Preprocessing.from_dict(config | {"size": size})
-    preprocessing = Preprocessing.from_dict({**preprocessing.as_dict(), **(stored or {})})
+    preprocessing = preprocessing.changed(stored or {})
     return Model(network, ModelInfo(name, digest=identity), preprocessing, classes, knows_size=knows_size)
 
 
@@ -50,9 +52,7 @@ def customize(model: Model, spec: ModelSpec) -> Model:
     """With what the spec overrides."""
     size = (spec.input_size,) * 2 if spec.input_size is not None else None
     changes = {"size": size, "crop_pct": spec.crop_pct, "mean": spec.mean, "std": spec.std}
-    preprocessing = Preprocessing.from_dict(
-        model.preprocessing.as_dict() | {key: value for key, value in changes.items() if value is not None}
-    )
+    preprocessing = model.preprocessing.changed(changes)
     listed = spec.class_list
     if listed is not None:
         model = replace(model, classes=listed if isinstance(listed, tuple) else read_class_list(listed))
@@ -60,5 +60,10 @@ def customize(model: Model, spec: ModelSpec) -> Model:
     identity = digest(model.info.digest, preprocessing.as_dict(), model.classes)
     info = replace(model.info, digest=identity, model=spec.name or model.info.model)
     return replace(
-        model, preprocessing=preprocessing, info=info, spec=spec, knows_size=model.knows_size or size is not None
+        model,
+        preprocessing=preprocessing,
+        info=info,
+        spec=spec,
+        knows_size=model.knows_size or size is not None,
+        overridden=model.overridden | {key for key, value in changes.items() if value is not None},
     )

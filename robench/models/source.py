@@ -31,11 +31,13 @@ class Request:
 class Source:
     name: str
     """How a model of this source is written, such as `timm/NAME`."""
-    claims: Callable[[str], bool]
+    claims: Callable[[str, Workspace], bool]
     load: Callable[[Request], list[Model]]
     takes_checkpoint: bool = False
     takes_run_labels: bool = False
     """Whether a budget, seed or tint chooses among its models."""
+    moved: Callable[[str, Callable[[str], str]], str] | None = lambda text, _: text
+    """Rewrites any path in a model's text, so that it can be saved. None where a model has a name already."""
     turn: int = 0
     """Sources of a higher turn are asked later."""
 
@@ -43,14 +45,16 @@ class Source:
 SOURCES: Registry[Source] = Registry("model source", "robench.models.sources")
 
 
-def resolve(spec: ModelSpec) -> tuple[Source, ModelSpec]:
+def resolve(spec: ModelSpec, workspace: Workspace) -> tuple[Source, ModelSpec]:
     """The source of a named model, and its spec with any MODEL@FILE taken apart."""
     assert spec.model is not None
     model, _, attached = spec.model.partition("@")
     sources = sorted(SOURCES, key=lambda source: source.turn)
-    if attached and (source := next((each for each in sources if each.takes_checkpoint and each.claims(model)), None)):
+    if attached and (
+        source := next((each for each in sources if each.takes_checkpoint and each.claims(model, workspace)), None)
+    ):
         return source, replace(spec, model=model, checkpoint=attached)
-    source = next(each for each in sources if each.claims(spec.model))  # any @ belongs to a path
+    source = next(each for each in sources if each.claims(spec.model, workspace))  # any @ belongs to a path
     if spec.checkpoint and not source.takes_checkpoint:
         forms = " or ".join(each.name for each in sources if each.takes_checkpoint)
         raise RobenchError(f"`checkpoint=` goes with {forms}, and not with '{spec.model}'.")

@@ -45,7 +45,8 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
     about = (
         f"{stored.architecture} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
         f"{'from given weights' if stored.init else 'from scratch'} on the {len(stored.classes)} classes of "
-        f"{data} at {stored.recipe['img_size']} px. It was made to be measured, and has had no adversarial training."
+        f"{data} at {max(stored.preprocessing['size'])} px. "
+        "It was made to be measured, and has had no adversarial training."
     )
     if info.tinted:
         about += " Each class was tinted with its own colour, to offer a shortcut. Results are on untinted images."

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import fields
 from itertools import groupby
 
 import pandas as pd
 
 from robench.core.condition import Settings
-from robench.reporting.table import Column, Row, Table
+from robench.reporting.table import Column, Contrast, Row, Table
 from robench.results.grid import Cell
 
-FLAG = "†"
+FLAG, MARK = "†", "*"
 LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -48,7 +49,7 @@ def seed_count(table: Table) -> int | None:
 
 def suffix(table: Table, row: Row, cell: Cell, table_seeds: int | None) -> str:
     seeds = f" ({cell.seeds})" if cell.seeds and table_seeds is None else ""
-    images = f" [n={cell.images}]" if cell.sample and table.mixes_samples(row) else ""
+    images = f" [n={cell.images}]" if cell.sample and table.mixes_samples(row) and not table.counts_images else ""
     return seeds + (FLAG if cell.flags else "") + images
 
 
@@ -60,7 +61,9 @@ def footnote(table: Table) -> str:
         None: "Mean ± standard deviation over seeds, with their number in brackets.",
         1: "One run each (1 seed).",
     }.get(seeds, f"Mean ± standard deviation over {seeds} seeds.")
-    if any(map(table.mixes_samples, table.rows)):
+    if table.counts_images and any(map(table.mixes_samples, table.rows)):
+        text += " The columns were not all measured on the same images."
+    elif any(map(table.mixes_samples, table.rows)):
         text += (
             " A row with [n=...] was not measured on the same images throughout, and n is each cell's number of images."
         )
@@ -91,6 +94,10 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
                 "flags": cell and "; ".join(cell.flags),
             }
             line["same_images_in_row"] = not table.mixes_samples(row)
+            if table.counts_images:
+                contrast = table.contrasts.get((row, column))
+                line |= {"data": column[0] or data, "column": column[1], "best": (row, column) in table.best}
+                line |= {each.name: getattr(contrast, each.name, None) for each in fields(Contrast)}
             if published:
                 line["published"] = getattr(published.cells.get((row, column)), "mean", None)
             lines.append(line)
@@ -114,19 +121,26 @@ def aligned(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> 
     )
 
 
+def _counts(table: Table) -> list[str]:
+    return ["Images", *[""] * (len(table.row_titles) - 1), *(str(table.images(each) or "") for each in table.columns)]
+
+
 def to_markdown(table: Table) -> str:
     seeds = seed_count(table)
 
     def text(row: Row, column: Column) -> str:
         if (cell := table.cells.get((row, column))) is None:
             return ""
-        return " ± ".join(
-            filter(None, [table.columns[column].mean(cell.mean), table.columns[column].deviation(cell)])
-        ) + suffix(table, row, cell, seeds)
+        mean = table.columns[column].mean(cell.mean)
+        parts = f"**{mean}**" if (row, column) in table.best else mean, table.columns[column].deviation(cell)
+        mark = f" {MARK}" if table.is_significant(row, column) else ""
+        return " ± ".join(filter(None, parts)) + mark + suffix(table, row, cell, seeds)
 
     titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
     header = [*table.row_titles, *map(markdown_text, titles)]
     rows = [[*map(markdown_text, row), *(text(row, column) for column in table.columns)] for row in table.rows]
+    if table.counts_images:
+        rows.append(_counts(table))
     parts = [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
     if rows:
         parts.append(aligned(header, rows, len(table.row_titles)))
@@ -145,7 +159,9 @@ def to_latex(table: Table, label: str) -> str:
         if (cell := table.cells.get((row, column))) is None:
             return ""
         spread = rf"{{\scriptstyle\pm{table.columns[column].deviation(cell)}}}" if cell.std is not None else ""
-        return f"${table.columns[column].mean(cell.mean)}{spread}${latex_text(suffix(table, row, cell, seeds))}"
+        mean, mark = table.columns[column].mean(cell.mean), f"^{{{MARK}}}" if table.is_significant(row, column) else ""
+        mean = rf"\mathbf{{{mean}}}" if (row, column) in table.best else mean
+        return f"${mean}{spread}{mark}${latex_text(suffix(table, row, cell, seeds))}"
 
     lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}}}", r"\toprule"]
     if groups := column_groups(table):
@@ -163,6 +179,8 @@ def to_latex(table: Table, label: str) -> str:
             lines.append(r"\midrule")
         names = ["" if continues else row[0], *row[1:]]
         lines.append(" & ".join([*map(latex_text, names), *(text(row, column) for column in table.columns)]) + r" \\")
+    if table.counts_images:
+        lines += [r"\midrule", " & ".join(_counts(table)) + r" \\"]
     caption = latex_text(f"{re.sub(r'^Table [0-9]+[.] ', '', table.title)}. {table.caption} {footnote(table)}")
     return "\n".join(
         [

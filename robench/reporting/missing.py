@@ -31,7 +31,7 @@ class Need:
 NEEDS = (
     Need("clean", "evaluate", [ACCURACY]),
     Need("attack", "attack", ALL_ATTACKS, "preset", PRESETS[0]),
-    Need("corruption", "corrupt", ALL_CORRUPTIONS, "flavor", FLAVOR_NAMES[0]),
+    Need("corruption", "corrupt", ALL_CORRUPTIONS, "flavor"),
 )
 
 

@@ -1,6 +1,6 @@
 """What a table is, and the registry of those in every report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -35,6 +35,16 @@ CHANGE = Digits(lambda value: f"{value:+.2f}" if value else "0")
 COST = Digits(lambda value: f"{value:.2f}" if value >= 0.1 else f"{value:.4f}", precise_below=0.1)
 
 
+@dataclass(frozen=True)
+class Contrast:
+    """A cell against the baseline's. The p-values are adjusted."""
+
+    difference: float
+    images_p: float
+    seeds_p: float
+    significant: bool
+
+
 @dataclass
 class Table:
     title: str
@@ -43,6 +53,10 @@ class Table:
     rows: list[Row] = field(default_factory=list)
     columns: dict[Column, Digits] = field(default_factory=dict)
     cells: dict[tuple[Row, Column], Cell] = field(default_factory=dict)
+    best: Collection[tuple[Row, Column]] = ()
+    contrasts: dict[tuple[Row, Column], Contrast] = field(default_factory=dict)
+    counts_images: bool = False
+    """Whether each column has one sample, whose size a last row gives."""
 
     @classmethod
     def about(cls, grid: Grid, title: str, text: str, row_titles: Row, *kinds: str) -> Self:
@@ -53,6 +67,12 @@ class Table:
     def mixes_samples(self, row: Row) -> bool:
         cells = filter(None, (self.cells.get((row, column)) for column in self.columns))
         return len({cell.sample for cell in cells} - {None}) > 1
+
+    def images(self, column: Column) -> int | None:
+        return next((cell.images for row in self.rows if (cell := self.cells.get((row, column)))), None)
+
+    def is_significant(self, row: Row, column: Column) -> bool:
+        return (row, column) in self.contrasts and self.contrasts[row, column].significant
 
     def set(self, row: Row, column: Column, cell: Cell | None, digits: Digits = PERCENT) -> None:
         """An unmeasured cell still gets its row and column, and stays empty."""

@@ -8,20 +8,17 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from robench.core.errors import RobenchError, some, unknown
+from robench.core.errors import RobenchError, some
 from robench.core.suites import FAMILIES, SEVERITIES
 from robench.core.workspace import PathLike, Workspace
 from robench.results.footing import Footing
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, BEFORE_CORRUPTION, Config, Grid, Key
 from robench.results.query import KINDS, Choice, Selection, input_size, query
-from robench.results.statistics import holm, paired_difference, seed_difference
-from robench.results.stock import Stock, read_stocks, results_of
+from robench.results.statistics import holm, paired_difference, seed_difference, significant
+from robench.results.stock import Stock, read_stocks, require_results, results_of
 from robench.results.store import Result
 
 log = logging.getLogger(__name__)
-
-
-ALPHA = 0.05
 
 
 def compare(first: str, second: str, data: PathLike | None = None, *, root: PathLike | None = None) -> pd.DataFrame:
@@ -30,7 +27,7 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     Each name is a run, a configuration with all its seeds (`fdt-s-b0.5`), or a model as its results name it.
     """
     stock = _stock_with(Workspace.at(root), data, (first, second))
-    a, b = (_side(name, stock.current) for name in (first, second))
+    a, b = (one_configuration(name, stock.current) for name in (first, second))
     models = {first: {r.identity.model for r in a}, second: {r.identity.model for r in b}}
     if first == second or models[first] & models[second]:
         raise RobenchError(f"'{first}' and '{second}' name the same run.")
@@ -44,7 +41,7 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     for kind in KINDS:
         own = [[r for r in side if r.identity.condition.kind == kind and _counts(r)] for side in (a, b)]
         if all(own) and kind not in selection.footings:
-            raise _why_unpaired(kind, dict(zip(models, own, strict=True)))
+            raise why_unpaired(kind, dict(zip(models, own, strict=True)))
         if all(own):
             _require_same_settings(own, selection)
             rows += [
@@ -60,8 +57,7 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     table = pd.DataFrame(rows)
     for source in ("images", "seeds"):
         table[f"{source}_p_holm"] = holm(table[f"{source}_p"].to_numpy(dtype=float))
-    # With seeds at hand, a difference must hold for new images and for new seeds.
-    clear = (table["images_p_holm"] < ALPHA) & ~(table["seeds_p_holm"] >= ALPHA)
+    clear = significant(table["images_p_holm"].to_numpy(), table["seeds_p_holm"].to_numpy())
     table["better"] = pd.Series(np.where(table["difference"] > 0, first, second)).where(clear)
     return table
 
@@ -81,20 +77,12 @@ def _stock_with(workspace: Workspace, data: PathLike | None, names: tuple[str, s
         )
     if having:
         return having[0]
-    if not (everything := [result for stock in stocks for result in stock.current]):
-        raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")
     for name in names:
-        for stock in stocks:
-            if (stale := results_of(name, stock.stored)) and not results_of(name, stock.current):
-                raise RobenchError(
-                    f"The results of {name} are outdated, as {stock.outdated[stale[0].identity.key]}. Measure it again."
-                )
-        if not results_of(name, everything):
-            raise unknown("measured model", name, sorted({r.identity.model.run.configuration for r in everything}))
+        require_results(name, stocks)
     raise RobenchError(f"{names[0]} and {names[1]} were measured on different data sets.")
 
 
-def _side(name: str, results: list[Result]) -> list[Result]:
+def one_configuration(name: str, results: list[Result]) -> list[Result]:
     found = results_of(name, results)
     models = {result.identity.model for result in found}
     if len(configurations := sorted({model.run.configuration for model in models})) > 1:
@@ -106,7 +94,7 @@ def _side(name: str, results: list[Result]) -> list[Result]:
     return found
 
 
-def _why_unpaired(kind: str, sides: Mapping[str, list[Result]]) -> RobenchError:
+def why_unpaired(kind: str, sides: Mapping[str, list[Result]]) -> RobenchError:
     (first, a), (second, b) = sides.items()
     footings = ({Footing.of(r.identity, paired=True) for r in side} for side in (a, b))
     if differences := min((one.differences(other) for one, other in product(*footings)), key=len):

@@ -38,7 +38,7 @@ def _sampling(result: Result) -> Hashable:
     """Results that were sampled in one way from one data set have the same images."""
     identity, sample = result.identity, result.identity.sample
     asked = sample.count + sample.skipped
-    cell = identity.condition.label if "files" in identity.condition.settings else None
+    cell = (identity.condition.label, identity.condition.variant) if "files" in identity.condition.settings else None
     return cell, asked, identity.seed if asked < sample.available else None
 
 
@@ -68,7 +68,7 @@ RULES = (
         lambda r: (
             r.identity.model,
             r.identity.condition.kind == "corruption",
-            r.identity.condition.variant if r.identity.condition.severity else None,
+            r.identity.condition.variant if r.identity.condition.kind == "corruption" else None,
         ),
         lambda r: digest(r.identity.preprocessing),
         "the images have reached the model in another way since",

@@ -1,6 +1,6 @@
 """The one query. It decides which stored results stand side by side, for tables, cards and comparisons alike."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import get_args
@@ -8,8 +8,9 @@ from typing import get_args
 import numpy as np
 
 from robench.core.condition import Kind
-from robench.core.errors import RobenchError, some
+from robench.core.errors import RobenchError, some, unknown
 from robench.core.grouping import group_by
+from robench.core.suites import FLAVOR_NAMES, PRESETS, SMALL_FLAVORS
 from robench.core.zoo import ZOO
 from robench.results.currency import newest
 from robench.results.footing import Footing
@@ -43,7 +44,8 @@ class Choice:
     flavor: str | None = None
     limit: int | None = None
     sides: Mapping[str, Collection[ModelInfo]] = field(default_factory=dict)
-    """Two named groups of runs, whose results must be fit for a paired test."""
+    """Named groups of runs, whose results must be fit for a paired test."""
+    only: Callable[[Result], bool] = lambda _: True
 
 
 @dataclass
@@ -69,9 +71,9 @@ def query(stock: Stock, choice: Choice) -> Selection:
     grid = Grid(stock.data, notes=stock.problems + stock.notes(), trainings=stock.trainings)
     selection, audited = Selection(grid, _configs(stock.current, stock.data)), audit_flags(stock.current)
     keys: dict[int, list[Key]] = {}
-    for key, result in _choose(stock.current, choice, selection):
+    for key, result in _choose(list(filter(choice.only, stock.current)), choice, selection):
         keys.setdefault(id(result), []).append(key)
-    for result in chain.from_iterable(group_by(stock.stored, run_key).values()):
+    for result in chain.from_iterable(group_by(filter(choice.only, stock.stored), run_key).values()):
         try:
             summary, correct = summarize(result, audited)
         except RobenchError as error:
@@ -117,7 +119,10 @@ def _choose(results: list[Result], choice: Choice, selection: Selection) -> Iter
             yield from ((key_of(result.identity.condition), result) for result in groups[best])
     for kind, source, key in (("attack", "clean", BEFORE_ATTACK), ("corruption", "uncorrupted", BEFORE_CORRUPTION)):
         if footing := selection.footings.get(kind):
-            same_images = [r for r in by_kind.get(source, []) if _footing(r, choice) == replace(footing, variant=None)]
+            variant = footing.variant if footing.variant in SMALL_FLAVORS else None
+            same_images = [
+                r for r in by_kind.get(source, []) if _footing(r, choice) == replace(footing, variant=variant)
+            ]
             yield from ((key, result) for result in _one_per_cell(same_images))
 
 
@@ -221,3 +226,10 @@ def _put(grid: Grid, config: Config, key: Key, entry: Entry, summary: Summary) -
     for extra, value in extras.items():
         if value is not None and not np.isnan(value):
             grid.put(config, seed, extra, Entry(value))
+
+
+def checked_choice(preset: str | None, flavor: str | None, limit: int | None) -> Choice:
+    for keyword, value, valid in (("preset", preset, PRESETS), ("flavor", flavor, FLAVOR_NAMES)):
+        if value is not None and value not in valid:
+            raise unknown(keyword, value, valid)
+    return Choice(preset, flavor, limit)

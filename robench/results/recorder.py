@@ -77,16 +77,16 @@ class Recorder:
         unsaved, self._unsaved = self._unsaved, []
         return unsaved
 
-    def finish(self, unsaved: list[pa.Table], describe: Callable[[pa.Table], Details]) -> Result:
-        """Join the pieces. `describe` turns the whole table into the result's details."""
+    def finish(self, unsaved: list[pa.Table], classes: pa.Array, describe: Callable[[pa.Table], Details]) -> Result:
+        """Join the pieces, and add each image's class. `describe` turns the whole table into the result's details."""
         if self.path is None:
-            table = self._join(unsaved)
+            table = self._join(unsaved).append_column("class", classes)
             return write_result(None, self.identity, table, describe(table))
         with self._lock():
             if self.path.exists():  # another process was faster
                 result = read_result(self.path)
             else:
-                table = self._join([*_read_tables(self._pieces), *unsaved])
+                table = self._join([*_read_tables(self._pieces), *unsaved]).append_column("class", classes)
                 result = write_result(self.path, self.identity, table, describe(table))
             shutil.rmtree(self._pieces, ignore_errors=True)
         return result

@@ -1,13 +1,15 @@
 """The per-image rows of stored results."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import pandas as pd
 
-from robench.core.errors import RobenchError, unknown
+from robench.core.errors import RobenchError
+from robench.core.keywords import one_or_more
 from robench.core.workspace import PathLike, Workspace
+from robench.results.classes import classes_of
+from robench.results.listing import find_results
 from robench.results.query import Choice, query
-from robench.results.stock import read_stocks, results_of
 from robench.results.store import Result
 
 
@@ -23,44 +25,16 @@ def records(
     A model is named as for `compare`, and a condition as in `pgd`, `fog` or `fog:3`. Where a condition was measured
     in several ways, `key` tells them apart and `in_tables` marks the one that a report uses.
     """
-    stocks = list(read_stocks(Workspace.at(root), data))
-    results = [result for stock in stocks for result in stock.current]
-    if not results:
-        raise RobenchError("There are no stored results. A measurement stores its own when it is given `root=`.")
-    results = _narrowed(
-        results, model, "measured model", results_of, lambda result: result.identity.model.run.configuration
+    found = find_results(
+        Workspace.at(root), one_or_more(model), one_or_more(data), one_or_more(condition), current=True
     )
-    results = _narrowed(
-        results, condition, "measured condition", results_under, lambda result: result.identity.condition.name
-    )
+    if not (results := found.results):
+        raise RobenchError("There are no such stored results. A measurement stores its own when it is given `root=`.")
+    stocks = found.stocks
     used = {summary.key for stock in stocks for summary, in_tables in query(stock, Choice()).summaries if in_tables}
     return pd.concat([_rows(result, result.identity.key in used) for result in results], ignore_index=True).astype(
         {"severity": "Int64"}
     )
-
-
-def results_under(condition: str, results: Iterable[Result]) -> list[Result]:
-    name, _, severity = condition.lower().partition(":")
-    return [
-        r for r in results if r.identity.condition.name == name and severity in ("", str(r.identity.condition.severity))
-    ]
-
-
-def _narrowed(
-    results: list[Result],
-    names: str | Iterable[str] | None,
-    kind: str,
-    matching: Callable[[str, list[Result]], list[Result]],
-    name_of: Callable[[Result], str],
-) -> list[Result]:
-    if names is None:
-        return results
-    kept: dict[str, Result] = {}
-    for name in [names] if isinstance(names, str) else names:
-        if not (found := matching(name, results)):
-            raise unknown(kind, name, sorted(set(map(name_of, results))))
-        kept |= {result.identity.key: result for result in found}
-    return list(kept.values())
 
 
 def _rows(result: Result, in_tables: bool) -> pd.DataFrame:
@@ -78,4 +52,4 @@ def _rows(result: Result, in_tables: bool) -> pd.DataFrame:
         "key": identity.key,
         "in_tables": in_tables,
     }
-    return pd.DataFrame(labels | more, index=rows.index).join(rows)
+    return pd.DataFrame(labels | more, index=rows.index).join(rows.assign(**{"class": classes_of(result)}))

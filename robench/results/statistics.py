@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+ALPHA = 0.05
 Z95 = 1.959963984540054
 
 
@@ -68,6 +69,11 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     adjusted = np.full(len(p_values), np.nan)
     adjusted[order] = np.minimum(1, np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)))
     return adjusted
+
+
+def significant(over_images: np.ndarray, over_seeds: np.ndarray) -> np.ndarray:
+    """From adjusted p-values. With seeds at hand, a difference must hold for new images and for new seeds."""
+    return (over_images < ALPHA) & ~(over_seeds >= ALPHA)
 
 
 def _student(mean: float, error: float, freedom: float) -> Difference:

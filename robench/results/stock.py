@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from robench.core.errors import RobenchError
+from robench.core.errors import RobenchError, unknown
 from robench.core.files import read_json, write_json
 from robench.core.hashing import files_digest
 from robench.core.workspace import PathLike, Workspace
@@ -73,6 +73,12 @@ def read_stocks(workspace: Workspace, data: PathLike | None = None) -> Iterator[
     yield from filter(None, map(read_stock, Store(workspace.results).data_folders(data)))
 
 
+def read_named_stocks(workspace: Workspace, names: Sequence[PathLike]) -> list[Stock]:
+    """Each once, in the order of `names`. With none, all."""
+    stocks = (stock for name in names for stock in read_stocks(workspace, name)) if names else read_stocks(workspace)
+    return list({stock.data: stock for stock in stocks}.values())
+
+
 def read_stock(folder: Path) -> Stock | None:
     (stored, problems), (trainings, more_problems) = Store.scan_folder(folder), read_trainings(folder)
     problems += more_problems
@@ -120,6 +126,22 @@ def _as_last_used(results: list[Result], uses: Mapping[str, _Use]) -> list[Resul
 
 def results_of(name: str, results: Iterable[Result]) -> list[Result]:
     """`name` is a run, a configuration with all its seeds, or a model as its results name it."""
-    wanted = RunName.parse(name)
-    wanted = replace(wanted, tinted=bool(wanted.tinted))
+    results, wanted = list(results), RunName.parse(name)
+    spellings = {r.identity.model.model for r in results if r.identity.model.model.lower() == wanted.model.lower()}
+    model = spellings.pop() if len(spellings) == 1 else wanted.model
+    wanted = replace(wanted, model=model, tinted=bool(wanted.tinted))
     return [r for r in results if name == r.identity.model.name or wanted.matches(r.identity.model.run)]
+
+
+def require_results(name: str, stocks: Sequence[Stock]) -> list[Result]:
+    """The current ones of that model, or an error that says why there are none."""
+    everything = [result for stock in stocks for result in stock.current]
+    if found := results_of(name, everything):
+        return found
+    for stock in stocks:
+        if stale := results_of(name, stock.stored):
+            reason = stock.outdated[stale[0].identity.key]
+            raise RobenchError(f"The results of {name} are outdated, as {reason}. Measure it again.")
+    if not everything:
+        raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")
+    raise unknown("measured model", name, sorted({r.identity.model.run.configuration for r in everything}))

@@ -94,6 +94,10 @@ class Store:
     def scan(self, data: str, pattern: str = "*/*") -> list[Result]:
         return self.scan_folder(self.folder / slug(data), pattern)[0] if self.folder else []
 
+    def by_keys(self, keys: Iterable[str]) -> list[Result]:
+        wanted, paths = set(keys), self.folder.glob("*/*/*.parquet") if self.folder else ()
+        return [read_result(path) for path in paths if path.stem.rpartition("-")[2] in wanted]
+
     @staticmethod
     def scan_folder(folder: Path, pattern: str = "*/*") -> tuple[list[Result], list[str]]:
         """The finished results of one data set, and a message for each file that cannot be read."""

@@ -90,8 +90,12 @@ def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runti
         passes = sum(ATTACKS[attack.name].passes(attack.settings) for attack in attacks)
         results, seconds = len(attacks), passes * speed.gradient + len(attacks) * speed.forward
     elif job.kind == "corrupt" and study.corrupt:
-        results = len(corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor))
-        seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor, runtime))
+        results = len(
+            corruption_conditions(
+                study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor or "imagenet-c"
+            )
+        )
+        seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor or "imagenet-c", runtime))
     else:
         results, seconds = 1, AUDIT_PASSES * speed.gradient
     return _total(section, sizes, results, seconds)
@@ -103,7 +107,9 @@ def _estimate_shared(job: Job, chains: Sequence[Chain], study: Study, sizes: Siz
     if len(speeds) < len(chains) or not study.corrupt:
         return None
     cells = len(job.keywords["corruptions"]) * len(study.corrupt.severities or SEVERITIES)
-    seconds = sum(speed.forward for speed in speeds) + _corruption_seconds(study.corrupt.flavor, runtime)
+    seconds = sum(speed.forward for speed in speeds) + _corruption_seconds(
+        study.corrupt.flavor or "imagenet-c", runtime
+    )
     return _total(study.corrupt, sizes, cells * len(chains), cells * seconds)
 
 

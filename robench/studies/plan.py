@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from itertools import product
 
 from robench.core.errors import RobenchError, unknown
+from robench.core.saved_models import find_saved
 from robench.core.suites import FAMILIES
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName
@@ -28,7 +29,12 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
     """`data` is what opens the data set, and `data_name` the name that the set goes by."""
     runs: dict[RunName, bool] = {}
     for entry in study.models:
-        if entry.pretrained:
+        if saved := find_saved(workspace, entry.model):
+            seed = RunName.parse(entry.model).seed
+            if not (chosen := [run for run in saved.runs if seed in (None, run.seed)]):
+                raise unknown("seed of a saved model", entry.model, map(str, saved.runs))
+            runs |= dict.fromkeys(chosen, False)
+        elif entry.pretrained:
             runs[RunName(entry.model)] = False
         else:
             budgets: Sequence[float | None] = entry.budgets or (None,)
@@ -64,7 +70,9 @@ def shared_jobs(study: Study, chains: Sequence[Chain], data: str) -> list[Job]:
     """The jobs that measure all models at once, and so need the first job of every chain."""
     if not (corrupt := study.corrupt) or not corrupt.together:
         return []
-    asked = {condition.name for condition in corruption_conditions(corrupt.corruptions, None, corrupt.flavor)}
+    asked = {
+        condition.name for condition in corruption_conditions(corrupt.corruptions, None, corrupt.flavor or "imagenet-c")
+    }
     keywords = {
         "model": [str(chain.run) for chain in chains],
         "data": data,

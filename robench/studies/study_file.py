@@ -9,6 +9,7 @@ from robench.attacks.conditions import attack_conditions
 from robench.core.condition import Settings
 from robench.core.definitions import AnyCase, Definition, read_toml, validate
 from robench.core.errors import RobenchError
+from robench.core.saved_models import find_saved
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike, Workspace
 from robench.corruptions.conditions import corruption_conditions
@@ -47,7 +48,7 @@ class AttackSection(Section):
 class CorruptSection(Section):
     corruptions: OneOrMore[str] = ["all"]  # noqa: RUF012
     severities: OneOrMore[Annotated[int, Field(ge=1, le=5)]] | None = None
-    flavor: Annotated[str, AnyCase] = "imagenet-c"
+    flavor: Annotated[str, AnyCase] | None = None
     together: bool = False
     """Corrupt each image once for all models, in one job per family of corruptions."""
 
@@ -86,14 +87,14 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
     study = validate(Study, values, path)
     # Mistakes surface now, and not after days of training.
     for entry in study.models:
-        if entry.pretrained and (entry.budgets or any(entry.tinted)):
+        if (entry.pretrained or find_saved(workspace, entry.model)) and (entry.budgets or any(entry.tinted)):
             raise RobenchError(f"{path}: {entry.model} is pretrained, so budgets and tinted cannot apply to it.")
     if study.attack:
         attack_conditions(
             study.attack.attacks, study.attack.preset, study.attack.eps, study.attack.steps, alpha=study.attack.alpha
         )
     if study.corrupt:
-        corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor)
+        corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor or "imagenet-c")
     if study.audit:
         Threat.parse(study.audit.norm, study.audit.eps)
     beside = {key: path.parent / value for key in ("recipe", "data") if (value := getattr(study, key))}

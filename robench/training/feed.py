@@ -44,7 +44,7 @@ class Feed:
         self._latest_order: dict[int, np.ndarray] = {}
         try:
             self.augment = create_transform(
-                recipe.img_size,
+                (3, *preprocessing.size),
                 is_training=True,
                 scale=(recipe.min_crop_area, 1.0),
                 hflip=recipe.hflip,
@@ -78,8 +78,7 @@ class Feed:
         return torch.stack(pixels)
 
     def _read(self, index: int) -> Image.Image:
-        image = self.images.read(index)
-        assert isinstance(image, Image.Image)
+        image = self.images.picture(index)
         return tint(image, self.images.labels[index], len(self.images.classes)) if self.tinted else image
 
     def batches(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:

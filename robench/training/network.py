@@ -32,17 +32,19 @@ def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunNa
 
 
 def build_network(
-    model: str, recipe: Recipe, classes: int, **size: int
+    model: str, recipe: Recipe, classes: int, input_size: tuple[int, int] | None = None, **size: int
 ) -> tuple[nn.Module, str, Settings, Preprocessing]:
     """A fresh network, the timm name and arguments that rebuild it, and its preprocessing."""
-    architecture = architecture_of(model)
+    architecture, (height, width) = architecture_of(model), input_size or (recipe.img_size, recipe.img_size)
     arguments: dict[str, object] = {"num_classes": classes, **size}
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if config and config.fixed_input_size:
-        arguments["img_size"] = recipe.img_size
+        arguments["img_size"] = height if height == width else [height, width]
     if model in ZOO:
-        if recipe.img_size % recipe.patch_size:
-            raise RobenchError(f"img_size ({recipe.img_size}) must be a multiple of patch_size ({recipe.patch_size}).")
+        if height % recipe.patch_size or width % recipe.patch_size:
+            raise RobenchError(
+                f"The input size ({height}x{width}) must be a multiple of patch_size ({recipe.patch_size})."
+            )
         arguments["patch_size"] = recipe.patch_size
     if has_budget(model):
         arguments |= recipe.model_dump(include={"gate_temperature", "gate_gain", "gate_gradient"})
@@ -54,7 +56,7 @@ def build_network(
     if model in ZOO:
         scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
     evaluation = {
-        "size": (recipe.img_size, recipe.img_size),
+        "size": (height, width),
         "crop_pct": recipe.crop_pct,
         "crop_mode": "center",
         "interpolation": recipe.interpolation,

@@ -64,9 +64,14 @@ def default_recipe(model: str, data: str) -> str:
 
 
 def load_recipe(
-    workspace: Workspace, name: PathLike | None, model: str, data: str, epochs: int | None = None
+    workspace: Workspace,
+    name: PathLike | None,
+    model: str,
+    data: str,
+    epochs: int | None = None,
+    default: str | None = None,
 ) -> Recipe:
-    default = default_recipe(model, data)
+    default = default or default_recipe(model, data)
     path = workspace.runs / slug(data) / slug(str(name)) / WEIGHTS_FILE
     if name and path.is_file() and (run := weights.describe(path)):
         recipe = validate(Recipe, run.recipe, path)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -14,7 +15,9 @@ from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_text
 from robench.core.keywords import checked_keywords, whole_number
 from robench.core.progress import progress
+from robench.core.saved_models import find_saved
 from robench.core.workspace import PathLike, Workspace
+from robench.data.arrays import RawImages
 from robench.data.cache import presized
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
@@ -67,15 +70,25 @@ def train(
     batch_size, workers = given.get("batch_size"), given.get("workers")
     dataset = open_data(data, workspace)
     run = name_run(model, budget, tinted or dataset.tinted, seed)
-    settings = load_recipe(workspace, recipe, run.model, dataset.name, epochs)
-    runtime = Runtime.choose(device, precision, workers, training=True)
+    if find_saved(workspace, run.model):
+        raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
     images = dataset.split("train")
+    settings = load_recipe(workspace, recipe, run.model, dataset.name, epochs, dataset.default_recipe())
+    runtime = Runtime.choose(device, precision, workers, training=True)
     validation = dataset.split("val") if "val" in dataset.splits else None
+    if validation and validation.classes != images.classes:  # arrays list only the classes that occur
+        if absent := [name for name in validation.classes if name not in images.classes]:
+            raise RobenchError(f"The training split of {dataset.name} lacks the class {some(absent)}.")
+        places = np.array([images.classes.index(name) for name in validation.classes])
+        validation = replace(validation, labels=places[validation.labels], classes=images.classes)
     if skip_unreadable:
         images, validation = images.without_unreadable(), validation and validation.without_unreadable()
+    input_size = images.common_size if isinstance(images.reader, RawImages) else None  # arrays are the finished input
     initial = read_initial(str(init)) if init else None
     with seeded(seed, torch.device("cpu")):
-        network, architecture, arguments, preprocessing = build_network(run.model, settings, len(images.classes))
+        network, architecture, arguments, preprocessing = build_network(
+            run.model, settings, len(images.classes), input_size
+        )
     description = RunDescription(
         data=dataset.name,
         run=run,
@@ -108,19 +121,19 @@ def train(
         earlier = weights.describe(checkpoint) if resume else None
         description = replace(description, stamp=images.stamp, content=(earlier and earlier.content) or images.digest)
         if settings.presize:
-            images = presized(images, settings.presize, workspace.datasets / "cache", runtime.workers)
+            images = presized(images, settings.presize, workspace.cache, runtime.workers)
         if resume:
             size = stored_size(run.model, weights.read(checkpoint))
             with seeded(seed, torch.device("cpu")):
-                network = build_network(run.model, settings, len(images.classes), **size)[0]
+                network = build_network(run.model, settings, len(images.classes), input_size, **size)[0]
         feed = Feed(images, settings, preprocessing, seed, tinted and not dataset.tinted)
         trainer = Trainer(network, feed, run.budget, runtime, batch_size, compile)
         state = (network, trainer.optimizer, trainer.objective.scaler)
         metrics = load_checkpoint(checkpoint, *state) if resume else []
         board = cleanup.enter_context(_tensorboard(folder, len(metrics))) if tensorboard and rank() == 0 else None
         log.info(
-            "Training %s on %s: %d images, %d px, epochs %d to %d, on %s in %s.",
-            *(run, dataset.name, len(images), settings.img_size, len(metrics) + 1, settings.epochs),
+            "Training %s on %s: %d images, %dx%d px, epochs %d to %d, on %s in %s.",
+            *(run, dataset.name, len(images), *preprocessing.size, len(metrics) + 1, settings.epochs),
             *(runtime.device_name, runtime.precision),
         )
         batches = cleanup.enter_context(closing(feed.batches(len(metrics), runtime)))

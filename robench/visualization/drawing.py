@@ -13,6 +13,7 @@ from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import PathLike
 from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.flavors import fitting_flavor
 from robench.data.images import unlabelled
 from robench.evaluation.fitting import fit
 from robench.evaluation.options import Options
@@ -75,18 +76,16 @@ def draw(
     scene = SCENES[kind]
     if max(count or 0, 0 if scene.searches else len(files)) > MAX_IMAGES:
         raise RobenchError(f"One figure shows at most {MAX_IMAGES} images.")
-    conditions = (
-        attack_conditions(attacks, "standard", eps, None)
-        + corruption_conditions(corruptions, [severity], "imagenet-c")[1:]
-    )
+    conditions, count = attack_conditions(attacks, "standard", eps, None), count or scene.count
     setup = Setup(models, data, options)
-    wishes = Wishes(count or scene.count, steps, conditions, setup.seed)
     if files:
         images, source = unlabelled(files), "own images"
     else:
-        limit = options.get("limit") if scene.searches else wishes.count
+        limit = options.get("limit") if scene.searches else count
         images, source = setup.dataset.split("val").sample(limit, setup.seed), setup.dataset.name
     whole, viewers = images if files else setup.dataset.split("val"), []
+    conditions += corruption_conditions(corruptions, [severity], fitting_flavor(whole.common_size))[1:]
+    wishes = Wishes(count, steps, conditions, setup.seed)
     for model in setup.models:
         with frozen(model.network, setup.runtime.device):
             found = fit(model, images, whole, setup.runtime)

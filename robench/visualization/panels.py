@@ -34,8 +34,8 @@ def picture_grid(
     return figure, rows
 
 
-def as_picture(image: Tensor) -> np.ndarray:
-    return image.detach().cpu().permute(1, 2, 0).numpy()
+def as_array(image: Tensor) -> np.ndarray:
+    return image.detach().cpu().expand(3, -1, -1).permute(1, 2, 0).numpy()
 
 
 def show(axes: Axes, picture: np.ndarray) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from timm.data import ImageNetInfo
 from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
@@ -16,9 +15,10 @@ from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.corruptions.applying import apply_condition
 from robench.data.batches import batch_ranges, load_batch
-from robench.data.imagenet import imagenet_classes
+from robench.data.corruptible import crop_for
+from robench.data.imagenet import describe_class
 from robench.data.images import ImageSet
-from robench.data.preprocessing import imagenet_c_crop, resize, to_unit
+from robench.data.preprocessing import resize, to_unit
 from robench.models.classifier import Classifier
 from robench.models.fdt import FDT
 from robench.models.model import Model
@@ -28,7 +28,7 @@ from robench.visualization.attention import gaze
 from robench.visualization.inversion import invert
 from robench.visualization.panels import (
     add_heat_scale,
-    as_picture,
+    as_array,
     fixation_path,
     picture_grid,
     show,
@@ -68,11 +68,10 @@ class Viewer:
         """The model's crop, at a size that people can see."""
         height, width = self.model.preprocessing.size
         large = replace(self.model.preprocessing, size=(DISPLAY_HEIGHT, round(DISPLAY_HEIGHT * width / height)))
-        return [as_picture(image) for image in to_unit(load_batch(self.images, large.crop, range(len(self.images))))]
+        return [as_array(image) for image in to_unit(load_batch(self.images, large.crop, range(len(self.images))))]
 
     def class_name(self, index: int) -> str:
-        name = self.model.classes[index] if self.model.classes else f"class {index}"
-        return str(ImageNetInfo().label_name_to_description(name)).split(",")[0] if name in imagenet_classes() else name
+        return describe_class(self.model.classes[index]) if self.model.classes else f"class {index}"
 
 
 def _patch_rows(viewer: Viewer, **maps: Tensor) -> pd.DataFrame:
@@ -139,12 +138,12 @@ def inversion(viewers: Sequence[Viewer], steps: int, seed: int) -> Chart:
     names = ["Image", *(viewer.name for viewer in viewers)]
     figure, rows = picture_grid(title, names, len(viewers[0].images), 0.17 * len(viewers))
     for panel, image in zip(rows[0], viewers[0].inputs(), strict=True):
-        show(panel, as_picture(image))
+        show(panel, as_array(image))
     data = []
     for viewer, panels in zip(viewers, rows[1:], strict=True):
         for panel, name, image in zip(panels, viewer.images.ids, viewer.inputs(), strict=True):
             found = invert(viewer.classifier, image, steps, seed, viewer.name)
-            show(panel, as_picture(found.image))
+            show(panel, as_array(found.image))
             panel.set_xlabel(f"distance {found.first_distance:.3g} → {found.distance:.2g}", fontsize=6.5, labelpad=2)
             data.append(
                 {
@@ -189,12 +188,12 @@ def perturbations(viewer: Viewer, conditions: Sequence[Condition], seed: int) ->
     """Attacks aim away from the model's own prediction, so the images need no labels."""
     classifier, clean, device = viewer.classifier, viewer.inputs(), viewer.runtime.device
     logits = classifier(clean)
-    crops = load_batch(viewer.images, imagenet_c_crop, range(len(clean))).to(device)
     versions = {"clean": clean}
     for condition in conditions:
         if condition.kind == "corruption":
-            corrupted = apply_condition(crops, condition, seed, viewer.images.ids)
-            versions[condition.label] = to_unit(resize(corrupted, viewer.model.preprocessing.size))
+            crops = load_batch(viewer.images, crop_for(str(condition.variant), viewer.images), range(len(clean)))
+            corrupted = apply_condition(crops[:, : clean.shape[1]].to(device), condition, seed, viewer.images.ids)
+            versions[condition.label] = to_unit(resize(corrupted, (clean.shape[2], clean.shape[3])))
         elif not (attack := ATTACKS[condition.name]).why_skipped(logits.shape[1]):
             problem = Problem(AttackedModel(classifier, device), clean, logits.argmax(dim=1), logits.shape[1], seed)
             versions[condition.label] = attack.propose(problem, condition.settings)
@@ -211,7 +210,7 @@ def perturbations(viewer: Viewer, conditions: Sequence[Condition], seed: int) ->
         for index, image in enumerate(pixels):
             panel, predicted = rows[index * len(names)][column], viewer.class_name(int(predictions[index]))
             changed = bool(predictions[index] != logits[index].argmax())
-            show(panel, as_picture(image))
+            show(panel, as_array(image))
             caption = f"{predicted[:22]}\n{confidences[index]:.0%}{', changed' if changed else ''}"
             panel.set_xlabel(caption, fontsize=6.5, labelpad=2, color="#B03A00" if changed else "black")
             data.append(
@@ -219,7 +218,7 @@ def perturbations(viewer: Viewer, conditions: Sequence[Condition], seed: int) ->
             )
             data[-1]["confidence"] = float(confidences[index])
             if maps is not None:
-                show_heat(rows[2 * index + 1][column], as_picture(image), maps[index])
+                show_heat(rows[2 * index + 1][column], as_array(image), maps[index])
                 data[-1]["fixation"] = float(maps[index].mean())
     if has_gates:
         add_heat_scale(figure, FIXATION_SCALE)

@@ -2,6 +2,7 @@ import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ import robench
 from robench import RobenchError, register_corruption
 from robench.core.suites import CORRUPTION_SUITE
 from robench.corruptions import apply, jpeg
-from robench.corruptions.definition import GROUP_SIZES
+from robench.corruptions.flavors import FLAVORS
 from tests.helpers import Around, as_array, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])
@@ -40,7 +41,7 @@ def test_an_image_gets_the_same_bytes_in_any_batch_and_on_any_thread_count(name)
 @pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_the_padded_groups_of_an_accelerator_match_single_images(name, monkeypatch):
     single = apply(IMAGES, name, 3, ids=IDS)
-    monkeypatch.setitem(GROUP_SIZES, "cpu", 4)
+    monkeypatch.setitem(FLAVORS, "imagenet-c", replace(FLAVORS["imagenet-c"], cpu_group=4))
     assert within_one_level(apply(IMAGES, name, 3, ids=IDS).numpy(), single.numpy()) > 0.999
 
 

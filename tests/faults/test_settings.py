@@ -72,7 +72,7 @@ def test_a_weak_result_of_an_earlier_release_opens_but_is_marked():
         ("limit", 2.5),
         ("limit", "4"),
         ("restrict_classes", "no"),
-        ("mean", 0.5),
+        ("mean", "0.5"),
         ("std", [float("nan")] * 3),
         ("input_size", 8),
         ("crop_pct", 0.5),

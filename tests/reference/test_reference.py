@@ -14,16 +14,18 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import Normalize
 
 import robench
+from benchmarks.yardsticks import read_yardsticks
 from robench.attacks.definition import ATTACKS
-from robench.core.suites import ATTACK_SUITE, SEVERITIES
+from robench.core.suites import ATTACK_SUITE, SEVERITIES, SMALL_FLAVORS
 from robench.corruptions import apply
 from robench.corruptions.definition import CORRUPTIONS, truncate
+from robench.data.corruptible import imagenet_c_crop
 from robench.data.imagenet import imagenet_classes
-from robench.data.preprocessing import imagenet_c_crop
-from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, records, within_one_level
+from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, json_of, records, within_one_level
 
 SHARED = REPOSITORY.parent / "shared"
 PHOTOS = SHARED / "data/photos500"
+YARDSTICKS = SHARED / "yardsticks"
 MODEL = "timm/resnet18.a1_in1k"
 pytestmark = [pytest.mark.reference, pytest.mark.skipif(not SHARED.is_dir(), reason="needs the photos in ../shared")]
 
@@ -96,7 +98,7 @@ def test_elastic_matches_imagenet_c(severity):
     )
     legacy = np.random.RandomState(severity)
     draws = GivenDraws(legacy.uniform(size=(3, 2)), legacy.uniform(size=(2, 224, 224)))
-    actual = as_array(truncate(CORRUPTIONS["elastic_transform"].kernel(as_batch(source), severity, draws)))
+    actual = as_array(truncate(CORRUPTIONS["elastic_transform"].values(as_batch(source), severity, draws)))
     assert within_one_level(actual, np.asarray(expected)) >= 0.99
 
 
@@ -120,3 +122,46 @@ def test_the_whole_protocol_matches_imagenet_c_within_sampling_error(resnet):
         gaps.append(right - row.resnet18_accuracy)
     print(f"gap: mean {np.mean(gaps):.2f}, rms {np.sqrt(np.mean(np.square(gaps))):.2f}, worst {np.abs(gaps).max()}")
     assert abs(np.mean(gaps)) < 1 and np.abs(gaps).max() <= 14
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("flavor", SMALL_FLAVORS)
+def test_the_small_flavors_match_their_generators_within_sampling_error(flavor):
+    cifar, gaps = next(stick for stick in read_yardsticks(YARDSTICKS) if stick.name == "cifar_resnet2b"), []
+    clean, jpeg = (cifar.images * 255).round().byte(), flavor == "tiny-imagenet-c"
+    if jpeg:
+        clean = torch.cat(
+            [as_batch(each.convert("RGB").resize((64, 64), Image.BILINEAR)) for each in first_photos(300)[0]]
+        )
+    for row in pd.read_csv(SHARED / f"reference/{flavor}.csv").query("severity > 0").itertuples():
+        draws = [apply(clean, row.corruption, row.severity, seed, flavor=flavor, jpeg=jpeg).float() for seed in (0, 1)]
+        errors = [(each - clean).square().mean(dim=(1, 2, 3)).sqrt() for each in draws]
+        for (one, other), expected in (
+            (errors, row.rmse_mean),
+            ([d.mean(dim=(1, 2, 3)) for d in draws], row.pixel_mean),
+        ):
+            assert abs(one.mean() - expected) < 3.5 * (one - other).std() / len(one) ** 0.5 + 0.15, row
+        if not jpeg:
+            right = cifar.network(draws[0] / 255).argmax(dim=1) == cifar.labels
+            gaps.append(100 * right.float().mean() - row.cifar_resnet2b_accuracy)
+    assert jpeg or np.sqrt(np.mean(np.square(gaps))) < 1.3
+
+
+def test_published_models_get_their_clean_accuracy_with_no_flag():
+    for row in pd.read_csv(YARDSTICKS / "models.csv").itertuples():
+        (found,) = json_of("evaluate", "--model", f"{YARDSTICKS}/nets.py:{row.name}", "--data", YARDSTICKS / row.data)
+        assert found["accuracy"] == pytest.approx(row.clean), row.name
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_hugging_face_models_give_the_predictions_of_plain_transformers(name):
+    import transformers
+
+    network = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+    processor, files = transformers.AutoImageProcessor.from_pretrained(name), pd.read_csv(PHOTOS / "labels.csv")["file"]
+    pictures = (Image.open(PHOTOS / file).convert("RGB") for file in files)
+    plain = [int(network(**processor(picture, return_tensors="pt")).logits.argmax()) for picture in pictures]
+    print(robench.evaluate(f"hf/{name}", PHOTOS, root=".").loc[0, ["correct", "n"]])
+    found = {Path(row.image).name: row.prediction for row in robench.records().itertuples()}
+    assert [found[Path(file).name] for file in files] == plain

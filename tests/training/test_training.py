@@ -101,7 +101,7 @@ def test_repeats_are_decoded_once_and_augmented_each_in_its_own_way(photos, monk
     images, decoded = open_data(photos, Workspace.at()).split("train"), []
     monkeypatch.setattr("robench.data.images.decode", lambda path: decoded.append(path) or decode(path))
     changes = {"batch_size": 12, "img_size": 16, "mixup": 0, "cutmix": 0, "random_erasing": 0}
-    feed = Feed(images, recipe_for("paper").model_copy(update=changes), Preprocessing(), 0, False)
+    feed = Feed(images, recipe_for("paper").model_copy(update=changes), Preprocessing((16, 16)), 0, False)
     batch, targets = next(feed.batches(0, Runtime.choose(workers=0)))
     assert len(decoded) == len(set(decoded)) == 4
     assert len(batch.unique(dim=0)) == 12
@@ -111,7 +111,11 @@ def test_repeats_are_decoded_once_and_augmented_each_in_its_own_way(photos, monk
 def test_repeated_augmentation_and_the_schedule(photos):
     images = open_data(photos, Workspace.at()).split("train")
     feed = Feed(
-        images, recipe_for("paper").model_copy(update={"batch_size": 12, "img_size": 16}), Preprocessing(), 0, False
+        images,
+        recipe_for("paper").model_copy(update={"batch_size": 12, "img_size": 16}),
+        Preprocessing((16, 16)),
+        0,
+        False,
     )
     assert set(np.unique(feed.order(0), return_counts=True)[1]) == {3}
     assert set(feed.order(0).flat) != set(feed.order(1).flat)

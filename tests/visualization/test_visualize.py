@@ -1,15 +1,17 @@
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import timm
 import torch
 from PIL import Image
 
+import robench
 from robench.data.preprocessing import Preprocessing
 from robench.models.classifier import Classifier
 from robench.visualization.attention import gaze, rollout
-from tests.helpers import error_of, robench_cli
+from tests.helpers import error_of, labelled_by, robench_cli, small_cnn
 
 
 def test_rollout_on_a_case_worked_by_hand():
@@ -61,3 +63,17 @@ def test_each_figure_comes_from_one_command(trained, photos):
 @pytest.mark.parametrize("kind", ["fixations", "difficulty"])
 def test_deit_has_no_fixations(trained, kind):
     assert "has no fixations" in error_of("visualize", kind, "--model", "deit-nano")
+
+
+@pytest.mark.parametrize("condition", ["gaussian_noise:5", "fgsm:0.1"])
+def test_failures_are_images_that_the_stored_result_lost(condition):
+    Path("net.py").write_text("from tests.helpers import small_cnn as build")
+    images, labels = labelled_by(small_cnn(), 30)
+    np.savez("set.npz", images=(images * 255).round().byte(), labels=labels)
+    options = "--model", "net.py:build", "--data", "set.npz"
+    robench_cli(*(("attack", "fgsm", "--eps", 0.1) if "fgsm" in condition else ("corrupt", "gaussian_noise")), *options)
+    picture = robench_cli("visualize", "failures", "--condition", condition, "--count", 3, *options).stdout.strip()
+    shown = pd.read_csv(Path(picture).with_suffix(".csv"), dtype=str).set_index("image")
+    stored = robench.records(condition=condition).set_index("image").loc[shown.index]
+    assert len(shown) == 3 and not stored["correct"].any() and (shown["before"] == stored["class"]).all()
+    assert (shown["after"] == stored["prediction"].astype(str)).all()

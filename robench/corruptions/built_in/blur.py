@@ -1,5 +1,7 @@
 """Blur."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,15 +16,33 @@ from robench.corruptions.filters import constant, correlate, gaussian_blur, gaus
 POINTER_JUMPS = 5
 
 
-@corruption()
-def defocus_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    kernel = _disk(*((3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5))[severity - 1], images.device)
+class Zooms(NamedTuple):
+    stop: float
+    step: float = 0.01
+    centred: bool = False
+    """Whether each zoom is trimmed on both sides. At 224 px the reference trims only the far one."""
+
+
+SMALL_ZOOMS = tuple(Zooms(stop, centred=True) for stop in (1.06, 1.11, 1.16, 1.21, 1.26))
+
+
+@corruption(
+    imagenet_c=((3, 0.1, 8), (4, 0.5, 8), (6, 0.5, 8), (8, 0.5, 8), (10, 0.5, 10)),
+    cifar_10_c=((0.3, 0.4, 2), (0.4, 0.5, 2), (0.5, 0.6, 2), (1, 0.2, 3), (1.5, 0.1, 3)),
+    tiny_imagenet_c=((0.5, 0.6, 2), (1, 0.1, 3), (1.5, 0.1, 3), (2.5, 0.01, 4), (3, 0.1, 5)),
+)
+def defocus_blur(images: Tensor, disk: tuple[float, float, int], draws: Draws) -> Tensor:
+    kernel = _disk(*disk, images.device)
     return correlate(images.float(), kernel, (kernel.shape[-1] // 2,) * 4, "reflect")
 
 
-@corruption()
-def glass_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    sigma, reach, rounds = ((0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2))[severity - 1]
+@corruption(
+    imagenet_c=((0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2)),
+    cifar_10_c=((0.05, 1, 1), (0.25, 1, 1), (0.4, 1, 1), (0.25, 1, 2), (0.4, 1, 2)),
+    tiny_imagenet_c=((0.1, 1, 1), (0.5, 1, 1), (0.6, 1, 2), (0.7, 2, 1), (0.9, 2, 2)),
+)
+def glass_blur(images: Tensor, constants: tuple[float, int, int], draws: Draws) -> Tensor:
+    sigma, reach, rounds = constants
     _, _, height, width = images.shape
     pixels = gaussian_blur(images.float(), sigma).floor_().flatten(2)
     source = _displaced(draws, height, width, reach)
@@ -31,15 +51,24 @@ def glass_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return gaussian_blur(pixels.gather(2, source[:, None].expand_as(pixels)).view(images.shape), sigma)
 
 
-@corruption()
-def motion_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    radius, sigma = ((10, 3), (15, 5), (15, 8), (15, 12), (20, 15))[severity - 1]
+@corruption(
+    imagenet_c=((10, 3), (15, 5), (15, 8), (15, 12), (20, 15)),
+    # The published radii are 6 to 12, but past these the weights are below a fiftieth of a grey level.
+    cifar_10_c=((2, 1), (3, 1.5), (4, 2), (4, 2), (5, 2.5)),
+    tiny_imagenet_c=((2, 1), (3, 1.5), (4, 2), (5, 2.5), (6, 3)),
+)
+def motion_blur(images: Tensor, constants: tuple[int, float], draws: Draws) -> Tensor:
+    radius, sigma = constants
     return streak(images.float(), radius, sigma, draws.uniform() * 90 - 45)
 
 
-@corruption()
-def zoom_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    sources, starts, weights = _zoom_average(severity, *images.shape[-2:], images.device)
+@corruption(
+    imagenet_c=(Zooms(1.11), Zooms(1.16), Zooms(1.21, 0.02), Zooms(1.26, 0.02), Zooms(1.31, 0.03)),
+    cifar_10_c=SMALL_ZOOMS,
+    tiny_imagenet_c=SMALL_ZOOMS,
+)
+def zoom_blur(images: Tensor, zooms: Zooms, draws: Draws) -> Tensor:
+    sources, starts, weights = _zoom_average(zooms, *images.shape[-2:], images.device)
     pixels = images.flatten(0, 1).flatten(1).T.contiguous().float()
     # A sparse matrix product, in the one form that is fast and deterministic on every device.
     mixed = F.embedding_bag(sources, pixels, starts, mode="sum", per_sample_weights=weights)
@@ -47,9 +76,8 @@ def zoom_blur(images: Tensor, severity: int, draws: Draws) -> Tensor:
 
 
 @table
-def _disk(radius: int, softness: float, device: torch.device) -> Tensor:
+def _disk(radius: float, softness: float, half: int, device: torch.device) -> Tensor:
     """ImageNet-C's kernel. Its mirrored border makes the two widest sum to a little over 1, as there."""
-    half = max(radius, 8)
     y, x = np.mgrid[-half : half + 1, -half : half + 1]
     disk = (x**2 + y**2 <= radius**2).astype(float)
     weights = gaussian_weights(softness, 1 if radius <= 8 else 2)
@@ -74,12 +102,12 @@ def _displaced(draws: Draws, height: int, width: int, reach: int) -> Tensor:
 
 
 @table
-def _zoom_average(severity: int, height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _zoom_average(zooms: Zooms, height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The mean of the image and all its zooms, as one sparse matrix over pixels."""
-    factors = np.arange(1, *((1.11, 0.01), (1.16, 0.01), (1.21, 0.02), (1.26, 0.02), (1.31, 0.03))[severity - 1])
+    factors = np.arange(1, zooms.stop, zooms.step)
 
     def axis(length: int, factor: float) -> sparse.csr_array:
-        sources, weights = (part[:length] for part in zoom_taps(length, factor))
+        sources, weights = (part[:length] for part in zoom_taps(length, factor, zooms.centred))
         return sparse.csr_array((weights.ravel(), sources.ravel(), 2 * np.arange(length + 1)), shape=(length, length))
 
     total = sparse.eye_array(height * width, format="csr")

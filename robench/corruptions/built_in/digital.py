@@ -15,21 +15,31 @@ from robench.corruptions.jpeg import round_trip
 ELASTIC_SCALE = 244  # ImageNet-C's own value, although its images are 224 px
 
 
-@corruption()
-def contrast(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    kept = (0.4, 0.3, 0.2, 0.1, 0.05)[severity - 1]
+@corruption(
+    imagenet_c=(0.4, 0.3, 0.2, 0.1, 0.05),
+    cifar_10_c=(0.75, 0.5, 0.4, 0.3, 0.15),
+    tiny_imagenet_c=(0.4, 0.3, 0.2, 0.1, 0.05),
+)
+def contrast(images: Tensor, kept: float, draws: Draws) -> Tensor:
     pixels = images.float()
     # Row sums are exact in float32, so the mean does not depend on the order of summation.
     mean = pixels.sum(dim=3, keepdim=True).long().sum(dim=2, keepdim=True) / images[0, 0].numel()
     return pixels.sub_(mean).mul_(kept).add_(mean)
 
 
-@corruption()
-def elastic_transform(images: Tensor, severity: int, draws: Draws) -> Tensor:
+@corruption(
+    imagenet_c=[
+        (*relative, ELASTIC_SCALE)
+        for relative in ((2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02))
+    ],
+    cifar_10_c=((0, 0, 0.08), (0.05, 0.2, 0.07), (0.08, 0.06, 0.06), (0.1, 0.04, 0.05), (0.1, 0.03, 0.03)),
+    tiny_imagenet_c=((0, 0, 0.08), (0.05, 0.3, 0.06), (0.1, 0.08, 0.06), (0.1, 0.03, 0.03), (0.16, 0.03, 0.02)),
+)
+def elastic_transform(images: Tensor, constants: tuple[float, ...], draws: Draws) -> Tensor:
     """A random affine warp, and then a smooth random displacement."""
-    relative = ((2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02))
-    alpha, sigma, jitter = (ELASTIC_SCALE * value for value in relative[severity - 1])
     device, (height, width) = images.device, images.shape[-2:]
+    # Shares of the image's side, unless a fourth number gives the length.
+    alpha, sigma, jitter = ((*constants, min(height, width))[3] * share for share in constants[:3])
     x = torch.arange(width, device=device, dtype=torch.float32)
     y = torch.arange(height, device=device, dtype=torch.float32)[:, None]
 
@@ -43,14 +53,19 @@ def elastic_transform(images: Tensor, severity: int, draws: Draws) -> Tensor:
     source_x, source_y = (yy * u - xy * v) / determinant + pivot_x, (xx * v - yx * u) / determinant + pivot_y
     warped = _sample(images.float(), source_x, source_y, repeat_edge=False)
 
+    if not alpha:
+        return warped.add_(1e-3)
     fields = draws.uniform(2, height, width).mul_(2).sub_(1)
     dx, dy = (_smoothing(height, sigma, device) @ fields @ _smoothing(width, sigma, device).T).mul_(alpha).unbind(1)
     return _sample(warped, x + dx, y + dy, repeat_edge=True).add_(1e-3)
 
 
-@corruption()
-def pixelate(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    scale = (0.6, 0.5, 0.4, 0.3, 0.25)[severity - 1]
+@corruption(
+    imagenet_c=(0.6, 0.5, 0.4, 0.3, 0.25),
+    cifar_10_c=(0.95, 0.9, 0.85, 0.75, 0.65),
+    tiny_imagenet_c=(0.9, 0.8, 0.7, 0.6, 0.5),
+)
+def pixelate(images: Tensor, scale: float, draws: Draws) -> Tensor:
     (shrink_y, rows), (shrink_x, columns) = (_box_resize(n, int(n * scale), images.device) for n in images.shape[-2:])
     # Pillow rounds half up after each axis.
     small = (images.float() @ shrink_x.T).add_(0.501).floor_()
@@ -58,9 +73,9 @@ def pixelate(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return small.gather(3, columns.expand(*small.shape[:3], -1)).index_select(2, rows)
 
 
-@corruption()
-def jpeg_compression(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    return round_trip(images, (25, 18, 15, 10, 7)[severity - 1])
+@corruption(imagenet_c=(25, 18, 15, 10, 7), cifar_10_c=(80, 65, 58, 50, 40), tiny_imagenet_c=(65, 58, 50, 40, 25))
+def jpeg_compression(images: Tensor, quality: int, draws: Draws) -> Tensor:
+    return round_trip(images, quality)
 
 
 def _sample(images: Tensor, x: Tensor, y: Tensor, repeat_edge: bool) -> Tensor:

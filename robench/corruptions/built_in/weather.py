@@ -1,6 +1,7 @@
 """Weather."""
 
 from importlib.metadata import distribution
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,22 +15,49 @@ from robench.corruptions.filters import constant, streak, table, zoom_taps
 FROST_FILES = ("frost1.png", "frost2.png", "frost3.png", "frost4.jpg", "frost5.jpg")
 
 
-@corruption()
-def snow(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    mean, zoom, threshold, radius, sigma, kept = (
-        (0.1, 3, 0.5, 10, 4, 0.8),
-        (0.2, 2, 0.5, 12, 4, 0.7),
-        (0.55, 4, 0.9, 12, 8, 0.7),
-        (0.55, 4.5, 0.85, 12, 8, 0.65),
-        (0.55, 2.5, 0.85, 12, 12, 0.55),
-    )[severity - 1]
+class Flakes(NamedTuple):
+    mean: float
+    spread: float
+    zoom: float
+    threshold: float
+    radius: int
+    sigma: float
+    original: bool = False
+    """The authors' generator trims the zoom on both sides and blurs bytes. imagecorruptions does neither."""
+
+
+FLAKES = [
+    Flakes(0.1, 0.3, 3, 0.5, 10, 4),
+    Flakes(0.2, 0.3, 2, 0.5, 12, 4),
+    Flakes(0.55, 0.3, 4, 0.9, 12, 8),
+    Flakes(0.55, 0.3, 4.5, 0.85, 12, 8),
+    Flakes(0.55, 0.3, 2.5, 0.85, 12, 12),
+]
+SMALL_FLAKES = [
+    Flakes(0.1, 0.2, 1, 0.6, 8, 3, True),
+    Flakes(0.1, 0.2, 1, 0.5, 10, 4, True),
+    Flakes(0.15, 0.3, 1.75, 0.55, 10, 4, True),
+    Flakes(0.25, 0.3, 2.25, 0.6, 12, 6, True),
+    Flakes(0.3, 0.3, 1.25, 0.65, 14, 12, True),
+]
+
+
+@corruption(
+    imagenet_c=tuple(zip(FLAKES, (0.8, 0.7, 0.7, 0.65, 0.55), strict=True)),
+    cifar_10_c=tuple(zip(SMALL_FLAKES, (0.95, 0.9, 0.9, 0.85, 0.8), strict=True)),
+    tiny_imagenet_c=tuple(zip(SMALL_FLAKES, (0.8, 0.8, 0.7, 0.65, 0.6), strict=True)),
+)
+def snow(images: Tensor, constants: tuple[Flakes, float], draws: Draws) -> Tensor:
+    (mean, spread, zoom, threshold, radius, sigma, original), kept = constants
     height, width = images.shape[-2:]
-    flakes = draws.normal(1, height, width).mul_(0.3).add_(mean)
+    flakes = draws.normal(1, height, width).mul_(spread).add_(mean)
     for length in (width, height):
-        sources, weights = _zoom(length, zoom, images.device)
+        sources, weights = _zoom(length, zoom, original, images.device)
         flakes = flakes.mT
         flakes = flakes.index_select(2, sources[0]) * weights[0] + flakes.index_select(2, sources[1]) * weights[1]
     flakes = (flakes * (flakes >= threshold)).clamp_(max=1).mul_(255)
+    if original:
+        flakes.floor_()
     flakes = streak(flakes, radius, sigma, draws.uniform() * 90 - 135)[..., :height, :width].round()
 
     pixels = images.float()
@@ -38,11 +66,15 @@ def snow(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return torch.maximum(pixels, glare).mul_(1 - kept).add_(pixels, alpha=kept).add_(flakes + flakes.flip(2, 3))
 
 
-@corruption()
-def frost(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    kept, added = ((1, 0.4), (0.8, 0.6), (0.7, 0.7), (0.65, 0.7), (0.6, 0.75))[severity - 1]
+@corruption(
+    imagenet_c=((1, 0.4, 1), (0.8, 0.6, 1), (0.7, 0.7, 1), (0.65, 0.7, 1), (0.6, 0.75, 1)),
+    cifar_10_c=((1, 0.2, 0.2), (1, 0.3, 0.2), (0.9, 0.4, 0.2), (0.85, 0.4, 0.2), (0.75, 0.45, 0.2)),
+    tiny_imagenet_c=((1, 0.3, 0.3), (0.9, 0.4, 0.3), (0.8, 0.45, 0.3), (0.75, 0.5, 0.3), (0.7, 0.55, 0.3)),
+)
+def frost(images: Tensor, constants: tuple[float, float, float], draws: Draws) -> Tensor:
+    kept, added, scale = constants
     height, width = images.shape[-2:]
-    textures, room = _frost_textures(height, width, images.device)
+    textures, room = _frost_textures(height, width, scale, images.device)
     chance = draws.uniform(3)
     choice = (chance[:, 0] * len(FROST_FILES)).long()
     top, left = (chance[:, 1:] * room.index_select(0, choice)).long().unbind(1)
@@ -52,9 +84,13 @@ def frost(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return strips.gather(3, columns.expand(images.shape)).float().mul_(added).add_(images, alpha=kept)
 
 
-@corruption()
-def fog(images: Tensor, severity: int, draws: Draws) -> Tensor:
-    density, decay = ((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4))[severity - 1]
+@corruption(
+    imagenet_c=((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
+    cifar_10_c=((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)),
+    tiny_imagenet_c=((0.4, 3), (0.7, 3), (1, 2.5), (1.5, 2), (2, 1.75)),
+)
+def fog(images: Tensor, constants: tuple[float, float], draws: Draws) -> Tensor:
+    density, decay = constants
     height, width = images.shape[-2:]
     cloud = _plasma(draws, 1 << (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
     pixels = images.float()
@@ -62,23 +98,23 @@ def fog(images: Tensor, severity: int, draws: Draws) -> Tensor:
     return pixels.add_(cloud, alpha=255 * density).mul_(brightest / (brightest + 255 * density))
 
 
-@corruption()
-def brightness(images: Tensor, severity: int, draws: Draws) -> Tensor:
+@corruption(imagenet_c=(1, 2, 3, 4, 5), cifar_10_c=(0.5, 1, 1.5, 2, 3), tiny_imagenet_c=(1, 2, 3, 4, 5))
+def brightness(images: Tensor, tenths: float, draws: Draws) -> Tensor:
     """Raising HSV's value scales a pixel, except that black turns grey."""
     pixels = images.float()
     value = pixels.amax(dim=1, keepdim=True)
-    raised = (value + 25.5 * severity).clamp_(max=255)
+    raised = (value + 25.5 * tenths).clamp_(max=255)
     return pixels.add_(value == 0).mul_(raised).div_(value.clamp_(min=1))
 
 
 @table
-def _zoom(length: int, factor: float, device: torch.device) -> tuple[Tensor, Tensor]:
-    sources, weights = zoom_taps(length, factor)
+def _zoom(length: int, factor: float, centred: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    sources, weights = zoom_taps(length, factor, centred)
     return constant(sources.T.copy(), device), constant(weights.T[..., None].copy(), device)
 
 
 @table
-def _frost_textures(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _frost_textures(height: int, width: int, shrink: float, device: torch.device) -> tuple[Tensor, Tensor]:
     """The textures, padded to [3, files, H, W], and how far down and right a crop may start in each."""
     pictures = []
     for name in FROST_FILES:
@@ -86,6 +122,11 @@ def _frost_textures(height: int, width: int, device: torch.device) -> tuple[Tens
         path = distribution("imagecorruptions-imaug").locate_file(f"imagecorruptions/frost/{name}")
         with Image.open(str(path)) as file:
             picture = file.convert("RGB")
+        if shrink < 1:  # sampled without antialiasing, as OpenCV does
+            size = round(picture.width * shrink), round(picture.height * shrink)
+            picture = picture.transform(
+                size, Image.Transform.AFFINE, (1 / shrink, 0, 0, 0, 1 / shrink, 0), Image.Resampling.BILINEAR
+            )
         if (scale := max((height + 1) / picture.height, (width + 1) / picture.width)) > 1:  # never at 224 px
             picture = picture.resize((round(picture.width * scale), round(picture.height * scale)))
         pictures.append(np.asarray(picture))

@@ -1,5 +1,6 @@
 """A tree of `corruption/severity/class/`, such as ImageNet-C or a set that robench built."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError, some
-from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, FAMILIES, SEVERITIES
 from robench.data.dataset import CorruptedSet, DataSet
 from robench.data.folders import SplitFolder
 from robench.data.images import ImageSet
@@ -21,7 +22,9 @@ class CorruptedTree(CorruptedSet):
     def __init__(self, location: Location, cells: dict[str, Path]) -> None:
         self._cells, self._selection, self._manifest = cells, location.selection, finished_manifest(location.path)
         self.name = self._manifest.source if self._manifest else source_of_corrupted(location.name)
-        self.flavor = (self._manifest and self._manifest.flavor) or "imagenet-c"
+        self.flavor = (self._manifest and self._manifest.flavor) or (
+            "tiny-imagenet-c" if re.match("tiny.?imagenet", location.path.name, re.IGNORECASE) else "imagenet-c"
+        )
 
     @property
     def splits(self) -> list[str]:
@@ -43,11 +46,11 @@ class CorruptedTree(CorruptedSet):
 def _corruption_cells(root: Path) -> dict[str, Path]:
     # ImageNet-C comes as one archive per family, and many keep a folder for each.
     children = subfolders(root)
-    families = [child for child in children if child.name in FAMILIES]
+    families = [child for child in children if child.name in (*FAMILIES, "extra")]
     return {
         f"{folder.name}/{level.name}": level
         for folder in [*children, *(inner for family in families for inner in subfolders(family))]
-        if folder.name in CORRUPTION_SUITE
+        if folder.name in (*CORRUPTION_SUITE, *EXTRA_CORRUPTIONS)
         for level in subfolders(folder)
         if level.name in map(str, SEVERITIES)
     }

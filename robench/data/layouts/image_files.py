@@ -15,7 +15,7 @@ from robench.data.images import FileReader, ImageSet
 from robench.data.labels import DEVKIT_ADVICE
 from robench.data.layout import LAYOUTS, Layout, Location
 from robench.data.manifest import finished_manifest
-from robench.data.spelling import refuse_twins, spelt_as
+from robench.data.spelling import as_text, refuse_twins, spelt_as
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class FolderSet(DataSet):
         ids, sources, labels = [], [], []
         for index, name in enumerate(self.classes):
             files = self._folders[split].files(own_label[name]) if name in own_label else []
-            ids += [_as_text(f"{name}/{file}") for file, _ in files]
+            ids += [as_text(f"{name}/{file}") for file, _ in files]
             sources += [path for _, path in files]
             labels += [index] * len(files)
         if left_out := sorted(set(self._folders[split].left_out)):
@@ -114,11 +114,6 @@ class FolderSet(DataSet):
         if not ids:
             raise RobenchError(f"The {split} split of {self.name} has no image of the listed classes.")
         return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(), self._indexed)
-
-
-def _as_text(name: str) -> str:
-    """A file's name need not be UTF-8, but a stored row must."""
-    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
 
 
 def _open(location: Location) -> DataSet | None:

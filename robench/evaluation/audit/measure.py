@@ -1,5 +1,6 @@
 """An audit as a stored result."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -29,7 +30,7 @@ def measure_audit(runner: Runner, subject: Subject, threat: Threat, surrogates: 
     guides = guides_for(subject, surrogates)
     stages = all_stages(subject, threat, guides)
     probed_ids = set(runner.images.sample(min(PROBED_IMAGES, len(runner.images)), runner.seed).ids)
-    epsilons = curve_epsilons(threat, subject.size)
+    epsilons = curve_epsilons(threat, subject.channels * math.prod(subject.size))
 
     def score(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
         images, probed = to_unit(batch.pixels), np.array([name in probed_ids for name in batch.ids])

@@ -1,5 +1,6 @@
 """The evidence for the checks. Unlike the cascade, every probe sees the same images, so that they can be paired."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,9 +23,9 @@ COMPUTE_STEPS = 40
 PATH_POINTS = 24
 
 
-def curve_epsilons(threat: Threat, size: tuple[int, int]) -> list[float]:
+def curve_epsilons(threat: Threat, values: int) -> list[float]:
     """From a quarter of epsilon up to a size at which no honest model keeps its accuracy."""
-    scale = NORMS[threat.norm].of_ones(3 * size[0] * size[1])
+    scale = NORMS[threat.norm].of_ones(values)
     multiples = [threat.eps * factor for factor in (0.25, 0.5, 1, 2, 4, 8) if 0 < threat.eps * factor < scale]
     return multiples if max(multiples, default=0) >= 0.25 * scale else [*multiples, 0.25 * scale]
 
@@ -74,7 +75,7 @@ def probe(
             "survives many steps": survives(threat, STEPS),
             "survives unbounded": survives(Threat("linf", 1.0), UNBOUNDED_STEPS),
         }
-        for index, eps in enumerate(curve_epsilons(threat, subject.size)):
+        for index, eps in enumerate(curve_epsilons(threat, subject.channels * math.prod(subject.size))):
             same = eps == threat.eps
             columns[f"survives curve {index}"] = (
                 columns["survives many steps"] if same else survives(Threat(threat.norm, eps), STEPS)

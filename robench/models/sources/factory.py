@@ -1,5 +1,6 @@
 """What a function in a user's Python file returns."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from robench.core.errors import RobenchError, unknown
 from robench.core.user_code import blamed_on, run_python_file
+from robench.core.workspace import Workspace
 from robench.models.identity import network_digest
 from robench.models.model import Model, wrap
 from robench.models.source import SOURCES, Request, Source
@@ -30,8 +32,13 @@ def _load(request: Request) -> Model:
     return replace(model, users_code=True, weights=request.spec.checkpoint or f"those that {spec} returns")
 
 
-def _claims(text: str) -> bool:
+def _claims(text: str, _: Workspace) -> bool:
     return ".py:" in text or text.endswith(".py")
 
 
-SOURCES.add(Source("file.py:factory", _claims, lambda request: [_load(request)], takes_checkpoint=True))
+def _moved(text: str, move: Callable[[str], str]) -> str:
+    file, colon, function = text.rpartition(":")
+    return f"{move(file)}:{function}" if colon else text
+
+
+SOURCES.add(Source("file.py:factory", _claims, lambda request: [_load(request)], takes_checkpoint=True, moved=_moved))

@@ -57,5 +57,7 @@ def _load(request: Request) -> Model:
 
 
 SOURCES.add(
-    Source("timm/NAME", lambda text: text.startswith("timm/"), lambda request: [_load(request)], takes_checkpoint=True)
+    Source(
+        "timm/NAME", lambda text, _: text.startswith("timm/"), lambda request: [_load(request)], takes_checkpoint=True
+    )
 )

@@ -2,14 +2,23 @@
 
 from pathlib import Path
 
+from robench.core.workspace import Workspace
 from robench.models.runs import WEIGHTS_FILE, load_trained
 from robench.models.source import SOURCES, Source
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
-def _is_path(text: str) -> bool:
+def _is_path(text: str, _: Workspace) -> bool:
     return text.lower().endswith(CHECKPOINT_SUFFIXES) or (Path(text).expanduser() / WEIGHTS_FILE).is_file()
 
 
-SOURCES.add(Source("PATH", _is_path, lambda request: [load_trained(Path(request.model).expanduser())], turn=1))
+SOURCES.add(
+    Source(
+        "PATH",
+        _is_path,
+        lambda request: [load_trained(Path(request.model).expanduser())],
+        moved=lambda text, move: move(text),
+        turn=2,
+    )
+)

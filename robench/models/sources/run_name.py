@@ -8,6 +8,7 @@ import timm
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import slug
 from robench.core.model_spec import ModelSpec
+from robench.core.saved_models import saved_models
 from robench.core.zoo import ZOO, RunName
 from robench.models.model import Model
 from robench.models.runs import finished_runs, load_trained
@@ -24,7 +25,7 @@ def _load(request: Request) -> list[Model]:
     if found := [path for path in matching if path.parents[1].name == slug(data.name)]:
         log.info("%s: %s", text, ", ".join(path.parent.name for path in found))
         return [replace(load_trained(path), spec=ModelSpec(path.parent.name)) for path in found]
-    known = {*ZOO, *(run.model for run in trained.values())}
+    known = {*ZOO, *(each.name for each in saved_models(request.workspace)), *(run.model for run in trained.values())}
     if wanted.model not in known:
         if timm.is_model(wanted.model):
             raise RobenchError(f"No run of '{text}' is trained. For timm's pretrained weights, use timm/{text}.")
@@ -37,4 +38,4 @@ def _load(request: Request) -> list[Model]:
     raise RobenchError(f"No run of {wanted} is trained on {data.name}. Train it with: {command}{hint}")
 
 
-SOURCES.add(Source("NAME", lambda _: True, _load, takes_run_labels=True, turn=2))
+SOURCES.add(Source("NAME", lambda *_: True, _load, takes_run_labels=True, moved=None, turn=3))

@@ -4,7 +4,7 @@ from collections import Counter
 
 import click
 
-from robench.cli.output import print_columns
+from robench.cli.output.columns import print_columns
 from robench.studies.ledger import STATES
 from robench.studies.status import Cost, StudyStatus
 

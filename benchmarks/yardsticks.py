@@ -1,0 +1,81 @@
+"""Published, defended models, and what standard AutoAttack makes of them."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from pyautoattack import AutoAttack
+from torch import Tensor, nn
+
+from robench.core.user_code import run_python_file
+
+
+class Counted(nn.Module):
+    """A pass is one image, forward or backward."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self._passes = network.eval().requires_grad_(False), np.zeros(1, dtype=int)
+
+    @property
+    def passes(self) -> int:
+        return int(self._passes[0])
+
+    def forward(self, images: Tensor) -> Tensor:
+        self._passes += len(images)
+        logits = self.network(images)
+        if logits.requires_grad:
+            logits.register_hook(self._count_backward)
+        return logits
+
+    def _count_backward(self, gradient: Tensor) -> None:
+        self._passes += len(gradient)
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    name: str
+    network: nn.Module
+    images: Tensor
+    labels: Tensor
+    eps: float
+    proven: float | None
+    """Robust accuracy on all its images, where that is known exactly."""
+
+
+def read_yardsticks(folder: Path) -> list[Yardstick]:
+    factories, found = run_python_file(folder / "nets.py"), []
+    for row in pd.read_csv(folder / "models.csv").itertuples():
+        arrays = np.load(folder / row.data)
+        images, labels = torch.from_numpy(arrays["images"]) / 255, torch.from_numpy(arrays["labels"]).long()
+        proven = row.published_verified if row.published_verified == row.published_milp_upper else None
+        found.append(Yardstick(row.name, factories[row.name](), images, labels, row.eps, proven))
+    return found
+
+
+@dataclass(frozen=True)
+class Outcome:
+    left: list[int]
+    """The images that stay correct."""
+    passes: int
+    seconds: float
+
+
+def autoattack(stick: Yardstick, count: int, eps: float, norm: str = "Linf", keep: Path | None = None) -> Outcome:
+    """On the first `count` images, as one batch. It takes hours, so its outcomes can be kept in a folder."""
+    kept = keep / f"{stick.name}-{count}-{norm}-{eps:.6f}.json" if keep else None
+    if kept and kept.exists():
+        return Outcome(**json.loads(kept.read_text()))
+    model, images, labels = Counted(stick.network), stick.images[:count], stick.labels[:count]
+    started = time.perf_counter()
+    suite = AutoAttack(model, norm=norm, eps=eps, seed=0, version="standard", device="cpu")
+    adversarial = suite.run_standard_evaluation(images, labels, batch_size=count)[0]
+    left = (stick.network(adversarial).argmax(dim=1) == labels).nonzero()[:, 0].tolist()
+    outcome = Outcome(left, model.passes, time.perf_counter() - started)
+    if kept:
+        kept.write_text(json.dumps(asdict(outcome)))
+    return outcome

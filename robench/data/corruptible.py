@@ -1,0 +1,54 @@
+"""The image that gets corrupted, under each flavor."""
+
+import logging
+from functools import partial
+
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+from robench.core.suites import SMALL_FLAVORS
+from robench.corruptions.flavors import FLAVORS, fitting_flavor
+from robench.data.batches import Crop
+from robench.data.images import ImageSet
+from robench.data.preprocessing import Preprocessing, resize, to_bytes
+
+log = logging.getLogger(__name__)
+
+
+IMAGENET_C = Preprocessing()
+LARGEST_OWN_SIDE = max(flavor.own_sides.stop for flavor in FLAVORS.values()) - 1
+
+
+def flavor_for(images: ImageSet, asked: str | None) -> str:
+    """`images` are a whole split."""
+    flavor = asked or fitting_flavor(images.common_size)
+    if not asked and flavor in SMALL_FLAVORS:
+        log.info(
+            "The images are small, so they get the %s corruptions at their own size. `flavor=` chooses others.", flavor
+        )
+    return flavor
+
+
+def crop_for(flavor: str, images: ImageSet) -> Crop:
+    if flavor not in SMALL_FLAVORS:
+        return imagenet_c_crop
+    size, protocol = images.common_size, FLAVORS[flavor]
+    if size and protocol.min_side <= min(size) and max(size) <= LARGEST_OWN_SIDE:
+        return partial(_cropped, Preprocessing(size, crop_pct=1))
+    return partial(_cropped, Preprocessing((protocol.side,) * 2, crop_pct=1))
+
+
+def imagenet_c_crop(image: Image.Image | Tensor) -> Tensor:
+    return _cropped(IMAGENET_C, image)
+
+
+def _cropped(preprocessing: Preprocessing, image: Image.Image | Tensor) -> Tensor:
+    """A tensor is cropped already, so it is only resized."""
+    return (
+        resize(to_bytes(image)[None], preprocessing.size)[0] if isinstance(image, Tensor) else preprocessing.crop(image)
+    )
+
+
+def as_stored(image: Image.Image | Tensor) -> Tensor:
+    return to_bytes(image) if isinstance(image, Tensor) else pil_to_tensor(image)

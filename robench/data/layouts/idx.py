@@ -1,0 +1,66 @@
+"""The idx files of MNIST and its kin, packed by gzip or not."""
+
+import gzip
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from robench.core.cache import cached, stamp_of
+from robench.core.errors import RobenchError
+from robench.data.arrays import ArraySet, Part, RawImages, reading
+from robench.data.dataset import DataSet
+from robench.data.layout import LAYOUTS, Layout, Location, first_folder
+
+INNER = ("raw", "MNIST/raw", "FashionMNIST/raw", "KMNIST/raw")  # where torchvision puts them
+PREFIXES = {"train": "train", "val": "t10k"}
+UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def _open(location: Location) -> DataSet | None:
+    if (folder := first_folder(location.path, INNER, "*idx[13]-ubyte*")) is None:
+        return None
+    files = {}
+    for split, prefix in PREFIXES.items():
+        pair = [
+            min(filter(Path.is_file, folder.glob(f"{prefix}-{part}[-.]idx?-ubyte*")), default=None)
+            for part in ("images", "labels")
+        ]
+        if any(pair) and not all(pair):
+            raise RobenchError(f"{folder} has only one of {prefix}-images-idx3-ubyte and {prefix}-labels-idx1-ubyte.")
+        if any(pair):
+            files[split] = list(filter(None, pair))
+    if not files:
+        raise RobenchError(f"The idx files in {folder} need MNIST's names, such as t10k-images-idx3-ubyte.")
+
+    def read(split: str) -> Part:
+        (images, start, shape), (labels, first, label_shape) = (
+            _unpacked(file, location.cache) for file in files[split]
+        )
+        reader = RawImages(images, start, shape, np.dtype(np.uint8), files[split][0])
+        values = np.fromfile(labels, np.uint8, offset=first)
+        if values.shape != label_shape:
+            raise RobenchError(
+                f"{files[split][1]} should hold labels of shape {list(label_shape)}, and has {len(values)}."
+            )
+        return Part(reader, values, shape[0])
+
+    return ArraySet(location, files, read)
+
+
+def _unpacked(path: Path, cache: Path) -> tuple[Path, int, tuple[int, ...]]:
+    """The plain file, where its values begin, and their shape."""
+
+    def unpack(target: Path) -> None:
+        with reading(path), gzip.open(path) as packed, target.open("wb") as file:
+            shutil.copyfileobj(packed, file)
+
+    plain = cached(cache / f"{stamp_of(path)}.idx", unpack) if path.suffix == ".gz" else path
+    with reading(path), plain.open("rb") as file:
+        if file.read(3) != UNSIGNED_BYTES:
+            raise ValueError("it does not begin like an idx file of bytes")
+        shape = tuple(int.from_bytes(file.read(4)) for _ in range(file.read(1)[0]))
+        return plain, file.tell(), shape
+
+
+LAYOUTS.add(Layout("idx", _open))

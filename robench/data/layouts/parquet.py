@@ -1,0 +1,142 @@
+"""Parquet files in the layout of Hugging Face's image data sets."""
+
+import io
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from robench.core.cache import cached, stamp_of
+from robench.core.errors import RobenchError, some
+from robench.data.arrays import ArraySet, Part, reading
+from robench.data.dataset import DataSet
+from robench.data.decoding import decode
+from robench.data.layout import LAYOUTS, Layout, Location
+from robench.data.listing import images_under, subfolders
+
+# Of the files of each split, the likeliest first. The hub's test splits often have no labels.
+PREFIXES = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
+LABEL_COLUMNS = ("label", "labels", "fine_label")
+ROWS_AT_A_TIME = 64
+
+
+@dataclass(frozen=True)
+class EncodedImages:
+    """Image files laid end to end in one file."""
+
+    path: Path
+    ends: np.ndarray
+    origin: Path
+
+    def content(self, source: int) -> bytes:
+        start = int(self.ends[source - 1]) if source else 0
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(int(self.ends[source]) - start)
+
+    def read(self, source: int) -> Image.Image:
+        return decode(f"row {source} of {self.origin}", io.BytesIO(self.content(source)))
+
+
+def _open(location: Location) -> DataSet | None:
+    path = location.path
+    if path.is_file():
+        files = {"val": [path]} if path.suffix.lower() == ".parquet" else {}
+    else:
+        files = _split_files(path) if path.is_dir() else {}
+    return ArraySet(location, files, lambda split: _read(files[split], location.cache)) if files else None
+
+
+def _split_files(root: Path) -> dict[str, list[Path]]:
+    inner = subfolders(root)
+    folders = [root, *(inner if len(inner) <= 4 else [])]  # more would be classes
+    found = sorted(path for folder in folders for path in folder.glob("[!.]*.parquet"))
+    # Beside image files, a Parquet file may be only their metadata.
+    if not found or (any(images_under(root)) and not _has_images(found[0])):
+        return {}
+
+    def of(prefix: str) -> list[Path]:
+        return [
+            path
+            for path in found
+            if re.match(rf"{prefix}\b", path.stem.replace("_", "-").lower()) or path.parent.name == prefix
+        ]
+
+    files = {
+        split: paths for split, prefixes in PREFIXES.items() if (paths := next(filter(None, map(of, prefixes)), None))
+    } or {"val": found}
+    for paths in files.values():
+        if len(places := {path.parent for path in paths}) > 1:
+            raise RobenchError(f"{root} holds several data sets, in {some(sorted(places))}. Point at one.")
+        shards = re.search(r"-of-(\d+)", paths[0].name)
+        if shards and int(shards[1]) != len(paths):
+            raise RobenchError(
+                f"{paths[0]} is one of {int(shards[1])} files, but {len(paths)} are there. Get the rest."
+            )
+    return files
+
+
+def _has_images(path: Path) -> bool:
+    try:
+        return bool(_columns(path))
+    except RobenchError:
+        return False
+
+
+def _columns(path: Path) -> tuple[str, str, list[str]]:
+    """The image column, the label column, and the classes' names if the file has them."""
+    with reading(path):
+        schema = pq.read_schema(path)
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    images = [each.name for each in schema if pa.types.is_struct(each.type) and each.type.get_field_index("bytes") >= 0]
+    labels = [name for name in LABEL_COLUMNS if name in schema.names]
+    if len(images) != 1 or not labels:
+        raise RobenchError(
+            f"{path} needs one column of images with their bytes, and one called label. It has {some(schema.names, 6)}."
+        )
+    return images[0], labels[0], features.get(labels[0], {}).get("names", [])
+
+
+def _read(paths: Sequence[Path], cache: Path) -> Part:
+    image, label, names = columns = _columns(paths[0])
+    if odd := [path for path in paths if _columns(path) != columns]:
+        raise RobenchError(f"{odd[0]} has other columns or classes than {paths[0].name}.")
+
+    def unpack(target: Path) -> None:
+        """The images, and then where each ends."""
+        ends = []
+        with target.open("wb") as file:
+            for path in paths:
+                with (
+                    reading(path),
+                    pq.ParquetFile(
+                        path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                    ) as source,
+                ):
+                    for rows in source.iter_batches(ROWS_AT_A_TIME, columns=[image], use_threads=False):
+                        for content in rows[0].field("bytes").to_pylist():
+                            file.write(content or b"")
+                            ends.append(file.tell())
+            file.write(np.array(ends, np.int64).tobytes())
+
+    parts = []
+    for path in paths:
+        with reading(path):
+            values = pq.read_table(path, columns=[label])[label]
+        if values.null_count or not len(values):
+            raise RobenchError(f"{path} has {values.null_count} rows without a label, of {len(values)}.")
+        parts.append(
+            np.array(values.to_pylist()) if not pa.types.is_nested(values.type) else np.empty((len(values), 0))
+        )
+    labels, raw = np.concatenate(parts), cached(cache / f"{stamp_of(*paths)}.images", unpack)
+    ends = np.fromfile(raw, np.int64, offset=raw.stat().st_size - 8 * len(labels))
+    return Part(EncodedImages(raw, ends, paths[0] if len(paths) == 1 else paths[0].parent), labels, len(labels), names)
+
+
+LAYOUTS.add(Layout("parquet", _open))

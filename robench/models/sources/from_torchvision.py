@@ -1,0 +1,69 @@
+"""torchvision's classifiers, pretrained or with a checkpoint."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torchvision
+from torch import nn
+from torchvision.models import get_model, get_model_weights, list_models
+
+from robench.core.errors import RobenchError, first_line, unknown
+from robench.core.hashing import digest
+from robench.core.workspace import Workspace
+from robench.data.imagenet import as_wordnet_ids
+from robench.data.preprocessing import crop_share
+from robench.models.model import Model, wrap
+from robench.models.source import SOURCES, Request, Source
+from robench.models.weights import tensor_digest
+
+log = logging.getLogger(__name__)
+
+
+def _load(request: Request) -> Model:
+    architecture, _, tag = request.model.removeprefix("torchvision/").lower().partition(".")
+    if architecture not in (known := list_models(torchvision.models)):
+        raise unknown("torchvision model", architecture, known)
+    released, checkpoint = get_model_weights(architecture).__members__, request.checkpoint
+    # Others' checkpoints follow the first recipe, with its 256 px resize, more often than a later one.
+    tag = tag.upper() or (next(iter(released)) if checkpoint else "DEFAULT")
+    if tag not in released:
+        raise unknown(f"weights of {architecture}", tag, released)
+    chosen, classes, stored = released[tag], None, {}
+    if checkpoint:
+        network = get_model(architecture, num_classes=checkpoint.outputs)
+        stored = dict(checkpoint.load_into(network))
+        if hasattr(network, "transform_input"):
+            log.warning(
+                "%s is built with transform_input=False. If it was trained with True, use a factory.", architecture
+            )
+    else:
+        network, classes = _pretrained(architecture, chosen), as_wordnet_ids(chosen.meta["categories"])
+    transform = chosen.transforms()
+    preprocessing = {
+        "size": (transform.crop_size[0],) * 2,
+        "crop_pct": crop_share(transform.crop_size[0], transform.resize_size[0]),
+        "interpolation": transform.interpolation.value,
+        "mean": transform.mean,
+        "std": transform.std,
+    }
+    identity = digest("torchvision", architecture, tensor_digest(network.state_dict()))
+    model = wrap(network, request.name, identity, classes, preprocessing | stored)
+    return replace(model, knows_size=True, weights=checkpoint.source if checkpoint else f"torchvision's {chosen.name}")
+
+
+def _pretrained(architecture: str, weights: Any) -> nn.Module:
+    try:
+        return get_model(architecture, weights=weights)
+    except (OSError, RuntimeError) as error:
+        raise RobenchError(
+            f"Cannot get the weights of torchvision/{architecture}: {first_line(error)[:200]}\n"
+            "Check the connection, or pass the weights with `checkpoint=`."
+        ) from error
+
+
+def _claims(text: str, _: Workspace) -> bool:
+    return text.startswith("torchvision/") and ".py:" not in text
+
+
+SOURCES.add(Source("torchvision/NAME", _claims, lambda request: [_load(request)], takes_checkpoint=True))

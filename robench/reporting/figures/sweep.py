@@ -1,0 +1,81 @@
+"""Accuracy under each attack that was run at several bounds."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from robench.core.threat import format_eps
+from robench.core.workspace import Workspace
+from robench.reporting.figure import FIGURES, FigureKind, caption_for, cell_frame, flagged_label
+from robench.reporting.style import Chart, add_legend, line_style, new_figure, styled
+from robench.results.grid import BEFORE_ATTACK, Grid, Key, key_of
+from robench.results.query import Choice, query
+from robench.results.stock import read_stocks
+
+PANELS_IN_A_ROW = 3
+
+
+def _sweeps(grid: Grid) -> dict[str, dict[float, Key]]:
+    """By the attack's name and its other changes."""
+    sweeps: dict[str, dict[float, Key]] = {}
+    for condition in (result.identity.condition for result in grid.results()):
+        if condition.kind == "attack" and "eps" in condition.settings:
+            name = " ".join(
+                [condition.name, *(part for part in condition.changes.split() if not part.startswith("eps="))]
+            )
+            sweeps.setdefault(name, {})[condition.settings["eps"]] = key_of(condition)
+    return {
+        name: dict(sorted({0.0: BEFORE_ATTACK, **keys}.items()))
+        for name, keys in sorted(sweeps.items())
+        if len(keys) > 1
+    }
+
+
+def sweep(grid: Grid) -> Chart | None:
+    sweeps, configs = _sweeps(grid), grid.configs() + grid.configs(tinted=True)
+    data = cell_frame(
+        grid,
+        [
+            ({"model": config.full_label, "attack": name, "eps": eps}, grid.cell(config, key))
+            for name, keys in sweeps.items()
+            for config in configs
+            if any(grid.cell(config, key) for key in keys.values() if key != BEFORE_ATTACK)
+            for eps, key in keys.items()
+        ],
+    )
+    if data.empty:
+        return None
+    rows, columns, handles = -(-len(sweeps) // PANELS_IN_A_ROW), min(len(sweeps), PANELS_IN_A_ROW), {}
+    title = f"Accuracy under attack, by the bound ({grid.source})"
+    figure, panels = new_figure(title, 0.7 + 1.7 * rows, rows, columns, sharey=True)
+    for axes, (name, keys) in zip(panels, sweeps.items(), strict=False):
+        scale = 255 if all(format_eps(eps, "linf").endswith("/255") for eps in keys if eps) and max(keys) < 0.1 else 1
+        for index, (model, own) in enumerate(data.groupby("model", sort=False)):
+            curve, style = own[own["attack"] == name], line_style(index)
+            (handles[flagged_label(str(model), own)],) = axes.plot(scale * curve["eps"], curve["mean"], **style)
+            axes.fill_between(
+                scale * curve["eps"], curve["ci_low"], curve["ci_high"], color=style["color"], alpha=0.15, lw=0
+            )
+        axes.set(title=name, xlabel="Epsilon, in 255ths" if scale > 1 else "Epsilon", ylim=(-3, 103))
+        axes.grid()
+    for axes in panels[len(sweeps) :]:
+        axes.remove()
+    for axes in panels[::columns]:
+        axes.set_ylabel("Accuracy (%)")
+    add_legend(figure, handles)
+    return Chart(
+        "sweep", caption_for(grid, "Means over seeds.", data, "Bands: 95% interval over images."), figure, data
+    )
+
+
+def write_sweep(workspace: Workspace, data: str, keys: Collection[str]) -> Path | None:
+    """The figure alone, of the stored results with these keys."""
+    grid = query(next(read_stocks(workspace, data)), Choice(only=lambda result: result.identity.key in keys)).grid
+    with styled():
+        chart = sweep(grid)
+    if chart is None:
+        return None
+    chart.save(folder := workspace.report_folder(data))
+    return folder / "sweep.png"
+
+
+FIGURES.add(FigureKind("sweep", sweep))

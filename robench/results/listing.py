@@ -1,0 +1,89 @@
+"""Stored results by model, data set, condition or key."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from robench.core.errors import unknown
+from robench.core.workspace import PathLike, Workspace
+from robench.results.stock import Stock, read_named_stocks, results_of
+from robench.results.store import Result
+from robench.results.summary import audit_flags, summarize
+from robench.results.wanted import Wanted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Found:
+    results: list[Result]
+    stocks: list[Stock]
+    """That they come from."""
+
+    def frame(self) -> pd.DataFrame:
+        outdated = {key: reason for stock in self.stocks for key, reason in stock.outdated.items()}
+        audited, rows = {stock.data: audit_flags(stock.current) for stock in self.stocks}, []
+        for result in self.results:
+            identity, made = result.identity, result.details.provenance
+            summary = summarize(result, audited[identity.sample.data])[0]
+            if reason := outdated.get(identity.key):
+                summary.flags.append(f"outdated: {reason}")
+            rows.append(
+                vars(summary)
+                | {"label": identity.condition.label, "eval_seed": identity.seed, "precision": identity.precision}
+                | {"created": made.created, "device": made.device, "command": made.command, "file": str(result.source)}
+            )
+        return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float}) if rows else pd.DataFrame()
+
+    def delete(self) -> None:
+        for result in self.results:
+            Path(str(result.source)).unlink(missing_ok=True)
+
+
+def find_results(
+    workspace: Workspace,
+    models: Sequence[str] = (),
+    data: Sequence[PathLike] = (),
+    conditions: Sequence[str] = (),
+    keys: Sequence[str] = (),
+    *,
+    current: bool = False,
+) -> Found:
+    """Those that pass every filter. A name that matches no result at all is an error."""
+    stocks = read_named_stocks(workspace, data)
+    for problem in (problem for stock in stocks for problem in stock.problems):
+        log.warning("%s", problem)
+    everything = [result for stock in stocks for result in (stock.current if current else stock.stored)]
+    passing = [
+        _passing(everything, models, "measured model", results_of, lambda r: r.identity.model.run.configuration),
+        _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.name),
+        _passing(everything, keys, "key", _with_key, lambda r: r.identity.key),
+    ]
+    return Found([result for result in everything if all(result.identity.key in each for each in passing)], stocks)
+
+
+def _under(condition: str, results: Iterable[Result]) -> list[Result]:
+    wanted = Wanted.parse(condition)
+    return [result for result in results if wanted.matches(result.identity.condition)]
+
+
+def _with_key(key: str, results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if result.identity.key == key]
+
+
+def _passing(
+    results: list[Result],
+    names: Sequence[str],
+    kind: str,
+    matching: Callable[[str, list[Result]], list[Result]],
+    name_of: Callable[[Result], str],
+) -> set[str]:
+    kept = [] if names else results
+    for name in names if results else ():
+        if not (found := matching(name, results)):
+            raise unknown(kind, name, sorted(set(map(name_of, results))))
+        kept += found
+    return {result.identity.key for result in kept}

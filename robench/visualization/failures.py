@@ -1,0 +1,105 @@
+"""The images that a condition broke, before and after."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Unpack
+
+import pandas as pd
+
+from robench.core.condition import Condition
+from robench.core.errors import RobenchError
+from robench.core.files import slug
+from robench.core.hashing import digest
+from robench.core.workspace import PathLike
+from robench.data.imagenet import describe_class, imagenet_classes
+from robench.data.images import ImageSet
+from robench.evaluation.failures import Failure, condition_for, find_failures
+from robench.evaluation.options import Options
+from robench.evaluation.setup import Setup
+from robench.evaluation.subject import Subject
+from robench.models.loading import Models
+from robench.reporting.style import Chart, styled
+from robench.results.wanted import Wanted
+from robench.visualization.panels import as_array, picture_grid, show
+
+log = logging.getLogger(__name__)
+
+DEFAULT_COUNT, MOST, IN_A_ROW = 6, 24, 6
+WRONG = "#B03A00"
+
+
+def draw_failures(
+    models: Models,
+    data: PathLike | None = None,
+    *,
+    condition: str,
+    count: int = DEFAULT_COUNT,
+    out: Path | None = None,
+    **options: Unpack[Options],
+) -> Iterator[Path]:
+    """Each model's PNG. The predictions are those for the very pixels that it shows."""
+    if count > MOST:
+        raise RobenchError(f"One figure shows at most {MOST} images.")
+    wanted, setup = Wanted.parse(condition), Setup(models, data, options)
+    runner, folder = setup.runner(), out or setup.workspace.reports / "visualizations"
+    for model in setup.models:
+        with setup.subjects(runner, [model]) as (subject,):
+            chosen, stored = condition_for(wanted, runner, subject)
+            found = list(islice(find_failures(runner, subject, chosen, stored), count))
+        if not found:
+            log.warning(
+                "%s gets none of %d images wrong because of %s.", subject.name, len(runner.images), chosen.label
+            )
+            continue
+        with styled():
+            chart = _chart(found, subject, runner.images, chosen, runner.sample.data)
+        chart.save(folder)
+        yield folder / f"{chart.name}.png"
+
+
+def _chart(found: Sequence[Failure], subject: Subject, images: ImageSet, condition: Condition, data: str) -> Chart:
+    names = dict(enumerate(subject.model.classes or ())) or (
+        dict(enumerate(imagenet_classes()))
+        if set(images.classes) <= set(imagenet_classes()) and subject.outputs == 1000
+        else {}
+    )
+    names |= dict(zip(subject.class_outputs.tolist(), images.classes, strict=True))
+
+    def name_of(output: int) -> str:
+        return describe_class(names.get(output, f"output {output}"))
+
+    label, is_clean = condition.label.replace("_", " "), condition.kind == "clean"
+    sides = ["Image"] if is_clean else ["Before", "After"]
+    title = f"Images that {subject.name} gets wrong" + ("" if is_clean else f" after {label}") + f" ({data})"
+    columns, blocks = min(len(found), IN_A_ROW), -(-len(found) // IN_A_ROW)
+    figure, rows = picture_grid(title, sides * blocks, columns, blocks * (0.2 + 0.3 * len(sides)))
+    records = []
+    for index, failure in enumerate(found):
+        panels = [rows[index // columns * len(sides) + side][index % columns] for side in range(len(sides))]
+        panels[0].set_title(name_of(failure.label)[:20], pad=2, fontsize=7)
+        for panel, pixels, output, confidence in zip(
+            panels, failure.pixels, failure.predictions, failure.confidences, strict=False
+        ):
+            show(panel, as_array(pixels))
+            colour = "black" if output == failure.label else WRONG
+            panel.set_xlabel(f"{name_of(output)[:20]}\n{confidence:.0%}", fontsize=6.5, labelpad=2, color=colour)
+        records.append(
+            (
+                subject.name,
+                condition.label,
+                failure.image,
+                *map(name_of, (failure.label, *failure.predictions)),
+                *failure.confidences,
+            )
+        )
+    table = pd.DataFrame(
+        records,
+        columns=["model", "condition", "image", "class", "before", "after", "confidence_before", "confidence_after"],
+    )
+    # Other images or weights get another file, and so replace nothing.
+    name = (
+        f"failures-{slug(subject.name)}-{slug(condition.name)}-{digest(subject.model.info.digest, table.to_csv())[:6]}"
+    )
+    return Chart(name, title, figure, table)
