@@ -1,32 +1,159 @@
-"""The audit beside pyautoattack alone, on the same images.
+"""The audit and the radius beside standard AutoAttack, on published, defended models."""
 
-Usage: python -m benchmarks.against_autoattack MODEL DATA EPS LIMIT [INPUT_SIZE]
-"""
+import logging
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-import sys
-
-from pyautoattack import AutoAttack
+import click
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch import nn
 
 import robench
-from robench.core.threat import parse_eps
-from robench.data.batches import load_batch
-from robench.evaluation.options import Options
-from robench.evaluation.setup import Setup
+from benchmarks.timing import require
+from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
+from robench.data.imagenet import imagenet_classes
 from robench.runtime.allocator import reuse_freed_memory
+from tests.evaluation.disguises import DISGUISES, disguised
+
+COUNT = 200
+RESNET = {"size": 128, "eps": 0.25 / 255, "photos": 20}
+
+
+@dataclass(frozen=True)
+class Trials:
+    shared: Path
+    sticks: Sequence[Yardstick]
+    keep: Path | None
+
+
+def _audit(
+    stick: Yardstick, count: int, network: nn.Module | None = None, *, fast: bool = True
+) -> tuple[pd.Series, pd.DataFrame]:
+    """Its summary and rows. An image that is proven robust must be among those that it leaves."""
+    with tempfile.TemporaryDirectory() as root:
+        data = stick.images[:count], stick.labels[:count]
+        found = robench.audit(network or stick.network, data, eps=stick.eps, fast=fast, device="cpu", root=root).iloc[0]
+        rows = robench.records(root=root)
+    require(
+        bool(rows["correct"][rows.index.isin(stick.proven_robust)].all()),
+        f"{stick.name}: a robust image is reported broken",
+    )
+    return found, rows
+
+
+def _beside(stick: Yardstick, count: int, keep: Path | None) -> tuple[int, float]:
+    peer, counted = autoattack(stick, count, stick.eps, keep=keep), Counted(stick.network)
+    found, _ = _audit(stick, count, counted)
+    print(
+        f"{stick.name}, {count} images: {found['correct']} left against {len(peer.left)}; passes an image "
+        f"{counted.passes / count:.0f} against {peer.passes / count:.0f}, {peer.passes / counted.passes:.1f}x; "
+        f"self-check {found['self_check']}; flags {found['flags']}",
+        flush=True,
+    )
+    return found["correct"] - len(peer.left), peer.passes / counted.passes
+
+
+def fast(count: int) -> Callable[[Trials], None]:
+    def run(trials: Trials) -> None:
+        more, ratios = zip(
+            *(_beside(stick, count, trials.keep) for stick in trials.sticks if len(stick.images) >= count), strict=True
+        )
+        print(
+            f"{count} images: {sum(more):+} left in all, at most {max(more):+}; median {statistics.median(ratios):.1f}x"
+        )
+
+    return run
+
+
+def truth(trials: Trials) -> None:
+    for stick in trials.sticks:
+        if stick.proven is not None and "mlp" in stick.name:
+            found, _ = _audit(stick, len(stick.images))
+            passes = found["passes"] / found["n"]
+            print(f"{stick.name}: {found['accuracy']:.2f}, proven {stick.proven}; {passes:.0f} passes", flush=True)
+
+
+def default(trials: Trials) -> None:
+    for stick in trials.sticks:
+        peer, started = autoattack(stick, COUNT, stick.eps), time.perf_counter()
+        left, seconds = _audit(stick, COUNT, fast=False)[0]["correct"], time.perf_counter() - started
+        print(
+            f"{stick.name}: {left} left against {len(peer.left)}; {seconds:.0f} s against {peer.seconds:.0f}",
+            flush=True,
+        )
+
+
+def radius(trials: Trials) -> None:
+    for stick in trials.sticks:
+        counted, data = Counted(stick.network), (stick.images[:COUNT], stick.labels[:COUNT])
+        curve = np.array(robench.radius(counted, data, device="cpu")["curve"][0])
+        peers = {
+            eps: autoattack(stick, COUNT, eps, keep=trials.keep)
+            for eps in (0.75 * stick.eps, stick.eps, 1.25 * stick.eps)
+        }
+        gaps = [
+            f"{curve[curve[:, 0] <= eps][-1, 1] - 100 * len(peer.left) / COUNT:+.1f}" for eps, peer in peers.items()
+        ]
+        print(
+            f"{stick.name}: {gaps} points, in {counted.passes / peers[stick.eps].passes:.2f} of one run's passes",
+            flush=True,
+        )
+
+
+def disguises(trials: Trials) -> None:
+    for stick in trials.sticks:
+        plain, rows = _audit(stick, COUNT)
+        for name in DISGUISES:
+            found, own = _audit(stick, COUNT, disguised(stick.network, name))
+            gap, differing = found["accuracy"] - plain["accuracy"], (own["correct"] != rows["correct"]).sum()
+            print(
+                f"{stick.name}, {name}: {gap:+.1f} points, {differing} images differ; {found['repair']}",
+                flush=True,
+            )
+
+
+def resnet(trials: Trials) -> None:
+    photos, model = (
+        trials.shared / "data/photos500",
+        robench.load_model("timm/resnet18.a1_in1k", input_size=RESNET["size"]),
+    )
+    listed = pd.read_csv(photos / "labels.csv")[: RESNET["photos"]]
+    images = torch.stack([model.transform(Image.open(photos / name)) for name in listed["file"]])
+    labels = torch.tensor([imagenet_classes().index(name) for name in listed["label"]])
+    model.to(memory_format=torch.channels_last)  # faster on a CPU, for both sides
+    _beside(Yardstick("resnet18", model, images, labels, RESNET["eps"]), len(images), trials.keep)
+
+
+PARTS = {
+    "fast": fast(COUNT),
+    "fast-1000": fast(1000),
+    **{run.__name__: run for run in (truth, default, radius, disguises, resnet)},
+}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--shared", type=click.Path(exists=True, path_type=Path), default="../shared", show_default=True)
+@click.option("--only", metavar="MODEL", multiple=True)
+@click.option(
+    "--keep", type=click.Path(exists=True, path_type=Path), help="Reuse AutoAttack's counts, but no time, from here."
+)
+def main(parts: tuple[str, ...], shared: Path, only: tuple[str, ...], keep: Path | None) -> None:
+    """Run the named parts, or all. On a CPU that takes many hours, nearly all of them AutoAttack's."""
+    reuse_freed_memory()
+    logging.getLogger("robench").setLevel(logging.ERROR)
+    logging.getLogger("auto-attack").setLevel(logging.ERROR)
+    sticks = [stick for stick in read_yardsticks(shared / "yardsticks") if not only or stick.name in only]
+    for name in parts or PARTS:
+        PARTS[name](Trials(shared, sticks, keep))
+
 
 if __name__ == "__main__":
-    reuse_freed_memory()
-    model, data, eps, limit, *size = sys.argv[1:]
-    options = Options(limit=int(limit), batch_size=int(limit), input_size=int(size[0]) if size else None)
-    audit = robench.audit(model, data, eps=eps, **options).iloc[0]
-    removed = {stage["stage"]: stage["removed"] for stage in audit["stages"] if stage["removed"]}
-    print(f"audit: {audit['correct']} of {audit['n']} left; removed {removed}; flags {audit['flags']}")
-    print(f"compute attack: {audit['compute']}", flush=True)
-
-    setup = Setup(model, data, options)
-    images, device = setup.runner().images, setup.runtime.device
-    with setup.subjects(setup.runner()) as (subject,):
-        pixels = load_batch(images, subject.preprocessing.crop, range(len(images))).to(device) / 255
-        labels = subject.targets(images.labels)
-        suite = AutoAttack(subject.classifier, eps=parse_eps(eps), seed=0, device=device)
-        print(f"pyautoattack alone: {int((suite.run_standard_evaluation(pixels, labels)[1] == labels).sum())} left")
+    main()

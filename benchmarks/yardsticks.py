@@ -43,8 +43,9 @@ class Yardstick:
     images: Tensor
     labels: Tensor
     eps: float
-    proven: float | None
+    proven: float | None = None
     """Robust accuracy on all its images, where that is known exactly."""
+    proven_robust: tuple[int, ...] = ()
 
 
 def read_yardsticks(folder: Path) -> list[Yardstick]:
@@ -53,7 +54,11 @@ def read_yardsticks(folder: Path) -> list[Yardstick]:
         arrays = np.load(folder / row.data)
         images, labels = torch.from_numpy(arrays["images"]) / 255, torch.from_numpy(arrays["labels"]).long()
         proven = row.published_verified if row.published_verified == row.published_milp_upper else None
-        found.append(Yardstick(row.name, factories[row.name](), images, labels, row.eps, proven))
+        verdicts, robust = folder / "truth" / f"{row.name}.csv", ()
+        if verdicts.exists():
+            table = pd.read_csv(verdicts, dtype={"robust": str})
+            robust = tuple(table["index"][table["robust"] == "true"])
+        found.append(Yardstick(row.name, factories[row.name](), images, labels, row.eps, proven, robust))
     return found
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from robench.core.errors import RobenchError
 
 if TYPE_CHECKING:
-    from robench.api.measurements import attack, audit, corrupt, evaluate
+    from robench.api.measurements import attack, audit, corrupt, evaluate, radius
     from robench.api.models import load_model
     from robench.api.plugins import register_attack, register_corruption
     from robench.api.reports import report
@@ -24,6 +24,7 @@ _MODULES = {
     "corrupt": "api.measurements",
     "evaluate": "api.measurements",
     "load_model": "api.models",
+    "radius": "api.measurements",
     "records": "results.records",
     "register_attack": "api.plugins",
     "register_corruption": "api.plugins",
@@ -40,6 +41,7 @@ __all__ = [
     "corrupt",
     "evaluate",
     "load_model",
+    "radius",
     "records",
     "register_attack",
     "register_corruption",

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from robench.attacks.built_in import autoattack
+from robench.attacks.search import bounded, smallest
 from tests.helpers import TINY_RECIPE, robench_cli, write_photos
 
 # Tiny models gain nothing from threads, and child processes must round as this one does.
@@ -67,3 +69,24 @@ def trained(_trained, tmp_path):
     """The test's workspace, with `photos` current and deit-nano and fdt-nano trained on it."""
     shutil.copytree(_trained, tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+@pytest.fixture
+def short_autoattack(monkeypatch):
+    """A survivor costs standard AutoAttack 10,000 passes. Tiny images need far fewer."""
+    standard = autoattack.new_suite
+
+    def shortened(*arguments):
+        suite = standard(*arguments)
+        suite.square.n_queries, suite.fab.n_iter, suite.apgd.n_iter, suite.apgd_targeted.n_iter = 200, 3, 8, 8
+        return suite
+
+    monkeypatch.setattr(autoattack, "new_suite", shortened)
+    monkeypatch.setattr(bounded, "FEWEST_ROUNDS", 3)
+    monkeypatch.setattr(smallest, "TRIES", smallest.TRIES[:3])
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing them is most of a report's time."""
+    monkeypatch.setattr("robench.reporting.writer._draw", lambda *_: iter(()))

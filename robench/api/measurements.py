@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 import pandas as pd
 
+from robench.core.errors import RobenchError
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike
 from robench.corruptions.conditions import corruption_conditions
@@ -21,6 +22,7 @@ from robench.evaluation.corrupted import measure_corruptions, measure_prebuilt
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
 from robench.models.loading import Models
+from robench.results.store import Result
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +46,35 @@ def attack(
     alpha: float | str | None = None,
     stop_early: bool = False,
     save: PathLike | None = None,
+    targeted: bool = False,
+    transfer_from: Models = (),
     **options: Unpack[Options],
 ) -> pd.DataFrame:
     """Accuracy under each attack, after the clean accuracy on the same images. `save` keeps the adversarial images.
 
     Several `eps` give a row each. With `stop_early`, APGD and APGDT leave an image once it is misclassified.
-    The accuracy stays the same.
+    The accuracy stays the same. `targeted` aims each image at a random other class. With `transfer_from`, the attacks
+    are made on each of those models instead, and scored on `model`.
     """
     from robench.attacks.conditions import attack_conditions
-    from robench.evaluation.attacked import measure_attacks
+    from robench.evaluation.attacked import measure_attacks, measure_transfers
 
-    conditions = attack_conditions(attacks, preset, eps, steps, stop_early, alpha)
+    conditions = attack_conditions(attacks, preset, eps, steps, stop_early, alpha, bool(targeted))
     setup = Setup(model, data, options)
     runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
-    results = []
-    for loaded in setup.models:
+    results, folder = [], Path(save) if save else None
+    if sources := setup.load(transfer_from, {}):
+        if len({source.info.name for source in sources}) < len(sources):
+            raise RobenchError("Two models of `transfer_from=` have one name. Save them, or attack from one at a time.")
+        with setup.subjects(runner, [*setup.models, *sources]) as ready:
+            results += measure_clean(runner, subjects := ready[: len(setup.models)])
+            for source in ready[len(subjects) :]:
+                results += measure_transfers(runner, source, subjects, conditions, folder)
+    for loaded in () if sources else setup.models:
         with setup.subjects(runner, [loaded]) as (subject,):
             results += measure_clean(runner, [subject])
-            results += measure_attacks(runner, subject, conditions, Path(save) if save else None)
-    return setup.summary(results)
+            results += measure_attacks(runner, subject, conditions, folder)
+    return setup.summary(_by_model(setup, results))
 
 
 def corrupt(
@@ -89,8 +101,12 @@ def corrupt(
         conditions, runner = corruption_conditions(names, levels, flavor), setup.runner()
         with setup.subjects(runner) as subjects:
             results = measure_corruptions(runner, subjects, conditions, flavor)
+    return setup.summary(_by_model(setup, results))
+
+
+def _by_model(setup: Setup, results: Iterable[Result]) -> list[Result]:
     order = {loaded.info: index for index, loaded in enumerate(setup.models)}
-    return setup.summary(sorted(results, key=lambda result: order[result.identity.model]))
+    return sorted(results, key=lambda result: order[result.identity.model])
 
 
 def audit(
@@ -100,13 +116,15 @@ def audit(
     eps: float | str | None = None,
     norm: str = "linf",
     transfer_from: Models = (),
+    fast: bool = False,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
     """Worst-case accuracy under one threat model, with what each stage removed and the gradient-masking checks.
 
-    `eps` defaults to 4/255 for "linf" and to 0.5 for "l2".
+    `eps` defaults to 4/255 for "linf" and to 0.5 for "l2". With `fast`, AutoAttack runs only on the survivors that
+    are nearest to falling, and on more if that gives cause.
     """
-    from robench.evaluation.audit.measure import measure_audit  # AutoAttack is slow to import
+    from robench.evaluation.audit.measure import measure_audit  # torchattacks is slow to import
 
     threat = Threat.parse(norm, eps)
     setup = Setup(model, data, options)
@@ -118,5 +136,22 @@ def audit(
         if len(others) < len(sources) and len(setup.models) == 1:
             log.warning("`transfer_from=` names %s itself, which adds nothing.", loaded.info.name)
         with setup.subjects(runner, [loaded, *others]) as (subject, *surrogates):
-            results.append(measure_audit(runner, subject, threat, surrogates))
+            results.append(measure_audit(runner, subject, threat, surrogates, bool(fast)))
+    return setup.summary(results)
+
+
+def radius(
+    model: Models, data: Any = None, *, norm: str = "linf", own_gradients: bool = False, **options: Unpack[Options]
+) -> pd.DataFrame:
+    """The median of each image's smallest breaking perturbation, and the `curve` of accuracy against epsilon.
+
+    It follows the audit's adaptive gradients, or with `own_gradients` the model's own alone.
+    """
+    from robench.evaluation.radius import measure_radius
+
+    norm, setup = Threat.parse(norm, None).norm, Setup(model, data, options)
+    runner, results = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit), []
+    for loaded in setup.models:
+        with setup.subjects(runner, [loaded]) as (subject,):
+            results.append(measure_radius(runner, subject, norm, bool(own_gradients)))
     return setup.summary(results)

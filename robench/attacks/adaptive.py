@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robench.attacks.norms import direction, project
+from robench.attacks.repairs.tracing import tied
 from robench.core.threat import Threat
 from robench.models.classifier import Classifier
 from robench.models.gating import GateMode
@@ -24,6 +25,19 @@ class Ungated(nn.Module):
         return self.classifier.gated_forward(images, self.mode)[0]
 
 
+class Steered(nn.Module):
+    """One model's values with another's gradient."""
+
+    def __init__(self, real: nn.Module, steering: nn.Module) -> None:
+        super().__init__()
+        self.real, self.steering = real, steering
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            logits = self.real(images.detach())
+        return tied(logits, self.steering(images)) if images.requires_grad else logits
+
+
 class Resized(nn.Module):
     """Another model, fed the attacked model's pixels at its own size."""
 
@@ -32,6 +46,8 @@ class Resized(nn.Module):
         self.classifier, self.size = classifier, size
 
     def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1] > self.classifier.channels:
+            images = images.mean(dim=1, keepdim=True)
         if images.shape[-2:] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
         return self.classifier(images)

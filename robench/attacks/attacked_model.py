@@ -5,22 +5,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robench.attacks.clean_pass import CleanPass
+from robench.models.classifier import Classifier
 
 
 class AttackedModel(nn.Module):
-    """Counts passes, and notices NaN gradients, which attacks step over."""
+    """Counts backward passes, and notices NaN gradients, which attacks step over."""
 
     def __init__(self, model: nn.Module, device: torch.device, clean: CleanPass | None = None) -> None:
         super().__init__()
         self.model, self._clean = model, clean
         # torchattacks takes the device from the first parameter, and a model may have none.
         self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
-        self.passes = 0
+        self._counted = [each for each in model.modules() if isinstance(each, Classifier)][:1]
         self.saw_nan = torch.zeros((), dtype=torch.bool, device=device)
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
-        self.passes += len(images)
         if not (images.requires_grad and torch.is_grad_enabled()):
             return self._logits(images)
         images = images.view_as(images)
@@ -35,6 +35,8 @@ class AttackedModel(nn.Module):
         return self.model(images) if replayed is None else replayed
 
     def _inspect(self, gradient: Tensor) -> Tensor:
+        for classifier in self._counted:
+            classifier.passes += len(gradient)
         self.saw_nan |= ~gradient.sum().isfinite()
         return gradient.contiguous()  # PGDL2 calls view() on it
 

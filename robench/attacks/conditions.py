@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from robench.attacks.definition import ATTACKS, Attack
-from robench.core.condition import STOP_EARLY, Condition, Settings
+from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.hashing import code_digest
 from robench.core.keywords import MOST_STEPS, whole_number
@@ -35,6 +36,7 @@ def attack_conditions(
     steps: int | None,
     stop_early: bool = False,
     alpha: Eps | None = None,
+    targeted: bool = False,
 ) -> list[Condition]:
     """One for each attack and each of several `eps`."""
     if preset not in PRESETS:
@@ -44,6 +46,12 @@ def attack_conditions(
         raise RobenchError("Name at least one attack.")
     chosen = dict.fromkeys(member for name in asked for member in (ATTACK_SUITE if name == "all" else [name]))
     attacks = [ATTACKS[name] for name in chosen]
+    if targeted and (unable := [attack.name for attack in attacks if not attack.can_target]):
+        if set(unable) & set(asked):
+            able = ", ".join(each.name for each in ATTACKS if each.can_target)
+            raise RobenchError(f"`targeted=True` applies to {able}, and not to {some(unable)}.")
+        log.warning("%s cannot be targeted, and are left out.", some(unable, 9))
+        attacks = [attack for attack in attacks if attack.can_target]
     bounds: list[Any] = list(eps) if isinstance(eps, list | tuple | range) or np.ndim(eps) else [eps]  # type: ignore[arg-type]
     moves = any(bound is not None and parse_eps(bound, "l2") for bound in bounds)
     for keyword, is_given in {"eps": moves, "steps": steps is not None, "alpha": alpha is not None}.items():
@@ -54,7 +62,14 @@ def attack_conditions(
     conditions = [
         _condition(attack, preset, bound, steps, alpha, stop_early) for attack in attacks for bound in bounds or [None]
     ]
+    conditions = [varied(each, "targeted", targeted=True) for each in conditions] if targeted else conditions
     return list({condition.label: condition for condition in conditions}.values())
+
+
+def varied(condition: Condition, in_words: str, **settings: object) -> Condition:
+    return replace(
+        condition, settings={**condition.settings, **settings}, changes=f"{condition.changes} {in_words}".strip()
+    )
 
 
 def _condition(
@@ -102,7 +117,7 @@ def settings_in_words(name: str, settings: Settings) -> str:
     shown = {
         key: format_eps(value, norm) if key in ("eps", "alpha") else value
         for key, value in settings.items()
-        if key != "code"
+        if key == STOP_EARLY or key not in ABOUT_THE_RUN
     }
     return " ".join([norm or "unbounded", *(f"{key}={value}" for key, value in shown.items())])
 

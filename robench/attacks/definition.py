@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.norms import NORMS
-from robench.core.condition import STOP_EARLY, Settings
+from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Settings
 from robench.core.errors import RobenchError
 from robench.core.registry import Registry
 from robench.core.threat import Threat
@@ -27,6 +27,8 @@ class Problem:
     classes: int
     seed: int
     """The generators are seeded with it already."""
+    targets: Tensor | None = None
+    """The classes to reach, for a targeted attack."""
 
 
 Search = Callable[[Problem, Settings], Tensor]
@@ -47,16 +49,13 @@ class Attack:
     """How many times `eps` its steps must add up to, so that it gets to the bound from where it starts."""
     min_classes: int = 2
     uses_gradients: bool = True
+    can_target: bool = False
     passes_per_step: float = 1
     """Roughly, for estimates of time."""
     stopping_early: Search | None = None
     """A cheaper search with the same accuracy, which leaves an image once it is broken."""
     if_deterministic: Callable[[Settings], tuple[str, Settings]] | None = None
     """The cheaper attack that it equals, step for step, on a deterministic model."""
-    audit_turn: int | None = None
-    """Its place in the audit's cascade, cheapest first."""
-    takes_norm: bool = False
-    """Whether the setting `norm` makes it an attack in another norm."""
     user_code: Callable[..., object] | None = None
 
     def settings_in(self, preset: str) -> Settings:
@@ -76,11 +75,8 @@ class Attack:
             return problem.images
         search = self.stopping_early if self.stopping_early and settings.get(STOP_EARLY) else self.search
         with seeded(problem.seed, problem.images.device), torch.enable_grad():
-            proposed = search(
-                problem, {key: value for key, value in settings.items() if key not in ("code", STOP_EARLY)}
-            )
-        norm = settings["norm"].lower() if self.takes_norm and "norm" in settings else self.norm
-        return checked(proposed, problem.images, Threat(norm, settings["eps"]) if norm else None, self.name)
+            proposed = search(problem, {key: value for key, value in settings.items() if key not in ABOUT_THE_RUN})
+        return checked(proposed, problem.images, Threat(self.norm, settings["eps"]) if self.norm else None, self.name)
 
 
 ATTACKS: Registry[Attack] = Registry("attack", "robench.attacks.built_in")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ class Norm:
     library_name: Literal["Linf", "L2"]
     """As torchattacks and AutoAttack spell it."""
     length: Callable[[Tensor], Tensor]
-    shorten: Callable[[Tensor, float], Tensor]
+    shorten: Callable[[Tensor, Any], Tensor]
+    """To one length, or to one for each image."""
     steepest: Callable[[Tensor], Tensor]
     """The step of length 1 that follows a gradient best."""
     of_ones: Callable[[int], float]

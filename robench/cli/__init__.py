@@ -14,6 +14,7 @@ from robench.cli.evaluate import evaluate
 from robench.cli.models import models
 from robench.cli.options import root_option
 from robench.cli.process import short_errors, start_process
+from robench.cli.radius import radius
 from robench.cli.report import report
 from robench.cli.results import results
 from robench.cli.study import study
@@ -39,7 +40,7 @@ def main(root: str | None) -> None:
     start_process()
 
 
-MEASURING = (evaluate, attack, corrupt, audit)
+MEASURING = (evaluate, attack, corrupt, audit, radius)
 READING = (compare, table, report, results)
 for command in (demo, train, *MEASURING, *READING, visualize, data, models, study):
     main.add_command(command)

@@ -8,7 +8,7 @@ from robench.core.suites import ATTACK_SUITE, PRESETS
 from robench.core.workspace import Workspace
 
 
-@click.command(cls=Measuring, epilog=f"Attacks: {', '.join(ATTACK_SUITE)}.")
+@click.command(cls=Measuring, epilog=f"The 13 attacks: {', '.join(ATTACK_SUITE)}. Others: autoattack, square.")
 @click.argument("attacks", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Run all 13 attacks.")
 @click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), default="paper", show_default=True)
@@ -16,6 +16,10 @@ from robench.core.workspace import Workspace
 @click.option("--alpha", help="Override the step size, as in 2/255.")
 @click.option("--steps", type=click.IntRange(1), help="Override the number of steps.")
 @click.option("--stop-early", is_flag=True, help="APGD and APGDT leave an image once it is broken. Same accuracy.")
+@click.option("--targeted", is_flag=True, help="Aim each image at a random other class, and say how many get there.")
+@click.option(
+    "--transfer-from", metavar="MODEL", multiple=True, help="Make the attacks on this model instead. Repeatable."
+)
 @click.option("--save", metavar="DIR", help="Keep the adversarial images there, as float32.")
 @plugin_option
 @measurement_options
@@ -37,7 +41,7 @@ def attack(
     table = robench.attack(models, attacks=names, **given(options))
     print_measured(table, print_attacks, options["root"], as_json, per_class)
     if len(options["eps"]) > 1:
-        from robench.reporting.figures.sweep import write_sweep
+        from robench.reporting.figure import write_figure
 
-        if chart := write_sweep(Workspace.at(options["root"]), table["data"][0], set(table["key"])):
+        if chart := write_figure("sweep", Workspace.at(options["root"]), table["data"][0], set(table["key"])):
             click.echo(f"Accuracy against epsilon: {chart}", err=True)

@@ -47,8 +47,8 @@ class Measuring(click.Command):
 
 def _root(context: click.Context, _: click.Parameter, value: str | None) -> str:
     """--root may come before or after the command."""
-    while value is None and context.parent:
-        context, value = context.parent, context.parent.params.get("root")
+    while value is None and (parent := context.parent):
+        context, value = parent, parent.params.get("root")
     return value or os.environ.get("ROBENCH_ROOT") or "."
 
 

@@ -24,7 +24,7 @@ NOT_FOR_FAILURES = ("files", "steps", "attacks", "eps", "corruptions", "severity
     "--corruption", "corruptions", multiple=True, default=["fog", "snow"], show_default=True, help="Likewise."
 )
 @click.option("--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="For those corruptions.")
-@click.option("--condition", help="For failures: clean, an attack as in pgd or pgd:8/255, or a corruption as in fog:3.")
+@click.option("--condition", help="For failures: such as clean, pgd, pgd:8/255, fog:3 or worst_case.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations.")
 @limit_option
 @eval_seed_option

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from robench.core.hashing import digest
 
-Kind = Literal["clean", "attack", "corruption", "audit"]
+Kind = Literal["clean", "attack", "corruption", "audit", "radius"]
 # Open-ended, since a user's attack has settings of its own.
 Settings = Mapping[str, Any]
 
 STOP_EARLY = "stop_early"  # a setting of an attack that changes its images, but not its accuracy
+# Settings that say how an attack is run, and are not passed to it.
+ABOUT_THE_RUN = ("code", STOP_EARLY, "targeted", "source", "source_digest")
 
 
 @dataclass(frozen=True)

@@ -44,3 +44,12 @@ def format_eps(eps: float, norm: str | None) -> str:
     """In 255ths where that is how people would write it."""
     levels = eps * 255
     return f"{levels:g}/255" if norm == "linf" and eps and abs(levels * 40 - round(levels * 40)) < 1e-9 else f"{eps:g}"
+
+
+def in_levels(largest: float, norm: str) -> bool:
+    """Whether people would give bounds up to this one in 255ths."""
+    return norm == "linf" and largest < 0.125
+
+
+def radius_in_words(radius: float, norm: str) -> str:
+    return f"{radius:.4g}" + (f" ({255 * radius:.3g}/255)" if norm == "linf" else "")

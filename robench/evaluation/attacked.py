@@ -3,19 +3,23 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel, faults_of
 from robench.attacks.clean_pass import CleanPass
-from robench.attacks.conditions import cannot_reach_its_bound, simplest_equivalent
+from robench.attacks.conditions import cannot_reach_its_bound, simplest_equivalent, varied
 from robench.attacks.definition import ATTACKS, Problem
 from robench.attacks.norms import NORMS
 from robench.core.condition import Condition, Settings
-from robench.core.hashing import digest
+from robench.core.errors import RobenchError
+from robench.core.grouping import group_by
+from robench.core.hashing import derive_seed, digest
 from robench.data.batches import load_batch
 from robench.data.preprocessing import to_unit
 from robench.evaluation.runner import Runner
@@ -35,35 +39,51 @@ FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
 def measure_attacks(
     runner: Runner, subject: Subject, conditions: Sequence[Condition], save: Path | None
 ) -> list[Result]:
+    return _measure(runner, subject, [subject], conditions, save)
+
+
+def measure_transfers(
+    runner: Runner, source: Subject, subjects: Sequence[Subject], conditions: Sequence[Condition], save: Path | None
+) -> list[Result]:
+    """The attacks are made on `source`, once for all the subjects that get the same pixels."""
+    named = {"source": source.name, "source_digest": source.model.info.digest}
+    conditions = [varied(condition, f"from {source.name}", **named) for condition in conditions]
+    groups = group_by(subjects, lambda each: replace(each.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
+    return [result for same in groups.values() for result in _measure(runner, source, same, conditions, save)]
+
+
+def _measure(
+    runner: Runner, source: Subject, subjects: Sequence[Subject], conditions: Sequence[Condition], save: Path | None
+) -> list[Result]:
     if any(ATTACKS[condition.name].uses_gradients for condition in conditions):
-        subject.prepare_gradients()
-    reasons = [ATTACKS[condition.name].why_skipped(subject.outputs) for condition in conditions]
+        source.prepare_gradients()
+    pairs = list(product(subjects, conditions))
+    reasons = [ATTACKS[condition.name].why_skipped(source.outputs) for _, condition in pairs]
     trials = [
         Trial(
             subject,
             condition,
-            max(1, round(ATTACKS[condition.name].passes(condition.settings))),
-            _witness(runner, subject, condition),
+            max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(subjects))),
+            _witness(runner, source, condition),
         )
-        for condition, reason in zip(conditions, reasons, strict=True)
+        for (subject, condition), reason in zip(pairs, reasons, strict=True)
         if not reason
     ]
     saver = Saver(save, runner) if save else None
-    crop, scorer = subject.preprocessing.crop, partial(_score, saver)
+    crop, scorer = subjects[0].preprocessing.crop, partial(_score, runner, source, saver)
     measured = iter(
         runner.run(trials, crop, scorer, rescorer=None, redo=saver.lacks if saver else None, assess=_assess)
         if trials
         else []
     )
     return [
-        _skip(runner, subject, condition, reason) if reason else next(measured)
-        for condition, reason in zip(conditions, reasons, strict=True)
+        _skip(runner, *pair, reason) if reason else next(measured) for pair, reason in zip(pairs, reasons, strict=True)
     ]
 
 
 def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness | None:
     if not (attack := ATTACKS[condition.name]).user_code:
-        return None
+        return subject.witness if "source" in condition.settings and subject.model.users_code else None
 
     def respond() -> list[Tensor]:
         indices = runner.images.spread(WITNESSED_IMAGES)
@@ -78,38 +98,55 @@ def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness 
     )
 
 
-def _score(saver: Saver | None, batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
-    subject, images = trials[0].subject, to_unit(batch.pixels)
-    labels = subject.targets(batch.labels)
+def _score(
+    runner: Runner, source: Subject, saver: Saver | None, batch: Batch, trials: list[Trial]
+) -> Iterator[tuple[Trial, Rows]]:
+    images, labels = to_unit(batch.pixels), source.targets(batch.labels)
+    network = (
+        source.classifier
+        if trials[0].subject is source and "source" not in trials[0].condition.settings
+        else source.for_foreign_pixels()
+    )
     clean, zero = None, torch.zeros(len(images), dtype=torch.bool, device=images.device)
     nan = zero
     if any(ATTACKS[trial.condition.name].uses_gradients for trial in trials):
         with seeded(batch.seed, images.device):
-            clean = CleanPass(AttackedModel(subject.classifier, images.device), images, labels)
+            clean = CleanPass(AttackedModel(network, images.device), images, labels)
         zero, nan = faults_of(clean.gradient)
 
     equivalents: dict[str, tuple[str, Settings, list[Trial]]] = {}
     for trial in trials:
-        simplest = simplest_equivalent(
-            trial.condition, subject.traits.deterministic, subject.traits.per_image and subject.full_precision
-        )
+        exact = source.traits.per_image and source.full_precision and "source" not in trial.condition.settings
+        simplest = simplest_equivalent(trial.condition, source.traits.deterministic, exact)
         equivalents.setdefault(digest(simplest), (*simplest, []))[2].append(trial)
     for name, settings, sharing in equivalents.values():
-        attack = ATTACKS[name]
+        attack, aims = ATTACKS[name], _aims(runner, batch) if settings.get("targeted") else None
         # A user's attack may take second derivatives, which a replayed pass lacks.
         model = AttackedModel(
-            subject.classifier, images.device, clean if subject.traits.deterministic and not attack.user_code else None
+            network, images.device, clean if source.traits.deterministic and not attack.user_code else None
         )
-        adversarial = attack.propose(Problem(model, images, labels, subject.outputs, batch.seed), settings)
+        targets = None if aims is None else source.targets(aims)
+        adversarial = attack.propose(Problem(model, images, labels, source.outputs, batch.seed, targets), settings)
         uses_gradients = attack.uses_gradients and settings.get("eps") != 0
-        rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed)
-        rows |= {key: norm.length(adversarial - images).cpu().numpy() for key, norm in NORMS.items()}
-        rows["zero_gradient"] = (zero & uses_gradients).cpu().numpy()
-        rows["nan_gradient"] = ((nan | model.saw_nan) & uses_gradients).cpu().numpy()
-        for trial in sharing:
-            if saver:
-                saver.save(trial, batch, adversarial, rows)
-            yield trial, rows
+        about = {key: norm.length(adversarial - images).cpu().numpy() for key, norm in NORMS.items()}
+        about["zero_gradient"] = (zero & uses_gradients).cpu().numpy()
+        about["nan_gradient"] = ((nan | model.saw_nan) & uses_gradients).cpu().numpy()
+        for subject, own in group_by(sharing, lambda trial: trial.subject).items():
+            rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed) | about
+            if aims is not None:
+                rows["target"] = subject.class_outputs[aims].astype(np.int32)
+            for trial in own:
+                if saver:
+                    saver.save(trial, batch, adversarial, rows)
+                yield trial, rows
+
+
+def _aims(runner: Runner, batch: Batch) -> np.ndarray:
+    """Another of the data's classes for each image, at random, and the same for every model and batch."""
+    if (classes := len(runner.images.classes)) < 2:
+        raise RobenchError("`targeted=True` needs data of at least two classes.")
+    offsets = np.array([derive_seed(runner.seed, "target", name) % (classes - 1) for name in batch.ids])
+    return (batch.labels + 1 + offsets) % classes
 
 
 def _assess(trial: Trial, table: pa.Table, details: Details) -> Details:

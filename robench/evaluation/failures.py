@@ -1,7 +1,7 @@
 """Finding images that a condition breaks, with their pixels."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +13,7 @@ from robench.core.condition import CLEAN, Condition
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
 from robench.core.hashing import digest
+from robench.core.threat import Threat
 from robench.corruptions.applying import apply_condition
 from robench.corruptions.conditions import corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
@@ -20,14 +21,18 @@ from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for, flavor_for
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
+from robench.evaluation.audit.cascade import Cascade
+from robench.evaluation.guides import adaptive_gradients
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Batch
 from robench.results.columns import MEANS
 from robench.results.currency import newest
 from robench.results.store import Result
 from robench.results.wanted import Wanted
 
 BATCH = 16
+ELSEWHERE = {"files", "source", "targeted"}  # settings of conditions that need more than the model and the image
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,9 @@ def condition_for(wanted: Wanted, runner: Runner, subject: Subject) -> tuple[Con
         raise RobenchError(f"'{wanted}' is a mean. Name one condition, such as pgd or fog:3.")
     own = runner.store.scan(runner.sample.data, f"{slug(subject.name)}/*")
     own = [r for r in own if r.identity.model == subject.model.info and r.identity.condition.severity != 0]
-    own = [r for r in own if r.identity.condition.kind in VERSIONS and "files" not in r.identity.condition.settings]
+    own = [
+        r for r in own if r.identity.condition.kind in VERSIONS and not ELSEWHERE & r.identity.condition.settings.keys()
+    ]
     if wanted.name in CORRUPTIONS and not wanted.detail:
         wanted = Wanted(wanted.name, "3")
     if stored := [r for r in own if wanted.matches(r.identity.condition) and not r.details.skipped_because]:
@@ -58,6 +65,9 @@ def condition_for(wanted: Wanted, runner: Runner, subject: Subject) -> tuple[Con
         if not wanted.detail.isdecimal():
             raise RobenchError(f"A severity is 1 to 5, and not {wanted.detail}.")
         return corruption_conditions([wanted.name], [int(wanted.detail)], flavor_for(runner.whole, None))[1], None
+    if wanted.name == "worst_case":
+        threat = Threat.parse("linf", wanted.detail or None)
+        return Condition("audit", wanted.name, settings=asdict(threat), changes=str(threat)), None
     if wanted.name in ATTACKS:
         return attack_conditions(wanted.name, "paper", wanted.detail or None, None)[0], None
     raise unknown("condition", wanted.name, ["clean", *(each.name for each in (*ATTACKS, *CORRUPTIONS))])
@@ -109,8 +119,19 @@ def _corrupted(
     return to_unit(resize(pixels, subject.size)), to_unit(resize(corrupted, subject.size))
 
 
+def _searched(
+    runner: Runner, subject: Subject, images: ImageSet, condition: Condition, seed: int
+) -> tuple[Tensor, Tensor]:
+    threat, pixels = Threat(condition.settings["norm"], condition.settings["eps"]), _clean(runner, subject, images)[0]
+    cascade = Cascade(adaptive_gradients(runner, subject, threat.norm), threat, BATCH)
+    return pixels, cascade.run(
+        cascade.searches({}), Batch(pixels, images.ids, images.labels, range(len(images)), seed)
+    )[1]
+
+
 VERSIONS: dict[str, Callable[[Runner, Subject, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {
     "clean": _clean,
     "attack": _attacked,
+    "audit": _searched,
     "corruption": _corrupted,
 }

@@ -68,9 +68,11 @@ class Reuse:
         self.store.set_aside(everything, pieces=f"{slug(self.data)}/{slug(info.name)}/*")
 
     def _check_plugin(self, trial: Trial, witness: Witness, stored: list[Result]) -> None:
-        name, code = trial.condition.name, trial.condition.settings["code"]
+        name, settings = trial.condition.name, trial.condition.settings
         everything = [
-            r for r in self.store.scan(self.data, f"*/{name}-*") if r.identity.condition.settings.get("code") == code
+            r
+            for r in self.store.scan(self.data, f"*/{name}-*")
+            if all(r.identity.condition.settings.get(key) == settings.get(key) for key in ("code", "source_digest"))
         ]
         stored = [result for result in stored if not isinstance(result.source, Path) or result.source.exists()]
         if any(witness.contradicts(r.details.plugin_fingerprint) for r in everything + stored) or not self._rows_agree(

@@ -45,6 +45,8 @@ class Runner:
     data_argument: str | None = None
     data_state: DataState | None = None
     fresh: bool = False
+    chosen_batch_size: bool = True
+    """False where `batch_size` is only the default."""
 
     def run(
         self,
@@ -63,9 +65,7 @@ class Runner:
         batch_size = self.batch_size
         while True:
             try:
-                if self.store.folder and rank() == 0:
-                    self._check_stored(trials, crop, rescorer, batch_size)
-                gather_from_ranks(None)
+                self._check_stored(trials, crop, rescorer, batch_size)
                 return self._run(trials, crop, scorer, batch_size, redo, assess)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
@@ -77,6 +77,11 @@ class Runner:
                     ) from error
             batch_size //= 2
             log.warning("Out of memory: going on with batch size %d.", batch_size)
+
+    def find(self, trial: Trial, crop: Crop, rescorer: Scorer | None) -> Result | None:
+        """The stored result, if it is what would be measured now."""
+        self._check_stored([trial], crop, rescorer, self.batch_size)
+        return self.store.find(self.identity(trial, self.batch_size))
 
     def identity(self, trial: Trial, batch_size: int) -> Identity:
         """The batch size is part of it where the rows depend on the batches."""
@@ -91,6 +96,11 @@ class Runner:
         return subject.identity(self.sample, condition, self.seed, batch_size)
 
     def _check_stored(self, trials: Sequence[Trial], crop: Crop, rescorer: Scorer | None, batch_size: int) -> None:
+        if self.store.folder and rank() == 0:
+            self._set_aside_stale(trials, crop, rescorer, batch_size)
+        gather_from_ranks(None)
+
+    def _set_aside_stale(self, trials: Sequence[Trial], crop: Crop, rescorer: Scorer | None, batch_size: int) -> None:
         def rescore(trial: Trial, indices: Sequence[int]) -> Rows:
             assert rescorer is not None
             parts = []

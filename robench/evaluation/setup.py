@@ -71,7 +71,19 @@ class Setup:
         state = DataState(whole.edition, paths, files_digest(paths)) if paths and self.store.folder else None
         self._data_state, fresh = state, bool(self.options.get("fresh"))
         return Runner(
-            images, sample, self.store, self.runtime, self.seed, batch_size, whole, self.dataset.argument, state, fresh
+            *(
+                images,
+                sample,
+                self.store,
+                self.runtime,
+                self.seed,
+                batch_size,
+                whole,
+                self.dataset.argument,
+                state,
+                fresh,
+            ),
+            chosen_batch_size="batch_size" in self.options,
         )
 
     def summary(self, results: Sequence[Result]) -> pd.DataFrame:

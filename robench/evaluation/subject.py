@@ -7,8 +7,9 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from robench.attacks.adaptive import Resized
 from robench.attacks.attacked_model import AttackedModel
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, first_line
@@ -47,8 +48,8 @@ class Subject:
             torch.float64,
         )
         self._sums_to_one, outputs = sum_to_one(found.logits), found.logits.shape[1]
-        self.channels = self._probe.shape[1]
-        self._all_outputs = self._twin(runtime.precision)
+        self.values, self.all_outputs = self._probe[0].numel(), outputs
+        self._unrestricted = self._twin(runtime.precision)
 
         mapped = map_classes(
             images.classes, images.indexed, model.classes, outputs, self.name, all_classes=images.all_classes
@@ -61,7 +62,7 @@ class Subject:
 
     @cached_property
     def traits(self) -> Traits:
-        return examine(self._all_outputs, self._probe, self.full_precision, self.model.users_code)
+        return examine(self._unrestricted, self._probe, self.full_precision, self.model.users_code)
 
     def prepare_gradients(self) -> None:
         """A model that cannot give any is run without them from now on."""
@@ -104,14 +105,14 @@ class Subject:
         pattern = places.mul(0.37).sin().add(1).div(2).view(2, *self._probe.shape[1:])
         with seeded(0, pattern.device), torch.enable_grad():
             try:
-                logits = AttackedModel(self._all_outputs, pattern.device)(images := pattern.clone().requires_grad_())
+                logits = AttackedModel(self._unrestricted, pattern.device)(images := pattern.clone().requires_grad_())
                 return [logits, torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), images)[0]], None
             except (RobenchError, RuntimeError) as error:
                 if is_out_of_memory(error):
                     raise
                 reason = first_line(error.__cause__ or error)[:100]
         with seeded(0, pattern.device), torch.no_grad():
-            return [self._all_outputs(pattern)], reason
+            return [self._unrestricted(pattern)], reason
 
     def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None) -> Identity:
         # Corruptions have a crop of their own.
@@ -139,6 +140,15 @@ class Subject:
             if self.classifier.is_gated:
                 return self.classifier.gated_forward(pixels, "hard")
             return self.classifier(pixels), None
+
+    def score_in_batches(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int, size: int) -> Rows:
+        spans = [slice(start, start + size) for start in range(0, len(ids), size)]
+        parts = [self.score(pixels[span], ids[span], labels[span], seed) for span in spans]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} | {"image": list(ids)}
+
+    def for_foreign_pixels(self) -> nn.Module:
+        """The classifier, for images of another model's size."""
+        return Resized(self.classifier, self.size)
 
     def macs(self, gates: Tensor) -> Tensor | None:
         counter = getattr(self.model.network, "gated_macs", None)

@@ -23,7 +23,7 @@ class Trial:
     passes: int = 1
     """Per image, roughly, for the estimate of the time left."""
     plugin: Witness | None = None
-    """Where the condition is a user's own code."""
+    """Where the condition is a user's own code, or is made on a user's own model."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Classifier(nn.Module):
         """That the network takes. A grey image is repeated for one that takes three."""
         self.differentiable = True
         """Otherwise it is run without a graph, and so has zero gradients."""
+        self.passes = 0
+        """Images that have gone forward. Attacks add those that go backward."""
         # torchattacks calls train() afterwards on a wrapper that it found in train mode.
         self.training = False
 
@@ -68,8 +70,12 @@ class Classifier(nn.Module):
         return self._logits(output), gates.float()
 
     def _logits(self, output: Any) -> Tensor:
-        logits = extract_logits(output).float()
-        return logits if self.outputs is None else logits.index_select(1, self.outputs)
+        logits = extract_logits(output)
+        self.passes += len(logits)
+        return self.competing(logits)
+
+    def competing(self, logits: Tensor) -> Tensor:
+        return logits.float() if self.outputs is None else logits.float().index_select(1, self.outputs)
 
 
 def extract_logits(output: Any) -> Tensor:

@@ -1,16 +1,20 @@
 """What a report's figure is, the registry of those in every report, and the parts that they share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from robench.core.registry import Registry
+from robench.core.workspace import Workspace
 from robench.reporting.formats import FLAG
-from robench.reporting.style import Chart, bar_style
+from robench.reporting.style import Chart, bar_style, styled
 from robench.results.grid import Cell, Grid
+from robench.results.query import Choice, query
+from robench.results.stock import read_stocks
 
 ERROR_BARS = "Error bars: 95% interval over images."
 
@@ -63,3 +67,14 @@ def grouped_bars(axes: Axes, data: pd.DataFrame, x: str, order: Sequence[str], s
     axes.set_ylim(bottom=0)
     axes.grid(axis="y")
     return handles
+
+
+def write_figure(name: str, workspace: Workspace, data: str, keys: Collection[str]) -> Path | None:
+    """One figure alone, of the stored results with these keys. Returns its PNG."""
+    grid = query(next(read_stocks(workspace, data)), Choice(only=lambda result: result.identity.key in keys)).grid
+    with styled():
+        chart = FIGURES[name].draw(grid)
+    if chart is None:
+        return None
+    chart.save(folder := workspace.report_folder(data))
+    return folder / f"{name}.png"

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from robench.core.condition import STOP_EARLY
+from robench.core.condition import ABOUT_THE_RUN
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.threat import format_eps
 from robench.core.zoo import RunName
@@ -163,7 +163,7 @@ def _method(selection: Selection, kind: str, quantity: Quantity) -> str:
     identity = (results := selection.grid.results())[0].identity
     parts = [selection.grid.protocols[kind]]
     if kind == "attack" and len(quantity.keys) == 1:
-        settings = {key: value for key, value in identity.condition.settings.items() if key not in ("code", STOP_EARLY)}
+        settings = {key: value for key, value in identity.condition.settings.items() if key not in ABOUT_THE_RUN}
         bounds = {key: format_eps(settings[key], "linf") for key in ("eps", "alpha") if 0 < settings.get(key, 0) < 0.1}
         parts.append(settings_text(settings | bounds))
     if any(result.identity.restricted for result in results):

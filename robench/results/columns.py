@@ -35,6 +35,8 @@ def quantities(wanted: Wanted, measured: Iterable[Condition]) -> list[Quantity]:
     found = [condition for condition in measured if wanted.matches(condition)]
     if not found or (wanted.name == "clean" and not any(condition.kind == "clean" for condition in found)):
         return []
+    if found[0].kind == "radius":
+        raise RobenchError("A radius is no accuracy. `robench report` has its table, and `robench compare` its test.")
     if wanted.name == "clean":
         return [Quantity("Clean", (ACCURACY,))]
     if wanted.name in MEANS:

@@ -14,7 +14,7 @@ from robench.core.workspace import PathLike, Workspace
 from robench.results.footing import Footing
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, BEFORE_CORRUPTION, Config, Grid, Key
 from robench.results.query import KINDS, Choice, Selection, input_size, query
-from robench.results.statistics import holm, paired_difference, seed_difference, significant
+from robench.results.statistics import holm, mean_difference, paired_difference, seed_difference, significant
 from robench.results.stock import Stock, read_stocks, require_results, results_of
 from robench.results.store import Result
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 def compare(first: str, second: str, data: PathLike | None = None, *, root: PathLike | None = None) -> pd.DataFrame:
     """`first - second` in percentage points on the same images, one row per condition that both were measured on.
 
+    The row of `radius` is in the norm's own units.
     Each name is a run, a configuration with all its seeds (`fdt-s-b0.5`), or a model as its results name it.
     """
     stock = _stock_with(Workspace.at(root), data, (first, second))
@@ -143,7 +144,10 @@ def _row(name: str, keys: list[Key], grid: Grid, sides: list[set[Config]]) -> di
     if not a or not b:
         return None
     assert a.per_image is not None and b.per_image is not None
-    over_images, over_seeds = paired_difference(a.per_image, b.per_image), seed_difference(a.per_seed, b.per_seed)
+    is_radius = keys[0][0] == "radius"
+    over_images = (mean_difference if is_radius else paired_difference)(a.per_image, b.per_image)
+    over_seeds = seed_difference(a.per_seed, b.per_seed)
+    name = f"mean {name}" if is_radius else name
     row = {"condition": name, "n": len(a.per_image), "first": a.per_seed.mean(), "second": b.per_seed.mean()}
     row |= {"first_seeds": len(a.per_seed), "second_seeds": len(b.per_seed), "difference": over_images.mean}
     for source, difference in (("images", over_images), ("seeds", over_seeds)):

@@ -11,7 +11,7 @@ def correction_of(result: Result) -> str | None:
     scaled = (
         condition.kind == "attack"
         and condition.name in REACH
-        and condition.changes
+        and ("eps=" in condition.changes or "steps=" in condition.changes)
         and "alpha=" not in condition.changes
     )
     if scaled and (settings["steps"] > 1 or "steps=" in condition.changes):

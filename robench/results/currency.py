@@ -74,6 +74,11 @@ RULES = (
         "the images have reached the model in another way since",
     ),
     Rule(
+        lambda r: r.identity.condition.settings.get("source"),
+        lambda r: r.identity.condition.settings["source_digest"],
+        "the model that the attack was made on has changed since",
+    ),
+    Rule(
         lambda r: (
             (r.identity.condition.kind, r.identity.condition.name) if "code" in r.identity.condition.settings else None
         ),

@@ -9,6 +9,8 @@ from robench.core.files import parse_stored
 from robench.core.model_spec import ModelSpec
 from robench.results.provenance import Provenance
 
+UNKNOWN = "no gradient works, so this is only an upper bound"
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -41,6 +43,17 @@ class ComputeAttack:
 
 
 @dataclass(frozen=True)
+class SelfCheck:
+    """How many of a fast audit's survivors each attack was tried on, and how many it broke."""
+
+    square_tried: int
+    square_broke: int
+    autoattack_tried: int
+    autoattack_broke: int
+    widened_because: list[str]
+
+
+@dataclass(frozen=True)
 class Audit:
     threat: str
     clean_accuracy: float
@@ -48,6 +61,34 @@ class Audit:
     checks: list[Check]
     curve: list[CurvePoint]
     compute: ComputeAttack | None
+    fast: bool = False
+    self_check: SelfCheck | None = None
+    passes: int | None = None
+    """Of one image, forward or backward, checks included."""
+    repair: str | None = None
+    unknown: bool = False
+    """Whether no gradient worked, so that the accuracy is a mere upper bound."""
+
+    @property
+    def remarks(self) -> list[str]:
+        found = [f"Repair: the attacks went through {self.repair}."] if self.repair else []
+        if check := self.self_check:
+            widened = f" It widened, as {' and '.join(check.widened_because)}." if check.widened_because else ""
+            found.append(
+                "Fast audit. Self-check on the survivors nearest to falling: "
+                f"a short Square broke {check.square_broke} of {check.square_tried}, "
+                f"and standard AutoAttack {check.autoattack_broke} of {check.autoattack_tried}.{widened}"
+            )
+        return found
+
+
+@dataclass(frozen=True)
+class Radii:
+    largest: float
+    """The distance from a black image to a white one."""
+    passes: int
+    gradients: list[str]
+    repair: str | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +121,7 @@ class Details:
     """Why the result cannot be trusted."""
     skipped_because: str | None = None
     audit: Audit | None = None
+    radii: Radii | None = None
     spec: ModelSpec | None = None
     """What loads the model again."""
     model_fingerprint: Fingerprint | None = None

@@ -75,6 +75,7 @@ class Entry:
 
     value: float | None
     correct: np.ndarray | None = None
+    """For a radius, each image's radius."""
     flags: tuple[str, ...] = ()
     result: Result | None = None
     seeds: int = 1

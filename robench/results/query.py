@@ -27,6 +27,7 @@ from robench.results.grid import (
     key_of,
 )
 from robench.results.identity import ModelInfo
+from robench.results.radii import radii_of
 from robench.results.stock import Stock
 from robench.results.store import Result
 from robench.results.summary import Summary, audit_flags, summarize
@@ -84,12 +85,15 @@ def query(stock: Stock, choice: Choice) -> Selection:
         if reason := stock.outdated.get(result.identity.key):
             summary.flags.append(f"outdated: {reason}")
         selection.summaries.append((summary, id(result) in keys))
+        value, scores = summary.accuracy, correct
+        if result.details.radii:
+            value = float((scores := radii_of(result)).mean())
         for key in keys.get(id(result), []):
             _put(
                 grid,
                 selection.configs[run_key(result)],
                 key,
-                Entry(summary.accuracy, correct, tuple(summary.flags), result),
+                Entry(value, scores, tuple(summary.flags), result),
                 summary,
             )
     sizes = {input_size(result) for result in grid.results()} - {None}
@@ -112,7 +116,7 @@ def _choose(results: list[Result], choice: Choice, selection: Selection) -> Iter
             footing: _one_per_cell(same)
             for footing, same in group_by(by_kind.get(kind, []), lambda r: _footing(r, choice)).items()
         }
-        if kind == "audit" and not choice.sides:  # each has a row of its own, so none competes with another
+        if kind in ("audit", "radius") and not choice.sides:  # each has a row of its own, so none competes with another
             yield from ((_audit_key(result), result) for same in groups.values() for result in same)
         elif best := _best_footing(kind, groups, variants.get(kind), choice, grid.notes):
             selection.footings[kind], grid.protocols[kind] = best, _describe(best, groups[best][0])
@@ -180,7 +184,7 @@ def _one_per_cell(results: Iterable[Result]) -> list[Result]:
 
 def _audit_key(result: Result) -> Key:
     identity = result.identity
-    return "audit", identity.condition.changes, str(Footing.of(identity)), identity.sample.digest
+    return identity.condition.kind, identity.condition.changes, str(Footing.of(identity)), identity.sample.digest
 
 
 def _describe(footing: Footing, example: Result) -> str:

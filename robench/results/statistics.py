@@ -43,9 +43,15 @@ def paired_difference(first: np.ndarray, second: np.ndarray) -> Difference:
         half = Z95 * np.sqrt((up + down - (up - down) ** 2) / (count + 2))
         p = min(1.0, 2 * sign_test(max(wins, losses), min(wins, losses)))
         return Difference(100 * mean, 100 * max(-1, up - down - half), 100 * min(1, up - down + half), p)
+    return mean_difference(100 * first, 100 * second) if count > 1 else Difference(100 * mean, -100, 100, 1.0)
+
+
+def mean_difference(first: np.ndarray, second: np.ndarray) -> Difference:
+    """The paired t-test, in the values' own units."""
+    differences, count = first.astype(float) - second, len(first)
     if count < 2:
-        return Difference(100 * mean, -100, 100, 1.0)
-    return _student(100 * mean, 100 * float(differences.std(ddof=1)) / np.sqrt(count), count - 1)
+        return Difference(float(differences.mean()), -np.inf, np.inf, 1.0)
+    return _student(float(differences.mean()), float(differences.std(ddof=1)) / np.sqrt(count), count - 1)
 
 
 def seed_difference(first: np.ndarray, second: np.ndarray) -> Difference | None:

@@ -9,10 +9,14 @@ import pandas as pd
 
 from robench.core.condition import Condition, Settings
 from robench.core.files import slug
+from robench.results.details import UNKNOWN
 from robench.results.grid import Config, Entry, Grid, key_of
 from robench.results.label_doubts import label_doubts
+from robench.results.radii import summarize_radii
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
+
+BEYOND_REPAIR = (UNKNOWN, "black-box beats white-box")
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,11 @@ def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary
     correct, flags = columns["correct"], list(result.details.flags)
     if condition.kind == "attack":
         flags += [f"audit: {flag}" for flag in audited.get(identity.model.digest, []) if flag not in flags]
-    elif not condition.severity:
+    elif condition.kind == "radius" and (doubts := audited.get(identity.model.digest, [])):
+        # With adaptive gradients, only what defeated those too is a doubt.
+        doubts = [flag for flag in doubts if condition.settings["own_gradients"] or flag in BEYOND_REPAIR]
+        flags += [f"audit: {flag}" for flag in doubts if flag not in flags]
+    if condition.kind != "attack" and not condition.severity:
         flags += _label_flags(result)
     low, high = interval(correct) if len(correct) else (None, None)
     summary = Summary(
@@ -102,10 +110,23 @@ def _label_flags(result: Result) -> list[str]:
 
 
 def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:
-    places = {(r.identity.sample.data, r.identity.model.name) for r in results if r.identity.condition.kind == "attack"}
+    places = {
+        (r.identity.sample.data, r.identity.model.name)
+        for r in results
+        if r.identity.condition.kind in ("attack", "radius")
+    }
     audited = audit_flags(found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*"))
-    rows = [vars(summarize(r, audited)[0]) | (asdict(r.details.audit) if r.details.audit else {}) for r in results]
+    rows = [vars(summarize(result, audited)[0]) | _particulars(result) for result in results]
     return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float, "gmacs": float, "fixation": float})
+
+
+def _particulars(result: Result) -> dict[str, object]:
+    if audit := result.details.audit:
+        return asdict(audit) | {"remarks": audit.remarks}
+    if result.identity.condition.settings.get("targeted"):
+        columns = result.columns("prediction", "target")
+        return {"target_success": 100 * float((columns["prediction"] == columns["target"]).mean())}
+    return asdict(summarize_radii(result)) if result.details.radii else {}
 
 
 def grid_of(frame: pd.DataFrame) -> Grid:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
 # Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.
-AUDIT_PASSES = 1000
+AUDIT_PASSES, FAST_AUDIT_PASSES = 1000, 150
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runti
         )
         seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor or "imagenet-c", runtime))
     else:
-        results, seconds = 1, AUDIT_PASSES * speed.gradient
+        results, seconds = 1, (FAST_AUDIT_PASSES if study.audit and study.audit.fast else AUDIT_PASSES) * speed.gradient
     return _total(section, sizes, results, seconds)
 
 

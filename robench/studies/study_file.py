@@ -43,6 +43,7 @@ class AttackSection(Section):
     steps: Count | None = None
     alpha: float | str | None = None
     stop_early: bool = False
+    targeted: bool | None = None
 
 
 class CorruptSection(Section):
@@ -56,6 +57,7 @@ class CorruptSection(Section):
 class AuditSection(Section):
     eps: float | str | None = None
     norm: Annotated[str, AnyCase] = "linf"
+    fast: bool | None = None
     only: OneOrMore[str] | None = None
     """Configurations, such as fdt-s-b0.5. By default all are audited."""
 
@@ -91,7 +93,12 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
             raise RobenchError(f"{path}: {entry.model} is pretrained, so budgets and tinted cannot apply to it.")
     if study.attack:
         attack_conditions(
-            study.attack.attacks, study.attack.preset, study.attack.eps, study.attack.steps, alpha=study.attack.alpha
+            study.attack.attacks,
+            study.attack.preset,
+            study.attack.eps,
+            study.attack.steps,
+            alpha=study.attack.alpha,
+            targeted=bool(study.attack.targeted),
         )
     if study.corrupt:
         corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor or "imagenet-c")

@@ -60,12 +60,9 @@ def draw_failures(
 
 
 def _chart(found: Sequence[Failure], subject: Subject, images: ImageSet, condition: Condition, data: str) -> Chart:
-    names = dict(enumerate(subject.model.classes or ())) or (
-        dict(enumerate(imagenet_classes()))
-        if set(images.classes) <= set(imagenet_classes()) and subject.outputs == 1000
-        else {}
-    )
-    names |= dict(zip(subject.class_outputs.tolist(), images.classes, strict=True))
+    is_imagenet = set(images.classes) <= set(imagenet_classes()) and subject.outputs == len(imagenet_classes())
+    names = dict(zip(subject.class_outputs.tolist(), images.classes, strict=True))
+    names |= dict(enumerate(subject.model.classes or (imagenet_classes() if is_imagenet else ())))
 
     def name_of(output: int) -> str:
         return describe_class(names.get(output, f"output {output}"))

@@ -83,6 +83,7 @@ def test_a_random_model_is_attacked_in_full_even_when_asked_to_stop_early(positi
     assert torch.equal(saved("False"), saved("True"))
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_results_with_and_without_stopping_early_share_a_table(trained):
     robench_cli("attack", "apgd", "--preset", "standard", "--model", "deit-nano")
     robench_cli("attack", "apgd", "--preset", "standard", "--model", "fdt-nano", "--stop-early")

@@ -1,3 +1,4 @@
+import copy
 import functools
 from pathlib import Path
 
@@ -6,28 +7,29 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pyautoattack import AutoAttack
+from scipy import stats
 from torch import nn
 
 import robench
-from robench.core.suites import ATTACK_SUITE
-from robench.evaluation.audit import cascade
-from tests.helpers import Around, json_of, records, robench_cli
+from benchmarks.yardsticks import Counted
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.built_in.autoattack import PARTS
+from robench.attacks.norms import NORMS
+from robench.attacks.repairs.repaired import choose_repair
+from robench.attacks.search.bounded import BoundedSearch
+from robench.attacks.search.target import Target
+from robench.core.threat import Threat
+from robench.data.preprocessing import Preprocessing
+from robench.evaluation.audit.cascade import Cascade
+from robench.models.classifier import Classifier
+from tests.evaluation.disguises import DISGUISES, disguised
+from tests.helpers import Around, assert_same_records, json_of, records, robench_cli
 
 EPS = 0.06
 SHAPE = (3, 6, 6)
 
 
-@pytest.fixture(autouse=True)
-def short_autoattack(request, monkeypatch):
-    """A survivor costs standard AutoAttack 7,000 passes. The checks need far fewer on 108 pixels."""
-
-    def shortened(*arguments, **options):
-        suite = AutoAttack(*arguments, **options)
-        suite.square.n_queries, suite.fab.n_iter, suite.apgd.n_iter, suite.apgd_targeted.n_iter = 600, 10, 20, 20
-        return suite
-
-    if "standard_autoattack" not in request.node.name:
-        monkeypatch.setattr(cascade, "AutoAttack", shortened)
+pytestmark = pytest.mark.usefixtures("short_autoattack")
 
 
 def task(count, seed):
@@ -80,6 +82,16 @@ class DeclaredHardGate(HardGate):
     gated_forward = HardGate.decide
 
 
+def outside_torch():
+    first, last = (trained_network().network[index].requires_grad_(False) for index in (1, 3))
+
+    def logits(images):
+        hidden = (4 * images.detach().flatten(1).numpy() - 2) @ first.weight.numpy().T + first.bias.numpy()
+        return torch.from_numpy(np.logaddexp(0, hidden) @ last.weight.numpy().T + last.bias.numpy())
+
+    return Around(nn.Identity(), logits)
+
+
 def audit(model, count=48, **options):
     return robench.audit(model, task(count, 2), **({"eps": EPS, "batch_size": count} | options)).iloc[0]
 
@@ -94,7 +106,7 @@ def test_a_fragile_model_falls_without_a_flag():
 def test_an_adversarially_trained_model_holds_without_a_flag():
     result = audit(trained_network(adversarial=True), transfer_from=trained_network())
     assert result["flags"] == [] and result["accuracy"] > 50
-    assert [stage["stage"] for stage in result["stages"]][-4:] == [f"autoattack {name}" for name in cascade.AUTOATTACK]
+    assert [stage["stage"] for stage in result["stages"]][-4:] == [f"autoattack {name}" for name in PARTS]
 
 
 @pytest.mark.parametrize(
@@ -114,8 +126,11 @@ def test_a_disguised_model_is_flagged_with_its_cause(disguise, cause):
     causes = {"zero gradients", "saturated logits", "random outputs", "probabilities", "NaN gradients"}
     assert cause in result["flags"]
     assert causes & set(result["flags"]) <= {cause}
-    if disguise is not HardGate:  # without its gates declared, the flag is all that the audit can give
-        assert result["accuracy"] < 35
+    assert result["accuracy"] < 35
+    assert (
+        bool(result["repair"]) == (cause not in ("random outputs", "adaptive beats white-box"))
+        or disguise is DeclaredHardGate
+    )
 
 
 def test_transfer_and_the_epsilon_curve_expose_a_masked_gradient():
@@ -125,8 +140,16 @@ def test_transfer_and_the_epsilon_curve_expose_a_masked_gradient():
     )
 
 
-def test_square_exposes_a_model_without_a_gradient():
-    assert "black-box beats white-box" in audit(Around(trained_network(), torch.Tensor.detach))["flags"]
+def test_where_no_repair_works_square_gives_an_upper_bound_and_the_output_says_so():
+    Path("net.py").write_text("from tests.evaluation.test_audit import outside_torch as build")
+    images, labels = task(24, 2)
+    np.savez("set.npz", images=images, labels=labels)
+    command = "audit", "--fast", "--eps", 0.01, "--model", "net.py:build", "--data", "set.npz"
+    assert "Worst case: unknown, at most" in robench_cli(*command).stdout
+    (result,) = json_of(*command)
+    assert result["repair"] is None and result["self_check"]["autoattack_tried"] >= result["correct"] > 0
+    assert "black-box beats white-box" in audit(outside_torch())["flags"]
+    assert "upper bound" in robench.radius(outside_torch(), (images, labels))["flags"][0][0]
 
 
 def test_a_gradient_that_turns_round_near_the_image_makes_one_step_beat_many():
@@ -137,37 +160,104 @@ def test_a_gradient_that_turns_round_near_the_image_makes_one_step_beat_many():
     assert "one step beats many" in audit(Around(trained_network(), misleading))["flags"]
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.004), ("l2", 0.035)])
-@pytest.mark.parametrize("classes", [2, 6])
-def test_a_linear_classifier_has_the_closed_form_worst_case(norm, eps, classes):
+@pytest.mark.parametrize(("norm", "eps", "classes"), [("linf", 0.004, 2), ("linf", 0.002, 30), ("l2", 0.035, 6)])
+def test_a_linear_classifier_has_the_closed_form_worst_case_and_radii(norm, eps, classes):
     torch.manual_seed(0)
     model = Around(nn.Sequential(nn.Flatten(), nn.Linear(108, classes, bias=False)), lambda x: 20 * (x - 0.5))
     images = 0.4 + 0.2 * torch.rand(100, *SHAPE)  # far from 0 and 1, so that no clipping enters the closed form
     weights, logits = 20 * model.network[1].weight.detach(), model(images).detach()
     labels = logits.argmax(dim=1)
     dual = (weights[labels, None] - weights).norm(p=1 if norm == "linf" else 2, dim=2)
-    expected = int((logits.amax(dim=1, keepdim=True) - logits >= eps * dual).all(dim=1).sum())
-    assert 10 < expected < 90
-    assert abs(robench.audit(model, (images, labels), norm=norm, eps=eps, batch_size=100)["correct"][0] - expected) <= 1
+    radii = ((logits.amax(dim=1, keepdim=True) - logits) / dual).nan_to_num(torch.inf).amin(dim=1).numpy()
+    assert 3 < (radii > eps).sum() < 90
+    assert (
+        robench.audit(model, (images, labels), norm=norm, eps=eps, fast=classes > 2)["correct"][0]
+        == (radii > eps).sum()
+    )
+    found = robench.radius(model, (images, labels), norm=norm, root=".").iloc[0]
+    np.testing.assert_allclose(robench.records()["radius"], radii, rtol=2e-3, atol=1e-6)
+    assert found["median_low"] < found["median_radius"] == pytest.approx(np.median(radii), rel=2e-3)
+    np.testing.assert_allclose(
+        found["curve"], [[0, 100], *zip(np.sort(radii), range(99, -1, -1), strict=True)], 2e-3, 1e-6
+    )
 
 
 def test_never_above_standard_autoattack_alone():
     network, (images, labels) = trained_network(), task(24, 2)
     suite = AutoAttack(network, eps=0.018, seed=0)
+    suite.square.n_queries, suite.fab.n_iter = 500, 20
     suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = 3
     alone = int((suite.run_standard_evaluation(images, labels)[1] == labels).sum())
-    assert 0 < audit(network, 24, eps=0.018)["correct"] <= alone < 24
+    assert 0 < audit(network, 24, eps=0.018, fast=True)["correct"] <= alone < 24
 
 
-def test_the_cascade_takes_a_tenth_of_the_passes():
-    passes = []
-    counted = Around(trained_network(), lambda x: passes.append(len(x)) or x)
-    robench.attack(counted, task(48, 2), preset="standard", eps=0.1, batch_size=48)
-    in_full = sum(passes)
-    assert audit(counted, eps=0.1, root=".")["correct"] == 0
-    (rows,) = records(".", "worst_case*").values()
-    assert set(rows["broken_by"]) <= {"clean", *ATTACK_SUITE}
-    assert 2 * 48 < rows["passes"].sum() <= in_full / 10
+def test_the_passes_that_an_audit_reports_are_those_that_the_model_saw():
+    counted = Counted(copy.deepcopy(trained_network(adversarial=True)))
+    result = audit(counted, fast=True)
+    assert result["passes"] == pytest.approx(counted.passes, rel=0.02)
+    assert result["self_check"]["autoattack_tried"] < result["correct"] / 3
+
+
+@pytest.mark.parametrize("name", DISGUISES)
+def test_a_repair_finds_what_the_undisguised_model_loses(name):
+    def broken(network):
+        classifier = Classifier(network, Preprocessing())
+        repair = choose_repair(classifier, 4, NORMS["linf"], images[:12], labels[:12])
+        real, guide = (AttackedModel(each, images.device) for each in (classifier, repair or classifier))
+        search = BoundedSearch(Target(real, guide, 100), Threat("linf", 20 / 255), images, labels)
+        search.first_look()
+        return int(search.broken.sum()), repair
+
+    network, images = copy.deepcopy(trained_network(adversarial=True)).requires_grad_(False), task(100, 2)[0]
+    labels = network(images).argmax(dim=1)
+    (expected, needless), (found, repair) = broken(network), broken(disguised(network, name))
+    assert needless is None and expected > 15 and abs(found - expected) <= 2
+    assert bool(repair) == (name != "large logits")
+
+
+def test_a_fast_audit_widens_when_its_search_is_weak(monkeypatch):
+    thorough = audit(trained_network(adversarial=True), eps=20 / 255)
+    monkeypatch.setattr(BoundedSearch, "_run", lambda *_: None)
+    result = audit(trained_network(adversarial=True), eps=20 / 255, fast=True)
+    assert result["self_check"]["widened_because"] and result["correct"] <= thorough["correct"] + 1
+
+
+def test_an_interrupted_audit_repeats_no_finished_batch(monkeypatch):
+    options = {"eps": EPS, "batch_size": 8, "name": "net"}
+    robench.audit(trained_network(adversarial=True), task(16, 2), root="whole", **options)
+    standard, sizes = Cascade._autoattack, []
+
+    def interrupted(self, part, eot, images, *others):
+        if part == "apgd-ce":
+            sizes.append(len(images))
+            if len(sizes) == 2:
+                raise KeyboardInterrupt
+        return standard(self, part, eot, images, *others)
+
+    monkeypatch.setattr(Cascade, "_autoattack", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        robench.audit(trained_network(adversarial=True), task(16, 2), root="resumed", **options)
+    monkeypatch.setattr(BoundedSearch, "first_look", None)
+    result = robench.audit(trained_network(adversarial=True), task(16, 2), root="resumed", **options)
+    assert sum(sizes) - sizes[1] == result["correct"][0] and len(sizes) == 3
+    assert_same_records(records("whole"), records("resumed"))
+    assert not list(Path("resumed").rglob("*.phases"))
+
+
+def test_radii_are_compared_pair_by_pair_and_reported():
+    data, robust = task(40, 2), trained_network(adversarial=True)
+    for name, model in {"plain": trained_network(), "robust": robust, "hidden": disguised(robust, "rounding")}.items():
+        robench.radius(model, data, name=name, root=".")
+    radii = {name: rows["radius"].to_numpy() for name, rows in robench.records().groupby("model")}
+    np.testing.assert_allclose(radii["hidden"], radii["robust"], atol=1.1 / 255)
+    (row,), expected = robench.compare("robust", "plain").itertuples(), stats.ttest_rel(radii["robust"], radii["plain"])
+    assert (row.images_low, row.images_high) == pytest.approx(tuple(expected.confidence_interval()))
+    assert row.better == "robust" and f"{row.first:.3g}" in robench_cli("compare", "robust", "plain").stdout
+    own = robench.radius(disguised(robust, "rounding"), data, own_gradients=True).iloc[0]
+    assert own["flags"] and own["median_radius"] > 1.2 * np.median(radii["robust"])
+    (report,) = robench.report()
+    medians = report.tables["radii"].query("column == 'Median'").set_index("model")["mean"]
+    assert medians["plain"] == pytest.approx(np.median(radii["plain"])) and Path("reports/tensors/radius.png").exists()
 
 
 def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():

@@ -143,6 +143,7 @@ def test_damaged_weights_are_an_error_for_that_run_alone(trained, recipe, damage
 
 
 @pytest.mark.parametrize("problem", ["is damaged", "Upgrade robench"])
+@pytest.mark.usefixtures("no_figures")
 def test_a_damaged_or_newer_result_is_named_and_the_rest_is_reported(trained, problem):
     (path,) = Path("reports/results/photos/fdt-nano-b0.5-seed0").glob("*.parquet")
     if problem == "is damaged":
@@ -183,6 +184,7 @@ import robench, sys
 robench.train("fdt-nano", seed=1, recipe=sys.argv[1], epochs=1, device="cpu")
 robench.attack("fdt-nano-b0.5-seed0", None, ["pgd", "gn"], batch_size=2, device="cpu", root=".")
 robench.corrupt("fdt-nano-b0.5-seed0", None, "fog", severities=1, batch_size=2, device="cpu", root=".")
+robench.audit("deit-nano-seed0", eps=0.2, batch_size=2, device="cpu", root=".")
 """
 
 
@@ -202,6 +204,7 @@ def test_torchrun_trains_one_run_and_counts_each_of_eleven_images_once(_trained,
     alone = robench.train("fdt-nano", seed=1, recipe=recipe, epochs=1, root="one")
     robench.attack("fdt-nano-b0.5-seed0", None, ["pgd", "gn"], batch_size=2, root="one")
     robench.corrupt("fdt-nano-b0.5-seed0", None, "fog", severities=1, batch_size=2, root="one")
+    robench.audit("deit-nano-seed0", eps=0.2, batch_size=2, root="one")
     assert_same_records(records("one"), records("two"))
     assert {len(rows) for rows in records("two").values()} == {11}
     torch.testing.assert_close(load_file(alone), load_file(Path("two", *alone.parts[1:])), atol=1e-3, rtol=0)

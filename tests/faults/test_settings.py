@@ -56,6 +56,7 @@ def test_a_step_size_that_falls_short_is_obeyed_and_flagged():
     assert (row["correct"], row["changes"], row["flags"]) == (12, "alpha=0.5/255", ["its steps cannot reach the bound"])
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_weak_result_of_an_earlier_release_opens_but_is_marked():
     weak = Condition(
         "attack", "pgd", None, "paper", {"eps": 8 / 255, "alpha": 0.63 / 255, "steps": 7}, "eps=8/255 steps=7"
@@ -121,6 +122,7 @@ def test_each_eps_gets_a_row_with_its_settings():
     assert "linf eps=40/255 alpha=10/255 steps=4" in robench_cli(*arguments).stdout
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_suggested_commands_keep_the_workspace_the_flags_and_the_sample():
     Path("net.py").write_text(NET)
     Path("order.txt").write_text("\n".join(reversed(NAMES)))
@@ -141,6 +143,7 @@ def test_the_command_for_an_untrained_run_trains_it(photos, recipe):
     robench_cli(*evaluate)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_row_says_when_its_cells_come_from_other_images():
     store_result(".", "m", CLEAN, first_right(40))
     store_result(".", "n", CLEAN, first_right(40))

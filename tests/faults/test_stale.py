@@ -182,6 +182,7 @@ def test_a_model_with_a_generator_of_its_own_keeps_its_results():
     assert first.equals(again) and not list(Path().rglob("*.outdated"))
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_label_fix_outdates_other_samples_and_is_noticed_before_any_run():
     model, data = Function(channel_logits), swatches(each=4)
     Path("set/a-red/0.png").rename("set/c-blue/wrong.png")

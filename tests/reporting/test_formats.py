@@ -50,6 +50,7 @@ def test_names_stay_text_in_figures(report):
 
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
+@pytest.mark.usefixtures("no_figures")
 def test_the_latex_compiles_and_names_stay_text(report, tmp_path):
     robench_cli("report", "--published")
     tables = [*sorted(report.glob("*.tex")), *sorted(tmp_path.glob("reports/published/*.tex"))]

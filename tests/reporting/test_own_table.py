@@ -43,7 +43,7 @@ def store_seeds(model, condition, counts, **options):
         store_result(".", run_info(model, seed=seed), condition, first_right(count), **options)
 
 
-def test_the_documented_commands_make_the_table(monkeypatch):
+def test_the_documented_commands_make_the_table(monkeypatch, short_autoattack):
     images, labels = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8), np.arange(6)
     names = [f"class_{index}" for index in range(10)]
     monkeypatch.setitem(

@@ -98,6 +98,7 @@ def test_table_4_ranks_each_row_by_its_own_fixations():
 
 
 @pytest.mark.parametrize(("classes", "columns"), [(1000, ["Raw error", "mCE", "Relative mCE"]), (100, ["Raw error"])])
+@pytest.mark.usefixtures("no_figures")
 def test_mce_is_labelled_apart_and_given_only_where_valid(classes, columns):
     store_run("m", 80, 20, 60, classes=classes)
     robench_cli("report")
@@ -105,6 +106,7 @@ def test_mce_is_labelled_apart_and_given_only_where_valid(classes, columns):
     assert errors["column"].tolist() == columns and errors["mean"][0] == 40
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_published_tables_1_to_3_follow_from_tables_5_to_8_but_for_the_swap():
     output = robench_cli("report", "--published").stdout
     checked = pd.read_csv("reports/published/agreement.csv")
@@ -118,6 +120,7 @@ def test_published_tables_1_to_3_follow_from_tables_5_to_8_but_for_the_swap():
         assert "published" in Path(f"reports/published/table{number}.md").read_text().splitlines()[0]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_published_values_stand_beside_measured_ones_and_never_in_their_place():
     store_result(
         ".",
@@ -134,11 +137,13 @@ def test_published_values_stand_beside_measured_ones_and_never_in_their_place():
     assert "published 26.3" in Path("reports/imagenet100/index.html").read_text()
 
 
-def test_the_listed_commands_fill_every_empty_cell(trained):
+def test_the_listed_commands_fill_every_empty_cell(trained, monkeypatch):
     assert "no results" in error_of("report", "--root", "elsewhere")
     robench_cli("attack", "fgsm", "--model", "fdt-nano", "--preset", "standard", "--limit", "2")
     robench_cli("corrupt", "fog", "--model", "fdt-nano", "--limit", "1")
-    listed = [line for line in robench_cli("report").stdout.splitlines() if line.startswith("  robench")]
+    with monkeypatch.context() as patched:
+        patched.setattr("robench.reporting.writer._draw", lambda *_: iter(()))
+        listed = [line for line in robench_cli("report").stdout.splitlines() if line.startswith("  robench")]
     assert len(listed) == 4
     for arguments in (shlex.split(line)[1:] for line in listed):
         robench_cli(*arguments)

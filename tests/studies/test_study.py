@@ -1,3 +1,4 @@
+import contextvars
 import os
 import shutil
 import subprocess
@@ -74,13 +75,18 @@ def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe):
     assert "attack-fdt-nano-b0.5-seed0: done" in rerun and "train-" not in rerun
 
 
-def test_corrupting_together_gives_each_model_its_own_records(trained, recipe):
+def test_corrupting_together_gives_each_model_its_own_records(trained, recipe, monkeypatch, no_figures):
+    def in_this_process(task, *_, **__):
+        task.ledger.write(task.name, "done", keys=contextvars.copy_context().run(task.job.perform, task.root))
+        return "done"
+
+    monkeypatch.setattr("robench.studies.task.Task.run", in_this_process)
     Path("s.toml").write_text(
         f'recipe = "{recipe}"\nmodels = ["deit-nano", "fdt-nano"]\n'
         '[corrupt]\ncorruptions = ["fog", "snow", "contrast"]\nseverities = 2\ntogether = true\n'
     )
     assert "2 trainings and 2 measurements" in robench_cli("study", "s.toml", "--dry-run").stdout
-    status = robench.study("s.toml")
+    status = robench.study("s.toml", jobs=1)
     assert status.done and len(status.jobs) == 5 and status.report.is_file()
     assert "robench corrupt contrast --model deit-nano-seed0 --model fdt-nano-b0.5-seed0" in status.report.read_text()
     together = records(".")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robench.attacks import stop_early
 from robench.attacks.attacked_model import margin
-from robench.attacks.definition import ATTACKS, Attack, Search
+from robench.attacks.definition import ATTACKS, Attack, Problem, Search
 from robench.core.condition import Settings
 
 MAX_TARGETS = 9
@@ -22,11 +22,18 @@ class ShiftInvariantCW(torchattacks.CW):
     """torchattacks masks logits by multiplying with 0, which hides a negative runner-up."""
 
     def f(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return margin(outputs, labels).clamp(min=-self.kappa)
+        return (margin(outputs, labels) * (-1 if self.targeted else 1)).clamp(min=-self.kappa)
 
 
 def plain(kind: type) -> Search:
-    return lambda problem, settings: kind(problem.model, **settings)(problem.images, problem.labels)
+    def search(problem: Problem, settings: Settings) -> Tensor:
+        attack = kind(problem.model, **settings)
+        if problem.targets is None:
+            return attack(problem.images, problem.labels)
+        attack.set_mode_targeted_by_label(quiet=True)
+        return attack(problem.images, problem.targets)
+
+    return search
 
 
 def reseeding(kind: type) -> Search:
@@ -45,8 +52,8 @@ def as_pgd(settings: Settings) -> tuple[str, Settings]:
     return "pgd", {key: value for key, value in settings.items() if key != "eot_iter"}
 
 
-ATTACKS.add(Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, audit_turn=1))
-ATTACKS.add(Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, audit_turn=2))
+ATTACKS.add(Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, can_target=True))
+ATTACKS.add(Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, can_target=True))
 ATTACKS.add(
     Attack(
         "bim",
@@ -54,7 +61,7 @@ ATTACKS.add(
         TEN_STEPS,
         {"paper": {"eps": 4 / 255, "alpha": 1 / 255, "steps": 5}},
         reach=1,
-        audit_turn=3,
+        can_target=True,
     )
 )
 ATTACKS.add(
@@ -64,12 +71,17 @@ ATTACKS.add(
         TEN_STEPS,
         {"paper": {"eps": 0.1, "steps": 40}},
         reach=FROM_RANDOM_START,
-        audit_turn=4,
+        can_target=True,
     )
 )
 ATTACKS.add(
     Attack(
-        "mifgsm", plain(torchattacks.MIFGSM), TEN_STEPS | {"decay": 1.0}, {"paper": {"steps": 5}}, reach=1, audit_turn=5
+        "mifgsm",
+        plain(torchattacks.MIFGSM),
+        TEN_STEPS | {"decay": 1.0},
+        {"paper": {"steps": 5}},
+        reach=1,
+        can_target=True,
     )
 )
 ATTACKS.add(
@@ -79,7 +91,7 @@ ATTACKS.add(
         TEN_STEPS,
         {"paper": {"eps": 16 / 255, "alpha": 8 / 255, "steps": 1}},
         reach=FROM_RANDOM_START,
-        audit_turn=6,
+        can_target=True,
     )
 )
 ATTACKS.add(
@@ -89,14 +101,10 @@ ATTACKS.add(
         ONE_STEP | {"steps": 10},
         {"paper": {"steps": 100}},
         stopping_early=reseeding(stop_early.APGD),
-        takes_norm=True,
-        audit_turn=7,
     )
 )
-ATTACKS.add(
-    Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0, audit_turn=8)
-)
-ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, reach=1, audit_turn=9))
+ATTACKS.add(Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0))
+ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, reach=1))
 ATTACKS.add(
     Attack(
         "pgdl2",
@@ -105,7 +113,7 @@ ATTACKS.add(
         {"paper": {"steps": 40}},
         norm="l2",
         reach=FROM_RANDOM_START,
-        audit_turn=10,
+        can_target=True,
     )
 )
 ATTACKS.add(
@@ -116,7 +124,7 @@ ATTACKS.add(
         {"paper": {"eps": 0.3, "steps": 40, "eot_iter": 10}},
         if_deterministic=as_pgd,
         reach=FROM_RANDOM_START,
-        audit_turn=11,
+        can_target=True,
     )
 )
 ATTACKS.add(
@@ -127,7 +135,7 @@ ATTACKS.add(
         {"paper": {"c": 1e-4, "steps": 1000}},
         norm=None,
         passes_per_step=0.5,  # it usually converges about halfway
-        audit_turn=12,
+        can_target=True,
     )
 )
 ATTACKS.add(
@@ -139,7 +147,5 @@ ATTACKS.add(
         min_classes=4,
         passes_per_step=2,  # an image usually falls to the first or second of nine targets
         stopping_early=with_targets(stop_early.APGDT),
-        takes_norm=True,
-        audit_turn=13,
     )
 )

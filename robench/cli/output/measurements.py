@@ -46,7 +46,8 @@ def print_attacks(table: pd.DataFrame) -> None:
     from robench.attacks.conditions import settings_in_words
 
     def settings(row: Any) -> str:
-        return settings_in_words(row.condition, row.settings) if row.kind == "attack" else ""
+        reached = f", {row.target_success:.1f}% reach their target" if row.settings.get("targeted") else ""
+        return settings_in_words(row.condition, row.settings) + reached if row.kind == "attack" else ""
 
     for model, own in table.groupby("model", sort=False):
         click.echo(f"\n{model} on {own['data'].iloc[0]}, {own['variant'].iloc[-1]} preset")
@@ -58,6 +59,24 @@ def print_attacks(table: pd.DataFrame) -> None:
             remark = "FLAGGED" if mean.flags else ""
             rows.append([f"mean of {len(mean.entries)}", "", figure(mean.per_seed[0]), "", "", "", "", remark])
         print_columns(["attack", *SCORES, "settings", ""], rows, left=(0, 6, 7))
+    _print_transfers(table)
+
+
+def _print_transfers(table: pd.DataFrame) -> None:
+    moved = table.assign(source=[settings.get("source") for settings in table["settings"]]).dropna(subset="source")
+    if len(moved[["source", "model"]].drop_duplicates()) < 2:
+        return
+    attacks = [
+        f"{row.condition} {row.changes.removesuffix(f'from {row.source}')}".strip() for row in moved.itertuples()
+    ]
+    for attack, own in moved.groupby(pd.Series(attacks, moved.index), sort=False):
+        targets, cells = (
+            list(own["model"].unique()),
+            {(row.source, row.model): row.accuracy for row in own.itertuples()},
+        )
+        click.echo(f"\n{attack}: accuracy (%) of each target")
+        rows = [[source, *(figure(cells[source, target]) for target in targets)] for source in own["source"].unique()]
+        print_columns(["made on", *targets], rows)
 
 
 def print_corruptions(table: pd.DataFrame) -> None:

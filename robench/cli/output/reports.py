@@ -1,7 +1,7 @@
 """What report and compare print."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import pandas as pd
@@ -22,15 +22,23 @@ def print_reports(reports: Sequence["Report"]) -> None:
 
 
 def print_comparison(table: pd.DataFrame, first: str, second: str) -> None:
-    def span(low: float, high: float) -> str:
-        return f"{low:+.1f} to {high:+.1f}" if figure(low) else ""
+    def span(row: Any, low: float, high: float) -> str:
+        return f"{low:+{digits(row)}} to {high:+{digits(row)}}" if figure(low) else ""
+
+    def digits(row: Any) -> str:
+        return ".3g" if row.condition.startswith("mean radius") else ".1f"
 
     rows = [
         [
-            *(row.condition + ("†" if row.flags else ""), row.n, figure(row.first), figure(row.second)),
-            figure(row.difference, "+.1f"),
-            *(span(row.images_low, row.images_high), figure(row.images_p_holm, ".2g")),
-            *(span(row.seeds_low, row.seeds_high), figure(row.seeds_p_holm, ".2g")),
+            *(
+                row.condition + ("†" if row.flags else ""),
+                row.n,
+                figure(row.first, digits(row)),
+                figure(row.second, digits(row)),
+            ),
+            figure(row.difference, f"+{digits(row)}"),
+            *(span(row, row.images_low, row.images_high), figure(row.images_p_holm, ".2g")),
+            *(span(row, row.seeds_low, row.seeds_high), figure(row.seeds_p_holm, ".2g")),
             {first: "A", second: "B"}.get(row.better, ""),
         ]
         for row in table.itertuples()

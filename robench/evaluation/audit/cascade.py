@@ -1,163 +1,139 @@
-"""Attacks from cheap to costly, each run only on the images that survived the ones before."""
+"""Attacks in turn, each run only on the images that survived the ones before."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from robench.attacks.adaptive import Resized, Ungated, guided_attack
-from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
-from robench.attacks.conditions import with_eps
-from robench.attacks.definition import ATTACKS, Attack, Problem, checked
-from robench.attacks.norms import NORMS, project
+from robench.attacks.adaptive import guided_attack
+from robench.attacks.attacked_model import AttackedModel, margin
+from robench.attacks.built_in import autoattack
+from robench.attacks.definition import Problem, checked
+from robench.attacks.norms import project
+from robench.attacks.search.bounded import BoundedSearch
 from robench.core.threat import Threat
+from robench.data.preprocessing import to_unit
+from robench.evaluation.guides import OWN, Guides
 from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
-log = logging.getLogger(__name__)
-logging.getLogger("auto-attack").addHandler(logging.NullHandler())  # the audit's own checks replace its warnings
-
-# With the fewest classes that each can attack.
-AUTOATTACK = {"apgd-ce": 2, "apgd-t": 4, "fab-t": 2, "square": 2}
-ADAPTIVE_STEPS = 100
+TRANSFER_STEPS = 100
 EOT_SAMPLES = 20
 MISCLASSIFIED, SURVIVED = "clean", ""
-
-# From the model, images, the data's labels and a seed, to proposed images.
-Proposer = Callable[[AttackedModel, Tensor, np.ndarray, int], Tensor]
+SQUARE_PROBE = "short square"
 
 
 @dataclass(frozen=True)
-class Guide:
-    """A source of gradients other than the model's own."""
+class Proposal:
+    images: Tensor
+    notes: Mapping[str, Tensor] = field(default_factory=dict)
+    """Columns about them. Of several stages' values, the least is kept."""
+
+
+# From images, the data's labels and a seed.
+Proposer = Callable[[Tensor, np.ndarray, int], Proposal]
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A model whose cross-entropy an attack climbs, and what turns the data's labels into its own."""
 
     model: nn.Module
     subject: Subject
 
 
-def guides_for(subject: Subject, surrogates: Sequence[Subject]) -> dict[str, Guide]:
-    guides = {}
-    if subject.classifier.is_gated:
-        guides["straight-through"] = Guide(Ungated(subject.classifier, "straight_through"), subject)
-        guides["open gates"] = Guide(Ungated(subject.classifier, "open"), subject)
+def transfer_leads(surrogates: Sequence[Subject]) -> dict[str, Lead]:
+    leads: dict[str, Lead] = {}
     for other in surrogates:
         name = f"transfer from {other.name}"
-        guides[f"{name} {len(guides)}" if name in guides else name] = Guide(
-            Resized(other.classifier, other.size), other
+        leads[f"{name} {len(leads)}" if name in leads else name] = Lead(other.for_foreign_pixels(), other)
+    return leads
+
+
+@dataclass(frozen=True)
+class Cascade:
+    guides: Guides
+    threat: Threat
+    batch_size: int
+
+    @property
+    def subject(self) -> Subject:
+        return self.guides.subject
+
+    def searches(self, transfers: Mapping[str, Lead]) -> dict[str, Proposer]:
+        stages: dict[str, Proposer] = {name: partial(self._search, name) for name in self.guides.by_name}
+        return stages | {name: partial(self._transfer, lead) for name, lead in transfers.items()}
+
+    def autoattack(self) -> dict[str, Proposer]:
+        parts = {f"autoattack {name}": (name, 1) for name in autoattack.parts_for(self.subject.outputs)}
+        if not self.subject.traits.deterministic:
+            parts = {"autoattack apgd-ce with EOT": ("apgd-ce", EOT_SAMPLES), **parts}
+        return {stage: partial(self._autoattack, *part) for stage, part in parts.items()}
+
+    def square_probe(self, queries: int) -> dict[str, Proposer]:
+        def probe(images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
+            model, targets = self.guides.model(self.guides.best), self.subject.targets(labels)
+            proposed = autoattack.short_square(model, images, targets, self.threat, queries)
+            return Proposal(proposed, {"square_lead": margin(model(proposed), targets)})
+
+        return {SQUARE_PROBE: probe}
+
+    def run(self, stages: Mapping[str, Proposer], batch: Batch, *, known_correct: bool = False) -> tuple[Rows, Tensor]:
+        """Each image's record and pixels at the stage that broke it, or its clean ones if none did."""
+        score = partial(self.subject.score_in_batches, seed=batch.seed, size=self.batch_size)
+        images = to_unit(batch.pixels)
+        rows, worst = score(images, batch.ids, batch.labels), images.clone()
+        broken_by = np.where(rows["correct"] | known_correct, SURVIVED, MISCLASSIFIED).astype(object)
+        for name, stage in stages.items():
+            if not len(alive := np.flatnonzero(broken_by == SURVIVED)) or not self.threat.eps:
+                break
+            with seeded(batch.seed, images.device):
+                proposal = stage(clean := images[alive], batch.labels[alive], batch.seed)
+            proposed = checked(project(self.threat, proposal.images.detach(), clean), clean, self.threat, name)
+            scored = score(proposed, [batch.ids[index] for index in alive.tolist()], batch.labels[alive])
+            fell = ~scored["correct"]
+            broken_by[alive[fell]], worst[alive[fell]] = name, proposed[fell]
+            for column in scored.keys() - {"image"}:
+                rows[column][alive[fell]] = scored[column][fell]
+            for column, values in proposal.notes.items():
+                kept = rows.setdefault(column, np.full(len(images), np.nan))
+                kept[alive] = np.fmin(kept[alive], values.cpu().numpy())
+        return rows | {"broken_by": broken_by.tolist()}, worst
+
+    def follow(self, lead: Lead | None, threat: Threat, steps: int, images: Tensor, labels: np.ndarray) -> Tensor:
+        """One and the same attack, on the gradient of `lead` or else of the model itself."""
+        real = self.guides.model()
+        source, their = (AttackedModel(lead.model, images.device), lead.subject) if lead else (real, self.subject)
+        parts = (each.split(self.batch_size) for each in (images, self.subject.targets(labels), their.targets(labels)))
+        return torch.cat(
+            [
+                guided_attack(real, ours, source, theirs, part, threat, steps)
+                for part, ours, theirs in zip(*parts, strict=True)
+            ]
         )
-    return guides
 
+    def _transfer(self, lead: Lead, images: Tensor, labels: np.ndarray, _: int) -> Proposal:
+        return Proposal(self.follow(lead, self.threat, TRANSFER_STEPS, images, labels))
 
-def preset_stages(subject: Subject, threat: Threat) -> dict[str, Proposer]:
-    """The attacks' own settings, each scaled to the threat and then projected into it."""
-    attacks = [attack for attack in ATTACKS if attack.audit_turn and not attack.why_skipped(subject.outputs)]
-    # Most attacks are made for Linf, so under another norm that norm's own go first.
-    attacks.sort(key=lambda attack: (threat.norm not in ("linf", attack.norm), attack.audit_turn))
-    return {
-        attack.name: partial(_preset_attack, subject, threat, attack)
-        for attack in attacks
-        if not (attack.if_deterministic and subject.traits.deterministic)
-    }
+    def _search(self, guide: str, images: Tensor, labels: np.ndarray, _: int) -> Proposal:
+        target = self.guides.target(guide, self.batch_size)
+        search = BoundedSearch(target, self.threat, images, self.subject.targets(labels))
+        search.first_look()
+        # A repair has beaten the model's own gradient already, which so gets a first look only.
+        if guide != OWN or not self.guides.repair:
+            search.press()
+        is_comparable = guide == self.guides.best or not self.guides.repair
+        return Proposal(
+            search.adversarial, {"distance": search.distance, "scale": search.scale} if is_comparable else {}
+        )
 
-
-def all_stages(subject: Subject, threat: Threat, guides: Mapping[str, Guide]) -> dict[str, Proposer]:
-    stages = preset_stages(subject, threat)
-    stages |= {name: partial(follow, subject, threat, guide, ADAPTIVE_STEPS) for name, guide in guides.items()}
-    if not subject.traits.deterministic:
-        stages["autoattack apgd-ce with EOT"] = partial(_autoattack, subject, threat, "apgd-ce", EOT_SAMPLES)
-    for name, min_classes in AUTOATTACK.items():
-        if subject.outputs >= min_classes:
-            stages[f"autoattack {name}"] = partial(_autoattack, subject, threat, name, 1)
-    return stages
-
-
-def run_cascade(
-    subject: Subject,
-    threat: Threat,
-    stages: Mapping[str, Proposer],
-    images: Tensor,
-    ids: Sequence[str],
-    labels: np.ndarray,
-    seed: int,
-) -> tuple[Rows, Tensor]:
-    """Each image's record and pixels at the stage that broke it, or its clean ones if none did."""
-    rows, worst = subject.score(images, ids, labels, seed), images.clone()
-    broken_by = np.where(rows["correct"], SURVIVED, MISCLASSIFIED).astype(object)
-    passes = np.ones(len(images))
-    for name, stage in stages.items():
-        alive = np.flatnonzero(broken_by == SURVIVED)
-        if not len(alive) or not threat.eps:
-            break
-        if name.startswith("autoattack"):
-            log.info("%s on the %d of %d images that are left", name, len(alive), len(images))
-        target, clean = AttackedModel(subject.classifier, images.device), images[alive]
-        with seeded(seed, images.device):
-            proposed = project(threat, stage(target, clean, labels[alive], seed).detach(), clean)
-        proposed = checked(proposed, clean, threat, name)
-        scored = subject.score(proposed, [ids[index] for index in alive.tolist()], labels[alive], seed)
-        passes[alive] += 1 + target.passes / len(alive)
-        fell = ~scored["correct"]
-        broken_by[alive[fell]], worst[alive[fell]] = name, proposed[fell]
-        for column in scored.keys() - {"image"}:
-            rows[column][alive[fell]] = scored[column][fell]
-    return rows | {"broken_by": broken_by.tolist(), "passes": passes}, worst
-
-
-def follow(
-    subject: Subject,
-    threat: Threat,
-    guide: Guide | None,
-    steps: int,
-    target: AttackedModel,
-    images: Tensor,
-    labels: np.ndarray,
-    _: int,
-) -> Tensor:
-    """One and the same attack, on the gradient of `guide` or else of the model itself."""
-    source = AttackedModel(guide.model, images.device) if guide else target
-    guide_labels = (guide.subject if guide else subject).targets(labels)
-    return guided_attack(target, subject.targets(labels), source, guide_labels, images, threat, steps)
-
-
-def _preset_attack(
-    subject: Subject,
-    threat: Threat,
-    attack: Attack,
-    target: AttackedModel,
-    images: Tensor,
-    labels: np.ndarray,
-    seed: int,
-) -> Tensor:
-    settings, norm, values = attack.settings, attack.norm, images[0].numel()
-    if attack.takes_norm:
-        settings, norm = {**settings, "norm": NORMS[threat.norm].library_name}, threat.norm
-    if norm:
-        settings = with_eps(settings, threat.eps * (NORMS[norm].of_ones(values) / NORMS[threat.norm].of_ones(values)))
-    return attack.propose(Problem(target, images, subject.targets(labels), subject.outputs, seed), settings)
-
-
-def _autoattack(
-    subject: Subject,
-    threat: Threat,
-    name: Any,
-    eot: int,
-    target: AttackedModel,
-    images: Tensor,
-    labels: np.ndarray,
-    seed: int,
-) -> Tensor:
-    norm = NORMS[threat.norm].library_name
-    suite = AutoAttack(target, norm=norm, eps=threat.eps, seed=seed, version="standard", device=images.device)
-    suite.attacks_to_run = [name]
-    suite.apgd.eot_iter = eot
-    suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(MAX_TARGETS, subject.outputs - 1)
-    with torch.no_grad():
-        return suite.run_standard_evaluation(images, subject.targets(labels), batch_size=len(images))[0]
+    def _autoattack(self, part: str, eot: int, images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
+        problem = Problem(
+            self.guides.model(self.guides.best), images, self.subject.targets(labels), self.subject.outputs, seed
+        )
+        return Proposal(autoattack.run_parts(problem, self.threat, [part], eot=eot))

@@ -14,6 +14,16 @@ MAX_P = 0.05
 MIN_PATHS = 3
 
 
+def _broken_by_square(rows: pd.DataFrame) -> int:
+    return int(rows["broken_by"].str.endswith("square").sum())
+
+
+def is_unknown(rows: pd.DataFrame) -> bool:
+    """Whether even the best gradient fails, so that survivors show nothing."""
+    lost = rows["survives every unbounded search"].sum() >= max(2, 0.1 * rows["attacked"].sum())
+    return bool(rows["correct"].any() and (lost or _broken_by_square(rows) >= max(3, 0.05 * len(rows))))
+
+
 def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, traits: Traits) -> list[Check]:
     probed = rows[rows["attacked"]]
     count = len(probed)
@@ -46,7 +56,7 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
     curve = [f"survives curve {index}" for index in range(curve_points)]
     rises = any(beats(smaller, larger) for index, smaller in enumerate(curve) for larger in curve[index + 1 :])
     stays = left(curve[-1]) > 1 and left(curve[-1]) >= 0.9 * max(map(left, curve)) and left(curve[-1]) >= 0.1 * count
-    square = int((rows["broken_by"] == "autoattack square").sum())
+    square = _broken_by_square(rows)
     survivors = int(rows["correct"].sum())
     explained = rows["explained"].dropna()
     transfers = [name for name in guides if name.startswith("transfer")]
@@ -115,14 +125,14 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
         check(
             "black-box beats white-box",
             square >= max(2, 0.01 * len(rows)),
-            f"Square, which uses no gradient, broke {square} of the {square + survivors} images that reached it",
+            f"Square, which uses no gradient, broke {square} of the {square + survivors} images that gradients left",
             "The gradient misleads, so even the worst case may be too high; design an attack for this model.",
         ),
         guided(
             "adaptive beats white-box",
             [name for name in guides if name not in transfers],
-            "the model declares no gates",
-            "Hard gates hide part of the gradient; report the worst case, not attacks on the plain gradient.",
+            "the model declares no gates, and needs no repair",
+            "Hard gates or steps hide part of the gradient; report the worst case, not attacks on the plain gradient.",
         ),
         guided(
             "transfer beats white-box",

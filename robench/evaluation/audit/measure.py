@@ -1,72 +1,92 @@
 """An audit as a stored result."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from robench.core.condition import Condition
+from robench.core.files import slug
 from robench.core.threat import Threat
-from robench.data.preprocessing import to_unit
-from robench.evaluation.audit.cascade import MISCLASSIFIED, all_stages, guides_for, run_cascade
-from robench.evaluation.audit.checks import run_checks
-from robench.evaluation.audit.probes import PROBED_IMAGES, curve_epsilons, explained_by_gradient, probe
+from robench.evaluation.audit.cascade import MISCLASSIFIED, Cascade, transfer_leads
+from robench.evaluation.audit.checks import is_unknown
+from robench.evaluation.audit.course import Course, logit_ranges
+from robench.evaluation.audit.probes import curve_epsilons
+from robench.evaluation.guides import adaptive_gradients
+from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
-from robench.evaluation.trial import Batch, Trial
-from robench.results.details import Audit, ComputeAttack, CurvePoint, Details, Stage
+from robench.evaluation.trial import Assessor, Batch, Trial
+from robench.results.details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
 from robench.results.recorder import Rows
 from robench.results.store import Result
 
-VERSION = 1
+VERSION = 2
+BY_THE_MARGIN = "the margin of the logits, which no scale saturates"
 
 
-def measure_audit(runner: Runner, subject: Subject, threat: Threat, surrogates: Sequence[Subject]) -> Result:
+def measure_audit(
+    runner: Runner, subject: Subject, threat: Threat, surrogates: Sequence[Subject], fast: bool
+) -> Result:
+    sources = [other.model.info.digest for other in surrogates]
+    settings = {"norm": threat.norm, "eps": threat.eps, "sources": sources, **({"fast": True} if fast else {})}
+    changes = f"{threat}, fast" if fast else str(threat)
+    trial = Trial(subject, Condition("audit", "worst_case", settings=settings, changes=changes, version=VERSION))
     for each in (subject, *surrogates):
         each.prepare_gradients()
-    guides = guides_for(subject, surrogates)
-    stages = all_stages(subject, threat, guides)
-    probed_ids = set(runner.images.sample(min(PROBED_IMAGES, len(runner.images)), runner.seed).ids)
-    epsilons = curve_epsilons(threat, subject.channels * math.prod(subject.size))
+    if not fast and (earlier := _of_version_1(runner, trial)):
+        return earlier
+    runner = for_thousands_of_steps(runner, subject)
 
-    def score(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
-        images, probed = to_unit(batch.pixels), np.array([name in probed_ids for name in batch.ids])
-        rows, worst = run_cascade(subject, threat, stages, images, batch.ids, batch.labels, batch.seed)
-        rows["explained"] = explained_by_gradient(subject, images, worst, batch.labels, probed)
-        yield trials[0], rows | probe(subject, threat, guides, images, batch.labels, probed, batch.seed)
-
-    def assess(_: Trial, table: pa.Table, details: Details) -> Details:
-        rows = table.to_pandas()
-        probed = rows[rows["probed"]]
-        checks = run_checks(rows, list(guides), len(epsilons), subject.traits)
-        points = {0.0: "attacked"} | {eps: f"survives curve {index}" for index, eps in enumerate(epsilons)}
+    def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
+        before, guides = subject.classifier.passes, adaptive_gradients(runner, subject, threat.norm)
+        choosing = subject.classifier.passes - before
+        course = Course(phases, Cascade(guides, threat, runner.batch_size), transfer_leads(surrogates), fast)
+        self_check = course.self_check() if fast else None
+        if not fast:
+            course.autoattack(course.survivors())
+        rows, checks = course.rows.drop(columns=["scale", "square_lead"]), course.checks()
+        rows["passes"] += choosing / len(rows)
+        flags, probed = [check.name for check in checks if check.verdict == "flag"], rows[rows["probed"]]
+        points = {0.0: "attacked"} | {
+            eps: f"survives curve {index}" for index, eps in enumerate(curve_epsilons(threat, subject.values))
+        }
+        unknown = is_unknown(rows)
         audit = Audit(
             str(threat),
             100 * float((rows["broken_by"] != MISCLASSIFIED).mean()),
-            _stage_counts(rows, [MISCLASSIFIED, *stages]),
+            _stage_counts(rows, [MISCLASSIFIED, *course.stages]),
             checks,
             [CurvePoint(eps, 100 * float(probed[column].mean())) for eps, column in points.items()],
             _compute_attack(probed),
+            fast=fast,
+            self_check=self_check,
+            passes=round(rows["passes"].sum()),
+            repair=None if unknown else guides.repair or (BY_THE_MARGIN if "saturated logits" in flags else None),
+            unknown=unknown,
         )
-        return replace(details, audit=audit, flags=tuple(check.name for check in checks if check.verdict == "flag"))
+        return rows, lambda _, __, details: replace(details, audit=audit, flags=(*flags, *[UNKNOWN] * unknown))
 
-    settings = {
-        "norm": threat.norm,
-        "eps": threat.eps,
-        "stages": list(stages),
-        "sources": [other.model.info.digest for other in surrogates],
-    }
-    trial = Trial(subject, Condition("audit", "worst_case", settings=settings, changes=str(threat), version=VERSION))
-    return runner.run([trial], subject.preprocessing.crop, score, rescorer=_logit_ranges, assess=assess)[0]
+    return in_phases(runner, trial, _logit_ranges, work)
+
+
+def _of_version_1(runner: Runner, trial: Trial) -> Result | None:
+    """Such an audit ran AutoAttack on every survivor too, so it stands unless a repair might now do better."""
+    subject, wanted = trial.subject, trial.condition.settings
+    for result in [] if runner.fresh else runner.store.scan(runner.sample.data, f"{slug(subject.name)}/worst_case-*"):
+        condition, batch_size = result.identity.condition, result.identity.batch_size or runner.batch_size
+        same = condition.version == 1 and all(condition.settings.get(key) == value for key, value in wanted.items())
+        if same and not (subject.model.users_code and result.details.flags):
+            as_then = replace(runner, batch_size=batch_size)
+            if found := as_then.find(Trial(subject, condition), subject.preprocessing.crop, _logit_ranges):
+                return found
+    return None
 
 
 def _logit_ranges(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
     """The one column that every image has from before it was attacked."""
-    logits = trials[0].subject.run(to_unit(batch.pixels), batch.seed)[0]
-    yield trials[0], {"logit_range": (logits.amax(dim=1) - logits.amin(dim=1)).cpu().numpy()}
+    yield trials[0], {"logit_range": logit_ranges(trials[0].subject, batch, len(batch.ids))}
 
 
 def _stage_counts(rows: pd.DataFrame, stages: list[str]) -> list[Stage]:

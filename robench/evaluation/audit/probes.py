@@ -1,7 +1,7 @@
 """The evidence for the checks. Unlike the cascade, every probe sees the same images, so that they can be paired."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 import torch
@@ -10,13 +10,16 @@ from torch import Tensor
 from robench.attacks.adaptive import compute_attack
 from robench.attacks.attacked_model import AttackedModel, gradient_faults
 from robench.attacks.norms import NORMS
+from robench.attacks.search.bounded import BoundedSearch
 from robench.core.threat import Threat
-from robench.evaluation.audit.cascade import Guide, follow
+from robench.data.preprocessing import to_unit
+from robench.evaluation.audit.cascade import Cascade, Lead
 from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
-PROBED_IMAGES = 256
+UNBOUNDED = Threat("linf", 1.0)
 STEPS = 20
 UNBOUNDED_STEPS = 50
 COMPUTE_STEPS = 40
@@ -30,60 +33,54 @@ def curve_epsilons(threat: Threat, values: int) -> list[float]:
     return multiples if max(multiples, default=0) >= 0.25 * scale else [*multiples, 0.25 * scale]
 
 
-def probe(
-    subject: Subject,
-    threat: Threat,
-    guides: Mapping[str, Guide],
-    images: Tensor,
-    labels: np.ndarray,
-    probed: np.ndarray,
-    seed: int,
-) -> Rows:
-    """Columns for the whole batch. Only `probed` images that start out correct are attacked; the rest read False."""
-    target = AttackedModel(subject.classifier, images.device)
-    logits = subject.run(images, seed)[0]
-    attacked = probed & (logits.argmax(dim=1) == subject.targets(labels)).cpu().numpy()
-    some, their_labels = images[attacked], labels[attacked]
+def probe(cascade: Cascade, leads: Mapping[str, Lead], batch: Batch) -> Rows:
+    """Only images that start out correct are attacked; the rest read False."""
+    subject, threat, images, seed = cascade.subject, cascade.threat, to_unit(batch.pixels), batch.seed
+    rows = subject.score(images, batch.ids, batch.labels, seed)
+    attacked = rows["correct"]
+    some, labels, targets = images[attacked], batch.labels[attacked], subject.targets(batch.labels[attacked])
 
-    def spread(values: Tensor | None) -> np.ndarray:
-        column = np.zeros(len(images), dtype=bool)
-        if values is not None:
-            column[attacked] = values.cpu().numpy()
-        return column
+    def column(of_attacked: Callable[[], Tensor]) -> np.ndarray:
+        values = np.zeros(len(images), dtype=bool)
+        if attacked.any():
+            values[attacked] = of_attacked().cpu().numpy()
+        return values
 
-    def survives(bound: Threat, steps: int, guide: Guide | None = None) -> np.ndarray:
-        if not attacked.any():
-            return spread(None)
-        proposed = follow(subject, bound, guide, steps, target, some, their_labels, seed)
-        return spread(subject.run(proposed, seed)[0].argmax(dim=1) == subject.targets(their_labels))
-
-    def faults(use_margin: bool) -> tuple[Tensor | None, Tensor | None]:
-        return (
-            gradient_faults(target, some, subject.targets(their_labels), use_margin) if attacked.any() else (None, None)
+    def survives(bound: Threat, steps: int, lead: Lead | None = None) -> np.ndarray:
+        return column(
+            lambda: subject.run(cascade.follow(lead, bound, steps, some, labels), seed)[0].argmax(dim=1) == targets
         )
 
+    def resists_every_search() -> Tensor:
+        holds = torch.ones_like(targets, dtype=torch.bool)
+        for name in cascade.guides.by_name:
+            if holds.any():
+                search = BoundedSearch(cascade.guides.target(name, len(some)), UNBOUNDED, some[holds], targets[holds])
+                search.first_look()
+                holds[holds.clone()] = ~search.broken
+        return holds
+
     with seeded(seed, images.device):
-        zero, nan = faults(use_margin=False)
+        faults = cache(lambda use_margin: gradient_faults(cascade.guides.model(), some, targets, use_margin))
         columns = {
-            "probed": probed,
             "attacked": attacked,
-            "logit_range": (logits.amax(dim=1) - logits.amin(dim=1)).cpu().numpy(),
-            "zero_gradient": spread(zero),
-            "nan_gradient": spread(nan),
-            "zero_margin_gradient": spread(faults(use_margin=True)[0]),
+            "zero_gradient": column(lambda: faults(False)[0]),
+            "nan_gradient": column(lambda: faults(False)[1]),
+            "zero_margin_gradient": column(lambda: faults(True)[0]),
             "survives one step": survives(threat, 1),
             "survives many steps": survives(threat, STEPS),
-            "survives unbounded": survives(Threat("linf", 1.0), UNBOUNDED_STEPS),
+            "survives unbounded": survives(UNBOUNDED, UNBOUNDED_STEPS),
+            "survives every unbounded search": column(resists_every_search),
         }
-        for index, eps in enumerate(curve_epsilons(threat, subject.channels * math.prod(subject.size))):
+        for index, eps in enumerate(curve_epsilons(threat, subject.values)):
             same = eps == threat.eps
             columns[f"survives curve {index}"] = (
                 columns["survives many steps"] if same else survives(Threat(threat.norm, eps), STEPS)
             )
-        columns |= {f"survives {name}": survives(threat, STEPS, guide) for name, guide in guides.items()}
+        columns |= {f"survives {name}": survives(threat, STEPS, lead) for name, lead in leads.items()}
         if subject.classifier.is_gated:
-            columns |= _compute_columns(subject, threat, images, probed, seed)
-    return columns
+            columns |= _compute_columns(subject, threat, images, seed)
+    return rows | columns
 
 
 def explained_by_gradient(
@@ -113,7 +110,7 @@ def explained_by_gradient(
     return shares
 
 
-def _compute_columns(subject: Subject, threat: Threat, images: Tensor, probed: np.ndarray, seed: int) -> Rows:
+def _compute_columns(subject: Subject, threat: Threat, images: Tensor, seed: int) -> Rows:
     def fixation(gates: Tensor) -> Tensor:
         return gates.flatten(1).mean(dim=1)
 
@@ -121,17 +118,11 @@ def _compute_columns(subject: Subject, threat: Threat, images: Tensor, probed: n
         macs = subject.macs(gates)
         return fixation(gates) if macs is None else macs
 
-    columns = {
-        f"{when}_{what}": np.full(len(images), np.nan)
-        for when in ("clean", "attacked")
-        for what in ("fixation", "macs")
-    }
-    if probed.any():
-        before = subject.run(images[probed], seed)[1]
-        assert before is not None
-        after = compute_attack(subject.classifier, cost, images[probed], threat, COMPUTE_STEPS)
-        for when, gates in (("clean", before), ("attacked", after)):
-            columns[f"{when}_fixation"][probed] = fixation(gates).cpu().numpy()
-            if (macs := subject.macs(gates)) is not None:
-                columns[f"{when}_macs"][probed] = macs.cpu().numpy()
+    before, columns = subject.run(images, seed)[1], {}
+    assert before is not None
+    after = compute_attack(subject.classifier, cost, images, threat, COMPUTE_STEPS)
+    for when, gates in (("clean", before), ("attacked", after)):
+        macs = subject.macs(gates)
+        columns[f"{when}_fixation"] = fixation(gates).cpu().numpy().astype(float)
+        columns[f"{when}_macs"] = np.full(len(images), np.nan) if macs is None else macs.cpu().numpy().astype(float)
     return columns

@@ -1,16 +1,14 @@
 """Accuracy against epsilon, from audits."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 import pandas as pd
 
-from robench.core.workspace import Workspace
 from robench.reporting.figure import FIGURES, FigureKind, flagged_label
 from robench.reporting.formats import FLAG
-from robench.reporting.style import COLOURS, Chart, Style, add_legend, line_style, new_figure, styled
-from robench.results.store import Result, Store
+from robench.reporting.style import COLOURS, Chart, Style, add_legend, line_style, new_figure
+from robench.results.store import Result
 from robench.results.summary import summarize
 
 
@@ -59,16 +57,6 @@ def epsilon(source: str, audits: Sequence[Result]) -> Chart | None:
     if data["flags"].astype(bool).any():
         text += f" {FLAG} Flagged by the audit."
     return Chart("epsilon", text, figure, data)
-
-
-def write_epsilon(workspace: Workspace, data: str, keys: Collection[str]) -> Path:
-    """The figure alone, of the stored audits with these keys."""
-    audits = [result for result in Store(workspace.results).scan(data, "*/worst_case-*") if result.identity.key in keys]
-    with styled():
-        chart = epsilon(data, audits)
-    assert chart is not None
-    chart.save(folder := workspace.report_folder(data))
-    return folder / "epsilon.png"
 
 
 FIGURES.add(FigureKind("epsilon", lambda grid: epsilon(grid.data, [r for r in grid.results() if r.details.audit])))

@@ -1,15 +1,9 @@
 """Accuracy under each attack that was run at several bounds."""
 
-from collections.abc import Collection
-from pathlib import Path
-
-from robench.core.threat import format_eps
-from robench.core.workspace import Workspace
+from robench.core.threat import format_eps, in_levels
 from robench.reporting.figure import FIGURES, FigureKind, caption_for, cell_frame, flagged_label
-from robench.reporting.style import Chart, add_legend, line_style, new_figure, styled
+from robench.reporting.style import Chart, add_legend, line_style, new_figure
 from robench.results.grid import BEFORE_ATTACK, Grid, Key, key_of
-from robench.results.query import Choice, query
-from robench.results.stock import read_stocks
 
 PANELS_IN_A_ROW = 3
 
@@ -48,7 +42,8 @@ def sweep(grid: Grid) -> Chart | None:
     title = f"Accuracy under attack, by the bound ({grid.source})"
     figure, panels = new_figure(title, 0.7 + 1.7 * rows, rows, columns, sharey=True)
     for axes, (name, keys) in zip(panels, sweeps.items(), strict=False):
-        scale = 255 if all(format_eps(eps, "linf").endswith("/255") for eps in keys if eps) and max(keys) < 0.1 else 1
+        whole_levels = any(format_eps(eps, "linf").endswith("/255") for eps in keys)
+        scale = 255 if whole_levels and in_levels(max(keys), "linf") else 1
         for index, (model, own) in enumerate(data.groupby("model", sort=False)):
             curve, style = own[own["attack"] == name], line_style(index)
             (handles[flagged_label(str(model), own)],) = axes.plot(scale * curve["eps"], curve["mean"], **style)
@@ -65,17 +60,6 @@ def sweep(grid: Grid) -> Chart | None:
     return Chart(
         "sweep", caption_for(grid, "Means over seeds.", data, "Bands: 95% interval over images."), figure, data
     )
-
-
-def write_sweep(workspace: Workspace, data: str, keys: Collection[str]) -> Path | None:
-    """The figure alone, of the stored results with these keys."""
-    grid = query(next(read_stocks(workspace, data)), Choice(only=lambda result: result.identity.key in keys)).grid
-    with styled():
-        chart = sweep(grid)
-    if chart is None:
-        return None
-    chart.save(folder := workspace.report_folder(data))
-    return folder / "sweep.png"
 
 
 FIGURES.add(FigureKind("sweep", sweep))

@@ -1,0 +1,87 @@
+"""A classifier under a repair, and the choice among repairs."""
+
+from contextlib import suppress
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.norms import Norm, to_unit_length
+from robench.attacks.repairs.bridge import Bridge
+from robench.attacks.repairs.smoothing import Smoothing
+from robench.attacks.repairs.tracing import Tracing
+from robench.attacks.search.smallest import SmallestSearch
+from robench.attacks.search.starts import Try, at_the_image
+from robench.attacks.search.target import Target, lead_weights, likeliest_rivals
+from robench.core.errors import RobenchError
+from robench.models.classifier import Classifier
+
+# The plainest first, which wins a tie.
+TRACINGS = (Tracing, Smoothing, Bridge)
+TRIAL = Try(12, 0.8, at_the_image, momentum=0.3, last_size=0.1)
+CLEARLY_SMALLER = 0.95
+SAME_DIRECTION = 0.99
+
+
+class Repaired(nn.Module):
+    def __init__(
+        self, classifier: Classifier, outputs: int, tracing: type[Tracing], unsquash: bool, name: str = ""
+    ) -> None:
+        """`outputs` counts all that the network has."""
+        super().__init__()
+        self.classifier, self._outputs, self.tracing, self.unsquash = classifier, outputs, tracing, unsquash
+        self.name = name
+        """Known after a pass. Empty if it then changed nothing."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not (self.unsquash or (images.requires_grad and torch.is_grad_enabled())):
+            return self.classifier(images)
+        tracing = (self.tracing if images.requires_grad else Tracing)(images, self._outputs)
+        given = images.detach() if tracing.cuts_input else images
+        with tracing:
+            logits = self.classifier(given)
+        parts = [tracing.describe()] if self.tracing is not Tracing else []
+        if self.unsquash and tracing.unsquashed:
+            logits = self.classifier.competing(tracing.unsquashed[1])
+        if self.unsquash:
+            parts.append(f"the logits before {tracing.unsquashed[0]}" if tracing.unsquashed else "")
+        self.name = self.name or (" and ".join(parts) if all(parts) else "")
+        return logits
+
+
+def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tensor, labels: Tensor) -> Repaired | None:
+    """The one that finds clearly smaller perturbations of these correctly classified images, if any does."""
+    real = AttackedModel(classifier, images.device)
+
+    def target(guide: nn.Module | None) -> Target:
+        return Target(real, AttackedModel(guide, images.device) if guide else real, len(images))
+
+    def typical_radius(guide: nn.Module | None) -> float:
+        search = SmallestSearch(target(guide), norm, images, labels)
+        search.first_look(1, TRIAL)
+        return float(search.radius.clamp(1e-9, 2 * norm.of_ones(images[0].numel())).log().mean().exp())
+
+    logits = target(None).logits(images)
+    weights = lead_weights(labels, likeliest_rivals(logits, labels, 1)[:, 0], logits.shape[1])
+    seen, best, radius = [target(None).slope(images, weights)[1]], None, None
+    for tracing, unsquash in product(TRACINGS, (True, False)):
+        repair = Repaired(classifier, outputs, tracing, unsquash)
+        with suppress(RobenchError, RuntimeError):  # a model need not survive being tampered with
+            gradient = target(repair).slope(images, weights)[1] if unsquash or tracing is not Tracing else seen[0]
+            if not repair.name or not gradient.any() or (not unsquash and any(_agree(gradient, each) for each in seen)):
+                continue
+            seen.append(gradient)
+            radius = radius or typical_radius(None)
+            # Squashed outputs are a poorer measure of what is left to do, even where they lead as well.
+            to_beat = radius / CLEARLY_SMALLER if tracing is Tracing else radius * CLEARLY_SMALLER
+            if (found := typical_radius(repair)) < to_beat:
+                best, radius = repair, found
+    return best
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    return bool(
+        F.cosine_similarity(to_unit_length(one).flatten(1), to_unit_length(other).flatten(1)).min() > SAME_DIRECTION
+    )

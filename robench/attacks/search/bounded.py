@@ -1,0 +1,129 @@
+"""Breaking as many images as possible within one bound.
+
+After Gao et al. (2022), Liu et al. (2022) and Tashiro et al. (2020).
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robench.attacks.norms import NORMS
+from robench.attacks.search.starts import (
+    Ball,
+    Origin,
+    Try,
+    at_the_image,
+    examples_of,
+    from_further_out,
+    scattered,
+    towards_the_rival,
+)
+from robench.attacks.search.target import Target, lead_weights, likeliest_rivals
+from robench.core.threat import Threat
+
+RIVALS = 9
+SHARE_A_ROUND, FEWEST_A_ROUND = 0.1, 12
+PATIENCE = 3
+"""The search ends after so many rounds in a row that break nothing."""
+FEWEST_ROUNDS, MOST_ROUNDS = 10, 40
+OFFSET, PENALTY = 0.03, 1.6
+
+
+FIRST_LOOK = Try(3, 0.8, towards_the_rival, momentum=0.3, last_size=0.3)
+FIRST_TRY = Try(16, 0.8, at_the_image)
+LATER_TRIES = (
+    Try(24, 0.8, scattered),
+    Try(24, 0.6, from_further_out),
+    Try(40, 1.5, towards_the_rival),
+    Try(40, 2.0, scattered),
+)
+
+
+class BoundedSearch:
+    """Over images that are classified correctly."""
+
+    def __init__(self, target: Target, threat: Threat, images: Tensor, labels: Tensor) -> None:
+        self._target, self._threat, self._images, self._labels = target, threat, images, labels
+        self.adversarial = images.clone()
+        self.broken = torch.zeros(len(images), dtype=torch.bool, device=images.device)
+        logits = target.logits(images)
+        self._classes, self._rivals = logits.shape[1], likeliest_rivals(logits, labels, RIVALS)
+        # By image and rival.
+        self._first_lead = logits.gather(1, labels[:, None]) - logits.gather(1, self._rivals)
+        self._lead, self._tries = self._first_lead.clone(), torch.zeros_like(self._rivals)
+
+    @property
+    def scale(self) -> Tensor:
+        """The most that the search has taken off any of each image's leads."""
+        floor = 1e-3 * self._first_lead.nan_to_num(0, 0, 0).abs().median()
+        return (self._first_lead - self._lead).amax(dim=1).clamp(min=0) + floor
+
+    def _distances(self) -> Tensor:
+        """The lead that is left, as a share of what has been taken off. So the size of the logits is no matter."""
+        return (self._lead.clamp(min=0) / self.scale[:, None]).nan_to_num(0)
+
+    @property
+    def distance(self) -> Tensor:
+        """How far each image is from falling."""
+        return self._distances().amin(dim=1)
+
+    def first_look(self) -> None:
+        for rank in range(self._rivals.shape[1]):
+            alive = (~self.broken).nonzero()[:, 0]
+            self._run(alive, torch.full_like(alive, rank), FIRST_LOOK)
+
+    def press(self) -> None:
+        """Rounds on the pairs of image and rival that are nearest to falling."""
+        size, quiet = max(FEWEST_A_ROUND, round(SHARE_A_ROUND * len(self._images))), 0
+        for turn in range(MOST_ROUNDS):
+            if self.broken.all() or (turn >= FEWEST_ROUNDS and quiet >= PATIENCE):
+                return
+            priority = (self._distances() + OFFSET) * PENALTY**self._tries
+            pairs = priority.masked_fill(self.broken[:, None], torch.inf).flatten().argsort(stable=True)[:size]
+            images, ranks = pairs // self._rivals.shape[1], pairs % self._rivals.shape[1]
+            before, is_new = int(self.broken.sum()), self._tries[images, ranks] == 0
+            self._run(images[is_new], ranks[is_new], FIRST_TRY)
+            self._run(images[~is_new], ranks[~is_new], LATER_TRIES[turn % len(LATER_TRIES)])
+            self._tries[images, ranks] += 1
+            quiet = 0 if self.broken.sum() > before else quiet + 1
+
+    def _run(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
+        for part in zip(images.split(self._target.batch_size), ranks.split(self._target.batch_size), strict=True):
+            if (alive := ~self.broken[part[0]]).any():
+                self._descend(part[0][alive], part[1][alive], plan)
+
+    def _descend(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
+        ball, rivals = (
+            Ball(NORMS[self._threat.norm], self._images[images], self._threat.eps),
+            self._rivals[images, ranks],
+        )
+        weights = lead_weights(self._labels[images], rivals, self._classes)
+        current = plan.start(
+            Origin(self._target, ball, weights, lambda: self._images[examples_of(rivals, self._labels)])
+        )
+        velocity = torch.zeros_like(current)
+        for step in range(plan.steps):
+            logits, gradient = self._target.slope(current, weights)
+            if self._note(images, current, logits):
+                if not (alive := ~self.broken[images]).any():
+                    return
+                images, current, weights, gradient, velocity = (
+                    each[alive] for each in (images, current, weights, gradient, velocity)
+                )
+                ball = replace(ball, centres=ball.centres[alive])
+            current = ball.step(current, plan.accelerate(velocity, gradient), plan.size(step))
+        self._note(images, current, self._target.logits(current))
+
+    def _note(self, images: Tensor, points: Tensor, logits: Tensor) -> bool:
+        """Returns whether any fell."""
+        labels = self._labels[images]
+        leads = (logits.gather(1, labels[:, None]) - logits.gather(1, self._rivals[images])).nan_to_num(torch.inf)
+        self._lead.scatter_reduce_(0, images[:, None].expand_as(leads), leads, "amin")
+        if (fell := self._target.falls(points, logits, labels)).any():
+            # An image may be in the batch twice, and a mix of its two points would be neither.
+            for image, point in zip(images[fell].tolist(), points[fell], strict=True):
+                self.adversarial[image] = point
+            self.broken[images[fell]] = True
+            return True
+        return False

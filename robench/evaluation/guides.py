@@ -1,0 +1,72 @@
+"""The gradients that the audit and the radius follow on a model."""
+
+import logging
+from dataclasses import dataclass
+
+from torch import nn
+
+from robench.attacks.adaptive import Steered, Ungated
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.norms import NORMS
+from robench.attacks.repairs.repaired import Repaired, choose_repair
+from robench.attacks.search.target import Target
+from robench.data.batches import load_batch
+from robench.data.preprocessing import to_unit
+from robench.evaluation.runner import Runner
+from robench.evaluation.subject import Subject
+from robench.runtime.ranks import gather_from_ranks
+from robench.runtime.seeds import seeded
+
+log = logging.getLogger(__name__)
+
+OWN = "search"
+TRIED_IMAGES = 24
+
+
+@dataclass(frozen=True)
+class Guides:
+    subject: Subject
+    by_name: dict[str, nn.Module]
+    """Each ranks the classes as the model does. The first is the one to rely on."""
+    repair: str | None = None
+
+    @property
+    def best(self) -> str:
+        return next(iter(self.by_name))
+
+    def model(self, name: str = OWN) -> AttackedModel:
+        return AttackedModel(self.by_name.get(name, self.subject.classifier), self.subject.runtime.device)
+
+    def target(self, name: str, batch_size: int) -> Target:
+        real = self.model()
+        return Target(real, real if name == OWN else self.model(name), batch_size)
+
+
+def own_gradient(subject: Subject) -> Guides:
+    subject.prepare_gradients()
+    return Guides(subject, {OWN: subject.classifier})
+
+
+def adaptive_gradients(runner: Runner, subject: Subject, norm: str) -> Guides:
+    """Its own, those through the gates that it declares and, for a user's code, the best repair."""
+    classifier, guides = subject.classifier, own_gradient(subject).by_name
+    if classifier.is_gated:
+        guides["straight-through"] = Ungated(classifier, "straight_through")
+        guides["open gates"] = Steered(classifier, Ungated(classifier, "open"))
+    if not subject.model.users_code or (repair := _repair(runner, subject, norm)) is None:
+        return Guides(subject, guides)
+    log.info("%s hides part of its gradient. It is attacked through %s.", subject.name, repair.name)
+    return Guides(subject, {f"repair: {repair.name}": repair, **guides}, repair.name)
+
+
+def _repair(runner: Runner, subject: Subject, norm: str) -> Repaired | None:
+    device, indices = subject.runtime.device, runner.images.spread(min(TRIED_IMAGES, runner.batch_size))
+    images = to_unit(load_batch(runner.images, subject.preprocessing.crop, indices).to(device))
+    # Against its own predictions, so that every image counts.
+    predictions = subject.run(images, runner.seed)[0].argmax(dim=1)
+    with seeded(runner.seed, device):
+        found = choose_repair(subject.classifier, subject.all_outputs, NORMS[norm], images, predictions)
+    # A GPU's sums vary, and the ranks must agree.
+    if (chosen := gather_from_ranks(found and (found.tracing, found.unsquash, found.name))[0]) is None:
+        return None
+    return Repaired(subject.classifier, subject.all_outputs, *chosen)

@@ -1,0 +1,109 @@
+"""A measurement in phases, each of which picks its images by what the earlier ones found.
+
+A phase is a run of the runner into a scratch store, so it resumes and is shared between ranks like any other.
+"""
+
+import logging
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from filelock import FileLock
+
+from robench.core.hashing import digest
+from robench.evaluation.runner import Runner
+from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Assessor, Batch, Scorer, Trial
+from robench.results.recorder import Rows
+from robench.results.store import Result, Store
+from robench.runtime.ranks import gather_from_ranks, rank
+
+log = logging.getLogger(__name__)
+
+FULL_MACS, MOST_FOLD, MOST_VALUES = 3e8, 16, 2**22
+FEWEST_POOLED, BATCHES_POOLED, MOST_POOLED_VALUES = 256, 4, 2**27
+
+
+def for_thousands_of_steps(runner: Runner, subject: Subject) -> Runner:
+    """On a small model a step's overhead outweighs its passes, unless the default batch grows."""
+    if runner.chosen_batch_size or math.isnan(subject.static_macs):
+        return runner
+    room = min(FULL_MACS / subject.static_macs, MOST_VALUES / (runner.batch_size * subject.values), MOST_FOLD)
+    return replace(runner, batch_size=runner.batch_size * 2 ** max(0, math.floor(math.log2(room))))
+
+
+def pool_size(runner: Runner, subject: Subject) -> int:
+    """How many images a search holds at a time, and shares its effort among."""
+    wanted = max(FEWEST_POOLED, BATCHES_POOLED * runner.batch_size)
+    return max(runner.batch_size, min(wanted, MOST_POOLED_VALUES // subject.values))
+
+
+def shuffled(runner: Runner) -> list[int]:
+    """Folders are sorted by class, and a pool should hold them all."""
+    return sorted(range(len(runner.images)), key=lambda index: digest(runner.seed, runner.images.ids[index]))
+
+
+@dataclass(frozen=True)
+class Phases:
+    runner: Runner
+    trial: Trial
+    scratch: Store
+
+    def run(self, name: str, indices: Sequence[int], unit: int, score: Callable[[Batch], Rows]) -> pd.DataFrame:
+        """The rows of those images, by their index, with the `passes` that they took. `score` gets `unit` at a time."""
+        runner, subject = self.runner, self.trial.subject
+        sample = replace(runner.sample, digest=digest(runner.sample.digest, list(indices)), count=len(indices))
+        part = replace(
+            runner, images=runner.images.take(indices), sample=sample, store=self.scratch, batch_size=unit, fresh=False
+        )
+
+        def scorer(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
+            before, rows = subject.classifier.passes, score(batch)
+            yield (
+                trials[0],
+                rows | {"passes": np.full(len(batch.ids), (subject.classifier.passes - before) / len(batch.ids))},
+            )
+
+        trial = Trial(subject, replace(self.trial.condition, name=name))
+        (result,) = part.run([trial], subject.preprocessing.crop, scorer, rescorer=None)
+        return result.rows().drop(columns="class").set_axis(list(indices))
+
+
+def in_phases(
+    runner: Runner, trial: Trial, rescorer: Scorer, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]
+) -> Result:
+    """The stored result, or else what `work` makes: a row for each image, and what adds the details."""
+    crop = trial.subject.preprocessing.crop
+    with _scratch(runner, trial) as scratch:
+        if stored := runner.find(trial, crop, rescorer):
+            log.info("The result is stored already.")
+            return stored
+        rows, assess = work(Phases(runner, trial, scratch))
+
+        def scorer(batch: Batch, _: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
+            yield trial, {name: column.to_numpy() for name, column in rows.loc[list(batch.indices)].items()}
+
+        return replace(runner, fresh=False).run([trial], crop, scorer, rescorer=None, assess=assess)[0]
+
+
+@contextmanager
+def _scratch(runner: Runner, trial: Trial) -> Iterator[Store]:
+    """It outlives an interruption. A second command for the same result waits for the first."""
+    if (path := runner.store.path(runner.identity(trial, runner.batch_size))) is None:
+        yield Store(None)
+        return
+    folder = path.with_suffix(".phases")
+    with ExitStack() as stack:
+        if rank() == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_name(f".{path.stem}.lock")))
+            if runner.fresh:
+                shutil.rmtree(folder, ignore_errors=True)
+        yield Store(folder)
+        gather_from_ranks(None)
+        if rank() == 0:
+            shutil.rmtree(folder, ignore_errors=True)

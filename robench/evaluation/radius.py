@@ -1,0 +1,87 @@
+"""Each image's smallest breaking perturbation, as a stored result."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+
+from robench.attacks.norms import NORMS, Norm
+from robench.attacks.search.smallest import SmallestSearch
+from robench.core.condition import Condition
+from robench.core.hashing import digest
+from robench.data.preprocessing import to_unit
+from robench.evaluation.guides import OWN, Guides, adaptive_gradients, own_gradient
+from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, shuffled
+from robench.evaluation.runner import Runner
+from robench.evaluation.subject import Subject
+from robench.evaluation.trial import Assessor, Batch, Trial
+from robench.results.details import UNKNOWN, Radii
+from robench.results.recorder import Rows
+from robench.results.store import Result
+from robench.runtime.seeds import seeded
+
+# An image that only just fell may hold in another batch. It is then moved on by these factors.
+STRETCHES = (1, 1.001, 1.01, 1.1, 2)
+MOST_LOST = 0.25
+
+
+def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: bool) -> Result:
+    settings = {"norm": norm, "own_gradients": own_gradients}
+    changes = f"{norm}, own gradients" if own_gradients else norm
+    runner, trial = (
+        for_thousands_of_steps(runner, subject),
+        Trial(subject, Condition("radius", "radius", settings=settings, changes=changes)),
+    )
+    subject.prepare_gradients()
+
+    def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
+        before = subject.classifier.passes
+        guides = own_gradient(subject) if own_gradients else adaptive_gradients(runner, subject, norm)
+        choosing, name = subject.classifier.passes - before, f"radius-{digest(list(guides.by_name))[:6]}"
+        score = partial(_score, guides, NORMS[norm], runner.batch_size)
+        rows = phases.run(name, shuffled(runner), pool_size(runner, subject), score)
+        radii = Radii(
+            NORMS[norm].of_ones(subject.values),
+            round(rows["passes"].sum() + choosing),
+            list(guides.by_name),
+            guides.repair,
+        )
+        lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
+        return rows, lambda _, __, details: replace(details, radii=radii, flags=(UNKNOWN,) if lost else ())
+
+    return in_phases(runner, trial, _clean_rows, work)
+
+
+def _clean_rows(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
+    yield trials[0], trials[0].subject.score(to_unit(batch.pixels), batch.ids, batch.labels, batch.seed)
+
+
+def _score(guides: Guides, norm: Norm, batch_size: int, batch: Batch) -> Rows:
+    """The clean records, with the radius of the smallest version that the real model, scored anew, gets wrong."""
+    subject, images = guides.subject, to_unit(batch.pixels)
+    score = partial(subject.score_in_batches, seed=batch.seed, size=batch_size)
+    rows = score(images, batch.ids, batch.labels)
+    right, radius = np.flatnonzero(rows["correct"]), np.where(rows["correct"], np.inf, 0)
+    fell_to, lost = rows["prediction"].copy(), rows["correct"].copy()
+    for name in guides.by_name if len(right) else ():
+        with seeded(batch.seed, images.device):
+            search = SmallestSearch(
+                guides.target(name, batch_size), norm, images[right], subject.targets(batch.labels[right])
+            )
+            search.first_look()
+            if name != OWN or not guides.repair:
+                search.press()
+        lost[right] &= ~search.by_gradient.cpu().numpy()
+        waiting = np.flatnonzero(search.radius.cpu().numpy() < radius[right])
+        for stretch in STRETCHES:
+            if len(places := right[waiting]):
+                points = torch.lerp(images[places], search.adversarial[waiting], stretch).clamp(0, 1)
+                scored = score(points, [batch.ids[index] for index in places.tolist()], batch.labels[places])
+                length = norm.length(points - images[places]).cpu().numpy()
+                better = ~scored["correct"] & (length < radius[places])
+                radius[places[better]], fell_to[places[better]] = length[better], scored["prediction"][better]
+                waiting = waiting[scored["correct"]]
+    return rows | {"radius": radius, "fell_to": fell_to, "lost": lost}

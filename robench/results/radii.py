@@ -1,0 +1,63 @@
+"""What the images' radii say: the accuracy at every bound, and the median."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from robench.results.store import Result
+
+
+@dataclass(frozen=True)
+class RadiusSummary:
+    norm: str
+    clean_accuracy: float
+    median_radius: float
+    """Over all images, of which a misclassified one has 0. It is the bound that leaves half of them correct."""
+    median_low: float
+    median_high: float
+    median_radius_of_correct: float | None
+    mean_radius: float
+    unbroken: int
+    curve: list[list[float]]
+    passes: int
+    gradients: list[str]
+    repair: str | None
+
+
+def radii_of(result: Result) -> np.ndarray:
+    """An image that nothing broke counts with the largest distance that there is."""
+    assert result.details.radii is not None
+    return np.minimum(result.columns("radius")["radius"], result.details.radii.largest)
+
+
+def summarize_radii(result: Result) -> RadiusSummary:
+    found, radii, details = result.columns("radius")["radius"], radii_of(result), result.details.radii
+    assert details is not None
+    return RadiusSummary(
+        result.identity.condition.settings["norm"],
+        100 * float((found > 0).mean()),
+        float(np.median(radii)),
+        *median_interval(radii, details.largest),
+        float(np.median(radii[radii > 0])) if radii.any() else None,
+        float(radii.mean()),
+        int(np.isinf(found).sum()),
+        curve_of(found),
+        details.passes,
+        details.gradients,
+        details.repair,
+    )
+
+
+def curve_of(radii: np.ndarray) -> list[list[float]]:
+    """Bound and accuracy in percent, at 0 and wherever the accuracy falls."""
+    bounds = np.unique(np.append(radii[np.isfinite(radii)], 0))
+    left = len(radii) - np.searchsorted(np.sort(radii), bounds, side="right")
+    return [[float(eps), 100 * int(count) / len(radii)] for eps, count in zip(bounds, left, strict=True)]
+
+
+def median_interval(values: np.ndarray, largest: float) -> tuple[float, float]:
+    """At least 95%, between two order statistics."""
+    count, padded = len(values), np.concatenate([[0], np.sort(values), [largest]])
+    outside = int((special.bdtr(np.arange(count), count, 0.5) <= 0.025).sum())
+    return float(padded[outside]), float(padded[count + 1 - outside])
