@@ -23,7 +23,7 @@ from robench.runtime.allocator import reuse_freed_memory
 from tests.evaluation.disguises import DISGUISES, disguised
 
 COUNT = 200
-RESNET = {"size": 128, "eps": 0.25 / 255, "photos": 20}
+PHOTOS, PHOTO_EPS = 20, 0.2 / 255  # which leaves resnet18 about half of them
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def truth(trials: Trials) -> None:
 
 def default(trials: Trials) -> None:
     for stick in trials.sticks:
-        peer, started = autoattack(stick, COUNT, stick.eps), time.perf_counter()
+        peer, started = autoattack(stick, COUNT, stick.eps, trials.keep, timed=True), time.perf_counter()
         left, seconds = _audit(stick, COUNT, fast=False)[0]["correct"], time.perf_counter() - started
         print(
             f"{stick.name}: {left} left against {len(peer.left)}; {seconds:.0f} s against {peer.seconds:.0f}",
@@ -122,13 +122,13 @@ def disguises(trials: Trials) -> None:
 def resnet(trials: Trials) -> None:
     photos, model = (
         trials.shared / "data/photos500",
-        robench.load_model("timm/resnet18.a1_in1k", input_size=RESNET["size"]),
+        robench.load_model("timm/resnet18.a1_in1k"),
     )
-    listed = pd.read_csv(photos / "labels.csv")[: RESNET["photos"]]
+    listed = pd.read_csv(photos / "labels.csv")[:PHOTOS]
     images = torch.stack([model.transform(Image.open(photos / name)) for name in listed["file"]])
     labels = torch.tensor([imagenet_classes().index(name) for name in listed["label"]])
     model.to(memory_format=torch.channels_last)  # faster on a CPU, for both sides
-    _beside(Yardstick("resnet18", model, images, labels, RESNET["eps"]), len(images), trials.keep)
+    _beside(Yardstick("resnet18", model, images, labels, PHOTO_EPS), len(images), trials.keep)
 
 
 PARTS = {

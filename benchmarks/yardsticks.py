@@ -70,14 +70,14 @@ class Outcome:
     seconds: float
 
 
-def autoattack(stick: Yardstick, count: int, eps: float, norm: str = "Linf", keep: Path | None = None) -> Outcome:
+def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None, *, timed: bool = False) -> Outcome:
     """On the first `count` images, as one batch. It takes hours, so its outcomes can be kept in a folder."""
-    kept = keep / f"{stick.name}-{count}-{norm}-{eps:.6f}.json" if keep else None
-    if kept and kept.exists():
+    kept = keep / f"{stick.name}-{count}-{eps:.6f}.json" if keep else None
+    if kept and kept.exists() and not timed:
         return Outcome(**json.loads(kept.read_text()))
     model, images, labels = Counted(stick.network), stick.images[:count], stick.labels[:count]
     started = time.perf_counter()
-    suite = AutoAttack(model, norm=norm, eps=eps, seed=0, version="standard", device="cpu")
+    suite = AutoAttack(model, norm="Linf", eps=eps, seed=0, version="standard", device="cpu")
     adversarial = suite.run_standard_evaluation(images, labels, batch_size=count)[0]
     left = (stick.network(adversarial).argmax(dim=1) == labels).nonzero()[:, 0].tolist()
     outcome = Outcome(left, model.passes, time.perf_counter() - started)

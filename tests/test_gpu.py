@@ -23,7 +23,7 @@ from robench.data.preprocessing import Preprocessing, resize, to_unit
 from robench.models.classifier import Classifier
 from robench.models.fdt.key_gradient import WithKeyGradient
 from robench.runtime.devices import true_float32
-from tests.helpers import as_batch, labelled_by, records, small_cnn, within_one_level
+from tests.helpers import Around, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])
 
@@ -204,3 +204,10 @@ def test_packed_fdt_in_low_precision_stays_near_float32(precision):
     )
     assert (gates == low_gates).float().mean() > 0.95
     assert 0 < (exact - low).abs().max() < 0.2 * exact.abs().max()
+
+
+@pytest.mark.gpu
+def test_the_radius_and_a_repair_agree_with_the_cpu():
+    network = Around(small_cnn(), lambda images: (images * 255).round() / 255).eval()
+    cpu, cuda = (robench.radius(network, labelled_by(network), device=each).iloc[0] for each in ("cpu", "cuda"))
+    assert cuda["repair"] and cuda["median_radius"] == pytest.approx(cpu["median_radius"], abs=1.1 / 255)

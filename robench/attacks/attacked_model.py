@@ -36,7 +36,7 @@ class AttackedModel(nn.Module):
 
     def _inspect(self, gradient: Tensor) -> Tensor:
         for classifier in self._counted:
-            classifier.passes += len(gradient)
+            classifier.count_passes(len(gradient))
         self.saw_nan |= ~gradient.sum().isfinite()
         return gradient.contiguous()  # PGDL2 calls view() on it
 

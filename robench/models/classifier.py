@@ -36,14 +36,21 @@ class Classifier(nn.Module):
         """That the network takes. A grey image is repeated for one that takes three."""
         self.differentiable = True
         """Otherwise it is run without a graph, and so has zero gradients."""
-        self.passes = 0
-        """Images that have gone forward. Attacks add those that go backward."""
+        self._passes = 0  # private, because a network's digest covers its public attributes
         # torchattacks calls train() afterwards on a wrapper that it found in train mode.
         self.training = False
 
     @property
     def is_gated(self) -> bool:
         return isinstance(self.network, Gated)
+
+    @property
+    def passes(self) -> int:
+        """Images that have gone forward. Attacks add those that go backward."""
+        return self._passes
+
+    def count_passes(self, images: int) -> None:
+        self._passes += images
 
     def normalize(self, images: Tensor) -> Tensor:
         return ((images - self.mean[: self.channels]) / self.std[: self.channels]).to(
@@ -71,7 +78,7 @@ class Classifier(nn.Module):
 
     def _logits(self, output: Any) -> Tensor:
         logits = extract_logits(output)
-        self.passes += len(logits)
+        self.count_passes(len(logits))
         return self.competing(logits)
 
     def competing(self, logits: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A classifier under a repair, and the choice among repairs."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 
 import torch
@@ -16,6 +17,7 @@ from robench.attacks.search.smallest import SmallestSearch
 from robench.attacks.search.starts import Try, at_the_image
 from robench.attacks.search.target import Target, lead_weights, likeliest_rivals
 from robench.core.errors import RobenchError
+from robench.core.user_code import is_out_of_memory
 from robench.models.classifier import Classifier
 
 # The plainest first, which wins a tie.
@@ -68,7 +70,7 @@ def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tens
     seen, best, radius = [target(None).slope(images, weights)[1]], None, None
     for tracing, unsquash in product(TRACINGS, (True, False)):
         repair = Repaired(classifier, outputs, tracing, unsquash)
-        with suppress(RobenchError, RuntimeError):  # a model need not survive being tampered with
+        with _given_up_on_failure():
             gradient = target(repair).slope(images, weights)[1] if unsquash or tracing is not Tracing else seen[0]
             if not repair.name or not gradient.any() or (not unsquash and any(_agree(gradient, each) for each in seen)):
                 continue
@@ -79,6 +81,16 @@ def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tens
             if (found := typical_radius(repair)) < to_beat:
                 best, radius = repair, found
     return best
+
+
+@contextmanager
+def _given_up_on_failure() -> Iterator[None]:
+    """A model need not survive being tampered with."""
+    try:
+        yield
+    except (RobenchError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:
