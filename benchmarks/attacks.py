@@ -17,7 +17,7 @@ from robench.data.batches import load_batch
 from robench.data.demo import DemoSet
 from robench.data.preprocessing import resize, to_unit
 from robench.models.runs import load_trained
-from robench.runtime.devices import true_float32
+from robench.runtime.exactness import true_float32
 
 
 class Positive(nn.Module):

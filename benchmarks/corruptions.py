@@ -16,7 +16,7 @@ from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
 from robench.data.imagenet import imagenet_classes
 from robench.data.preprocessing import resize
-from robench.runtime.devices import true_float32
+from robench.runtime.exactness import true_float32
 
 CELLS = [(name, severity) for name in CORRUPTION_SUITE for severity in SEVERITIES]
 DETERMINISTIC = ("brightness", "contrast", "defocus_blur", "jpeg_compression", "pixelate", "zoom_blur")

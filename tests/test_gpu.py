@@ -22,7 +22,7 @@ from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.preprocessing import Preprocessing, resize, to_unit
 from robench.models.classifier import Classifier
 from robench.models.fdt.key_gradient import WithKeyGradient
-from robench.runtime.devices import true_float32
+from robench.runtime.exactness import true_float32
 from tests.helpers import Around, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])

@@ -53,7 +53,8 @@ def build_data(
 
     if corrupted:
         flavor = flavor_for(whole := source.split("val"), flavor)
-        conditions = corruption_conditions(corruptions or "all", severities or None, flavor)
+        chosen = Runtime.choose(device, shard=False).device
+        conditions = corruption_conditions(corruptions or "all", severities or None, flavor, chosen.type)
         if any(CORRUPTIONS[condition.name].user_code for condition in conditions if condition.severity):
             workers = 0  # one that is spawned, not forked, would not know a plug-in
         build_corrupted(
@@ -63,7 +64,7 @@ def build_data(
             conditions,
             eval_seed,
             folder,
-            Runtime.choose(device).device,
+            chosen,
             workers,
         )
     else:

@@ -52,7 +52,7 @@ def attack(
 ) -> pd.DataFrame:
     """Accuracy under each attack, after the clean accuracy on the same images. `save` keeps the adversarial images.
 
-    Several `eps` give a row each. With `stop_early`, APGD and APGDT leave an image once it is misclassified.
+    Several `eps` give a row each. With `stop_early`, APGD, APGDT and CW end once images are misclassified.
     The accuracy stays the same. `targeted` aims each image at a random other class. With `transfer_from`, the attacks
     are made on each of those models instead, and scored on `model`.
     """
@@ -98,7 +98,7 @@ def corrupt(
         results = measure_prebuilt(setup, setup.dataset, names, levels, flavor)
     else:
         flavor = flavor_for(setup.dataset.split("val"), flavor)
-        conditions, runner = corruption_conditions(names, levels, flavor), setup.runner()
+        conditions, runner = corruption_conditions(names, levels, flavor, setup.runtime.device.type), setup.runner()
         with setup.subjects(runner) as subjects:
             results = measure_corruptions(runner, subjects, conditions, flavor)
     return setup.summary(_by_model(setup, results))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robench.attacks.norms import direction, project
 from robench.attacks.repairs.tracing import tied
 from robench.core.threat import Threat
+from robench.data.preprocessing import interpolated
 from robench.models.classifier import Classifier
 from robench.models.gating import GateMode
 
@@ -49,7 +50,7 @@ class Resized(nn.Module):
         if images.shape[1] > self.classifier.channels:
             images = images.mean(dim=1, keepdim=True)
         if images.shape[-2:] != self.size:
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=True)
+            images = interpolated(images, self.size)
         return self.classifier(images)
 
 

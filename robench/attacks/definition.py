@@ -1,6 +1,6 @@
 """What an attack is, and the registry of them all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -54,6 +54,8 @@ class Attack:
     """Roughly, for estimates of time."""
     stopping_early: Search | None = None
     """A cheaper search with the same accuracy, which leaves an image once it is broken."""
+    pooled: Callable[[Sequence[Problem], Settings], list[Tensor]] | None = None
+    """The same search on several batches at once, for one that would otherwise run ever emptier ones."""
     if_deterministic: Callable[[Settings], tuple[str, Settings]] | None = None
     """The cheaper attack that it equals, step for step, on a deterministic model."""
     user_code: Callable[..., object] | None = None
@@ -76,6 +78,17 @@ class Attack:
         search = self.stopping_early if self.stopping_early and settings.get(STOP_EARLY) else self.search
         with seeded(problem.seed, problem.images.device), torch.enable_grad():
             proposed = search(problem, {key: value for key, value in settings.items() if key not in ABOUT_THE_RUN})
+        return self._checked(proposed, problem, settings)
+
+    def propose_for_all(self, problems: Sequence[Problem], settings: Settings) -> list[Tensor]:
+        """For batches of a model that gives an image the same logits in any of them."""
+        if not self.pooled or len(problems) == 1 or settings.get("eps") == 0:
+            return [self.propose(problem, settings) for problem in problems]
+        with seeded(problems[0].seed, problems[0].images.device), torch.enable_grad():
+            proposed = self.pooled(problems, settings)
+        return [self._checked(*pair, settings) for pair in zip(proposed, problems, strict=True)]
+
+    def _checked(self, proposed: Tensor, problem: Problem, settings: Settings) -> Tensor:
         return checked(proposed, problem.images, Threat(self.norm, settings["eps"]) if self.norm else None, self.name)
 
 

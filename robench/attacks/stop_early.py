@@ -1,7 +1,7 @@
-"""APGD and APGDT without the passes that cannot change the accuracy.
+"""APGD, APGDT and CW without the passes that cannot change the accuracy.
 
-Both count an image as broken once any step misclassifies it, and each image follows a path of its own. So a broken
-image needs no more passes. It keeps its first adversarial version, where torchattacks would return its last.
+They count an image as broken once any step misclassifies it. It keeps its first adversarial version, where
+torchattacks would return its last or its nearest.
 """
 
 from contextlib import suppress
@@ -11,13 +11,15 @@ import torch
 import torchattacks
 from torch import Tensor
 
+from robench.attacks.shift_invariant import ShiftInvariantCW
+
 
 class _AllBroken(Exception):
     pass
 
 
 class _Run:
-    """One run of APGD over a batch, as the model sees it."""
+    """One run of APGD over a batch. Each image follows a path of its own, so a broken one needs no more passes."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
         self.labels, self.adversarial = labels, images.detach().clone()
@@ -55,3 +57,24 @@ class APGD(_StopsEarly, torchattacks.APGD):
 
 class APGDT(_StopsEarly, torchattacks.APGDT):
     pass
+
+
+class CW(ShiftInvariantCW):
+    """Its own stop depends on the whole batch's loss, so every image stays in until all are broken."""
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        self._labels, self._first, self._broken = labels, images.clone(), torch.zeros_like(labels, dtype=torch.bool)
+        with suppress(_AllBroken):
+            return super().forward(images, labels)
+        return self._first
+
+    def get_logits(self, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
+        logits = super().get_logits(inputs, *args, **options)
+        fell = ((logits.argmax(dim=1) == self._labels) == self.targeted) & ~self._broken
+        self._first, self._broken = (
+            torch.where(fell[:, None, None, None], inputs.detach(), self._first),
+            self._broken | fell,
+        )
+        if self._broken.all():
+            raise _AllBroken
+        return logits

@@ -15,7 +15,7 @@ from robench.core.workspace import Workspace
 @click.option("--eps", multiple=True, help="Override the bound, as in 2/255. The step size follows it. Repeatable.")
 @click.option("--alpha", help="Override the step size, as in 2/255.")
 @click.option("--steps", type=click.IntRange(1), help="Override the number of steps.")
-@click.option("--stop-early", is_flag=True, help="APGD and APGDT leave an image once it is broken. Same accuracy.")
+@click.option("--stop-early", is_flag=True, help="APGD, APGDT and CW end once images are broken. Same accuracy.")
 @click.option("--targeted", is_flag=True, help="Aim each image at a random other class, and say how many get there.")
 @click.option(
     "--transfer-from", metavar="MODEL", multiple=True, help="Make the attacks on this model instead. Repeatable."

@@ -30,7 +30,7 @@ RANGES = {
     "seed": (0, math.inf),
     "input_size": (1, LARGEST_SIDE),
 }
-SWITCHES = ("fresh", "restrict_classes", "skip_unreadable", "tinted")
+SWITCHES = ("fresh", "restrict_classes", "shard", "skip_unreadable", "tinted")
 
 
 def checked_keywords(given: Mapping[str, object], valid: Collection[str] | None = None) -> Any:

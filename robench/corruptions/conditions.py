@@ -12,7 +12,9 @@ from robench.corruptions.definition import find_corruption
 from robench.corruptions.flavors import find_flavor
 
 
-def corruption_conditions(names: str | Iterable[str], severities: Iterable[int] | None, flavor: str) -> list[Condition]:
+def corruption_conditions(
+    names: str | Iterable[str], severities: Iterable[int] | None, flavor: str, device: str = "cpu"
+) -> list[Condition]:
     """The cells to measure, after severity 0: the same crop, untouched. A family's name stands for its members."""
     levels, quality = (
         list(dict.fromkeys(SEVERITIES if severities is None else severities)),
@@ -31,6 +33,8 @@ def corruption_conditions(names: str | Iterable[str], severities: Iterable[int] 
         settings: dict[str, object] = {"jpeg": quality} if quality else {}
         if each.user_code:
             settings["code"] = code_digest(each.user_code)
+            if device != "cpu":  # it gets that device's generator
+                settings["draws_on"] = device
         conditions += [
             Condition("corruption", each.name, int(level), flavor, settings, version=each.version)
             for level in levels

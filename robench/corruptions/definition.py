@@ -18,6 +18,7 @@ Finish = Callable[[Tensor], Tensor]
 
 # Kernels may round differently at another batch size, so images always go through in groups of one size.
 ACCELERATOR_GROUP = 64
+WIDE_CPU_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Corruption:
     version: int = 1
     """Raise it when its images are corrected."""
     user_code: Callable[..., object] | None = None
+    any_group: bool = False
+    """Whether it gains from several images at a time on a CPU, and rounds alike however many they are."""
 
     def values(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor = FLAVORS["imagenet-c"]) -> Tensor:
         return self.kernel(
@@ -38,10 +41,14 @@ class Corruption:
     def apply(self, images: Tensor, severity: int, seeds: list[int], flavor: Flavor, finish: Finish) -> Tensor:
         if self.user_code:  # it need not be thread-safe, and should see no padding
             return finish(self.kernel(images, severity, Draws(seeds, images.device)))
-        on_cpu = images.device.type == "cpu"
+        if not (images.is_cpu or images.is_cuda):  # MPS lacks kernels for several of the steps
+            return self.apply(images.cpu(), severity, seeds, flavor, finish).to(images.device)
+        on_cpu = images.is_cpu
         size = flavor.cpu_group if on_cpu else ACCELERATOR_GROUP
         count, padding = len(images), -len(images) % size
-        if padding:
+        if on_cpu and self.any_group:
+            size = max(size, WIDE_CPU_GROUP)
+        elif padding:
             images, seeds = torch.cat([images, images[:1].expand(padding, -1, -1, -1)]), seeds + [0] * padding
         images, starts = images.contiguous(), range(0, len(images), size)
 
@@ -58,9 +65,11 @@ class Corruption:
 CORRUPTIONS: Registry[Corruption] = Registry("corruption", "robench.corruptions.built_in")
 
 
-def corruption(version: int = 1, **constants: Sequence[object]) -> Callable[[Kernel], Kernel]:
+def corruption(version: int = 1, any_group: bool = False, **constants: Sequence[object]) -> Callable[[Kernel], Kernel]:
     """Registers a kernel under its own name."""
-    return lambda kernel: CORRUPTIONS.add(Corruption(kernel.__name__, kernel, constants, version)).kernel
+    return lambda kernel: (
+        CORRUPTIONS.add(Corruption(kernel.__name__, kernel, constants, version, any_group=any_group)).kernel
+    )
 
 
 def find_corruption(name: str) -> Corruption:

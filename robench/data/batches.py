@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from robench.core.errors import RobenchError
 from robench.data.images import ImageSet
 from robench.runtime.devices import Runtime
+from robench.runtime.workers import can_start_workers
 
 Crop = Callable[[Image.Image | Tensor], Tensor]
 
@@ -37,11 +38,12 @@ def in_workers(
     function: Callable[[Any], Any], arguments: Sequence[Any], workers: int, pin: bool = False
 ) -> Iterator[Any]:
     """`map`, in order, in `workers` processes that run a little ahead."""
+    workers = min(workers, len(arguments))
     loader = DataLoader(
         _Calls(function, arguments),
         batch_size=None,
         collate_fn=_unchanged,
-        num_workers=min(workers, len(arguments)),
+        num_workers=workers if workers and can_start_workers(function) else 0,
         pin_memory=pin,
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
@@ -52,6 +54,7 @@ def in_workers(
 
 
 def on_device(load: Callable[[Any], Tensor], arguments: Sequence[Any], runtime: Runtime) -> Iterator[Tensor]:
+    """`load` gives tensors on the CPU."""
     pinned = runtime.device.type == "cuda"
     for pixels in in_workers(load, arguments, runtime.workers, pinned):
         yield pixels.to(runtime.device, non_blocking=pinned)

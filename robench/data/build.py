@@ -4,6 +4,7 @@ import io
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from robench.core.files import exclusively, write_bytes
 from robench.core.progress import progress
 from robench.corruptions import jpeg
 from robench.corruptions.applying import apply_condition
+from robench.corruptions.definition import ACCELERATOR_GROUP
 from robench.corruptions.flavors import FLAVORS
 from robench.data.batches import Crop, batch_ranges, in_workers
 from robench.data.contact_sheet import contact_sheet
@@ -29,6 +31,8 @@ from robench.data.manifest import SHEET_FILE, Manifest, read_manifest
 from robench.data.preprocessing import as_picture
 from robench.data.tint import palette, tint
 from robench.results.provenance import provenance
+from robench.runtime.devices import made_current
+from robench.runtime.exactness import true_float32
 
 log = logging.getLogger(__name__)
 
@@ -55,19 +59,17 @@ def build_corrupted(
         count=len(images),
         flavor=conditions[0].variant,
         seed=seed,
-        draws_on=device.type,
+        draws_on="cpu",
         cells={f"{condition.name}/{condition.severity}": condition.settings for condition in conditions},
     )
     with _building(out, manifest):
-        make = partial(_corrupted_files, images, crop, conditions, seed, out, device)
-        on_cpu = device.type == "cpu"
-        _write_all(
-            make,
-            images,
-            out,
-            workers if on_cpu else 0,
-            chunk=max(4, FLAVORS[str(manifest.flavor)].cpu_group) if on_cpu else 64,
-        )
+        # Only one process can feed a GPU, so there the cores decode and encode in threads.
+        on_gpu = device.type != "cpu"
+        threads = max(1, workers) if on_gpu else 1
+        make = partial(_corrupted_files, images, crop, conditions, seed, out, device, threads)
+        chunk = ACCELERATOR_GROUP if on_gpu else max(4, FLAVORS[str(manifest.flavor)].cpu_group)
+        with made_current(device), true_float32():
+            _write_all(make, images, out, 0 if on_gpu else workers, chunk)
         names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))
         paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
         rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
@@ -145,20 +147,27 @@ def _corrupted_files(
     seed: int,
     out: Path,
     device: torch.device,
+    threads: int,
     indices: Sequence[int],
 ) -> Iterator[tuple[Path, bytes]]:
     crops: dict[int, Tensor] = {}
-    for condition in conditions:
-        paths = {index: _corrupted_path(out, condition, images.ids[index]) for index in indices}
-        if not (lacking := [index for index, path in paths.items() if not _is_written(path)]):
-            continue
-        crops |= {index: crop(images.read(index)).to(device) for index in lacking if index not in crops}
-        batch, ids = torch.stack([crops[index] for index in lacking]), [images.ids[index] for index in lacking]
-        for index, pixels in zip(lacking, apply_condition(batch, condition, seed, ids, jpeg=False).cpu(), strict=True):
-            if quality := condition.settings.get("jpeg"):
-                yield paths[index], jpeg.encode(pixels.expand(3, -1, -1), quality)
-            else:
-                yield paths[index], _png(as_picture(pixels))
+    with ThreadPoolExecutor(threads) as pool:
+        spread = pool.map if threads > 1 else map
+        reading = spread if isinstance(images.reader, FileReader) else map  # other readers need not be thread-safe
+        for condition in conditions:
+            paths = {index: _corrupted_path(out, condition, images.ids[index]) for index in indices}
+            if not (lacking := [index for index, path in paths.items() if not _is_written(path)]):
+                continue
+            unread = [index for index in lacking if index not in crops]
+            crops |= zip(unread, reading(lambda index: crop(images.read(index)), unread), strict=True)
+            batch, ids = torch.stack([crops[index] for index in lacking]), [images.ids[index] for index in lacking]
+            corrupted = apply_condition(batch.to(device), condition, seed, ids, jpeg=False).cpu()
+            files = spread(partial(_encoded, condition.settings.get("jpeg")), corrupted)
+            yield from zip([paths[index] for index in lacking], files, strict=True)
+
+
+def _encoded(quality: int | None, pixels: Tensor) -> bytes:
+    return jpeg.encode(pixels.expand(3, -1, -1), quality) if quality else _png(as_picture(pixels))
 
 
 def _tinted_files(images: ImageSet, folder: Path, tinted: bool, indices: Sequence[int]) -> Iterator[tuple[Path, bytes]]:

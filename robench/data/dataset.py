@@ -30,6 +30,11 @@ class DataSet(ABC):
     def classes(self) -> tuple[str, ...]:
         return self.split(self.splits[0]).classes
 
+    @property
+    def in_memory(self) -> bool:
+        """Then workers gain nothing, and a forked one could not read a GPU's memory."""
+        return False
+
     def default_recipe(self) -> str | None:
         """Where the data calls for another than the model's own."""
         return None

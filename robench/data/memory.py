@@ -66,6 +66,16 @@ class MemorySet(DataSet):
     def splits(self) -> list[str]:
         return ["val"]
 
+    @property
+    def in_memory(self) -> bool:
+        base = self._items
+        while isinstance(base, Subset):
+            base = base.dataset
+        if isinstance(base, TensorDataset | list):
+            return True
+        with blamed_on("Item 0 of the data"):
+            return any(isinstance(part, Tensor) and not part.is_cpu for part in self._items[0])
+
     def _open(self, split: str) -> ImageSet:
         count = len(self._items)
         if not count:

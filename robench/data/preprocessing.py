@@ -113,9 +113,12 @@ def crop_share(crop: int, resized: int) -> float:
     return share if math.floor(crop / share) == resized else math.nextafter(share, 0)
 
 
-def to_unit(images: Tensor) -> Tensor:
-    """Contiguous float32 in [0, 1]. torchattacks cannot take channels-last input."""
-    return (images.float() / 255 if images.dtype == torch.uint8 else images.float()).contiguous()
+def to_unit(images: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Float32 in [0, 1]. torchattacks cannot take channels-last input."""
+    if layout == torch.channels_last:  # quicker than contiguous(), and quickest on bytes
+        images = torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
+    images = images.contiguous(memory_format=layout)
+    return images.float().div_(255) if images.dtype == torch.uint8 else images.float()
 
 
 def to_bytes(images: Tensor) -> Tensor:
@@ -126,8 +129,13 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     """A uint8 batch at another size, with nothing cropped."""
     if images.shape[-2:] == size:
         return images
-    resized = F.interpolate(images.float(), size, mode="bilinear", antialias=True)
-    return resized.round_().clamp_(0, 255).to(torch.uint8)
+    return interpolated(images.float(), size).round_().clamp_(0, 255).to(torch.uint8)
+
+
+def interpolated(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """MPS has no gradient for this, so there it runs on the CPU."""
+    source = images.cpu() if images.is_mps else images
+    return F.interpolate(source, size, mode="bilinear", antialias=True).to(images.device)
 
 
 def is_grey(pixels: Tensor) -> bool:

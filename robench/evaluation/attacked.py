@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robench.attacks.attacked_model import AttackedModel, faults_of
 from robench.attacks.clean_pass import CleanPass
 from robench.attacks.conditions import cannot_reach_its_bound, simplest_equivalent, varied
-from robench.attacks.definition import ATTACKS, Problem
+from robench.attacks.definition import ATTACKS, Attack, Problem
 from robench.attacks.norms import NORMS
-from robench.core.condition import Condition, Settings
+from robench.core.condition import STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError
 from robench.core.grouping import group_by
 from robench.core.hashing import derive_seed, digest
@@ -28,11 +28,13 @@ from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch, Trial
 from robench.evaluation.witness import Witness
 from robench.results.details import Details
-from robench.results.recorder import Rows
+from robench.results.recorder import Rows, joined
 from robench.results.store import Result, write_result
 from robench.runtime.seeds import seeded
 
 WITNESSED_IMAGES = 4
+# A CPU gains little from a full batch.
+BATCHES_POOLED = {"cuda": 4, "mps": 4}
 FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
 
 
@@ -57,7 +59,7 @@ def _measure(
 ) -> list[Result]:
     if any(ATTACKS[condition.name].uses_gradients for condition in conditions):
         source.prepare_gradients()
-    pairs = list(product(subjects, conditions))
+    pairs = [(subject, _stored_equal(runner, subject, each)) for subject, each in product(subjects, conditions)]
     reasons = [ATTACKS[condition.name].why_skipped(source.outputs) for _, condition in pairs]
     trials = [
         Trial(
@@ -71,6 +73,8 @@ def _measure(
     ]
     saver = Saver(save, runner) if save else None
     crop, scorer = subjects[0].preprocessing.crop, partial(_score, runner, source, saver)
+    if not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
+        runner = replace(runner, batches_at_once=BATCHES_POOLED.get(runner.runtime.device.type, 1))
     measured = iter(
         runner.run(trials, crop, scorer, rescorer=None, redo=saver.lacks if saver else None, assess=_assess)
         if trials
@@ -79,6 +83,23 @@ def _measure(
     return [
         _skip(runner, *pair, reason) if reason else next(measured) for pair, reason in zip(pairs, reasons, strict=True)
     ]
+
+
+def _is_exact(subject: Subject) -> bool:
+    return subject.traits.per_image and subject.full_precision
+
+
+def _stored_equal(runner: Runner, subject: Subject, condition: Condition) -> Condition:
+    """A result that did not stop early serves for one that may."""
+    if not condition.settings.get(STOP_EARLY) or runner.fresh:
+        return condition
+    full = replace(condition, settings={key: value for key, value in condition.settings.items() if key != STOP_EARLY})
+    stored = (
+        each
+        for each in (condition, full)
+        if runner.store.find(runner.identity(Trial(subject, each), runner.batch_size))
+    )
+    return next(stored, condition)
 
 
 def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness | None:
@@ -99,46 +120,66 @@ def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness 
 
 
 def _score(
-    runner: Runner, source: Subject, saver: Saver | None, batch: Batch, trials: list[Trial]
+    runner: Runner, source: Subject, saver: Saver | None, pool: Batch, trials: list[Trial]
 ) -> Iterator[tuple[Trial, Rows]]:
-    images, labels = to_unit(batch.pixels), source.targets(batch.labels)
-    network = (
-        source.classifier
-        if trials[0].subject is source and "source" not in trials[0].condition.settings
-        else source.for_foreign_pixels()
-    )
-    clean, zero = None, torch.zeros(len(images), dtype=torch.bool, device=images.device)
-    nan = zero
-    if any(ATTACKS[trial.condition.name].uses_gradients for trial in trials):
-        with seeded(batch.seed, images.device):
-            clean = CleanPass(AttackedModel(network, images.device), images, labels)
-        zero, nan = faults_of(clean.gradient)
+    transferred = "source" in trials[0].condition.settings
+    network = source.classifier if trials[0].subject is source and not transferred else source.for_foreign_pixels()
+    needs_gradients = any(ATTACKS[trial.condition.name].uses_gradients for trial in trials)
+    batches = [_Attacked(runner, source, network, batch, needs_gradients) for batch in pool.parts()]
 
     equivalents: dict[str, tuple[str, Settings, list[Trial]]] = {}
     for trial in trials:
-        exact = source.traits.per_image and source.full_precision and "source" not in trial.condition.settings
+        exact = _is_exact(source) and not transferred
         simplest = simplest_equivalent(trial.condition, source.traits.deterministic, exact)
         equivalents.setdefault(digest(simplest), (*simplest, []))[2].append(trial)
     for name, settings, sharing in equivalents.values():
-        attack, aims = ATTACKS[name], _aims(runner, batch) if settings.get("targeted") else None
-        # A user's attack may take second derivatives, which a replayed pass lacks.
-        model = AttackedModel(
-            network, images.device, clean if source.traits.deterministic and not attack.user_code else None
-        )
-        targets = None if aims is None else source.targets(aims)
-        adversarial = attack.propose(Problem(model, images, labels, source.outputs, batch.seed, targets), settings)
-        uses_gradients = attack.uses_gradients and settings.get("eps") != 0
-        about = {key: norm.length(adversarial - images).cpu().numpy() for key, norm in NORMS.items()}
-        about["zero_gradient"] = (zero & uses_gradients).cpu().numpy()
-        about["nan_gradient"] = ((nan | model.saw_nan) & uses_gradients).cpu().numpy()
+        attack = ATTACKS[name]
+        problems = [batch.problem(attack, settings) for batch in batches]
+        found = attack.propose_for_all(problems, settings)
+        saw_nan = torch.stack([problem.model.saw_nan for problem in problems]).any()
         for subject, own in group_by(sharing, lambda trial: trial.subject).items():
-            rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed) | about
-            if aims is not None:
-                rows["target"] = subject.class_outputs[aims].astype(np.int32)
+            parts = [
+                batch.rows(subject, attack, settings, images, saw_nan)
+                for batch, images in zip(batches, found, strict=True)
+            ]
+            rows = joined(parts)
             for trial in own:
                 if saver:
-                    saver.save(trial, batch, adversarial, rows)
+                    saver.save(trial, pool, torch.cat(found), rows)
                 yield trial, rows
+
+
+class _Attacked:
+    """One batch, with what all the attacks on it share."""
+
+    def __init__(
+        self, runner: Runner, source: Subject, network: nn.Module, batch: Batch, needs_gradients: bool
+    ) -> None:
+        self.runner, self.source, self.network, self.batch = runner, source, network, batch
+        self.images, self.labels = to_unit(batch.pixels), source.targets(batch.labels)
+        self.clean: CleanPass | None = None
+        self.zero = self.nan = torch.zeros_like(self.labels, dtype=torch.bool)
+        if needs_gradients:
+            with seeded(batch.seed, self.images.device):
+                self.clean = CleanPass(AttackedModel(network, self.images.device), self.images, self.labels)
+            self.zero, self.nan = faults_of(self.clean.gradient)
+
+    def problem(self, attack: Attack, settings: Settings) -> Problem:
+        # A user's attack may take second derivatives, which a replayed pass lacks.
+        replayed = self.clean if self.source.traits.deterministic and not attack.user_code else None
+        model = AttackedModel(self.network, self.images.device, replayed)
+        targets = self.source.targets(_aims(self.runner, self.batch)) if settings.get("targeted") else None
+        return Problem(model, self.images, self.labels, self.source.outputs, self.batch.seed, targets)
+
+    def rows(self, subject: Subject, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor) -> Rows:
+        batch, uses_gradients = self.batch, attack.uses_gradients and settings.get("eps") != 0
+        rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed)
+        rows |= {key: norm.length(adversarial - self.images).cpu().numpy() for key, norm in NORMS.items()}
+        rows["zero_gradient"] = (self.zero & uses_gradients).cpu().numpy()
+        rows["nan_gradient"] = ((self.nan | saw_nan) & uses_gradients).cpu().numpy()
+        if settings.get("targeted"):
+            rows["target"] = subject.class_outputs[_aims(self.runner, batch)].astype(np.int32)
+        return rows
 
 
 def _aims(runner: Runner, batch: Batch) -> np.ndarray:

@@ -69,7 +69,7 @@ def _score(
         sharing, pixels = list(group), batch.pixels[:, :1] if grey else batch.pixels
         corrupted = pixels if prebuilt else apply_condition(pixels, condition, seed, batch.ids)
         inputs = {
-            (size, layout): to_unit(resize(corrupted, size)).contiguous(memory_format=layout)
+            (size, layout): to_unit(resize(corrupted, size), layout)
             for size, layout in {form(trial.subject) for trial in sharing}
         }
         for trial in sharing:

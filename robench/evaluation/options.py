@@ -36,3 +36,5 @@ class Options(ModelOptions, total=False):
     batch_size: int | None
     precision: str | None
     workers: int | None
+    shard: bool | None
+    """Whether the ranks share the work. By default they do under torchrun, unless the process group is your own."""

@@ -17,7 +17,7 @@ from robench.data.images import ImageSet
 from robench.data.spelling import as_text
 from robench.evaluation.reuse import Reuse
 from robench.evaluation.subject import NO_PREDICTION
-from robench.evaluation.trial import Assessor, Batch, Scorer, Trial
+from robench.evaluation.trial import Assessor, Batch, Scorer, Trial, later_seed
 from robench.results.details import DataState, Details
 from robench.results.identity import Identity, Sample
 from robench.results.provenance import provenance
@@ -28,8 +28,6 @@ from robench.runtime.devices import Runtime
 from robench.runtime.ranks import gather_from_ranks, rank, world_size
 
 log = logging.getLogger(__name__)
-
-SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no draws
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,8 @@ class Runner:
     fresh: bool = False
     chosen_batch_size: bool = True
     """False where `batch_size` is only the default."""
+    batches_at_once: int = 1
+    """For a scorer that takes each `Batch` apart again."""
 
     def run(
         self,
@@ -152,7 +152,7 @@ class Runner:
         def wanted(trial: Trial, indices: range) -> bool:
             return (trial in recorders and not recorders[trial].has(indices)) or bool(redo and redo(trial, indices))
 
-        share = batch_ranges(len(self.images), batch_size)[rank() :: world_size()]
+        share = batch_ranges(len(self.images), batch_size * self.batches_at_once)[rank() :: world_size()]
         work = {indices: due for indices in share if (due := [trial for trial in trials if wanted(trial, indices)])}
         total = sum(len(indices) * trial.passes for indices, due in work.items() for trial in due)
         try:
@@ -160,8 +160,8 @@ class Runner:
                 batches = on_device(partial(load_batch, self.images, crop), list(work), self.runtime)
                 for (indices, due), pixels in zip(work.items(), batches, strict=True):
                     span = slice(indices.start, indices.stop)
-                    seed = (self.seed + SEED_STRIDE * indices.start) % 2**32
-                    batch = Batch(pixels, self.images.ids[span], self.images.labels[span], indices, seed)
+                    seed = later_seed(self.seed, indices.start)
+                    batch = Batch(pixels, self.images.ids[span], self.images.labels[span], indices, seed, batch_size)
                     for trial, rows in scorer(batch, due):
                         if trial in recorders:
                             recorders[trial].add(indices, rows)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -26,7 +27,8 @@ from robench.results.provenance import now
 from robench.results.stock import make_current
 from robench.results.store import Result, Store
 from robench.results.summary import summary_frame
-from robench.runtime.devices import Runtime, true_float32
+from robench.runtime.devices import Runtime, made_current
+from robench.runtime.exactness import true_float32
 from robench.runtime.ranks import rank
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,9 @@ class Setup:
         self._data_state: DataState | None = None
         self.store = Store(self.workspace.results if options.get("root") is not None else None)
         self.dataset = open_data(data, self.workspace)
-        self.runtime = Runtime.choose(options.get("device"), options.get("precision"), options.get("workers"))
+        self.runtime = Runtime.choose(
+            options.get("device"), options.get("precision"), options.get("workers"), shard=options.get("shard")
+        )
         self.models = self.load(models, options)
         if not self.models:
             raise RobenchError("Name at least one model.")
@@ -75,7 +79,7 @@ class Setup:
                 images,
                 sample,
                 self.store,
-                self.runtime,
+                replace(self.runtime, workers=0) if self.dataset.in_memory else self.runtime,
                 self.seed,
                 batch_size,
                 whole,
@@ -93,14 +97,15 @@ class Setup:
         return summary_frame(results, self.store)
 
     @contextmanager
-    def subjects(self, runner: Runner, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
-        models = self.models if models is None else models
-        with ExitStack() as stack:
-            stack.enter_context(true_float32())
-            stack.enter_context(torch.inference_mode(False))
+    def running(self, models: Sequence[Model]) -> Iterator[None]:
+        """The models frozen and on the device, and the arithmetic of a measurement."""
+        with made_current(self.runtime.device), true_float32(), torch.inference_mode(False), ExitStack() as stack:
             for model in models:
                 stack.enter_context(frozen(model.network, self.runtime.device))
-            yield [
-                Subject(model, runner.images, runner.whole, self.runtime, self.options.get("restrict_classes", False))
-                for model in models
-            ]
+            yield
+
+    @contextmanager
+    def subjects(self, runner: Runner, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
+        models, restrict = self.models if models is None else models, self.options.get("restrict_classes", False)
+        with self.running(models):
+            yield [Subject(model, runner.images, runner.whole, self.runtime, restrict) for model in models]

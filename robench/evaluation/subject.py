@@ -23,7 +23,7 @@ from robench.models.classifier import Classifier
 from robench.models.macs import count_macs
 from robench.models.model import Model
 from robench.results.identity import Identity, Sample
-from robench.results.recorder import Rows
+from robench.results.recorder import Rows, joined
 from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
 
@@ -143,8 +143,7 @@ class Subject:
 
     def score_in_batches(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int, size: int) -> Rows:
         spans = [slice(start, start + size) for start in range(0, len(ids), size)]
-        parts = [self.score(pixels[span], ids[span], labels[span], seed) for span in spans]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} | {"image": list(ids)}
+        return joined([self.score(pixels[span], ids[span], labels[span], seed) for span in spans])
 
     def for_foreign_pixels(self) -> nn.Module:
         """The classifier, for images of another model's size."""

@@ -8,10 +8,13 @@ import pyarrow as pa
 from torch import Tensor
 
 from robench.core.condition import Condition
+from robench.data.batches import batch_ranges
 from robench.evaluation.subject import Subject
 from robench.evaluation.witness import Witness
 from robench.results.details import Details
 from robench.results.recorder import Rows
+
+SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no draws
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,26 @@ class Batch:
     indices: range
     seed: int
     """The evaluation's seed for the first batch, and a different one for each later batch."""
+    part_size: int | None = None
+    """The batch size, where this holds several batches."""
+
+    def parts(self) -> list["Batch"]:
+        spans = [slice(each.start, each.stop) for each in batch_ranges(len(self.ids), self.part_size or len(self.ids))]
+        return [
+            Batch(
+                self.pixels[span],
+                self.ids[span],
+                self.labels[span],
+                self.indices[span],
+                later_seed(self.seed, span.start),
+            )
+            for span in spans
+        ]
+
+
+def later_seed(seed: int, start: int) -> int:
+    """For the batch that starts this many images further on."""
+    return (seed + SEED_STRIDE * start) % 2**32
 
 
 # Adds what a finished result's rows show to its details.

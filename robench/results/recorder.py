@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,15 @@ SECONDS_BETWEEN_PIECES = 20.0
 
 # Columns by name, with one value for each image.
 Rows = dict[str, Any]
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    return {
+        name: np.concatenate([part[name] for part in parts])
+        if isinstance(values, np.ndarray)
+        else [value for part in parts for value in part[name]]
+        for name, values in parts[0].items()
+    }
 
 
 class Recorder:

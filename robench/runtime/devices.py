@@ -1,8 +1,7 @@
 """The device and precision that work runs on."""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ import torch
 
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.runtime.cores import cpu_count
-from robench.runtime.ranks import join_ranks
+from robench.runtime.ranks import join_ranks, would_share
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,19 +28,23 @@ class Runtime:
         workers: int | None = None,
         *,
         training: bool = False,
+        shard: bool | None = None,
     ) -> Self:
-        chosen = _device(device)
-        join_ranks(chosen)
+        share = would_share(shard)
+        chosen = _device(device, share)
+        with made_current(chosen):
+            join_ranks(chosen, share)
         if precision is None:
             precision = "fp32"
             if training and chosen.type == "cuda":
-                precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+                with made_current(chosen):
+                    precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
         if workers is None:
-            share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             # On a CPU the model needs the cores more than the loader does.
-            workers = share // 8 if chosen.type == "cpu" else min(16, max(share - 1, 0))
+            workers = cores // 8 if chosen.type == "cpu" else min(16, max(cores - 1, 0))
         return cls(chosen, precision, workers)
 
     @property
@@ -53,30 +56,25 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, PRECISIONS[precision])
 
 
-@contextmanager
-def true_float32() -> Iterator[None]:
-    """Turn off TF32, which CUDA convolutions otherwise use in place of float32."""
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    before = [backend.allow_tf32 for backend in backends]
-    for backend in backends:
-        backend.allow_tf32 = False
-    try:
-        yield
-    finally:
-        for backend, allowed in zip(backends, before, strict=True):
-            backend.allow_tf32 = allowed
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """For code that says only "cuda": users' models, pinned memory and NCCL."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def _device(name: str | torch.device | None) -> torch.device:
+def device_or_best(name: str | torch.device | None) -> str:
     if name is None or name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    return f"cuda:{name}" if isinstance(name, int) else str(name)
+
+
+def _device(name: str | torch.device | None, among_ranks: bool) -> torch.device:
+    name = device_or_best(name)
     try:
         device = torch.device(name)
         if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            own = int(os.environ.get("LOCAL_RANK", 0)) if among_ranks else 0
+            device = torch.device("cuda", torch.cuda.current_device() or own)
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise RobenchError(f"Device '{name}' is not usable: {first_line(error)[:120]}. Try `device=cpu`.") from error
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     return device

@@ -20,11 +20,13 @@ def seed_host(seed: int) -> None:
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Run under `seed`, and leave the caller's generators as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    accelerated = device.type != "cpu"
-    with torch.random.fork_rng([device] if accelerated else [], device_type=device.type if accelerated else "cuda"):
+    kind = "cuda" if device.type == "cpu" else device.type
+    # Every GPU, because torchattacks and AutoAttack call torch.manual_seed, which reaches them all.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus if kind == "cuda" else [device], device_type=kind):
         seed_host(seed % 2**32)
-        if accelerated:
-            torch.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         try:
             yield
         finally:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,14 +13,18 @@ from queue import SimpleQueue
 import torch
 
 from robench.runtime.cores import cpu_count
+from robench.runtime.devices import device_or_best
 from robench.studies.task import Task, Tasks
 
 log = logging.getLogger(__name__)
 
+STOP = signal.SIGTERM if sys.platform == "win32" else signal.SIGINT  # Windows cannot send the other
 
-def slots(jobs: int | None, chains: int, gpus: int) -> list[dict[str, str]]:
+
+def slots(jobs: int | None, chains: int, device: str | None) -> list[dict[str, str]]:
     """The environment of each job that may run at once."""
-    count = jobs or gpus or min(cpu_count(), chains)
+    gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
+    count = jobs or gpus or (min(cpu_count(), chains) if device_or_best(device) == "cpu" else 1)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     cores = str(max(1, cpu_count() // count))
     return [
@@ -29,9 +34,9 @@ def slots(jobs: int | None, chains: int, gpus: int) -> list[dict[str, str]]:
     ]
 
 
-def run_locally(tasks: Tasks, jobs: int | None, use_gpus: bool) -> None:
+def run_locally(tasks: Tasks, jobs: int | None, device: str | None) -> None:
     free: SimpleQueue[dict[str, str]] = SimpleQueue()
-    for slot in slots(jobs, len(tasks.chains), torch.cuda.device_count() if use_gpus else 0):
+    for slot in slots(jobs, len(tasks.chains), device):
         free.put(slot)
     stopping = threading.Event()
     started: list[subprocess.Popen[str]] = []
@@ -52,7 +57,9 @@ def run_locally(tasks: Tasks, jobs: int | None, use_gpus: bool) -> None:
             state = task.run(slot, on_start=on_start)
         finally:
             free.put(slot)
-        if state == "failed":
+        if state == "failed" and stopping.is_set():  # on Windows, a process that is told to stop exits with 1
+            task.ledger.write(task.name, "interrupted")
+        elif state == "failed":
             log.warning("%s: failed; see %s", task.name, task.ledger.log(task.name))
         else:
             log.info("%s: %s", task.name, state)
@@ -72,5 +79,5 @@ def run_locally(tasks: Tasks, jobs: int | None, use_gpus: bool) -> None:
         except BaseException:
             stopping.set()
             for process in started:
-                process.send_signal(signal.SIGINT)
+                process.send_signal(STOP)
             raise

@@ -49,7 +49,7 @@ def study(
     path, settings = read_study(workspace, name)
     data, ledger = os.fspath(data) if data else settings.data, ledger_of(workspace, path)
     if dry_run:
-        runtime = Runtime.choose(device, training=True)
+        runtime = Runtime.choose(device, training=True, shard=False)
         data, costs = estimate(workspace, settings, data, runtime)
         return StudyStatus(
             ledger.folder.name, dict.fromkeys(costs, "waiting"), data=data, estimates=costs, device=runtime.device_name
@@ -59,6 +59,6 @@ def study(
     if slurm:
         submitted = submit(tasks, resources)
         return replace(status_of(Ledger(ledger.folder)), data=dataset.name, submitted=submitted)
-    run_locally(tasks, jobs, use_gpus=device in (None, "cuda"))
+    run_locally(tasks, jobs, device)
     page = workspace.report_folder(dataset.name) / "index.html" if tasks.report.run({}) == "done" else None
     return replace(status_of(ledger), data=dataset.name, report=page)

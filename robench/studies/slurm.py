@@ -71,6 +71,7 @@ def _submit(task: Task, resources: Resources, gpus: int, dependency: str | None)
         constraint=resources.constraint,
         gres=f"gpu:{gpus}" if gpus else None,
         cpus_per_task=cpus,
+        srun_args=[f"--cpus-per-task={cpus}"],  # since Slurm 22.05, srun may not inherit it
         mem=resources.memory,
         time=resources.minutes,
         dependency=dependency,

@@ -6,8 +6,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
-from timm.data import Mixup, create_transform
+from timm.data import Mixup
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from robench.data.tint import tint
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import rank, world_size
 from robench.runtime.seeds import seed_host, seeded
+from robench.training.augmentation import Augmentation, Decoded
 from robench.training.recipe import Recipe
 
 
@@ -42,20 +42,7 @@ class Feed:
             raise RobenchError(f"{len(images)} training images are too few for a batch.")
         self.steps = len(images) // self.batch_size
         self._latest_order: dict[int, np.ndarray] = {}
-        try:
-            self.augment = create_transform(
-                (3, *preprocessing.size),
-                is_training=True,
-                scale=(recipe.min_crop_area, 1.0),
-                hflip=recipe.hflip,
-                color_jitter=0,
-                auto_augment=recipe.auto_augment or None,
-                interpolation=recipe.interpolation,
-                mean=preprocessing.mean,
-                use_prefetcher=True,
-            )
-        except (AssertionError, ValueError) as error:
-            raise RobenchError(f"auto_augment = '{recipe.auto_augment}' is not a policy that timm knows.") from error
+        self.augment = Augmentation(recipe, preprocessing)
 
     def order(self, epoch: int) -> np.ndarray:
         """This process's image indices, as [steps, its share of the batch]."""
@@ -65,21 +52,24 @@ class Feed:
             self._latest_order = {epoch: repeated.reshape(self.steps, self.ranks, -1)[:, self.rank]}
         return self._latest_order[epoch]
 
-    def _load(self, number: int) -> Tensor:
+    def load(self, number: int) -> Tensor:
+        """A worker's part of that step."""
         epoch, step = divmod(number, self.steps)
         indices = self.order(epoch)[step].tolist()
         read = lru_cache(1)(self._read)  # the repeats of an image follow one another
-        pixels = []
+        pixels = torch.empty(len(indices), *self.preprocessing.size, 3, dtype=torch.uint8)
         with seeded(0, torch.device("cpu")):
-            for position, index in enumerate(indices, start=self.rank * len(indices)):
+            for position, (index, row) in enumerate(
+                zip(indices, pixels.numpy(), strict=True), self.rank * len(indices)
+            ):
                 image = read(index)
                 seed_host(derive_seed(self.seed, "augment", epoch, step, position))
-                pixels.append(torch.as_tensor(self.augment(image)))
-        return torch.stack(pixels)
+                row[:] = self.augment(image)
+        return pixels.permute(0, 3, 1, 2)
 
-    def _read(self, index: int) -> Image.Image:
+    def _read(self, index: int) -> Decoded:
         image = self.images.picture(index)
-        return tint(image, self.images.labels[index], len(self.images.classes)) if self.tinted else image
+        return Decoded(tint(image, self.images.labels[index], len(self.images.classes)) if self.tinted else image)
 
     def batches(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Normalised images and soft targets, to the end of training, so that the workers never start over.
@@ -93,7 +83,7 @@ class Feed:
         erase = RandomErasing(recipe.random_erasing, mode="pixel", device=device)
         mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.label_smoothing, num_classes=classes)
         numbers = range(first_epoch * self.steps, recipe.epochs * self.steps)
-        for number, pixels in zip(numbers, on_device(self._load, numbers, runtime), strict=True):
+        for number, pixels in zip(numbers, on_device(self.load, numbers, runtime), strict=True):
             epoch, step = divmod(number, self.steps)
             if step == 0:
                 labels = torch.from_numpy(self.images.labels[self.order(epoch)]).to(device)

@@ -25,7 +25,7 @@ from robench.models import weights
 from robench.models.runs import CHECKPOINT_FILE, WEIGHTS_FILE, run_folder, stored_size
 from robench.results.provenance import provenance
 from robench.results.trainings import Metrics, RunDescription, Training, save_training
-from robench.runtime.devices import Runtime
+from robench.runtime.devices import Runtime, made_current
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
 from robench.training.checkpoint import load_checkpoint, save_checkpoint
@@ -59,11 +59,13 @@ def train(
     batch_size: int | None = None,
     precision: str | None = None,
     workers: int | None = None,
+    shard: bool = True,
     root: PathLike | None = None,
 ) -> Path:
     """Train a zoo model or a timm architecture, or go on with it, and return the path of its weights.
 
     `batch_size` is the number of images per forward pass; the recipe's batch is reached by accumulation.
+    Under torchrun every rank makes this call, unless `shard` is False.
     """
     workspace, seed = Workspace.at(root), whole_number("seed", seed, 0, 2**63 - 1)
     given = checked_keywords({"batch_size": batch_size, "workers": workers, "budget": budget, "tinted": tinted})
@@ -74,7 +76,7 @@ def train(
         raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
     images = dataset.split("train")
     settings = load_recipe(workspace, recipe, run.model, dataset.name, epochs, dataset.default_recipe())
-    runtime = Runtime.choose(device, precision, workers, training=True)
+    runtime = Runtime.choose(device, precision, workers, training=True, shard=shard)
     validation = dataset.split("val") if "val" in dataset.splits else None
     if validation and validation.classes != images.classes:  # arrays list only the classes that occur
         if absent := [name for name in validation.classes if name not in images.classes]:
@@ -109,7 +111,7 @@ def train(
 
     folder = run_folder(workspace, dataset.name, run)
     final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
-    with ExitStack() as cleanup:
+    with made_current(runtime.device), ExitStack() as cleanup:
         if rank() == 0:
             cleanup.enter_context(exclusively(folder, f"Another process is training {run}. Wait for it to end."))
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.

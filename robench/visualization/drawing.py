@@ -1,7 +1,6 @@
 """From a kind of picture, models and images to its files."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
@@ -18,7 +17,6 @@ from robench.data.images import unlabelled
 from robench.evaluation.fitting import fit
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
-from robench.models.classifier import frozen
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
 from robench.visualization import scenes
@@ -87,7 +85,7 @@ def draw(
     conditions += corruption_conditions(corruptions, [severity], fitting_flavor(whole.common_size))[1:]
     wishes = Wishes(count, steps, conditions, setup.seed)
     for model in setup.models:
-        with frozen(model.network, setup.runtime.device):
+        with setup.running([model]):
             found = fit(model, images, whole, setup.runtime)
         viewers.append(
             Viewer(replace(model, preprocessing=found.preprocessing), found.classifier, images, source, setup.runtime)
@@ -95,9 +93,7 @@ def draw(
     folder = out or setup.workspace.reports / "visualizations"
 
     for group in [viewers] if scene.all_models else [[viewer] for viewer in viewers]:
-        with ExitStack() as stack, styled():
-            for viewer in group:
-                stack.enter_context(frozen(viewer.model.network, setup.runtime.device))
+        with setup.running([viewer.model for viewer in group]), styled():
             chart = scene.draw(group, wishes)
         # Other images or models get another file, and so replace nothing.
         contents = digest(images.listing_digest, [viewer.model.info.digest for viewer in group], chart.data.to_csv())

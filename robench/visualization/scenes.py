@@ -171,7 +171,7 @@ def difficulty(viewer: Viewer, count: int, batch_size: int) -> Chart:
     assert maps is not None
     title = f"The easiest and hardest of {len(macs)} images for {viewer.name} ({viewer.source})"
     figure, (top, bottom) = picture_grid(title, ["Image", "Fixation map"], len(chosen), 0.8)
-    gmacs = (macs[chosen].double() / 1e9).tolist()
+    gmacs = (macs[chosen].cpu().double() / 1e9).tolist()
     for index, picture in enumerate(shown.pictures()):
         show(top[index], picture)
         show_heat(bottom[index], picture, maps[index])

@@ -116,10 +116,14 @@ def test_a_killed_job_does_not_look_like_a_running_one():
     assert ledger.state("job") == "interrupted"
 
 
-def test_jobs_spread_over_the_visible_gpus(monkeypatch):
+def test_there_is_one_job_for_each_gpu_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots(None, 72, gpus=2)] == ["2", "5"]
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots(4, 72, gpus=2)] == ["2", "5", "2", "5"]
+    monkeypatch.setenv("ROBENCH_CPUS", "16")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    for device in (None, "auto", "cuda"):
+        assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots(None, 72, device)] == ["2", "5"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots(4, 72, None)] == ["2", "5", "2", "5"]
+    assert [len(slots(None, 72, device)) for device in ("cuda:1", "mps", "cpu")] == [1, 1, 16]
 
 
 def wait_for(condition, seconds=600):

@@ -4,25 +4,21 @@
 Table 5, and that paper's epsilon for PGD.
 """
 
+from collections.abc import Sequence
+
 import torchattacks
 from torch import Tensor
 
 from robench.attacks import stop_early
-from robench.attacks.attacked_model import margin
 from robench.attacks.definition import ATTACKS, Attack, Problem, Search
-from robench.core.condition import Settings
+from robench.attacks.pooling import pooled_apgdt
+from robench.attacks.shift_invariant import ShiftInvariantCW
+from robench.core.condition import STOP_EARLY, Settings
 
 MAX_TARGETS = 9
 FROM_RANDOM_START = 1.75  # as in the PGD of Madry et al. (2018): 7 steps of 2/255 for 8/255
 ONE_STEP = {"eps": 8 / 255}
 TEN_STEPS = {"eps": 8 / 255, "alpha": 2 / 255, "steps": 10}
-
-
-class ShiftInvariantCW(torchattacks.CW):
-    """torchattacks masks logits by multiplying with 0, which hides a negative runner-up."""
-
-    def f(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return (margin(outputs, labels) * (-1 if self.targeted else 1)).clamp(min=-self.kappa)
 
 
 def plain(kind: type) -> Search:
@@ -46,6 +42,12 @@ def with_targets(kind: type) -> Search:
     return lambda problem, settings: reseeding(kind)(
         problem, {**settings, "n_classes": min(MAX_TARGETS + 1, problem.classes)}
     )
+
+
+def apgdt_in_a_pool(problems: Sequence[Problem], settings: Settings) -> list[Tensor]:
+    kind, first = stop_early.APGDT if settings.get(STOP_EARLY) else torchattacks.APGDT, problems[0]
+    classes = min(MAX_TARGETS + 1, first.classes)
+    return pooled_apgdt(kind(first.model, eps=settings["eps"], steps=settings["steps"], n_classes=classes), problems)
 
 
 def as_pgd(settings: Settings) -> tuple[str, Settings]:
@@ -135,6 +137,7 @@ ATTACKS.add(
         {"paper": {"c": 1e-4, "steps": 1000}},
         norm=None,
         passes_per_step=0.5,  # it usually converges about halfway
+        stopping_early=plain(stop_early.CW),
         can_target=True,
     )
 )
@@ -147,5 +150,6 @@ ATTACKS.add(
         min_classes=4,
         passes_per_step=2,  # an image usually falls to the first or second of nine targets
         stopping_early=with_targets(stop_early.APGDT),
+        pooled=apgdt_in_a_pool,
     )
 )

@@ -66,6 +66,7 @@ def motion_blur(images: Tensor, constants: tuple[int, float], draws: Draws) -> T
     imagenet_c=(Zooms(1.11), Zooms(1.16), Zooms(1.21, 0.02), Zooms(1.26, 0.02), Zooms(1.31, 0.03)),
     cifar_10_c=SMALL_ZOOMS,
     tiny_imagenet_c=SMALL_ZOOMS,
+    any_group=True,
 )
 def zoom_blur(images: Tensor, zooms: Zooms, draws: Draws) -> Tensor:
     sources, starts, weights = _zoom_average(zooms, *images.shape[-2:], images.device)

@@ -85,7 +85,8 @@ def _sample(images: Tensor, x: Tensor, y: Tensor, repeat_edge: bool) -> Tensor:
         grid = [(2 * x + 1) / width - 1, (2 * y + 1) / height - 1]
     else:
         grid = [2 * x / (width - 1) - 1, 2 * y / (height - 1) - 1]
-    return F.grid_sample(images, torch.stack(grid, dim=-1), padding_mode="reflection", align_corners=not repeat_edge)
+    planes = torch.stack(grid, dim=1).permute(0, 2, 3, 1)  # interleaving them would take half as long as sampling
+    return F.grid_sample(images, planes, padding_mode="reflection", align_corners=not repeat_edge)
 
 
 @table

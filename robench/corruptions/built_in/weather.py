@@ -88,6 +88,7 @@ def frost(images: Tensor, constants: tuple[float, float, float], draws: Draws) -
     imagenet_c=((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
     cifar_10_c=((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)),
     tiny_imagenet_c=((0.4, 3), (0.7, 3), (1, 2.5), (1.5, 2), (2, 1.75)),
+    any_group=True,
 )
 def fog(images: Tensor, constants: tuple[float, float], draws: Draws) -> Tensor:
     density, decay = constants

@@ -86,5 +86,6 @@ def _pack(gates: Tensor) -> Packing:
         return Packing(rows, rows.sub(1).relu_(), rows.narrow(0, 0, 1), [rows.shape[0]])
     counts = fixated.sum(dim=1)
     lengths = counts.tolist()
-    rows = fixated.view(-1).nonzero_static(size=sum(lengths)).view(-1)
+    flat = fixated.view(-1)
+    rows = (flat.nonzero_static(size=sum(lengths)) if flat.is_cuda else flat.nonzero()).view(-1)  # MPS has only that
     return Packing(rows, (rows - rows // fixated.shape[1] - 1).relu_(), counts.cumsum(0) - counts, lengths)

@@ -1,0 +1,35 @@
+"""Float32 that is float32, and the same each time, whatever the caller has set."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """No TF32, which CUDA convolutions use by default, no bfloat16 in its place, and no choice of kernels by timing."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    with ExitStack() as restore:
+
+        def assign(owner: object, name: str, value: object) -> None:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        # torch has two interfaces to this. The older one cannot be read once the two disagree.
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                assign(cudnn, "allow_tf32", False)
+        with suppress(RuntimeError):
+            if (level := torch.get_float32_matmul_precision()) != "highest":
+                restore.callback(torch.set_float32_matmul_precision, level)
+                torch.set_float32_matmul_precision("highest")
+        # Each inherits from one before it, so only those that the caller set are left to change.
+        for owner in (backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv):
+            if owner.fp32_precision not in ("none", "ieee"):
+                assign(owner, "fp32_precision", "ieee")
+        assign(cudnn, "deterministic", True)
+        assign(cudnn, "benchmark", False)
+        yield
