@@ -15,13 +15,16 @@ from robench.runtime.devices import Runtime
 SPEED = {
     "corruptions": corruptions.cells,
     "attacks": attacks.on_resnet,
-    "attacks-demo": attacks.on_demo,
+    "attacks-defended": attacks.on_defended,
     "inference": models.inference,
     "training": training.step,
     "feeding": training.feeding,
+    "loader": training.loader,
+    "shared-cores": training.shared_cores,
     "command": corruptions.command,
 }
 ALL = SPEED | {
+    "audit": attacks.audit,
     "corruptions-small": corruptions.small_cells,
     "training-options": training.options,
     "report": scale.report,
@@ -36,7 +39,7 @@ ALL = SPEED | {
 @click.option("--device")
 @click.option("--rounds", type=click.IntRange(1), help="Override each benchmark's number of rounds.")
 def main(names: tuple[str, ...], device: str | None, rounds: int | None) -> None:
-    """Run the named benchmarks, or else the first seven. A ratio above 1 means that robench is faster."""
+    """Run the named benchmarks, or else the first nine. A ratio above 1 means that robench is faster."""
     reuse_freed_memory()  # as the command line does; the peers get it too
     logging.getLogger("robench.models.class_mapping").setLevel(logging.ERROR)  # it would warn in every round
     runtime, cpu_info = Runtime.choose(device), Path("/proc/cpuinfo")

@@ -82,8 +82,8 @@ def truth(trials: Trials) -> None:
 
 def default(trials: Trials) -> None:
     for stick in trials.sticks:
-        peer, started = autoattack(stick, COUNT, stick.eps, trials.keep, timed=True), time.perf_counter()
-        left, seconds = _audit(stick, COUNT, fast=False)[0]["correct"], time.perf_counter() - started
+        peer, started = autoattack(stick, COUNT, stick.eps, trials.keep, timed=True), time.process_time()
+        left, seconds = _audit(stick, COUNT, fast=False)[0]["correct"], time.process_time() - started
         print(
             f"{stick.name}: {left} left against {len(peer.left)}; {seconds:.0f} s against {peer.seconds:.0f}",
             flush=True,

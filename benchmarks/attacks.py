@@ -1,21 +1,24 @@
 import tempfile
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import timm
 import torch
 import torchattacks
+from pyautoattack import AutoAttack
 from torch import nn
 from torchvision.transforms import Normalize
 
 import robench
 from benchmarks.photos import crops
 from benchmarks.timing import Bench, require
+from benchmarks.yardsticks import read_yardsticks
 from robench.attacks.definition import ATTACKS
 from robench.core.suites import ATTACK_SUITE
 from robench.data.batches import load_batch
 from robench.data.demo import DemoSet
-from robench.data.preprocessing import resize, to_unit
+from robench.data.preprocessing import to_unit
 from robench.models.runs import load_trained
 from robench.runtime.exactness import true_float32
 
@@ -31,20 +34,38 @@ def on_resnet(bench: Bench) -> None:
     """The 13 attacks on the pretrained resnet18, which is downloaded, against a plain torchattacks loop."""
     network = timm.create_model("resnet18.a1_in1k", pretrained=True)
     network = _wrapped(bench, network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
-    images = to_unit(crops(16) if bench.on_gpu else resize(crops(4), (96, 96)))
+    images = to_unit(crops(16))
     with torch.no_grad(), true_float32():
         labels = network(images.to(bench.device)).argmax(dim=1).cpu()
     _race_presets(bench, "resnet18", network, images, labels)
 
 
-def on_demo(bench: Bench) -> None:
-    """The same on a deit-nano trained on the demo set. Some images resist APGD, and cost APGDT all its targets."""
+def on_defended(bench: Bench) -> None:
+    """The same on 200 images and a published, defended CIFAR-10 model from ../shared/yardsticks."""
+    (stick,) = (each for each in read_yardsticks(Path("../shared/yardsticks")) if each.name == "cifar_resnet2b")
+    network = nn.Sequential(stick.network, Positive()).eval().to(bench.device)
+    _race_presets(bench, stick.name, network, stick.images[:200], stick.labels[:200])
+
+
+def audit(bench: Bench) -> None:
+    """The default audit of a deit-nano, trained here, against standard AutoAttack on the same 100 images."""
     with tempfile.TemporaryDirectory() as scratch:
         model = load_trained(robench.train("deit-nano", "demo", root=scratch, device=bench.device))
-    network = _wrapped(bench, model.network, model.preprocessing.mean, model.preprocessing.std)
-    sample = DemoSet().split("val").sample(32)
-    images, labels = load_batch(sample, model.preprocessing.crop, range(32)) / 255, torch.from_numpy(sample.labels)
-    _race_presets(bench, "deit-nano", network, images, labels)
+    network = _wrapped(bench, model.network, model.preprocessing.mean, model.preprocessing.std).requires_grad_(False)
+    sample, left = DemoSet().split("val"), {}
+    images, labels = load_batch(sample, model.preprocessing.crop, range(100)) / 255, torch.from_numpy(sample.labels)
+
+    def ours() -> None:
+        left["ours"] = robench.audit(network, (images, labels), eps="2/255", device=bench.device)["correct"][0]
+
+    def peer() -> None:
+        suite = AutoAttack(network, norm="Linf", eps=2 / 255, seed=0, device=bench.device)
+        with true_float32():
+            found = suite.run_standard_evaluation(images.to(bench.device), labels.to(bench.device), batch_size=100)[0]
+            left["peer"] = int((network(found).argmax(dim=1).cpu() == labels).sum())
+
+    bench.race({"Default audit": ours}, peer, 1)
+    require(left["ours"] <= left["peer"], f"the images left: {left}")
 
 
 def _wrapped(bench: Bench, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
@@ -58,7 +79,9 @@ def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Te
         rows = robench.attack(network, (images, labels), preset=preset, stop_early=stop_early, device=bench.device)
         answers[f"stop_early={stop_early}"] = rows["correct"].tolist()
 
-    def plain(preset: str) -> None:
+    def plain(preset: str, frozen: bool = False) -> None:
+        network.requires_grad_(not frozen)
+
         def correct(batch: torch.Tensor) -> int:
             with torch.no_grad():
                 return int((network(batch.to(bench.device)).argmax(dim=1).cpu() == labels).sum())
@@ -73,9 +96,10 @@ def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Te
                 )
         network.zero_grad()
 
-    ours("standard")  # sets up kernels for both
-    for preset, rounds in (("standard", 7), ("paper", 3)):
+    robench.attack(network, (images, labels), "fgsm", device=bench.device)  # sets up kernels for both
+    for preset, rounds in (("standard", 3), ("paper", 1)):
         name = f"13 attacks on {model}, {preset} preset"
         entrants = {name: partial(ours, preset), f"{name}, --stop-early": partial(ours, preset, True)}
+        entrants["The peer, with its weights frozen"] = partial(plain, preset, True)
         bench.race(entrants, partial(plain, preset), rounds)
         require(all(answer == answers["plain"] for answer in answers.values()), f"accuracy: {answers}")

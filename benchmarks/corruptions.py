@@ -1,14 +1,14 @@
 import subprocess
 import sys
 import tempfile
+from importlib import import_module
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 
-import imagecorruptions
 import numpy as np
 import timm
 import torch
-from cv2 import setNumThreads
 
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, require
@@ -24,13 +24,19 @@ DETERMINISTIC = ("brightness", "contrast", "defocus_blur", "jpeg_compression", "
 NOT_COMPARABLE = ("frost", "elastic_transform", "fog", "motion_blur")
 
 
+def _peer() -> ModuleType:
+    """On one thread. It needs OpenCV, which the other benchmarks must do without."""
+    import_module("cv2").setNumThreads(1)
+    return import_module("imagecorruptions")
+
+
 def cells(bench: Bench) -> None:
     """The 75 cells at 224 px, without the final JPEG, against imagecorruptions on one thread."""
-    images = crops(256 if bench.on_gpu else 2).to(bench.device)
-    arrays = [np.ascontiguousarray(image.permute(1, 2, 0).cpu()) for image in images[:2]]
+    images = crops(256 if bench.on_gpu else 16).to(bench.device)
+    arrays = [np.ascontiguousarray(image.permute(1, 2, 0).cpu()) for image in images[:16]]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    setNumThreads(1)
+    imagecorruptions = _peer()
     for name, severity in CELLS:
         ours = apply(images[:1], name, severity)[0].permute(1, 2, 0).cpu().numpy().astype(float)
         theirs = imagecorruptions.corrupt(arrays[0], severity, name).astype(float)
@@ -41,7 +47,7 @@ def cells(bench: Bench) -> None:
     bench.race(
         {"75 corruption cells": lambda: [apply(images, *cell).shape for cell in CELLS]},
         lambda: [imagecorruptions.corrupt(array, severity, name) for array in arrays for name, severity in CELLS],
-        rounds=5,
+        rounds=3,
         peer_scale=len(images) / len(arrays),
     )
     torch.set_num_threads(threads)
@@ -56,7 +62,7 @@ def small_cells(bench: Bench) -> None:
     arrays = [np.ascontiguousarray(image.permute(1, 2, 0).cpu()) for image in images]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    setNumThreads(1)
+    imagecorruptions = _peer()
     imagecorruptions.corrupt(arrays[0], 1, "glass_blur")  # it compiles on first use
     bench.race(
         {"75 cells at 32 px": lambda: [apply(images, *cell, flavor="cifar-10-c").shape for cell in CELLS]},

@@ -27,7 +27,7 @@ def _calibrate(fdt: FDT, images: torch.Tensor) -> None:
 
 
 def inference(bench: Bench) -> None:
-    """FDT-S at fixation 0.56 against timm's DeiT-S. The second line also updates the last block's patches."""
+    """FDT-S at fixation 0.56 against timm's DeiT-S. In the second line both update every token of the last block."""
     fdt, deit = (network.eval() for network in pair(bench))
     cases = [(256, "fp32"), (256, "bf16")] * bench.on_gpu + [(16, "fp32"), (1, "fp32")]
     for batch, precision in cases:

@@ -1,15 +1,23 @@
+import os
+import statistics
+import subprocess
+import sys
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import count
 from pathlib import Path
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
+from timm.data import create_dataset, create_loader
 
 from benchmarks.models import pair
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, Work
 from robench.core.workspace import Workspace
 from robench.data.named_sets import open_data
+from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, autocast
 from robench.training.feed import Feed
 from robench.training.loop import Trainer
@@ -88,3 +96,45 @@ def feeding(bench: Bench) -> None:
             rounds=3,
             peer_scale=feed.steps / synthetic_steps,
         )
+
+
+def loader(bench: Bench) -> None:
+    """One worker's images under the paper's recipe, against timm's loader on the same JPEG files.
+
+    Both leave normalising, erasing and mixup to the device.
+    """
+    threads, batch = torch.get_num_threads(), 96
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace, folder = Workspace.at(scratch), write_folder(Path(scratch, "photos"), 5 * batch, ("a", "b"))
+        recipe = load_recipe(workspace, "paper", "deit-t", "photos").model_copy(update={"batch_size": batch})
+        feed = Feed(open_data(folder, workspace).split("val"), recipe, build_network("deit-t", recipe, 2)[3], 0, False)
+        files = create_dataset("", str(folder))
+        options = {"auto_augment": recipe.auto_augment, "interpolation": recipe.interpolation, "device": bench.device}
+        theirs = create_loader(files, 224, batch, True, num_workers=0, persistent_workers=False, **options).loader
+        epochs = count()
+
+        def ours() -> None:
+            first = next(epochs) * feed.steps
+            for number in range(first, first + feed.steps):
+                feed.load(number)
+
+        bench.race({f"{len(files)} training images": ours}, lambda: [len(each) for each in theirs], 9, warm_up=True)
+    torch.set_num_threads(threads)
+
+
+def shared_cores(bench: Bench) -> None:
+    """`robench train` beside a busy process on each core, against the same on one thread. Start-up is left out."""
+
+    def seconds(threads: int) -> float:
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        with tempfile.TemporaryDirectory() as root:
+            line = [sys.executable, "-m", "robench", "train", "fdt-nano", "--epochs", "2", "--device", "cpu"]
+            subprocess.run([*line, "--root", root], check=True, capture_output=True, env=environment)
+            return float(pd.read_csv(next(Path(root).rglob("metrics.csv")))["seconds"].sum())
+
+    with ExitStack() as stack:
+        for _ in range(cpu_count()):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
+        ratios = sorted(seconds(1) / seconds(cpu_count()) for _ in range(bench.rounds or 3))
+    print(f"Training on shared cores: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})")

@@ -68,6 +68,7 @@ class Outcome:
     """The images that stay correct."""
     passes: int
     seconds: float
+    """Of the processor, so that other work on the machine does not count."""
 
 
 def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None, *, timed: bool = False) -> Outcome:
@@ -76,11 +77,11 @@ def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None, *, t
     if kept and kept.exists() and not timed:
         return Outcome(**json.loads(kept.read_text()))
     model, images, labels = Counted(stick.network), stick.images[:count], stick.labels[:count]
-    started = time.perf_counter()
+    started = time.process_time()
     suite = AutoAttack(model, norm="Linf", eps=eps, seed=0, version="standard", device="cpu")
     adversarial = suite.run_standard_evaluation(images, labels, batch_size=count)[0]
     left = (stick.network(adversarial).argmax(dim=1) == labels).nonzero()[:, 0].tolist()
-    outcome = Outcome(left, model.passes, time.perf_counter() - started)
+    outcome = Outcome(left, model.passes, time.process_time() - started)
     if kept:
         kept.write_text(json.dumps(asdict(outcome)))
     return outcome

@@ -9,23 +9,24 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from skimage import data
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import robench
 from robench.attacks.norms import direction, project
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.suites import CORRUPTION_SUITE
 from robench.core.threat import Threat
-from robench.corruptions import apply, jpeg
+from robench.corruptions import jpeg
 from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.preprocessing import Preprocessing, resize, to_unit
+from robench.diagnosis.check import CHECKS
+from robench.diagnosis.specimens import nano, pictures
 from robench.models.classifier import Classifier
 from robench.models.fdt.key_gradient import WithKeyGradient
-from robench.runtime.exactness import true_float32
-from tests.helpers import Around, as_batch, labelled_by, records, small_cnn, within_one_level
+from robench.runtime.devices import Runtime
+from tests.helpers import Around, labelled_by, records, small_cnn
 
-IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])
+IMAGES = pictures(3, 224)
 
 
 class HostDraws:
@@ -39,11 +40,6 @@ class HostDraws:
 
     def normal(self, *shape):
         return torch.tensor(self.random.standard_normal((self.count, *shape), np.float32), device=self.device)
-
-
-def nano(**options):
-    torch.manual_seed(0)
-    return timm.create_model("fdt_nano_patch8_64", num_classes=10, **options).eval()
 
 
 @pytest.fixture
@@ -90,51 +86,21 @@ def test_fdt_and_projection_never_mix_devices(fake_cuda, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CORRUPTION_SUITE)
-def test_corruptions_match_the_cpu_and_ignore_the_batch(name):
-    for severity in SEVERITIES:
-        cpu, cuda = (
-            truncate(CORRUPTIONS[name].values(IMAGES.to(d), severity, HostDraws(3, d))).cpu().numpy()
-            for d in ("cpu", "cuda")
-        )
-        assert within_one_level(cpu, cuda) >= 0.99
-    together = apply(IMAGES.cuda(), name, 3, ids=["a", "b", "c"], jpeg=True)
-    assert together.is_cuda and torch.equal(together[2:], apply(IMAGES[2:].cuda(), name, 3, ids=["c"], jpeg=True))
+@pytest.mark.parametrize("check", list(CHECKS), ids=lambda check: check.name)
+def test_the_doctors_checks(check):
+    finding = check.run(torch.device("cuda", 0))
+    assert finding.passed, finding.evidence
 
 
 @pytest.mark.gpu
-def test_jpeg_matches_libjpeg():
-    assert torch.equal(jpeg.round_trip(IMAGES.cuda(), 85).cpu(), jpeg.round_trip(IMAGES, 85))
-
-
-@pytest.mark.gpu
-def test_packed_fdt_matches_the_cpu():
-    outputs = []
-    for device in ("cpu", "cuda"):
-        images = resize(IMAGES, (64, 64)).to(device).div(255).requires_grad_()
-        with true_float32():
-            logits = nano().to(device)(images)
-            outputs.append([logits.cpu(), torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu()])
-    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.gpu
-def test_the_bounded_gate_gradient_matches_the_cpu():
-    gradients = []
-    for device in ("cpu", "cuda"):
-        images = resize(IMAGES, (64, 64)).to(device).div(255).requires_grad_()
-        with true_float32():
-            logits = nano(gate_gradient="bounded").to(device).gated_forward(images, "straight_through")[0]
-            gradients.append(torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu())
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.gpu
-def test_stopping_early_keeps_the_accuracy():
-    network = small_cnn()
-    options = {"attacks": ["apgd", "apgdt"], "eps": "1/255", "steps": 20, "device": "cuda"}
-    full, early = (robench.attack(network, labelled_by(network, 64), stop_early=s, **options) for s in (False, True))
-    assert (full["correct"] - early["correct"]).abs().max() <= 1
+def test_the_callers_gpu_and_generators_are_left_alone():
+    last, network = torch.cuda.device_count() - 1, small_cnn()
+    data, states = [each.cuda() for each in labelled_by(network)], torch.cuda.get_rng_state_all()
+    with torch.cuda.device(last):
+        assert Runtime.choose("cuda").device.index == last
+        robench.attack(network, tuple(data), "apgd", steps=2, device="cuda:0", workers=2)
+        assert torch.cuda.current_device() == last
+    torch.testing.assert_close(torch.cuda.get_rng_state_all(), states)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from robench.cli.compare import compare
 from robench.cli.corrupt import corrupt
 from robench.cli.data import data
 from robench.cli.demo import demo
+from robench.cli.doctor import doctor
 from robench.cli.evaluate import evaluate
 from robench.cli.models import models
 from robench.cli.options import root_option
@@ -42,5 +43,5 @@ def main(root: str | None) -> None:
 
 MEASURING = (evaluate, attack, corrupt, audit, radius)
 READING = (compare, table, report, results)
-for command in (demo, train, *MEASURING, *READING, visualize, data, models, study):
+for command in (demo, train, *MEASURING, *READING, visualize, data, models, study, doctor):
     main.add_command(command)

@@ -14,6 +14,11 @@ from robench.core.errors import RobenchError
 from robench.runtime.allocator import reuse_freed_memory
 
 INTERRUPTED = 130
+READ_AS_TORCH_LOADS = {
+    # By default an idle thread spins for milliseconds, on a core that the thread it waits for may need.
+    "GOMP_SPINCOUNT": "1000",
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",
+}
 
 
 class _AboveProgressBars(logging.Handler):
@@ -34,6 +39,8 @@ def start_process() -> bool:
     logger.handlers = [_AboveProgressBars()]
     logger.setLevel(logging.INFO if first else logging.ERROR)
     reuse_freed_memory()
+    if "torch" not in sys.modules:
+        os.environ.update(READ_AS_TORCH_LOADS | dict(os.environ))
     return first
 
 

@@ -73,8 +73,9 @@ def _measure(
     ]
     saver = Saver(save, runner) if save else None
     crop, scorer = subjects[0].preprocessing.crop, partial(_score, runner, source, saver)
-    if not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
-        runner = replace(runner, batches_at_once=BATCHES_POOLED.get(runner.runtime.device.type, 1))
+    pooled = BATCHES_POOLED.get(runner.runtime.device.type)
+    if pooled and not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
+        runner = replace(runner, batches_at_once=pooled)
     measured = iter(
         runner.run(trials, crop, scorer, rescorer=None, redo=saver.lacks if saver else None, assess=_assess)
         if trials

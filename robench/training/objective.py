@@ -60,8 +60,7 @@ class Objective:
     def backward(self, images: Tensor, targets: Tensor, seed: int, per_pass: int) -> StepResult:
         """Add the batch's gradient to the weights. `images` is this process's share, taken `per_pass` at a time."""
         device, total = images.device, len(images) * world_size()
-        with seeded(seed, device):
-            noise = logistic_noise((total, *self.gate_shape), device).chunk(world_size())[rank()]
+        noise = self.gate_noise(total, seed, device).chunk(world_size())[rank()]
         passes = list(zip(images.split(per_pass), targets.split(per_pass), noise.split(per_pass), strict=True))
 
         def forward(index: int) -> tuple[Tensor, Tensor]:
@@ -89,6 +88,10 @@ class Objective:
         assert fixation is not None
         task_loss, accuracy = sum_over_ranks(sums) / total
         return StepResult(task_loss + self._per_block((fixation - self.budget) ** 2), accuracy, fixation)
+
+    def gate_noise(self, total: int, seed: int, device: torch.device) -> Tensor:
+        with seeded(seed, device):
+            return logistic_noise((total, *self.gate_shape), device)
 
     def _per_block(self, values: Tensor) -> Tensor:
         return self.budget_weight * values.sum() / max(len(values), 1)

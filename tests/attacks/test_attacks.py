@@ -13,6 +13,7 @@ from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.clean_pass import CleanPass
 from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS
+from robench.attacks.stop_early import CW
 from robench.core.suites import ATTACK_SUITE, PRESETS
 from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
 
@@ -58,6 +59,17 @@ def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(p
     (rows,) = records(".", f"{name}-*").values()
     assert rows["correct"].tolist() == expected.tolist()
     assert sum(passes) < plain_passes - 10 * (39 - expected.sum())
+
+
+def test_cw_stops_once_every_image_is_broken(positive):
+    passes = []
+    counted, (images, labels) = Around(positive, lambda x: passes.append(1) or x).eval(), labelled_by(positive, 4)
+    plain = torchattacks.CW(counted, c=10, steps=400)(images, labels)
+    plain_passes = len(passes)
+    passes.clear()
+    found = CW(counted, c=10, steps=400)(images, labels)
+    assert len(passes) < plain_passes / 2
+    assert (positive(found).argmax(dim=1) != labels).all() and (positive(plain).argmax(dim=1) != labels).all()
 
 
 def test_attacks_share_the_pass_over_the_clean_images(positive):

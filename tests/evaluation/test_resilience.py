@@ -22,7 +22,7 @@ from robench.cli import main
 from robench.results import recorder
 from robench.runtime.devices import Runtime
 from robench.training.objective import Objective
-from tests.helpers import assert_same_records, error_of, records, robench_cli
+from tests.helpers import assert_same_records, error_of, labelled_by, records, robench_cli, small_cnn
 
 # A server that has imported torch forks each process, which saves seconds per start.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -157,17 +157,21 @@ def test_a_damaged_or_newer_result_is_named_and_the_rest_is_reported(trained, pr
     assert path.name in output and problem in output and "| DeiT-nano" in output
 
 
-def _gradients(share):
+def _gradients(share, shard=False):
     torch.manual_seed(0)
     network = timm.create_model("fdt_nano_patch8_64", img_size=16, patch_size=4, num_classes=4)
     images, targets = torch.randn(8, 3, 16, 16), torch.rand(8, 4).softmax(dim=1)
-    result = Objective(network, Runtime.choose("cpu"), 0.2, 5).backward(images[share], targets[share], 7, per_pass=3)
+    result = Objective(network, Runtime.choose("cpu", shard=shard), 0.2, 5).backward(
+        images[share], targets[share], 7, per_pass=3
+    )
     return [result.loss, *(parameter.grad for parameter in network.parameters())]
 
 
 def _rank(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    torch.save(_gradients(slice(4 * rank, 4 * rank + 4)), f"{folder}/{rank}.pt")
+    if rank == 0:  # in the caller's own group, a call by one rank waits for no other
+        assert robench.evaluate(small_cnn(), labelled_by(small_cnn()))["correct"][0] == 12
+    torch.save(_gradients(slice(4 * rank, 4 * rank + 4), shard=True), f"{folder}/{rank}.pt")
 
 
 def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
@@ -180,7 +184,8 @@ def test_two_ranks_give_the_gradients_of_one_process(tmp_path):
 
 
 UNDER_TORCHRUN = """
-import robench, sys
+import atexit, os, robench, sys, torch
+atexit.register(lambda: torch.distributed.is_initialized() and os._exit(3))  # it runs after robench's own
 robench.train("fdt-nano", seed=1, recipe=sys.argv[1], epochs=1, device="cpu")
 robench.attack("fdt-nano-b0.5-seed0", None, ["pgd", "gn"], batch_size=2, device="cpu", root=".")
 robench.corrupt("fdt-nano-b0.5-seed0", None, "fog", severities=1, batch_size=2, device="cpu", root=".")

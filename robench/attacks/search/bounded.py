@@ -3,6 +3,7 @@
 After Gao et al. (2022), Liu et al. (2022) and Tashiro et al. (2020).
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -28,6 +29,7 @@ PATIENCE = 3
 """The search ends after so many rounds in a row that break nothing."""
 FEWEST_ROUNDS, MOST_ROUNDS = 10, 40
 OFFSET, PENALTY = 0.03, 1.6
+RESTARTS, SHARE_RESTARTED = 48, 0.03
 
 
 FIRST_LOOK = Try(3, 0.8, towards_the_rival, momentum=0.3, last_size=0.3)
@@ -87,6 +89,12 @@ class BoundedSearch:
             self._run(images[~is_new], ranks[~is_new], LATER_TRIES[turn % len(LATER_TRIES)])
             self._tries[images, ranks] += 1
             quiet = 0 if self.broken.sum() > before else quiet + 1
+
+    def restart(self) -> None:
+        """Whether the very nearest pairs fall is a matter of where a descent starts, so they get many starts."""
+        distances = self._distances().masked_fill(self.broken[:, None], torch.inf).flatten()
+        pairs = distances.argsort(stable=True)[: math.ceil(SHARE_RESTARTED * len(self._images))].repeat(RESTARTS)
+        self._run(pairs // self._rivals.shape[1], pairs % self._rivals.shape[1], LATER_TRIES[-1])
 
     def _run(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
         for part in zip(images.split(self._target.batch_size), ranks.split(self._target.batch_size), strict=True):

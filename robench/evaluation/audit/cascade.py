@@ -60,6 +60,7 @@ class Cascade:
     guides: Guides
     threat: Threat
     batch_size: int
+    fast: bool = False
 
     @property
     def subject(self) -> Subject:
@@ -127,6 +128,8 @@ class Cascade:
         # A repair has beaten the model's own gradient already, which so gets a first look only.
         if guide != OWN or not self.guides.repair:
             search.press()
+            if not self.fast:
+                search.restart()
         is_comparable = guide == self.guides.best or not self.guides.repair
         return Proposal(
             search.adversarial, {"distance": search.distance, "scale": search.scale} if is_comparable else {}

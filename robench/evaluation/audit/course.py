@@ -38,11 +38,11 @@ def logit_ranges(subject: Subject, batch: Batch, size: int) -> np.ndarray:
 class Course:
     """`rows` has each image's record so far."""
 
-    def __init__(self, phases: Phases, cascade: Cascade, transfers: Mapping[str, Lead], fast: bool) -> None:
+    def __init__(self, phases: Phases, cascade: Cascade, transfers: Mapping[str, Lead]) -> None:
         self._phases, self._cascade, runner, subject = phases, cascade, phases.runner, cascade.subject
         adaptive = {name: Lead(model, subject) for name, model in cascade.guides.by_name.items() if name != OWN}
         self._leads, self.stages = {**adaptive, **transfers}, list[str]()
-        count = min(PROBED_IF_FAST if fast else PROBED, len(runner.images))
+        count = min(PROBED_IF_FAST if cascade.fast else PROBED, len(runner.images))
         self._probed = set(runner.images.sample(count, runner.seed).ids)
 
         self.rows = self._attack(

@@ -42,7 +42,7 @@ def measure_audit(
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
         before, guides = subject.classifier.passes, adaptive_gradients(runner, subject, threat.norm)
         choosing = subject.classifier.passes - before
-        course = Course(phases, Cascade(guides, threat, runner.batch_size), transfer_leads(surrogates), fast)
+        course = Course(phases, Cascade(guides, threat, runner.batch_size, fast), transfer_leads(surrogates))
         self_check = course.self_check() if fast else None
         if not fast:
             course.autoattack(course.survivors())

@@ -1,0 +1,1 @@
+"""`robench doctor`: a device's results against the CPU's, and its speed."""

@@ -1,0 +1,70 @@
+"""Images a second, roughly. `benchmarks/` compares them with peers."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count, product
+
+import timm
+import torch
+import torch.nn.functional as F
+
+from robench.core.errors import first_line
+from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.zoo import ZOO
+from robench.corruptions import apply
+from robench.diagnosis.specimens import pictures
+from robench.runtime.devices import Runtime, made_current
+from robench.runtime.exactness import true_float32
+from robench.training.objective import Objective
+
+SECONDS = 1
+
+
+def throughputs(runtime: Runtime) -> Iterator[tuple[str, str]]:
+    """What was timed, at 224 px, and its rate or why it has none."""
+    device = runtime.device
+    batch = 4 if device.type == "cpu" else 64
+    for name, prepare in WORK.items():
+        try:
+            with made_current(device), true_float32():
+                rate = f"{batch * _rate(prepare(pictures(batch, 224).to(device), runtime), device):.4g} images/s"
+        except Exception as error:  # as in the checks
+            rate = f"{type(error).__name__}: {first_line(error)}"
+        yield f"{name}, batch {batch}", rate
+
+
+def _rate(work: Callable[[], object], device: torch.device) -> float:
+    wait = partial(torch.accelerator.synchronize, device) if device.type != "cpu" else lambda: None
+    work()
+    wait()
+    started, calls = time.perf_counter(), count(1)
+    while True:
+        work()
+        wait()
+        done, elapsed = next(calls), time.perf_counter() - started
+        if elapsed > SECONDS:
+            return done / elapsed
+
+
+def _corruptions(pixels: torch.Tensor, _: Runtime) -> Callable[[], object]:
+    return lambda: [apply(pixels, *cell, jpeg=True).shape for cell in product(CORRUPTION_SUITE, SEVERITIES)]
+
+
+def _inference(model: str, pixels: torch.Tensor, _: Runtime) -> Callable[[], object]:
+    network = timm.create_model(ZOO[model].architecture).eval().to(pixels.device)
+    return partial(torch.inference_mode()(network), pixels / 64 - 2)
+
+
+def _training(pixels: torch.Tensor, runtime: Runtime) -> Callable[[], object]:
+    network = timm.create_model(ZOO["fdt-s"].architecture).to(pixels.device)
+    targets = F.one_hot(torch.arange(len(pixels), device=pixels.device), 1000).float()
+    return partial(Objective(network, runtime, 0.5, 1.0).backward, pixels / 64 - 2, targets, 0, len(pixels))
+
+
+WORK: dict[str, Callable[[torch.Tensor, Runtime], Callable[[], object]]] = {
+    "75 corruption cells": _corruptions,
+    "DeiT-S inference": partial(_inference, "deit-s"),
+    "FDT-S inference, untrained": partial(_inference, "fdt-s"),
+    "FDT-S forward and backward": _training,
+}

@@ -1,0 +1,97 @@
+"""What robench promises on other platforms, as far as a CPU can show it."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import robench
+from robench.corruptions.draws import Draws
+from robench.data import batches
+from robench.runtime.exactness import true_float32
+from robench.runtime.workers import can_start_workers
+from robench.studies.local import slots
+from tests.helpers import Around, labelled_by, robench_cli, small_cnn
+
+
+@pytest.mark.parametrize(("device", "visible"), [("auto", ["4", "7"]), (None, ["4", "7"]), ("cuda:1", [None])])
+def test_a_study_runs_one_job_on_each_gpu(monkeypatch, device, visible):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    monkeypatch.setenv("ROBENCH_CPUS", "16")
+    assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in slots(None, 9, device)] == visible
+
+
+def test_data_in_memory_gets_no_workers(monkeypatch):
+    monkeypatch.setattr(batches, "can_start_workers", lambda _: pytest.fail("a worker was about to start"))
+    assert robench.evaluate(small_cnn(), labelled_by(small_cnn()), workers=2, batch_size=4)["correct"][0] == 12
+
+
+UNGUARDED = """
+import multiprocessing
+from robench.runtime.workers import can_start_workers
+
+multiprocessing.set_start_method("spawn")
+print(can_start_workers(print))
+if __name__ == "__main__":
+    print(can_start_workers(print))
+"""
+
+
+def test_where_workers_are_spawned_a_script_without_a_guard_gets_none(monkeypatch):
+    Path("script.py").write_text(UNGUARDED)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["False", "True"] and 'under if __name__ == "__main__":' in done.stderr
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
+    monkeypatch.setattr("robench.runtime.workers._unguarded_script", lambda: None)
+    assert not can_start_workers(lambda: None)
+
+
+@pytest.mark.parametrize(("setting", "fast"), [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_tf32_is_off_under_either_interface_and_then_as_it_was(request, setting, fast):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    request.addfinalizer(partial(setattr, matmul, setting, getattr(matmul, setting)))
+    setattr(matmul, setting, fast)
+    with true_float32():
+        assert "tf32" not in (matmul.fp32_precision, cudnn.conv.fp32_precision) and cudnn.deterministic
+    assert getattr(matmul, setting) == fast and not cudnn.deterministic
+
+
+def test_pictures_are_made_in_the_precision_of_measurements(trained):
+    seen = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(torch.backends.cudnn.deterministic)):
+        robench_cli("visualize", "fixations", "--model", "fdt-nano")
+    assert seen == {True}
+
+
+def test_an_images_draws_are_those_of_the_cpus_generator():
+    expected = torch.empty(3, 5).normal_(generator=torch.Generator().manual_seed(9))
+    assert torch.equal(Draws([4, 9], torch.device("cpu")).normal(3, 5)[1], expected)
+    assert Draws([4, 9], torch.device("meta")).normal(3, 5).is_meta
+
+
+@pytest.mark.parametrize("stop_early", [False, True])
+def test_pooled_apgdt_gives_the_same_rows_in_fewer_calls(monkeypatch, stop_early):
+    network, calls, rows = small_cnn(10), [], []
+    counted = Around(network, lambda images: calls.append(len(images)) or images).eval()
+    for pooled in ({}, {"cpu": 4}):
+        monkeypatch.setattr("robench.evaluation.attacked.BATCHES_POOLED", pooled)
+        options = {"eps": "2/255", "steps": 5, "stop_early": stop_early, "batch_size": 8, "root": str(len(pooled))}
+        calls.clear()
+        robench.attack(counted, labelled_by(network, 32), "apgdt", **options)
+        rows.append((robench.records(root=options["root"]).query("condition != 'clean'"), len(calls)))
+    (alone, many), (together, few) = rows
+    assert 3 < alone["correct"].sum() < 25 and few < 0.7 * many
+    assert alone["prediction"].tolist() == together["prediction"].tolist()
+    assert alone["l2"].tolist() == pytest.approx(together["l2"].tolist(), rel=1e-4)
+
+
+def test_the_command_line_sets_its_environment_before_torch_loads():
+    code = "import os, robench.cli as cli; cli.start_process(); print(*map(os.getenv, cli.process.READ_AS_TORCH_LOADS))"
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"GOMP_SPINCOUNT": "7"}, text=True)
+    assert output.split() == ["7", "1"]

@@ -1,0 +1,70 @@
+"""`robench doctor` passes on a sound device, and each check fails once its path is made wrong."""
+
+import sys
+import time
+
+import pytest
+import torch
+
+from robench.attacks import attacked_model
+from robench.attacks.search.target import Target
+from robench.corruptions import draws, jpeg
+from robench.diagnosis import throughput
+from robench.diagnosis.check import CHECKS
+from robench.diagnosis.checks import attacks, corruptions
+from robench.evaluation import runner
+from robench.models.fdt import network
+from robench.training import objective, run
+from tests.helpers import robench_cli
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    monkeypatch.setattr(corruptions, "SIDES", {"cifar-10-c": 32})
+    monkeypatch.setattr(attacks, "ATTACK_SUITE", ("pgd", "apgd"))
+    monkeypatch.setattr(throughput, "WORK", {"Copying": lambda pixels, _: pixels.clone, "Broken": lambda *_: 1 / 0})
+    monkeypatch.setattr(throughput, "SECONDS", 0)
+
+
+def changing(function, change):
+    return lambda *arguments, **options: change(function(*arguments, **options))
+
+
+def forgetting_the_optimizer(path, model, optimizer, scaler, load=run.load_checkpoint):
+    metrics = load(path, model, optimizer, scaler)
+    optimizer.state.clear()
+    return metrics
+
+
+FAULTS = {
+    "gaussian_noise": (draws.Draws, "normal", lambda self, *shape: torch.randn(len(self.seeds), *shape)),
+    "final JPEG": (jpeg, "_doubled", changing(jpeg._doubled, lambda chroma: chroma + 1)),
+    "packed FDT": (
+        network,
+        "run_packed",
+        changing(network.run_packed, lambda pair: (pair[0].bfloat16().float(), pair[1])),
+    ),
+    "13 attacks": (attacked_model.AttackedModel, "forward", changing(attacked_model.AttackedModel.forward, torch.neg)),
+    "audit and radius": (Target, "slope", changing(Target.slope, lambda pair: (pair[0], pair[1].relu()))),
+    "training step": (objective, "derive_seed", lambda *_: 1 / 0),
+    "resumed training": (run, "load_checkpoint", forgetting_the_optimizer),
+    "resumed attack": (runner, "later_seed", lambda *_: time.monotonic_ns() % 2**32),
+}
+
+
+@pytest.mark.usefixtures("short_autoattack")
+def test_a_sound_device_passes_without_opencv():
+    output = robench_cli("doctor", "--device", "cpu").stdout
+    assert output.count("\nok ") == len(list(CHECKS)) and torch.__version__.partition("+")[0] in output
+    assert "images/s" in output and "ZeroDivisionError" in output
+
+
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.usefixtures("short_autoattack")
+def test_a_wrong_path_fails(monkeypatch, name):
+    monkeypatch.setattr("robench.diagnosis.check.CHECKS", [CHECKS[name]])
+    monkeypatch.setattr(*FAULTS[name])
+    result = robench_cli("doctor", "--device", "cpu", fails=True)
+    assert f"FAILED  {name}" in result.stdout and f"cpu failed {name}" in result.stderr
+    assert ("limit" in result.stdout) == (name != "training step")
