@@ -99,8 +99,8 @@ def command(bench: Bench) -> None:
 
         def forward_passes() -> None:
             with torch.no_grad(), true_float32():
-                for _ in range(1 + len(CELLS)):
+                for _ in range(3 * (1 + len(CELLS))):  # long enough to outlast a busy moment
                     network(images)
 
         name = f"robench corrupt on {batch * batches} images, against forward passes"
-        bench.race({name: whole_command}, forward_passes, 3, peer_scale=batches)
+        bench.race({name: whole_command}, forward_passes, 3, peer_scale=batches / 3)

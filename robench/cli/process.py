@@ -16,7 +16,7 @@ from robench.runtime.allocator import reuse_freed_memory
 INTERRUPTED = 130
 READ_AS_TORCH_LOADS = {
     # By default an idle thread spins for milliseconds, on a core that the thread it waits for may need.
-    "GOMP_SPINCOUNT": "1000",
+    "GOMP_SPINCOUNT": "300",
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",
 }
 

@@ -53,9 +53,11 @@ class Classifier(nn.Module):
         self._passes += images
 
     def normalize(self, images: Tensor) -> Tensor:
-        return ((images - self.mean[: self.channels]) / self.std[: self.channels]).to(
-            self.input_dtype or torch.promote_types(images.dtype, self.mean.dtype)
-        )
+        mean, std = self.mean[: self.channels], self.std[: self.channels]
+        if images.is_cpu and images.shape[1:2] == (len(mean),) and not images.is_contiguous():
+            # Broadcast along channels that lie last, they would keep the CPU from its vector instructions.
+            mean, std = (torch.empty_like(images[:1], dtype=each.dtype).copy_(each) for each in (mean, std))
+        return ((images - mean) / std).to(self.input_dtype or torch.promote_types(images.dtype, mean.dtype))
 
     @contextmanager
     def _running(self, device: torch.device) -> Iterator[None]:
