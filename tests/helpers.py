@@ -94,13 +94,15 @@ def assert_same_records(first, second):
         pd.testing.assert_frame_equal(rows, second[name], check_exact=True)
 
 
-def store_result(root, model, condition, correct, *, data="set", images="all", classes=10, flags=(), **columns):
+def store_result(
+    root, model, condition, correct, *, data="set", images="all", classes=10, flags=(), more=None, **columns
+):
     """A result with made-up rows, for tests of what reads results."""
     info = model if isinstance(model, ModelInfo) else ModelInfo(model, digest=model)
     sample = Sample(data, images, len(correct), len(correct), classes)
     identity = Identity(info, sample, condition, {}, classes, False, 0, "fp32")
     table = pa.table({"correct": np.asarray(correct, bool), "macs": np.full(len(correct), 1e9), **columns})
-    details = Details(provenance("cpu"), tuple(flags))
+    details = Details(provenance("cpu"), tuple(flags), **more or {})
     return write_result(Store(Path(root) / "reports" / "results").path(identity), identity, table, details)
 
 

@@ -12,11 +12,11 @@ from robench.core.model_spec import ModelSpec
 from robench.core.workspace import PathLike, Workspace
 from robench.data.named_sets import open_data
 from robench.evaluation.options import ModelOptions
-from robench.models import weights
 from robench.models.loading import LoadedModel, load_models
 from robench.models.model import customize
 from robench.models.runs import finished_runs, load_trained
 from robench.reporting.cards import Trained, write_cards
+from robench.results.trainings import describe_weights
 from robench.training.run import train
 
 
@@ -50,7 +50,7 @@ def write_model_cards(workspace: Workspace) -> list[Path]:
     runs = []
     for path in finished_runs(workspace):
         model = customize(load_trained(path), ModelSpec(None))  # its digest as results have it
-        if description := weights.describe(path):
+        if description := describe_weights(path):
             runs.append(Trained(model.info, sum(each.numel() for each in model.network.parameters()), description))
     if not runs:
         raise RobenchError(f"There are no finished runs in {workspace.runs}. Train one with: robench train fdt-s")

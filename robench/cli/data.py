@@ -71,7 +71,7 @@ def use(name: str, root: str) -> None:
 def list_sets(root: str) -> None:
     """List the registered data sets. A star marks the current one."""
     from robench.cli.output.columns import print_columns
-    from robench.data.named_sets import read_named_sets
+    from robench.core.set_registry import read_named_sets
 
     workspace = Workspace.at(root)
     registry = read_named_sets(workspace)

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+DOWNLOADABLE = ("imagenette", "mnist", "cifar10", "cifar100")
+
 
 def name_of_path(path: Path) -> str:
     """The name of a data set that was given by its path."""

@@ -53,3 +53,9 @@ def in_levels(largest: float, norm: str) -> bool:
 
 def radius_in_words(radius: float, norm: str) -> str:
     return f"{radius:.4g}" + (f" ({255 * radius:.3g}/255)" if norm == "linf" else "")
+
+
+def exact_eps(eps: float) -> str:
+    """The shortest spelling that gives this very number again, whatever the norm."""
+    in_255ths = f"{eps * 255:g}/255"
+    return repr(eps) if len(repr(eps)) <= len(in_255ths) or parse_eps(in_255ths, "l2") != eps else in_255ths

@@ -20,7 +20,3 @@ def as_wordnet_ids(names: Sequence[str]) -> tuple[str, ...]:
         name.split(",")[0].lower() == ours.split(",")[0].lower() for name, ours in zip(names, described, strict=True)
     )
     return imagenet_classes() if same >= 0.7 * len(names) else tuple(names)
-
-
-def describe_class(name: str) -> str:
-    return str(ImageNetInfo().label_name_to_description(name)).split(",")[0] if name in imagenet_classes() else name

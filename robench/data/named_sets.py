@@ -4,17 +4,13 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from robench.core.data_names import is_imagenet100, name_of_path
 from robench.core.errors import RobenchError, unknown
-from robench.core.files import read_json, write_json
+from robench.core.set_registry import NamedSet, editing_named_sets, read_named_sets
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
 from robench.data.demo import DemoSet
@@ -25,43 +21,7 @@ from robench.data.memory import MemorySet
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 ALIASES = {"imagenet100-c": "imagenet100-o", "imagenet100-o": "imagenet100-c"}
-
-
-@dataclass(frozen=True)
-class NamedSet:
-    path: str
-    """Like `labels`, relative where it lies inside the workspace."""
-    classes: list[str] | None
-    labels: str | None
-    first_label: int | None
-
-    def open(self, name: str, workspace: Workspace) -> DataSet:
-        labels = workspace.root / self.labels if self.labels else None
-        return open_location(
-            Location(name, workspace.root / self.path, workspace.cache, self.classes, labels, self.first_label)
-        )
-
-
-@dataclass
-class NamedSets:
-    current: str | None
-    sets: dict[str, NamedSet]
-
-
-def read_named_sets(workspace: Workspace) -> NamedSets:
-    path = workspace.datasets / "registry.json"
-    return read_json(path, NamedSets, FORMAT) if path.exists() else NamedSets(None, {})
-
-
-@contextmanager
-def _editing(workspace: Workspace) -> Iterator[NamedSets]:
-    workspace.datasets.mkdir(parents=True, exist_ok=True)
-    with FileLock(workspace.datasets / "registry.lock"):
-        registry = read_named_sets(workspace)
-        yield registry
-        write_json(workspace.datasets / "registry.json", registry, FORMAT)
 
 
 def add(
@@ -81,14 +41,14 @@ def add(
     entry = NamedSet(
         _portable(path, workspace), selection, _portable(labels, workspace) if labels else None, first_label
     )
-    data = entry.open(name, workspace)
+    data = _open_entry(entry, name, workspace)
     is_built = read_manifest(workspace.root / entry.path) is not None
     if classes is None and is_imagenet100(name) and not is_built and len(data.classes) != 100:
         log.info("Selecting Kaggle's 100 classes. `classes=cmc` or `classes=FILE` selects others.")
         entry = dataclasses.replace(entry, classes=list(read_class_list("kaggle")))
-        data = entry.open(name, workspace)
+        data = _open_entry(entry, name, workspace)
     _ = data.classes  # a set that cannot be opened is not registered
-    with _editing(workspace) as registry:
+    with editing_named_sets(workspace) as registry:
         if registry.sets.get(name, entry) != entry and not replace:
             raise RobenchError(f"'{name}' already stands for other data. Choose another name, or pass `replace=True`.")
         registry.sets[name] = entry
@@ -96,7 +56,7 @@ def add(
 
 
 def use(workspace: Workspace, name: str) -> None:
-    with _editing(workspace) as registry:
+    with editing_named_sets(workspace) as registry:
         if name != "demo" and name not in registry.sets:
             raise unknown("data set", name, ["demo", *registry.sets])
         registry.current = name
@@ -125,7 +85,7 @@ def _open_named(name: str, sets: Mapping[str, NamedSet], workspace: Workspace) -
         return DemoSet()
     for candidate in (name, ALIASES.get(name, name)):
         if candidate in sets:
-            return sets[candidate].open(candidate, workspace)
+            return _open_entry(sets[candidate], candidate, workspace)
     path = Path(name).expanduser()
     if not path.exists() and len(path.parts) == 1:
         raise RobenchError(f"{unknown('data set', name, ['demo', *sets])} Register one with `robench data add`.")
@@ -136,3 +96,10 @@ def _portable(path: Path, workspace: Workspace) -> str:
     """Relative for data inside the workspace, so that the workspace can be moved."""
     path, root = path.expanduser().resolve(), workspace.root.resolve()
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def _open_entry(entry: NamedSet, name: str, workspace: Workspace) -> DataSet:
+    labels = workspace.root / entry.labels if entry.labels else None
+    return open_location(
+        Location(name, workspace.root / entry.path, workspace.cache, entry.classes, labels, entry.first_label)
+    )

@@ -15,7 +15,7 @@ CLASSES = 10
 
 def pictures(count: int, side: int) -> Tensor:
     """uint8, from the demo set."""
-    drawn = np.stack([draw("val", index)[0].resize((side, side)) for index in range(count)])
+    drawn = np.stack([np.asarray(draw("val", index)[0].resize((side, side))) for index in range(count)])
     return torch.from_numpy(drawn).permute(0, 3, 1, 2).contiguous()
 
 
@@ -32,6 +32,6 @@ def small_task(count: int) -> tuple[nn.Module, Tensor, Tensor]:
     with seeded(0, CPU):
         head, images = nn.Linear(72, CLASSES), torch.rand(count, 3, 16, 16)
         network = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(), head).eval()
-    head.weight *= 30
-    head.bias += 30 - network(images).mean(dim=0)
+    head.weight.mul_(30)
+    head.bias.add_(30 - network(images).mean(dim=0))
     return network, images, network(images).argmax(dim=1)

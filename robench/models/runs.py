@@ -11,25 +11,18 @@ import timm
 from torch import Tensor
 
 from robench.core.errors import RobenchError
-from robench.core.files import slug
-from robench.core.hashing import digest
 from robench.core.workspace import Workspace
-from robench.core.zoo import ZOO, RunName
+from robench.core.zoo import ZOO
 from robench.data.preprocessing import Preprocessing
 from robench.models import weights
 from robench.models.model import Model
 from robench.results.identity import ModelInfo
-from robench.results.trainings import RunDescription
+from robench.results.trainings import WEIGHTS_FILE, RunDescription, describe_weights
 
 log = logging.getLogger(__name__)
 
 
-WEIGHTS_FILE = "model.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
-
-
-def run_folder(workspace: Workspace, data: str, run: RunName) -> Path:
-    return workspace.runs / slug(data) / slug(str(run))
 
 
 def finished_runs(workspace: Workspace) -> list[Path]:
@@ -49,7 +42,7 @@ def load_trained(path: Path) -> Model:
     path = path / WEIGHTS_FILE if path.is_dir() else path
     if not path.is_file():
         raise RobenchError(f"There is no checkpoint at {path}.")
-    description = weights.describe(path)
+    description = describe_weights(path)
     if description is None:
         raise RobenchError(
             f"{path} does not say which architecture it is for. "
@@ -65,7 +58,7 @@ def load_trained(path: Path) -> Model:
         **asdict(description.run),
         digest=description.checksum,
         trained_on=description.data,
-        recipe=digest(description.recipe, description.init, description.images),
+        recipe=description.recipe_digest,
     )
     return Model(
         network.eval(),
@@ -81,6 +74,6 @@ def describe_runs(workspace: Workspace) -> Iterator[RunDescription]:
     for folder in sorted(workspace.runs.glob("*/*/")):
         for path in filter(Path.exists, (folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE)):
             try:
-                yield from filter(None, [weights.describe(path)])
+                yield from filter(None, [describe_weights(path)])
             except RobenchError as error:
                 log.warning("%s", error)

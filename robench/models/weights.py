@@ -9,14 +9,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from robench.core.errors import RobenchError, first_line, some
-from robench.core.files import check_format, parse_stored, write_bytes
-from robench.results.trainings import RunDescription
+from robench.core.errors import RobenchError, some
+from robench.core.files import write_bytes
+from robench.results.trainings import WEIGHTS_FORMAT, RunDescription, describe_weights
 
-FORMAT = 1
 WRAPPER_NAMES = ("module", "_orig_mod")
 
 
@@ -35,29 +33,13 @@ def save(path: Path, tensors: Mapping[str, Tensor], description: RunDescription)
     stored = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
     }
-    header = {"format": FORMAT} | asdict(replace(description, checksum=tensor_digest(stored)))
+    header = {"format": WEIGHTS_FORMAT} | asdict(replace(description, checksum=tensor_digest(stored)))
     write_bytes(path, safetensors.torch.save(stored, {"robench": json.dumps(header)}))
-
-
-def describe(path: Path) -> RunDescription | None:
-    """The description in a file of robench's, without reading its tensors. None for anyone else's file."""
-    if path.suffix.lower() != ".safetensors":
-        return None
-    try:
-        with safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get("robench")
-        description = json.loads(text) if text else None
-    except (SafetensorError, OSError, ValueError) as error:
-        raise RobenchError(f"{path} is damaged or missing ({first_line(error)}). Restore it or train again.") from error
-    if description is None:
-        return None
-    check_format(description, FORMAT, path)
-    return parse_stored(description, RunDescription, path)
 
 
 def read(path: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file."""
-    description, tensors = describe(path), safetensors.torch.load_file(path)
+    description, tensors = describe_weights(path), safetensors.torch.load_file(path)
     if description and description.checksum != tensor_digest(tensors):
         raise RobenchError(f"{path} is damaged (its checksum differs). Restore it or train again.")
     return tensors

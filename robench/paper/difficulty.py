@@ -33,6 +33,7 @@ def _thirds(entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
     shuffled = np.random.default_rng(0).permutation(len(correct))
     ranked = correct[shuffled[fixation[shuffled].argsort(kind="stable")]]
     flags = tuple(dict.fromkeys(flag for entry in entries for flag in entry.flags))
+    sources = tuple(filter(None, (entry.result for entry in entries)))
     for third, part in zip(THIRDS, np.array_split(ranked, 3), strict=True):
         if len(part):
-            yield third, Entry(100 * float(part.mean()), flags=flags)
+            yield third, Entry(100 * float(part.mean()), flags=flags, derived_from=sources)

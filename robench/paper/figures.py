@@ -2,27 +2,38 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
+from matplotlib.patches import Patch
 
+from robench.core.suites import ATTACK_SUITE
 from robench.paper.lineup import baseline_of, by_budget, gain, headline
 from robench.paper.tables import ATTACK_ROWS
-from robench.reporting.figure import FigureKind, caption_for, cell_frame, grouped_bars
-from robench.reporting.style import Chart, Style, add_legend, line_style, new_figure
+from robench.reporting.figure import FigureKind, Looks, caption_for, cell_frame, draw_bars, mark_chance
+from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
 from robench.results.grid import ACCURACY, Grid
 
 
 def figure5(grid: Grid) -> Chart | None:
+    configs, looks = headline(grid), Looks(grid)
     data = cell_frame(
-        grid,
-        [({"model": c.label, "attack": n}, grid.cell(c, *k)) for c in headline(grid) for n, k in ATTACK_ROWS.items()],
+        grid, [({"model": c.label, "attack": n}, grid.cell(c, *k)) for c in configs for n, k in ATTACK_ROWS.items()]
     )
     if data.empty:
         return None
     figure, (axes,) = new_figure(f"Adversarial robustness ({grid.source})", 2.5)
-    order = [name for name in ATTACK_ROWS if name in set(data["attack"])]
-    add_legend(figure, grouped_bars(axes, data, "attack", order, "model"))
+    order, handles = [name for name in ATTACK_ROWS if name in set(data["attack"])], dict[str, object]()
+    width = 0.8 / len(configs)
+    for index, config in enumerate(configs):
+        rows = data[data["model"] == config.label].set_index("attack").reindex(order)
+        positions = np.arange(len(order)) + (index + 0.5) * width - 0.4
+        handles[config.label] = draw_bars(axes, positions, width, rows, looks.bar(config.label))
+    add_legend(figure, handles | mark_chance(grid, axes))
     axes.set_xticks(range(len(order)), order, rotation=40, ha="right", rotation_mode="anchor")
-    return Chart("figure5", caption_for(grid, "Figure 5. Accuracy under each attack.", data), figure, data)
+    axes.set_ylim(0, max(10, 1.07 * axes.get_ylim()[1]))
+    absent = [name for name in ATTACK_SUITE if name not in order]
+    text = "Figure 5. Accuracy under each attack." + (f" Not run: {', '.join(absent)}." if absent else "")
+    return Chart("figure5", caption_for(grid, text, data), figure, data)
 
 
 def figure6(grid: Grid) -> Chart | None:
@@ -48,14 +59,19 @@ def figure6(grid: Grid) -> Chart | None:
     heights = [2] if gained.empty else [2, 1]
     title = f"Shortcut learning ({grid.source})"
     figure, panels = new_figure(title, 1.2 + 0.75 * sum(heights), len(heights), sharex=True, height_ratios=heights)
-    handles = grouped_bars(panels[0], accuracy, "model", order, "training")
+    looks, shifts = Looks(grid), {"plain training": -0.2, "tinted training": 0.2}
+    for place, config in enumerate(configs):
+        own_rows = accuracy[accuracy["model"] == config.label].set_index("training")
+        for (training, shift), label in zip(shifts.items(), (config.label, config.tinted_twin.full_label), strict=True):
+            draw_bars(panels[0], np.array([place + shift]), 0.36, own_rows.reindex([training]), looks.bar(label))
+            for row in gained.itertuples():
+                if (row.model, row.training) == (config.label, training):
+                    panels[1].plot(place + shift, row.mean, **looks.line(label, linestyle="none", markersize=5))
+    keys = [Patch(color=GREY), Patch(facecolor="none", edgecolor=GREY)]
+    handles = dict(zip(shifts, keys, strict=True)) | mark_chance(grid, panels[0])
     if not gained.empty:
-        trainings = list(accuracy["training"].unique())
-        for training, rows in gained.groupby("training"):
-            panels[1].plot(
-                [order.index(m) for m in rows["model"]], rows["mean"], **line_style(trainings.index(training))
-            )
-        panels[1].axhline(0, color="#777777", linewidth=0.6, zorder=0)
+        panels[1].margins(y=0.2)
+        panels[1].axhline(0, color=GREY, linewidth=0.6, zorder=0)
         panels[1].set_ylabel("Gain over\nDeiT (%)")
     slant: Style = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if len("".join(order)) > 50 else {}
     panels[-1].set_xticks(range(len(order)), order, **slant)

@@ -39,7 +39,7 @@ def headline(grid: Grid) -> list[Config]:
 
 def baseline_of(grid: Grid, config: Config) -> Config | None:
     """The DeiT that a zoo model's gains are measured against."""
-    baseline = Config(f"{BASELINE}-{size_of(config.model)}", qualifier=config.qualifier)
+    baseline = Config(f"{BASELINE}-{size_of(config.model)}", tinted=config.tinted, qualifier=config.qualifier)
     return baseline if baseline in grid.entries else None
 
 
@@ -49,7 +49,8 @@ def gain(own: Sequence[Cell | None], baseline: Sequence[Cell | None]) -> Cell | 
     if len(pairs) < len(own):
         return None
     flags = tuple(dict.fromkeys(flag for pair in pairs for cell in pair for flag in cell.flags))
-    return Cell(fmean(100 * (mine.mean / theirs.mean - 1) for mine, theirs in pairs), flags=flags)
+    sources = tuple(source for pair in pairs for cell in pair for source in cell.sources)
+    return Cell(fmean(100 * (mine.mean / theirs.mean - 1) for mine, theirs in pairs), flags=flags, sources=sources)
 
 
 def counterparts(runs: set[RunName]) -> set[RunName]:

@@ -9,9 +9,10 @@ from robench.core.files import write_text
 from robench.core.workspace import Workspace
 from robench.paper.difficulty import add_difficulty
 from robench.paper.figures import PAPER_FIGURES
-from robench.paper.lineup import counterparts, headline, unequal_recipes
+from robench.paper.lineup import baseline_of, counterparts, headline, unequal_recipes
 from robench.paper.published import agreement_notes, agreements, published_grid
 from robench.paper.tables import PAPER_TABLES
+from robench.paper.terms import PAPER_TERMS
 from robench.reporting.formats import safe_csv
 from robench.reporting.supplement import Supplement
 from robench.reporting.writer import Report, write_report
@@ -36,7 +37,9 @@ def _published_beside(grid: Grid) -> Grid | None:
     return published_grid() if same_data and not grid.published else None
 
 
-PAPER = Supplement("the FDT paper", PAPER_TABLES, PAPER_FIGURES, _prepare, counterparts, _published_beside)
+PAPER = Supplement(
+    "the FDT paper", PAPER_TABLES, PAPER_FIGURES, _prepare, counterparts, _published_beside, baseline_of, PAPER_TERMS
+)
 
 
 def write_published(workspace: Workspace) -> Report:
@@ -46,4 +49,4 @@ def write_published(workspace: Workspace) -> Report:
     write_text(
         folder / "agreement.csv", safe_csv(pd.DataFrame([asdict(each) | {"holds": each.holds} for each in checked]))
     )
-    return write_report(grid, folder, PAPER_TABLES, PAPER, method=METHOD)
+    return write_report(grid, workspace, folder, PAPER_TABLES, PAPER, method=METHOD)

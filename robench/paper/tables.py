@@ -5,6 +5,7 @@ from functools import partial
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES, SEVERITIES
 from robench.paper.difficulty import THIRDS
 from robench.paper.lineup import baseline_of, by_budget, by_size, gain, headline, main_size
+from robench.reporting.formats import attack_settings
 from robench.reporting.leaderboard import accuracies
 from robench.reporting.table import CHANGE, COST, RATIO, Row, Table, TableKind
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, FIXATION, GMACS, Cell, Config, Grid, Key
@@ -45,7 +46,10 @@ def table2(grid: Grid) -> Table:
     if has_tinted:
         about += " Shct. is the clean accuracy after tinted training."
     if has_zoo:
-        about += " Gains (%) are over DeiT of the same size."
+        about += (
+            " Gains (%) are relative to DeiT of the same size. That in Acc. is the mean gain of all four accuracies,"
+            " so it can be positive where the clean one is lower."
+        )
     title = "Effect of the budget" if has_zoo else "Accuracy, robustness and compute"
     table = Table.about(grid, f"Table 2. {title}", about, ("Model",), "clean", "attack", "corruption")
     for config in by_budget(grid):
@@ -106,7 +110,12 @@ def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
     rows = ATTACK_ROWS | {str(key[1]): [key] for key in grid.keys("attack", configs)}
     for name, keys in rows.items():
         for config in configs:
-            table.set((name,), ("", config.label), grid.cell(config, *keys))
+            table.set((name,), ("", config.label), cell := grid.cell(config, *keys))
+            if cell and cell.sources and len(keys) == 1:
+                table.remark_title, table.remarks[name,] = (
+                    "Settings",
+                    attack_settings(cell.sources[0].identity.condition.settings),
+                )
     return table
 
 
@@ -126,17 +135,17 @@ PAPER_TABLES = (
     TableKind("table1", table1),
     TableKind("table2", table2, headline=True),
     TableKind("table3", table3, headline=True),
-    TableKind("table4", table4, "This table needs a model with gates, such as FDT."),
+    TableKind("table4", table4, "It needs a model with gates, such as FDT."),
     TableKind("table5", partial(_attack_table, number=5, tinted=False)),
     TableKind(
         "table6",
         partial(_attack_table, number=6, tinted=True),
-        "This table needs attacks on a model trained with a tint.",
+        "It needs attacks on a model trained with a tint.",
     ),
     TableKind("table7", partial(_corruption_table, number=7, tinted=False)),
     TableKind(
         "table8",
         partial(_corruption_table, number=8, tinted=True),
-        "This table needs corruptions on a model trained with a tint.",
+        "It needs corruptions on a model trained with a tint.",
     ),
 )

@@ -1,14 +1,16 @@
 """A table as CSV, Markdown and LaTeX. Names that users chose stay text in each."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from itertools import groupby
 
 import pandas as pd
 
-from robench.core.condition import Settings
+from robench.core.condition import ABOUT_THE_RUN, Settings
+from robench.core.threat import exact_eps
 from robench.reporting.table import Column, Contrast, Row, Table
+from robench.results.flags import plain_flag
 from robench.results.grid import Cell
 
 FLAG, MARK = "†", "*"
@@ -67,14 +69,14 @@ def footnote(table: Table) -> str:
         text += (
             " A row with [n=...] was not measured on the same images throughout, and n is each cell's number of images."
         )
-    if flags := dict.fromkeys(flag for cell in table.cells.values() for flag in cell.flags):
+    if flags := dict.fromkeys(plain_flag(flag) for cell in table.cells.values() for flag in cell.flags):
         text += f" {FLAG} Not to be trusted: {'; '.join(flags)}."
     return text
 
 
-def column_groups(table: Table) -> list[tuple[str, int]]:
+def column_groups(columns: Iterable[Column]) -> list[tuple[str, int]]:
     """Each group with its width, or nothing if no column has a group."""
-    groups = [(group, len(list(members))) for group, members in groupby(column[0] for column in table.columns)]
+    groups = [(group, len(list(members))) for group, members in groupby(column[0] for column in columns)]
     return groups if any(group for group, _ in groups) else []
 
 
@@ -94,6 +96,8 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
                 "flags": cell and "; ".join(cell.flags),
             }
             line["same_images_in_row"] = not table.mixes_samples(row)
+            if table.remarks:
+                line[table.remark_title.lower()] = table.remarks.get(row)
             if table.counts_images:
                 contrast = table.contrasts.get((row, column))
                 line |= {"data": column[0] or data, "column": column[1], "best": (row, column) in table.best}
@@ -139,6 +143,9 @@ def to_markdown(table: Table) -> str:
     titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
     header = [*table.row_titles, *map(markdown_text, titles)]
     rows = [[*map(markdown_text, row), *(text(row, column) for column in table.columns)] for row in table.rows]
+    if table.remarks:
+        header.append(table.remark_title)
+        rows = [[*line, markdown_text(table.remarks.get(row, ""))] for line, row in zip(rows, table.rows, strict=True)]
     if table.counts_images:
         rows.append(_counts(table))
     parts = [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
@@ -163,8 +170,8 @@ def to_latex(table: Table, label: str) -> str:
         mean = rf"\mathbf{{{mean}}}" if (row, column) in table.best else mean
         return f"${mean}{spread}{mark}${latex_text(suffix(table, row, cell, seeds))}"
 
-    lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}}}", r"\toprule"]
-    if groups := column_groups(table):
+    lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}{'l' * bool(table.remarks)}}}", r"\toprule"]
+    if groups := column_groups(table.columns):
         spans, rules, start = [], "", left + 1
         for group, width in groups:
             spans.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(group)}}}")
@@ -172,13 +179,16 @@ def to_latex(table: Table, label: str) -> str:
                 rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}"
             start += width
         lines += [" & ".join([""] * left + spans) + r" \\", rules]
-    lines.append(" & ".join(map(latex_text, [*table.row_titles, *(name for _, name in table.columns)])) + r" \\")
+    titles = [*table.row_titles, *(name for _, name in table.columns), *[table.remark_title] * bool(table.remarks)]
+    lines.append(" & ".join(map(latex_text, titles)) + r" \\")
     for index, row in enumerate(table.rows):
         continues = index > 0 and left > 1 and row[0] == table.rows[index - 1][0]
         if index == 0 or (left > 1 and not continues):
             lines.append(r"\midrule")
         names = ["" if continues else row[0], *row[1:]]
-        lines.append(" & ".join([*map(latex_text, names), *(text(row, column) for column in table.columns)]) + r" \\")
+        values = [text(row, column) for column in table.columns]
+        remark = [latex_text(table.remarks.get(row, ""))] * bool(table.remarks)
+        lines.append(" & ".join([*map(latex_text, names), *values, *remark]) + r" \\")
     if table.counts_images:
         lines += [r"\midrule", " & ".join(_counts(table)) + r" \\"]
     caption = latex_text(f"{re.sub(r'^Table [0-9]+[.] ', '', table.title)}. {table.caption} {footnote(table)}")
@@ -208,3 +218,10 @@ def settings_text(settings: Settings) -> str:
     return " ".join(
         f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in settings.items()
     )
+
+
+def attack_settings(settings: Settings) -> str:
+    """Those that decide the accuracy, the bound first."""
+    shown = {key: value for key, value in settings.items() if key not in ABOUT_THE_RUN}
+    lengths = {key: exact_eps(float(shown[key])) for key in ("eps", "alpha") if isinstance(shown.get(key), int | float)}
+    return settings_text(lengths | {key: value for key, value in shown.items() if key not in lengths})

@@ -1,8 +1,5 @@
 """The table that heads a report: every model, by every kind of result."""
 
-from dataclasses import dataclass
-
-from robench.reporting.formats import FLAG
 from robench.reporting.table import COST, Table
 from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, GMACS, Cell, Config, Grid
 
@@ -33,27 +30,3 @@ def leaderboard(grid: Grid) -> Table:
         if any((row, column) in table.cells for row in table.rows)
     }
     return table
-
-
-@dataclass(frozen=True)
-class Finding:
-    title: str
-    model: str
-    value: str
-    close: list[str]
-    """The models whose intervals overlap the leader's."""
-
-
-def findings(board: Table) -> list[Finding]:
-    """For each column of the leaderboard, who leads and whether the lead is clear."""
-    found = []
-    for column, digits in board.columns.items():
-        cells = [(row[0], board.cells[row, column]) for row in board.rows if (row, column) in board.cells]
-        cheapest = digits is COST
-        (name, best), *others = sorted(cells, key=lambda pair: pair[1].mean, reverse=not cheapest)
-        close = [
-            other for other, cell in others if best.low is not None and cell.high is not None and cell.high >= best.low
-        ]
-        value = digits.mean(best.mean) + ("" if cheapest else "%") + (FLAG if best.flags else "")
-        found.append(Finding("Fewest GMACs" if cheapest else column[1], name, value, close))
-    return found

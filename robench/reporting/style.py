@@ -3,7 +3,7 @@
 import io
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ WIDTH = 5.5  # inches, the text width of a one-column paper
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 MARKERS = "osD^vPX*<>h"
 DASHES = ("-", "--", ":", "-.")
+GREY = "#777777"
 HATCHES = ("", "////", "....", "xxxx", "\\\\\\\\")
+UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 SETTINGS: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -43,6 +45,8 @@ SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold dollar signs
     "axes.formatter.use_mathtext": False,
     "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "robench",
     "savefig.dpi": 220,
 }
 
@@ -52,7 +56,8 @@ def styled() -> Any:
 
 
 def line_style(index: int) -> Style:
-    dashes = DASHES[index // len(COLOURS) % len(DASHES)]
+    """Neighbours differ in marker and dashes too, for print in grey."""
+    dashes = DASHES[(index + index // len(COLOURS)) % len(DASHES)]
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "linestyle": dashes}
 
 
@@ -79,15 +84,18 @@ class Chart:
     caption: str
     figure: Figure
     data: pd.DataFrame
+    _rendered: dict[str, bytes] = field(default_factory=dict, init=False)
 
-    def save(self, folder: Path) -> bytes:
-        """Write PNG, PDF and CSV, and return the PNG."""
-        png, pdf = io.BytesIO(), io.BytesIO()
-        with styled():
-            self.figure.savefig(png, format="png")
-            self.figure.set_layout_engine("none")  # laid out once is enough, and it is the slow part
-            self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        write_bytes(folder / f"{self.name}.png", png.getvalue())
-        write_bytes(folder / f"{self.name}.pdf", pdf.getvalue())
+    def save(self, folder: Path) -> None:
+        """As PNG, PDF and CSV."""
+        for suffix in ("png", "pdf"):
+            write_bytes(folder / f"{self.name}.{suffix}", self.render(suffix))
         write_text(folder / f"{self.name}.csv", safe_csv(self.data))
-        return png.getvalue()
+
+    def render(self, suffix: str) -> bytes:
+        if suffix not in self._rendered:
+            with styled():
+                self.figure.savefig(file := io.BytesIO(), format=suffix, metadata=UNDATED.get(suffix))
+            self.figure.set_layout_engine("none")  # laid out once is enough, and it is the slow part
+            self._rendered[suffix] = file.getvalue()
+        return self._rendered[suffix]

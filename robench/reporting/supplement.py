@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from robench.core.zoo import RunName
 from robench.reporting.figure import FigureKind
 from robench.reporting.table import TableKind
-from robench.results.grid import Grid
+from robench.reporting.terms import Term
+from robench.results.grid import Config, Grid
 from robench.results.query import Selection
 
 
@@ -22,3 +23,6 @@ class Supplement:
     """The runs that its tables set beside these."""
     published: Callable[[Grid], Grid | None] = lambda grid: None
     """Its own numbers, where the grid was measured on the same data."""
+    baseline: Callable[[Grid, Config], Config | None] = lambda grid, config: None
+    """What a configuration is tested against."""
+    terms: Sequence[Term] = ()

@@ -57,6 +57,9 @@ class Table:
     contrasts: dict[tuple[Row, Column], Contrast] = field(default_factory=dict)
     counts_images: bool = False
     """Whether each column has one sample, whose size a last row gives."""
+    remark_title: str = ""
+    remarks: dict[Row, str] = field(default_factory=dict)
+    """A last column of text."""
 
     @classmethod
     def about(cls, grid: Grid, title: str, text: str, row_titles: Row, *kinds: str) -> Self:
@@ -88,7 +91,7 @@ class TableKind:
     name: str
     """Of its files."""
     build: Callable[[Grid], Table]
-    why_empty: str = "Nothing in this table is measured."
+    why_empty: str = "Nothing in it is measured."
     headline: bool = False
     """Whether the command prints it too."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import pandas as pd
@@ -10,13 +11,16 @@ from robench.core.errors import RobenchError
 from robench.core.files import write_text
 from robench.core.workspace import PathLike, Workspace
 from robench.reporting.figure import FIGURES, FigureKind
-from robench.reporting.formats import safe_csv, settings_text, to_frame, to_latex, to_markdown
+from robench.reporting.formats import safe_csv, settings_text, to_frame
 from robench.reporting.leaderboard import leaderboard
 from robench.reporting.missing import missing_commands
-from robench.reporting.page import Page
+from robench.reporting.page.files import Exported
+from robench.reporting.page.render import Page
+from robench.reporting.pairs import pairs
+from robench.reporting.reproduction import Reproduction
 from robench.reporting.style import Chart, styled
 from robench.reporting.supplement import Supplement
-from robench.reporting.table import TABLES, TableKind
+from robench.reporting.table import TABLES, Table, TableKind
 from robench.results.grid import Grid
 from robench.results.query import Choice, query
 from robench.results.stock import read_stocks
@@ -54,7 +58,7 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
         ]
         write_text(folder / "results.csv", safe_csv(pd.DataFrame(rows)))
         kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement, workspace)
-        reports.append(write_report(selection.grid, folder, kinds, supplement, missing))
+        reports.append(write_report(selection.grid, workspace, folder, kinds, supplement, missing))
     if not reports:
         raise RobenchError(
             f"There are no results in {workspace.results}. Run `robench evaluate`, `attack`, `corrupt` or `demo`."
@@ -64,33 +68,55 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
 
 def write_report(
     grid: Grid,
+    workspace: Workspace,
     folder: Path,
     kinds: Sequence[TableKind],
     supplement: Supplement,
     missing: Sequence[str] = (),
     method: str | None = None,
 ) -> Report:
-    theirs = supplement.published(grid)
+    theirs, frames = supplement.published(grid), {}
     published = {kind.name: kind.build(theirs) for kind in supplement.tables} if theirs else {}
-    tables, board, frames = [(kind, kind.build(grid)) for kind in kinds], leaderboard(grid), {}
-    for name, table in [*((kind.name, table) for kind, table in tables), ("leaderboard", board)]:
+
+    def write(name: str, table: Table) -> Exported:
         frames[name] = to_frame(table, grid.source, published.get(name))
-        write_text(folder / f"{name}.csv", safe_csv(frames[name]))
-        write_text(folder / f"{name}.md", to_markdown(table))
-        write_text(folder / f"{name}.tex", to_latex(table, name))
-    charts = list(_draw(grid, folder, [*supplement.figures, *FIGURES]))
-    page = Page(grid, board, tables, charts, supplement.origin, published, missing, method)
+        exported = Exported.of(name, table, frames[name], published.get(name))
+        for suffix, text in exported.texts.items():
+            write_text(folder / f"{name}.{suffix}", text)
+        return exported
+
+    tables, board = (
+        [(kind, write(kind.name, kind.build(grid))) for kind in kinds],
+        write("leaderboard", leaderboard(grid)),
+    )
+    numbers = count(1)
+    compared = [
+        (
+            pair,
+            [Exported.of(f"comparison{next(numbers)}", table, to_frame(table, grid.source)) for table in pair.tables],
+        )
+        for pair in pairs(grid, supplement)
+    ]
+    figures = [(kind, chart) for kind, chart in _draw(grid, folder, [*supplement.figures, *FIGURES]) if kind.on_page]
+    absent = [f"{each.table.title}. {kind.why_empty}" for kind, each in tables if not each.table.cells]
+    absent += [kind.why_absent for kind, chart in figures if kind.why_absent and not chart and not grid.published]
+    filled = [(kind, each) for kind, each in tables if each.table.cells]
+    page = Page(
+        *(grid, supplement, Reproduction(workspace, grid.results()), board, compared),
+        *([each for _, each in filled], [chart for _, chart in figures if chart], absent, missing, method),
+    )
     write_text(folder / "index.html", page.render())
-    summary = "\n".join(to_markdown(table) for kind, table in tables if kind.headline and table.cells)
+    summary = "\n".join(each.texts["md"] for kind, each in filled if kind.headline)
     return Report(grid.data, folder / "index.html", frames, summary, grid.notes, list(missing))
 
 
-def _draw(grid: Grid, folder: Path, kinds: Sequence[FigureKind]) -> Iterator[tuple[Chart, bytes]]:
+def _draw(grid: Grid, folder: Path, kinds: Sequence[FigureKind]) -> Iterator[tuple[FigureKind, Chart | None]]:
     for kind in kinds:
         with styled():
             chart = kind.draw(grid)
         if chart:
-            yield chart, chart.save(folder)
+            chart.save(folder)
         else:  # a figure from earlier results must not outlive them
             for suffix in ("png", "pdf", "csv"):
                 (folder / f"{kind.name}.{suffix}").unlink(missing_ok=True)
+        yield kind, chart

@@ -1,7 +1,7 @@
 """Paired differences between two models, from stored results."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from itertools import product
 
@@ -38,23 +38,29 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     configs = [
         {config for (model, _), config in selection.configs.items() if model in side} for side in models.values()
     ]
-    rows = []
+    rows: list[dict[str, object]] = []
     for kind in KINDS:
         own = [[r for r in side if r.identity.condition.kind == kind and _counts(r)] for side in (a, b)]
         if all(own) and kind not in selection.footings:
             raise why_unpaired(kind, dict(zip(models, own, strict=True)))
         if all(own):
             _require_same_settings(own, selection)
-            rows += [
-                row
-                for name, keys in _groups(kind, selection.grid, configs)
-                if (row := _row(name, keys, selection.grid, configs))
-            ]
+            rows += paired_rows(kind, selection.grid, configs).values()
         elif any(own):
             log.warning("Only %s has %s results; they are left out.", first if own[0] else second, kind)
     if not rows:
         raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions.")
 
+    return with_verdicts(rows, first, second)
+
+
+def paired_rows(kind: str, grid: Grid, sides: list[set[Config]]) -> dict[tuple[Key, ...], dict[str, object]]:
+    """By the conditions that each row averages."""
+    rows = {tuple(keys): _row(name, keys, grid, sides) for name, keys in _groups(kind, grid, sides)}
+    return {keys: row for keys, row in rows.items() if row}
+
+
+def with_verdicts(rows: Iterable[Mapping[str, object]], first: str, second: str) -> pd.DataFrame:
     table = pd.DataFrame(rows)
     for source in ("images", "seeds"):
         table[f"{source}_p_holm"] = holm(table[f"{source}_p"].to_numpy(dtype=float))

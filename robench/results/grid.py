@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -81,6 +82,8 @@ class Entry:
     seeds: int = 1
     """More, for a value that was averaged elsewhere, with the deviation `std`."""
     std: float | None = None
+    derived_from: tuple[Result, ...] = ()
+    """For a value that is no result's own."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,10 @@ class Average:
     def flags(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(flag for entry in self.entries for flag in entry.flags))
 
+    @property
+    def sources(self) -> tuple[Result, ...]:
+        return tuple(filter(None, (each for entry in self.entries for each in (entry.result, *entry.derived_from))))
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -107,6 +114,7 @@ class Cell:
     flags: tuple[str, ...] = ()
     sample: str | None = None
     """A digest of its images."""
+    sources: tuple[Result, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass
@@ -158,6 +166,7 @@ class Grid:
             high,
             average.flags,
             first.result.identity.sample.digest if first.result else None,
+            average.sources,
         )
 
     def keys(self, kind: str, configs: Sequence[Config] | None = None) -> list[Key]:
@@ -168,6 +177,14 @@ class Grid:
 
     def configs(self, tinted: bool = False) -> list[Config]:
         return sorted((config for config in self.entries if config.tinted == tinted), key=lambda config: config.order)
+
+    def all_configs(self) -> list[Config]:
+        return self.configs() + self.configs(tinted=True)
+
+    @cached_property
+    def chance(self) -> list[float]:
+        """What guessing scores, in percent, for each number of classes that competed."""
+        return sorted({100 / result.identity.outputs for result in self.results()})
 
     def results(self) -> list[Result]:
         """Each once, in the order of their files."""

@@ -229,7 +229,7 @@ def _put(grid: Grid, config: Config, key: Key, entry: Entry, summary: Summary) -
         )
     for extra, value in extras.items():
         if value is not None and not np.isnan(value):
-            grid.put(config, seed, extra, Entry(value))
+            grid.put(config, seed, extra, Entry(value, derived_from=(entry.result,)))
 
 
 def checked_choice(preset: str | None, flavor: str | None, limit: int | None) -> Choice:

@@ -1,16 +1,23 @@
 """What is stored about a training: beside its results, and with its weights."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from robench.core.condition import Settings
-from robench.core.errors import RobenchError
-from robench.core.files import read_json, slug, write_json
+from robench.core.errors import RobenchError, first_line
+from robench.core.files import check_format, parse_stored, read_json, slug, write_json
+from robench.core.hashing import digest
+from robench.core.workspace import Workspace
 from robench.core.zoo import RunName
 from robench.results.provenance import Provenance
 
 FORMAT = 1
+WEIGHTS_FORMAT = 1
+WEIGHTS_FILE = "model.safetensors"
 Metrics = Mapping[str, int | float]
 
 
@@ -45,6 +52,10 @@ class RunDescription(Training):
     """This and `scaler` belong to an unfinished run."""
     scaler: Settings | None = None
 
+    @property
+    def recipe_digest(self) -> str:
+        return digest(self.recipe, self.init, self.images)
+
 
 def save_training(results: Path, training: Training) -> None:
     write_json(results / slug(training.data) / slug(str(training.run)) / "training.json", training, FORMAT)
@@ -59,3 +70,23 @@ def read_trainings(folder: Path) -> tuple[list[Training], list[str]]:
         except RobenchError as error:
             problems.append(str(error))
     return trainings, problems
+
+
+def describe_weights(path: Path) -> RunDescription | None:
+    """The description in a file of robench's, without reading its tensors. None for anyone else's file."""
+    if path.suffix.lower() != ".safetensors":
+        return None
+    try:
+        with safe_open(path, "np") as file:
+            text = (file.metadata() or {}).get("robench")
+        description = json.loads(text) if text else None
+    except (SafetensorError, OSError, ValueError) as error:
+        raise RobenchError(f"{path} is damaged or missing ({first_line(error)}). Restore it or train again.") from error
+    if description is None:
+        return None
+    check_format(description, WEIGHTS_FORMAT, path)
+    return parse_stored(description, RunDescription, path)
+
+
+def run_folder(workspace: Workspace, data: str, run: RunName) -> Path:
+    return workspace.runs / slug(data) / slug(str(run))

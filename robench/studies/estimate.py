@@ -10,11 +10,12 @@ import torch
 
 from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS
+from robench.core.set_registry import read_named_sets
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.core.workspace import Workspace
 from robench.corruptions.applying import apply
 from robench.corruptions.conditions import corruption_conditions
-from robench.data.named_sets import open_data, read_named_sets
+from robench.data.named_sets import open_data
 from robench.models.classifier import frozen
 from robench.runtime.devices import Runtime
 from robench.studies.job import Job

@@ -7,7 +7,7 @@ from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
-from robench.models.runs import WEIGHTS_FILE, run_folder
+from robench.results.trainings import WEIGHTS_FILE, run_folder
 from robench.studies.job import Job
 from robench.studies.ledger import Ledger
 from robench.studies.plan import Chain, plan, shared_jobs

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from robench.models import weights
-from robench.results.trainings import Metrics, RunDescription
+from robench.results.trainings import Metrics, RunDescription, describe_weights
 
 
 def save_checkpoint(
@@ -28,7 +28,7 @@ def load_checkpoint(
     path: Path, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
 ) -> list[Metrics]:
     """Restore the state, and return the metrics of the finished epochs."""
-    description, model = weights.describe(path), {}
+    description, model = describe_weights(path), {}
     assert description is not None
     state: dict[int, dict[str, torch.Tensor]] = {}
     for name, value in weights.read(path).items():

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from robench.core.errors import RobenchError, some
 from robench.models.checkpoint import read_checkpoint
 from robench.models.fdt import FDT
-from robench.models.runs import WEIGHTS_FILE
 from robench.models.sources.from_timm import create_timm
+from robench.results.trainings import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 

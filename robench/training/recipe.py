@@ -13,9 +13,8 @@ from robench.core.files import slug
 from robench.core.keywords import LARGEST_SIDE, MOST_STEPS
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import ZOO
-from robench.models import weights
 from robench.models.gating import GateGradient
-from robench.models.runs import WEIGHTS_FILE
+from robench.results.trainings import WEIGHTS_FILE, describe_weights
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -73,7 +72,7 @@ def load_recipe(
 ) -> Recipe:
     default = default or default_recipe(model, data)
     path = workspace.runs / slug(data) / slug(str(name)) / WEIGHTS_FILE
-    if name and path.is_file() and (run := weights.describe(path)):
+    if name and path.is_file() and (run := describe_weights(path)):
         recipe = validate(Recipe, run.recipe, path)
     else:
         path = workspace.definition("recipes", name or default)

@@ -22,9 +22,17 @@ from robench.data.cache import presized
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
 from robench.models import weights
-from robench.models.runs import CHECKPOINT_FILE, WEIGHTS_FILE, run_folder, stored_size
+from robench.models.runs import CHECKPOINT_FILE, stored_size
 from robench.results.provenance import provenance
-from robench.results.trainings import Metrics, RunDescription, Training, save_training
+from robench.results.trainings import (
+    WEIGHTS_FILE,
+    Metrics,
+    RunDescription,
+    Training,
+    describe_weights,
+    run_folder,
+    save_training,
+)
 from robench.runtime.devices import Runtime, made_current
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
@@ -120,7 +128,7 @@ def train(
             log.info("%s is already trained on %s. `overwrite=True` trains it again.", run, dataset.name)
             return final
         gather_from_ranks(None)  # every process has decided before any writes
-        earlier = weights.describe(checkpoint) if resume else None
+        earlier = describe_weights(checkpoint) if resume else None
         description = replace(description, stamp=images.stamp, content=(earlier and earlier.content) or images.digest)
         if settings.presize:
             images = presized(images, settings.presize, workspace.cache, runtime.workers)
@@ -158,7 +166,7 @@ def _is_same_run(path: Path, wanted: RunDescription, images: ImageSet, overwrite
     """Whether `path` holds the run described. Anything else there is an error, unless it may be overwritten."""
     try:
         weights.read(path)
-        if (stored := weights.describe(path)) is None:
+        if (stored := describe_weights(path)) is None:
             raise RobenchError(f"{path} was not written by robench.")
     except RobenchError as error:
         if overwrite:

@@ -8,12 +8,13 @@ from typing import Unpack
 
 import pandas as pd
 
+from robench.core.class_names import describe_class
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import PathLike
-from robench.data.imagenet import describe_class, imagenet_classes
+from robench.data.imagenet import imagenet_classes
 from robench.data.images import ImageSet
 from robench.evaluation.failures import Failure, condition_for, find_failures
 from robench.evaluation.options import Options

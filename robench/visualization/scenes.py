@@ -11,12 +11,12 @@ from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.definition import ATTACKS, Problem
+from robench.core.class_names import describe_class
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.corruptions.applying import apply_condition
 from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for
-from robench.data.imagenet import describe_class
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.models.classifier import Classifier

@@ -6,11 +6,9 @@ import pandas as pd
 
 from robench.evaluation.traits import Traits
 from robench.results.details import Check
+from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN
 from robench.results.statistics import sign_test
 
-# One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
-MIN_GAIN = 0.03
-MAX_P = 0.05
 MIN_PATHS = 3
 
 
@@ -28,7 +26,8 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
     probed = rows[rows["attacked"]]
     count = len(probed)
 
-    def check(name: str, flagged: bool, evidence: str, advice: str, needs_images: bool = True) -> Check:
+    def check(name: str, flagged: bool, evidence: str, needs_images: bool = True) -> Check:
+        advice = MEANINGS[name].advice
         if needs_images and not count:
             return Check(name, "n/a", "no probed image is classified correctly", advice)
         return Check(name, "flag" if flagged else "pass", evidence, advice)
@@ -41,15 +40,15 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
     def left(column: str) -> int:
         return int(probed[column].sum())
 
-    def guided(name: str, names: list[str], absent: str, advice: str) -> Check:
+    def guided(name: str, names: list[str], absent: str) -> Check:
         if not names:
-            return Check(name, "n/a", absent, advice)
+            return Check(name, "n/a", absent, MEANINGS[name].advice)
         best = min((f"survives {guide}" for guide in names), key=left)
         evidence = (
             f"of {count} images, {best.removeprefix('survives ')} leaves {left(best)}, "
             f"and the same attack on the model's own gradient {left('survives many steps')}"
         )
-        return check(name, any(beats(f"survives {guide}", "survives many steps") for guide in names), evidence, advice)
+        return check(name, any(beats(f"survives {guide}", "survives many steps") for guide in names), evidence)
 
     flat = left("zero_margin_gradient")
     saturated = int((probed["zero_gradient"] & ~probed["zero_margin_gradient"]).sum())
@@ -65,47 +64,40 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
             "zero gradients",
             flat > 0.01 * count,
             f"the logits have no gradient on {flat} of {count} images",
-            "A step such as rounding or quantising the input blocks the gradient; attack through a smooth stand-in.",
         ),
         check(
             "saturated logits",
             saturated > 0.01 * count,
             f"cross-entropy alone has no gradient on {saturated} of {count} images; "
             f"the logits span {rows['logit_range'].median():.3g}",
-            "The logits are so large that softmax rounds to 0 and 1; scale them down before attacking.",
         ),
         check(
             "NaN gradients",
             left("nan_gradient") > 0,
             f"the gradient is not finite on {left('nan_gradient')} of {count} images",
-            "Attacks stand still on a NaN; find its source with torch.autograd.detect_anomaly().",
         ),
         check(
             "random outputs",
             not traits.deterministic,
             f"repeated passes over the same images {'agree' if traits.deterministic else 'differ'}",
-            "Fix the noise or average over it, because attacks understate, and the worst case overstates, the damage.",
             needs_images=False,
         ),
         check(
             "probabilities",
             traits.outputs == "probabilities",
             f"the outputs look like {traits.outputs}",
-            "Remove the final softmax, because attacks apply their own.",
             needs_images=False,
         ),
         check(
             "sigmoid outputs",
             traits.outputs == "sigmoids",
             f"the outputs look like {traits.outputs}",
-            "Remove the final sigmoid, which flattens the gradient.",
             needs_images=False,
         ),
         check(
             "outputs depend on the batch",
             not traits.batch_independent,
             f"an image's outputs {'stay the same' if traits.batch_independent else 'change'} beside other images",
-            "Use statistics from training and not those of the batch, or the numbers hold for these batches alone.",
             needs_images=False,
         ),
         Check(
@@ -114,42 +106,36 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
             f"the gradient explains {explained.median():.0%} of the logits' change on {len(explained)} broken images"
             if len(explained) >= MIN_PATHS
             else "too few images were broken, or the gradient is random or not finite",
-            "A hard gate or a rounding step makes most of the decision; attack it with straight-through gradients.",
+            MEANINGS["hard steps hide the gradient"].advice,
         ),
         check(
             "one step beats many",
             beats("survives one step", "survives many steps"),
             f"of {count} images, one step leaves {left('survives one step')} and many {left('survives many steps')}",
-            "The loss is too rough for iterative attacks; report the worst case, not PGD.",
         ),
         check(
             "black-box beats white-box",
             square >= max(2, 0.01 * len(rows)),
             f"Square, which uses no gradient, broke {square} of the {square + survivors} images that gradients left",
-            "The gradient misleads, so even the worst case may be too high; design an attack for this model.",
         ),
         guided(
             "adaptive beats white-box",
             [name for name in guides if name not in transfers],
             "the model declares no gates, and needs no repair",
-            "Hard gates or steps hide part of the gradient; report the worst case, not attacks on the plain gradient.",
         ),
         guided(
             "transfer beats white-box",
             transfers,
             "no model to transfer from was given",
-            "Another model's gradient is the better guide, so this model's is masked; report the worst case.",
         ),
         check(
             "accuracy does not fall with epsilon",
             rises or stays,
             f"of {count} images, growing epsilons leave {', '.join(str(left(column)) for column in curve)}",
-            "A larger bound can only help a working attack; treat gradient attacks on this model as failed.",
         ),
         check(
             "unbounded attack fails",
             left("survives unbounded") >= max(2, 0.05 * count),
             f"{left('survives unbounded')} of {count} images survive an attack that may change every pixel freely",
-            "Such an attack must reach zero; treat gradient attacks on this model as failed.",
         ),
     ]

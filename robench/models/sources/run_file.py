@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from robench.core.workspace import Workspace
-from robench.models.runs import WEIGHTS_FILE, load_trained
+from robench.models.runs import load_trained
 from robench.models.source import SOURCES, Source
+from robench.results.trainings import WEIGHTS_FILE
 
 CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 

@@ -3,9 +3,21 @@
 from matplotlib.ticker import MaxNLocator
 
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
-from robench.reporting.figure import FIGURES, FigureKind, caption_for, cell_frame, error_bars, flagged_label
+from robench.reporting.figure import (
+    BANDS,
+    FIGURES,
+    FigureKind,
+    Looks,
+    caption_for,
+    cell_frame,
+    draw_band,
+    error_bars,
+    flagged_label,
+    mark_chance,
+)
+from robench.reporting.formats import FLAG
 from robench.reporting.leaderboard import accuracies
-from robench.reporting.style import Chart, add_legend, line_style, new_figure
+from robench.reporting.style import GREY, Chart, add_legend, new_figure
 from robench.results.grid import GMACS, Config, Grid
 
 
@@ -27,25 +39,21 @@ def severity(grid: Grid) -> Chart | None:
     rows = -(-len(names) // columns)
     title = f"Accuracy against severity ({grid.source})"
     figure, panels = new_figure(title, 1.0 + 1.0 * rows, rows, columns, sharex=True, sharey=True)
-    handles = {}
-    for index, (model, own) in enumerate(data.groupby("model", sort=False)):
+    handles, looks = {}, Looks(grid)
+    for model, own in data.groupby("model", sort=False):
         for name, curve in own.groupby("corruption"):
-            axes, style = panels[names.index(name)], line_style(index)
-            (handles[flagged_label(str(model), own)],) = axes.plot(
-                curve["severity"], curve["mean"], markersize=2.5, **style
-            )
-            axes.fill_between(
-                curve["severity"], curve["ci_low"], curve["ci_high"], color=style["color"], alpha=0.15, linewidth=0
-            )
+            curve = curve.set_index("severity").reindex(range(6))  # a line must not bridge what was not measured
+            style = looks.line(model, markersize=2.5)
+            handles[flagged_label(str(model), own)] = draw_band(panels[names.index(name)], curve.index, curve, style)
     for index, axes in enumerate(panels):
         axes.set(xticks=range(6), ylim=(0, 104), visible=index < len(names))
         axes.set_title(names[index].replace("_", " ") if index < len(names) else "", fontsize=7.5)
         axes.set_xlabel("Severity" if index >= len(names) - columns else "")
         axes.grid(axis="y")
     figure.supylabel("Accuracy (%)")
-    add_legend(figure, handles)
+    add_legend(figure, handles | mark_chance(grid, *panels))
     text = "Accuracy at each severity of each corruption."
-    return Chart("severity", caption_for(grid, text, data, "Bands: 95% interval over images."), figure, data)
+    return Chart("severity", caption_for(grid, text, data, BANDS), figure, data)
 
 
 def compute(grid: Grid) -> Chart | None:
@@ -55,6 +63,7 @@ def compute(grid: Grid) -> Chart | None:
             {
                 "model": Config(c.model, qualifier=c.qualifier).label,
                 "budget": c.budget,
+                "configuration": c.label,
                 "gmacs": cost.mean,
                 "quantity": title,
             },
@@ -68,18 +77,15 @@ def compute(grid: Grid) -> Chart | None:
         return None
     shown = [title for title in titles.values() if title in set(data["quantity"])]
     figure, panels = new_figure(f"Accuracy against compute ({grid.source})", 2.3, 1, len(shown), sharex=True)
-    handles = {}
-    for index, (model, own) in enumerate(data.groupby("model", sort=False)):
-        for title, curve in own.groupby("quantity"):
-            drawn = panels[shown.index(str(title))].errorbar(
-                curve["gmacs"], curve["mean"], error_bars(curve), elinewidth=0.5, **line_style(index)
-            )
-            handles[flagged_label(str(model), own)] = drawn.lines[0]
-            for end in curve[
-                curve["budget"].isin(curve["budget"].astype(float).agg(["min", "max"]).dropna())
-            ].itertuples():
-                axes = panels[shown.index(str(title))]
-                axes.annotate(f"{end.budget:g}", (end.gmacs, end.mean), (3, -8), textcoords="offset points", fontsize=6)
+    handles, looks = {}, Looks(grid)
+    for (_, title), curve in data.groupby(["model", "quantity"], sort=False):
+        axes = panels[shown.index(str(title))]
+        axes.plot(curve["gmacs"], curve["mean"], color=GREY, linewidth=0.5)
+        for label, point in curve.groupby("configuration", sort=False):
+            style = looks.line(label, linestyle="none", markersize=4.5, elinewidth=0.5)
+            handles[str(label)] = axes.errorbar(point["gmacs"], point["mean"], error_bars(point), **style).lines[0]
+        for row in curve[curve["flags"] != ""].itertuples():
+            axes.annotate(FLAG, (row.gmacs, row.mean), (4, 2), textcoords="offset points")
     for axes, title in zip(panels, shown, strict=True):
         axes.set(title=title, xlabel="GMACs")
         axes.set_xlim(0, 1.1 * data["gmacs"].max())
@@ -87,7 +93,7 @@ def compute(grid: Grid) -> Chart | None:
         axes.grid()
     panels[0].set_ylabel("Accuracy (%)")
     add_legend(figure, handles)
-    text = "Accuracy against the cost of a clean image. A line joins one model's budgets, labelled at its ends."
+    text = "Accuracy against the cost of a clean image. A line joins one model's budgets. Each panel has its own scale."
     return Chart("compute", caption_for(grid, text, data), figure, data)
 
 

@@ -3,8 +3,8 @@
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from robench.reporting.figure import FIGURES, FigureKind
-from robench.reporting.style import Chart, Style, add_legend, line_style, new_figure
+from robench.reporting.figure import FIGURES, FigureKind, Looks
+from robench.reporting.style import Chart, Style, add_legend, new_figure
 from robench.results.grid import Config, Grid
 
 
@@ -21,18 +21,13 @@ def training(grid: Grid) -> Chart | None:
     )
     shown = [column for column in titles if column in data]
     figure, panels = new_figure(f"Training curves ({grid.data})", 2.2, 1, len(shown), sharex=True)
-    models, handles = list(data["model"].unique()), {}
+    handles, looks = {}, Looks(grid)
     for (model, tinted, _), curve in data.groupby(["model", "tinted", "seed"]):
-        index = models.index(model)
-        style: Style = line_style(index) | {
-            "linestyle": "--" if tinted else "-",
-            "markevery": max(1, len(curve) // 4),
-            "markersize": 2.5,
-            "linewidth": 0.9,
-        }
+        label = f"{model}, tinted" if tinted else model
+        style: Style = {"markevery": max(1, len(curve) // 4), "markersize": 3, "linewidth": 0.9} | looks.line(label)
         for axes, column in zip(panels, shown, strict=True):
             (line,) = axes.plot(curve["epoch"], curve[column], **style)
-            handles[f"{model}, tinted" if tinted else model] = line
+            handles[label] = line
     for axes, column in zip(panels, shown, strict=True):
         axes.set(title=titles[column], xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))

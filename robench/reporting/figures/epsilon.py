@@ -1,25 +1,33 @@
 """Accuracy against epsilon, from audits."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 
 import pandas as pd
 
-from robench.reporting.figure import FIGURES, FigureKind, flagged_label
+from robench.reporting.figure import FIGURES, FigureKind, Looks, flagged_label
 from robench.reporting.formats import FLAG
-from robench.reporting.style import COLOURS, Chart, Style, add_legend, line_style, new_figure
-from robench.results.store import Result
+from robench.reporting.style import COLOURS, Chart, Style, add_legend, new_figure
+from robench.results.grid import Grid
 from robench.results.summary import summarize
 
 
-def epsilon(source: str, audits: Sequence[Result]) -> Chart | None:
+def epsilon(grid: Grid) -> Chart | None:
+    source, looks = grid.data, Looks(grid)
+    audits = [
+        (config, result)
+        for key in grid.keys("audit")
+        for config in grid.all_configs()
+        if (average := grid.average(config, key))
+        for result in average.sources
+    ]
     rows: list[dict[str, object]] = []
-    for result in audits:
+    for config, result in audits:
         assert result.details.audit is not None
         summary = summarize(result, {})[0]
         labels: dict[str, object] = {
             "data": source,
             "model": summary.model,
+            "configuration": config.full_label,
             "norm": summary.settings["norm"],
             "flags": "; ".join(summary.flags),
         }
@@ -30,9 +38,10 @@ def epsilon(source: str, audits: Sequence[Result]) -> Chart | None:
     data = pd.DataFrame(rows).drop_duplicates(["model", "norm", "attack", "eps"]).sort_values("eps", kind="stable")
     norms, handles = sorted(data["norm"].unique()), {}
     figure, panels = new_figure(f"Accuracy against epsilon ({source})", 2.5, 1, len(norms), sharey=True)
-    for index, (model, own) in enumerate(data.groupby("model")):
-        for (norm, attack), curve in own.groupby(["norm", "attack"]):
-            axes, style = panels[norms.index(norm)], line_style(index)
+    for model, own in data.groupby("configuration"):
+        for (norm, attack), runs in own.groupby(["norm", "attack"]):
+            curve = runs.groupby("eps", as_index=False)["accuracy"].mean()
+            axes, style = panels[norms.index(norm)], looks.line(model)
             if attack == "pgd":
                 (handles[flagged_label(str(model), own)],) = axes.plot(curve["eps"], curve["accuracy"], **style)
             else:
@@ -53,10 +62,11 @@ def epsilon(source: str, audits: Sequence[Result]) -> Chart | None:
     panels[0].set_ylabel("Accuracy (%)")
     (handles["worst case"],) = panels[0].plot([], [], "o", markersize=8, markerfacecolor="none", color=COLOURS[-1])
     add_legend(figure, handles)
-    text = "Lines: 20 steps of PGD on the model's own gradient. Open markers: the audit's worst case."
+    text = "Means over seeds. Lines: 20 steps of PGD on the model's own gradient. Open markers: the audit's worst case."
     if data["flags"].astype(bool).any():
         text += f" {FLAG} Flagged by the audit."
     return Chart("epsilon", text, figure, data)
 
 
-FIGURES.add(FigureKind("epsilon", lambda grid: epsilon(grid.data, [r for r in grid.results() if r.details.audit])))
+# It serves an audit's checks. The radius has the curve that a reader should see.
+FIGURES.add(FigureKind("epsilon", epsilon, on_page=False))

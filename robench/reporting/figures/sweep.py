@@ -1,8 +1,18 @@
 """Accuracy under each attack that was run at several bounds."""
 
 from robench.core.threat import format_eps, in_levels
-from robench.reporting.figure import FIGURES, FigureKind, caption_for, cell_frame, flagged_label
-from robench.reporting.style import Chart, add_legend, line_style, new_figure
+from robench.reporting.figure import (
+    BANDS,
+    FIGURES,
+    FigureKind,
+    Looks,
+    caption_for,
+    cell_frame,
+    draw_band,
+    flagged_label,
+    mark_chance,
+)
+from robench.reporting.style import Chart, add_legend, new_figure
 from robench.results.grid import BEFORE_ATTACK, Grid, Key, key_of
 
 PANELS_IN_A_ROW = 3
@@ -25,7 +35,7 @@ def _sweeps(grid: Grid) -> dict[str, dict[float, Key]]:
 
 
 def sweep(grid: Grid) -> Chart | None:
-    sweeps, configs = _sweeps(grid), grid.configs() + grid.configs(tinted=True)
+    sweeps, configs = _sweeps(grid), grid.all_configs()
     data = cell_frame(
         grid,
         [
@@ -44,22 +54,17 @@ def sweep(grid: Grid) -> Chart | None:
     for axes, (name, keys) in zip(panels, sweeps.items(), strict=False):
         whole_levels = any(format_eps(eps, "linf").endswith("/255") for eps in keys)
         scale = 255 if whole_levels and in_levels(max(keys), "linf") else 1
-        for index, (model, own) in enumerate(data.groupby("model", sort=False)):
-            curve, style = own[own["attack"] == name], line_style(index)
-            (handles[flagged_label(str(model), own)],) = axes.plot(scale * curve["eps"], curve["mean"], **style)
-            axes.fill_between(
-                scale * curve["eps"], curve["ci_low"], curve["ci_high"], color=style["color"], alpha=0.15, lw=0
-            )
+        for model, curve in data[data["attack"] == name].groupby("model", sort=False):
+            label = flagged_label(str(model), data[data["model"] == model])
+            handles[label] = draw_band(axes, scale * curve["eps"], curve, Looks(grid).line(model))
         axes.set(title=name, xlabel="Epsilon, in 255ths" if scale > 1 else "Epsilon", ylim=(-3, 103))
         axes.grid()
     for axes in panels[len(sweeps) :]:
         axes.remove()
     for axes in panels[::columns]:
         axes.set_ylabel("Accuracy (%)")
-    add_legend(figure, handles)
-    return Chart(
-        "sweep", caption_for(grid, "Means over seeds.", data, "Bands: 95% interval over images."), figure, data
-    )
+    add_legend(figure, handles | mark_chance(grid, *panels[: len(sweeps)]))
+    return Chart("sweep", caption_for(grid, "Means over seeds.", data, BANDS), figure, data)
 
 
 FIGURES.add(FigureKind("sweep", sweep))

@@ -11,7 +11,7 @@ def worst_case_table(grid: Grid) -> Table:
     )
     table = Table.about(grid, "Worst case", about, ("Threat model", "Model"))
     for key in grid.keys("audit"):
-        for config in [*grid.configs(), *grid.configs(tinted=True)]:
+        for config in grid.all_configs():
             if cell := grid.cell(config, key):
                 row = (f"{key[1]}; {key[2]}", config.full_label)
                 table.set(row, ("Accuracy", "Clean"), grid.cell(config, ("audit detail", *key[1:], "clean")))
@@ -23,4 +23,4 @@ def worst_case_table(grid: Grid) -> Table:
     return table
 
 
-TABLES.add(TableKind("worst_case", worst_case_table, "This table needs robench audit.", headline=True))
+TABLES.add(TableKind("worst_case", worst_case_table, "It needs robench audit.", headline=True))

@@ -1,5 +1,7 @@
 """The raw error under corruption, and mCE."""
 
+from dataclasses import replace
+
 from robench.reporting.table import TABLES, Table, TableKind
 from robench.results.grid import ACCURACY, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Cell, Config, Grid
 from robench.results.mce import mce_of, why_no_mce
@@ -15,14 +17,16 @@ def corruption_error_table(grid: Grid) -> Table:
         if not (mean := grid.cell(config, *ALL_CORRUPTIONS)):
             continue
         low, high = (None if bound is None else 100 - bound for bound in (mean.high, mean.low))
-        error = Cell(100 - mean.mean, mean.std, mean.seeds, mean.images, low, high, mean.flags)
+        error = replace(mean, mean=100 - mean.mean, low=low, high=high, sample=None)
         table.set((config.label,), ("", "Raw error"), error)
         if _has_mce(grid, config):
             clean = grid.cell(config, BEFORE_CORRUPTION) or grid.cell(config, ACCURACY)
-            table.set((config.label,), ("", "mCE"), Cell(mce_of(grid, config), seeds=mean.seeds, flags=mean.flags))
-            table.set(
-                (config.label,), ("", "Relative mCE"), clean and Cell(mce_of(grid, config, clean), flags=mean.flags)
+            mce = Cell(mce_of(grid, config), seeds=mean.seeds, flags=mean.flags, sources=mean.sources)
+            relative = clean and Cell(
+                mce_of(grid, config, clean), flags=mean.flags, sources=mean.sources + clean.sources
             )
+            table.set((config.label,), ("", "mCE"), mce)
+            table.set((config.label,), ("", "Relative mCE"), relative)
     return table
 
 
@@ -34,4 +38,4 @@ def _has_mce(grid: Grid, config: Config) -> bool:
     return not why_no_mce(identity.sample.classes, identity.outputs, str(identity.condition.variant))
 
 
-TABLES.add(TableKind("corruption_error", corruption_error_table))
+TABLES.add(TableKind("corruption_error", corruption_error_table, "It needs all 75 corruption cells."))

@@ -1,0 +1,101 @@
+"""What each flag means: when it is raised, and what to do about it."""
+
+from dataclasses import dataclass
+
+from robench.results.details import UNKNOWN
+
+# One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
+MIN_GAIN = 0.03
+MAX_P = 0.05
+BY = f"by at least {MIN_GAIN:.0%} of the images, with p < {MAX_P} in a sign test"
+
+
+@dataclass(frozen=True)
+class Meaning:
+    threshold: str
+    advice: str
+
+
+MEANINGS = {
+    "zero gradients": Meaning(
+        "The logits have no gradient on over 1% of the images, or on one that survived an attack.",
+        "A step such as rounding or quantising the input blocks the gradient; attack through a smooth stand-in.",
+    ),
+    "saturated logits": Meaning(
+        "Cross-entropy has no gradient on over 1% of the images, although the logits do.",
+        "The logits are so large that softmax rounds to 0 and 1; scale them down before attacking.",
+    ),
+    "NaN gradients": Meaning(
+        "Any gradient is not finite.",
+        "Attacks stand still on a NaN; find its source with torch.autograd.detect_anomaly().",
+    ),
+    "random outputs": Meaning(
+        "Any repeated pass over the same images differs.",
+        "Fix the noise or average over it, because attacks understate, and the worst case overstates, the damage.",
+    ),
+    "probabilities": Meaning(
+        "The outputs are non-negative and sum to 1.", "Remove the final softmax, because attacks apply their own."
+    ),
+    "sigmoid outputs": Meaning(
+        "The outputs stay between 0 and 1 on extreme inputs, and do not sum to 1.",
+        "Remove the final sigmoid, which flattens the gradient.",
+    ),
+    "outputs depend on the batch": Meaning(
+        "An image's outputs change beside other images.",
+        "Use statistics from training and not those of the batch, or the numbers hold for these batches alone.",
+    ),
+    "hard steps hide the gradient": Meaning(
+        "The gradient explains under half of the logits' change on the median broken image.",
+        "A hard gate or a rounding step makes most of the decision; attack it with straight-through gradients.",
+    ),
+    "one step beats many": Meaning(
+        f"One step beats 20 {BY}.", "The loss is too rough for iterative attacks; report the worst case, not PGD."
+    ),
+    "black-box beats white-box": Meaning(
+        "Square breaks 1% of the images, and at least two, after all else failed.",
+        "The gradient misleads, so even the worst case may be too high; design an attack for this model.",
+    ),
+    "adaptive beats white-box": Meaning(
+        f"An adaptive gradient beats the model's own {BY}.",
+        "Hard gates or steps hide part of the gradient; report the worst case, not attacks on the plain gradient.",
+    ),
+    "transfer beats white-box": Meaning(
+        f"Another model's gradient beats this one's {BY}.",
+        "Another model's gradient is the better guide, so this model's is masked; report the worst case.",
+    ),
+    "accuracy does not fall with epsilon": Meaning(
+        "Accuracy rises with epsilon, or keeps 90% of its peak at an epsilon of 0.25 a pixel.",
+        "A larger bound can only help a working attack; treat gradient attacks on this model as failed.",
+    ),
+    "unbounded attack fails": Meaning(
+        "5% of the images, and at least two, survive an epsilon of 1.",
+        "Such an attack must reach zero; treat gradient attacks on this model as failed.",
+    ),
+    UNKNOWN: Meaning(
+        "The best gradient fails without a bound on a tenth of the images, or Square breaks a twentieth.",
+        "Report this as an upper bound, and design an attack for this model.",
+    ),
+    "its steps cannot reach the bound": Meaning(
+        "The step size times the number of steps is less than epsilon.", "Take larger steps, or more of them."
+    ),
+    "non-finite logits": Meaning(
+        "An image's largest logit is not finite. It counts as wrong.", "Check the weights, or measure in float32."
+    ),
+    "accuracy near chance": Meaning(
+        "Clean accuracy is within 15% of the way from guessing to no error, and at most three times guessing.",
+        "Check the labels, the preprocessing and the weights.",
+    ),
+    "the labels look mismatched": Meaning(
+        "Another order of the classes would gain at least 10 points, and a sign test rules out luck.",
+        "Give the model's classes in the order of its outputs, and measure again.",
+    ),
+}
+
+
+def plain_flag(flag: str) -> str:
+    """Without the mark of one that an attack inherits from the model's audit."""
+    return flag.removeprefix("audit: ")
+
+
+def meaning_of(flag: str) -> Meaning | None:
+    return MEANINGS.get(plain_flag(flag).partition(":")[0])
