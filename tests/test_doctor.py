@@ -31,8 +31,8 @@ def changing(function, change):
     return lambda *arguments, **options: change(function(*arguments, **options))
 
 
-def forgetting_the_optimizer(path, model, optimizer, scaler, load=run.load_checkpoint):
-    metrics = load(path, model, optimizer, scaler)
+def forgetting_the_optimizer(path, model, optimizer, *others, load=run.load_checkpoint):
+    metrics = load(path, model, optimizer, *others)
     optimizer.state.clear()
     return metrics
 

@@ -31,6 +31,7 @@ def build_data(
     flavor: str | None = None,
     limit: int | None = None,
     eval_seed: int = 0,
+    tint_strength: float | None = None,
     skip_unreadable: bool = False,
     device: str | None = None,
     workers: int | None = None,
@@ -43,6 +44,8 @@ def build_data(
     corrupted = wanted.kind == "corrupted"
     if not corrupted and (corruptions or severities or flavor or limit):
         raise RobenchError("`corruptions=`, `severities=`, `flavor=` and `limit=` apply to corrupted sets only.")
+    if corrupted and tint_strength is not None:
+        raise RobenchError("`tint_strength=` applies to tinted sets only.")
     source = open_data(data or wanted.source, workspace)
     name = target if wanted.source else slug(f"{source.name}-c" if corrupted else f"tinted-{source.name}")
     folder, workers = out or workspace.datasets / name, cpu_count() if workers is None else workers
@@ -69,7 +72,11 @@ def build_data(
         )
     else:
         build_tinted(
-            source, {split: images(split) for split in dict.fromkeys(["train", *source.splits])}, folder, workers
+            source,
+            {split: images(split) for split in dict.fromkeys(["train", *source.splits])},
+            folder,
+            workers,
+            tint_strength or 1.0,
         )
     try:
         named_sets.add(workspace, name, folder)

@@ -14,6 +14,7 @@ from robench.cli.options import (
     root_option,
     run_plugins,
     skip_option,
+    tint_strength_option,
 )
 from robench.core.build_targets import BUILD_TARGETS
 from robench.core.workspace import Workspace
@@ -112,6 +113,7 @@ def check(name: str | None, data: str | None, root: str) -> None:
 @click.option("--out", type=click.Path(path_type=Path), help="Default: datasets/NAME in the workspace.")
 @click.option("--corruption", "corruptions", multiple=True, help="Repeatable. Default: all 15.")
 @cell_options
+@tint_strength_option
 @limit_option
 @eval_seed_option
 @skip_option

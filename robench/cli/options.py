@@ -63,6 +63,9 @@ root_option = click.option(
     "--root", metavar="DIR", callback=_root, help="The workspace. Default: $ROBENCH_ROOT, or here."
 )
 data_option = click.option("--data", metavar="NAME|PATH", help="The data set. Default: the workspace's current one.")
+tint_strength_option = click.option(
+    "--tint-strength", type=click.FloatRange(0, 3, min_open=True), help="Scales the tint. Default: 1."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 device_option = click.option("--device", help="Such as cpu, cuda or cuda:1. Default: CUDA, then MPS, then CPU.")
 workers_option = click.option("--workers", type=click.IntRange(0), help="Processes that load images.")

@@ -2,7 +2,15 @@ from typing import Any
 
 import click
 
-from robench.cli.options import Measuring, data_option, json_option, root_option, runtime_options, skip_option
+from robench.cli.options import (
+    Measuring,
+    data_option,
+    json_option,
+    root_option,
+    runtime_options,
+    skip_option,
+    tint_strength_option,
+)
 
 
 @click.command(cls=Measuring)
@@ -11,10 +19,16 @@ from robench.cli.options import Measuring, data_option, json_option, root_option
 @click.option("--budget", type=float, help="The share of tokens that FDT should fixate. Default: 0.5.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test.")
-@click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
+@tint_strength_option
 @click.option(
-    "--recipe", metavar="NAME|FILE|RUN", help="Default: demo on the demo set, nano for nano models, else paper."
+    "--adversarial", type=click.Choice(["pgd", "trades"], case_sensitive=False), help="Train on attacked images."
 )
+@click.option("--eps", help="Their bound, as in 8/255. Default: 4/255.")
+@click.option("--attack-steps", type=click.IntRange(1), help="The steps of that attack. Default: 10.")
+@click.option("--augmix", is_flag=True, help="Train with AugMix and its consistency loss.")
+@click.option("--name", help="For the runs of a file.py:factory. Default: file-factory.")
+@click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
+@click.option("--recipe", metavar="NAME|FILE|RUN", help="Default: one that fits the data and the model.")
 @click.option(
     "--init", metavar="FILE|timm/NAME", help="Start from these weights. FDT takes the layers it shares with DeiT."
 )
@@ -26,7 +40,7 @@ from robench.cli.options import Measuring, data_option, json_option, root_option
 @json_option
 @root_option
 def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
-    """Train MODEL, a zoo name such as fdt-s or any timm architecture. Repeat the command to resume."""
+    """Train MODEL: a zoo name such as fdt-s, a timm architecture or file.py:factory. Repeat the command to resume."""
     from robench.api.models import train_and_evaluate
     from robench.cli.output.columns import print_json
     from robench.cli.output.measurements import print_clean

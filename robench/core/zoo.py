@@ -39,6 +39,8 @@ ZOO = {
     )
 }
 DEFAULT_BUDGET = 0.5
+# A model that was trained in one of these ways is another model, with that at the end of its name.
+METHOD_TITLES = {"pgd": "PGD", "trades": "TRADES", "augmix": "AugMix"}
 RUN_LABELS = ("budget", "tinted", "seed")
 
 
@@ -82,13 +84,32 @@ class RunName:
         return command_line("train", self.model, budget=budget, tinted=self.tinted, seed=self.seed or None, **settings)
 
 
+def split_method(model: str) -> tuple[str, str]:
+    """deit-s-pgd is deit-s and pgd. Plain training has an empty name."""
+    plain, _, method = model.rpartition("-")
+    return (plain, method) if plain and method in METHOD_TITLES else (model, "")
+
+
+def with_method(plain: str, method: str) -> str:
+    return f"{plain}-{method}" if method else plain
+
+
+def in_zoo(model: str) -> ZooModel | None:
+    return ZOO.get(split_method(model)[0])
+
+
+def title_of(model: str) -> str:
+    plain, method = split_method(model)
+    return model if plain not in ZOO else with_method(ZOO[plain].title, METHOD_TITLES.get(method, ""))
+
+
+def size_of(model: str) -> str | None:
+    return known.size if (known := in_zoo(model)) else None
+
+
 def architecture_of(model: str) -> str:
-    return ZOO[model].architecture if model in ZOO else model
+    return known.architecture if (known := in_zoo(model)) else split_method(model)[0]
 
 
 def has_budget(model: str) -> bool:
     return architecture_of(model).partition(".")[0] in {each.architecture for each in ZOO.values() if each.gated}
-
-
-def size_of(model: str) -> str | None:
-    return ZOO[model].size if model in ZOO else None

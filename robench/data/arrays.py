@@ -128,8 +128,11 @@ class ArraySet(DataSet):
         return self.split("val" if "val" in self.splits else self.splits[0]).classes
 
     def default_recipe(self) -> str | None:
-        size = self.split("train").common_size
-        return "small" if size and max(size) <= SMALL_SIDE else None
+        images = self.split("train")
+        if not (size := images.common_size) or max(size) > SMALL_SIDE:
+            return None
+        first = images.read(0)
+        return "mnist" if isinstance(first, Tensor) and len(first) == 1 else "cifar" if size == (32, 32) else "small"
 
     def paths(self, split: str) -> Sequence[Path]:
         return self._files[split]

@@ -29,7 +29,7 @@ from robench.data.dataset import DataSet
 from robench.data.images import FileReader, ImageSet
 from robench.data.manifest import SHEET_FILE, Manifest, read_manifest
 from robench.data.preprocessing import as_picture
-from robench.data.tint import palette, tint
+from robench.data.tint import offsets, tint
 from robench.results.provenance import provenance
 from robench.runtime.devices import made_current
 from robench.runtime.exactness import true_float32
@@ -76,19 +76,25 @@ def build_corrupted(
         contact_sheet(rows, [f"severity {level}" for level in levels], out / SHEET_FILE)
 
 
-def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int) -> None:
+def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int, strength: float = 1.0) -> None:
     """`out/train/class/` tinted, as PNG so that it equals tinting on the fly, and `out/val/class/` unchanged."""
     if dataset.tinted:
         raise RobenchError("This data set is tinted already.")
     training = splits["train"]
     listings = {split: images.listing_digest for split, images in splits.items()}
-    tints = np.round(255 * palette(len(training.classes))).astype(int).tolist()
+    tints = offsets(len(training.classes), strength).tolist()
     manifest = Manifest(
         "tinted", dataset.name, listings, list(training.classes), training.indexed, provenance("cpu"), tints=tints
     )
     with _building(out, manifest):
         for split, images in splits.items():
-            _write_all(partial(_tinted_files, images, out / split, split == "train"), images, out, workers, chunk=32)
+            _write_all(
+                partial(_tinted_files, images, out / split, strength * (split == "train")),
+                images,
+                out,
+                workers,
+                chunk=32,
+            )
         rows = {}
         for label in np.unique(training.labels)[:SHEET_ROWS]:
             indices = np.flatnonzero(training.labels == label)[:4]
@@ -170,8 +176,10 @@ def _encoded(quality: int | None, pixels: Tensor) -> bytes:
     return jpeg.encode(pixels.expand(3, -1, -1), quality) if quality else _png(as_picture(pixels))
 
 
-def _tinted_files(images: ImageSet, folder: Path, tinted: bool, indices: Sequence[int]) -> Iterator[tuple[Path, bytes]]:
-    copied = not tinted and isinstance(images.reader, FileReader)
+def _tinted_files(
+    images: ImageSet, folder: Path, strength: float, indices: Sequence[int]
+) -> Iterator[tuple[Path, bytes]]:
+    copied = not strength and isinstance(images.reader, FileReader)
     for index in indices:
         path = folder / (images.ids[index] if copied else _named(images.ids[index], ".png"))
         if _is_written(path):
@@ -180,7 +188,10 @@ def _tinted_files(images: ImageSet, folder: Path, tinted: bool, indices: Sequenc
             yield path, images.reader.content(images.sources[index])
         else:
             picture = images.picture(index)
-            yield path, _png(tint(picture, images.labels[index], len(images.classes)) if tinted else picture)
+            yield (
+                path,
+                _png(tint(picture, images.labels[index], len(images.classes), strength) if strength else picture),
+            )
 
 
 def _is_written(path: Path) -> bool:

@@ -21,6 +21,11 @@ def palette(classes: int) -> np.ndarray:
     return colours / (3 * colours.sum(axis=1, keepdims=True))
 
 
-def tint(image: Image.Image, label: int, classes: int) -> Image.Image:
-    table = np.arange(256) + np.round(255 * palette(classes)[label])[:, None]
-    return image.point(table.clip(0, 255).astype(int).ravel().tolist())
+def offsets(classes: int, strength: float = 1.0) -> np.ndarray:
+    """In grey levels."""
+    return np.round(255 * strength * palette(classes)).astype(int)
+
+
+def tint(image: Image.Image, label: int, classes: int, strength: float = 1.0) -> Image.Image:
+    table = np.arange(256) + offsets(classes, strength)[label][:, None]
+    return image.point(table.clip(0, 255).ravel().tolist())

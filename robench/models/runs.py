@@ -12,9 +12,11 @@ from torch import Tensor
 
 from robench.core.errors import RobenchError
 from robench.core.workspace import Workspace
-from robench.core.zoo import ZOO
+from robench.core.zoo import in_zoo
 from robench.data.preprocessing import Preprocessing
 from robench.models import weights
+from robench.models.factories import call_factory
+from robench.models.identity import network_digest
 from robench.models.model import Model
 from robench.results.identity import ModelInfo
 from robench.results.trainings import WEIGHTS_FILE, RunDescription, describe_weights
@@ -31,7 +33,7 @@ def finished_runs(workspace: Workspace) -> list[Path]:
 
 def stored_size(model: str, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """A zoo model's width and depth are read off its weights, so that a run opens whatever the zoo's are by then."""
-    if model not in ZOO:
+    if not in_zoo(model):
         return {}
     blocks = {match[1] for name in tensors if (match := re.search(r"blocks\.(\d+)\.", name))}
     width = next(value.shape[-1] for name, value in tensors.items() if name.endswith("pos_embed"))
@@ -52,11 +54,19 @@ def load_trained(path: Path) -> Model:
         raise RobenchError(f"{path} belongs to an unfinished run. Repeat its `robench train` command to finish it.")
     tensors = weights.read(path)
     arguments = {**description.arguments, **stored_size(description.run.model, tensors)}
-    network = timm.create_model(description.architecture, **arguments)
+    if description.code and [folder.name for folder in path.absolute().parents][2:4] != ["runs", "model_zoo"]:
+        raise RobenchError(  # a weights file alone must never decide which code is run
+            f"{path} is for a network of your own. "
+            f"Use `model=file.py:factory` with `checkpoint={shlex.quote(str(path))}`."
+        )
+    if description.code:
+        network = call_factory(description.factory_from(path.parent), **arguments)
+    else:
+        network = timm.create_model(description.architecture, **arguments)
     weights.load_into(network, tensors, path)
     info = ModelInfo(
         **asdict(description.run),
-        digest=description.checksum,
+        digest=network_digest(network) if description.code else description.checksum,
         trained_on=description.data,
         recipe=description.recipe_digest,
     )
@@ -66,6 +76,7 @@ def load_trained(path: Path) -> Model:
         Preprocessing.from_dict(description.preprocessing),
         (*description.classes,),
         weights=str(path),
+        users_code=bool(description.code),
     )
 
 

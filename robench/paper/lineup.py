@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of
+from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of, split_method, with_method
 from robench.results.grid import Cell, Config, Grid
 from robench.results.query import RunKey
 
@@ -38,8 +38,9 @@ def headline(grid: Grid) -> list[Config]:
 
 
 def baseline_of(grid: Grid, config: Config) -> Config | None:
-    """The DeiT that a zoo model's gains are measured against."""
-    baseline = Config(f"{BASELINE}-{size_of(config.model)}", tinted=config.tinted, qualifier=config.qualifier)
+    """The DeiT, trained in the same way, that a zoo model's gains are measured against."""
+    name = with_method(f"{BASELINE}-{size_of(config.model)}", split_method(config.model)[1])
+    baseline = Config(name, tinted=config.tinted, qualifier=config.qualifier)
     return baseline if baseline in grid.entries else None
 
 
@@ -54,7 +55,8 @@ def gain(own: Sequence[Cell | None], baseline: Sequence[Cell | None]) -> Cell | 
 
 
 def counterparts(runs: set[RunName]) -> set[RunName]:
-    """Each of `runs` in the other architecture, and in both tints."""
+    """Each of `runs` in the other architecture, and in both tints. The paper has plain training alone."""
+    runs = {run for run in runs if not split_method(run.model)[1]}
     families = set(runs)
     for run in runs:
         if size := size_of(run.model):
@@ -69,7 +71,7 @@ def unequal_recipes(configs: Mapping[RunKey, Config]) -> list[str]:
     recipes: dict[tuple[str, str], set[str | None]] = {}
     for (model, _), config in configs.items():
         if size := size_of(config.model):
-            recipes.setdefault((size, config.qualifier), set()).add(model.recipe)
+            recipes.setdefault((size, config.qualifier + split_method(config.model)[1]), set()).add(model.recipe)
     return [
         f"The runs of size {size} were not all trained under one recipe, so their gains compare more than the models."
         for (size, _), used in recipes.items()

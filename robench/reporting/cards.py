@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from robench.core.files import slug, write_text
+from robench.core.threat import Threat
 from robench.core.workspace import Workspace
+from robench.core.zoo import METHOD_TITLES
 from robench.reporting.formats import aligned, markdown_text, to_markdown
 from robench.reporting.table import COST, PERCENT, RATIO, Table
 from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, FIXATION, GMACS
 from robench.results.identity import ModelInfo
 from robench.results.query import Choice, Selection, query
 from robench.results.stock import read_stock
-from robench.results.trainings import RunDescription
+from robench.results.trainings import RunDescription, kept_epoch
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,7 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
         f"{stored.architecture} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
         f"{'from given weights' if stored.init else 'from scratch'} on the {len(stored.classes)} classes of "
         f"{data} at {max(stored.preprocessing['size'])} px. "
-        "It was made to be measured, and has had no adversarial training."
-    )
+    ) + _hardening(seeds)
     if info.tinted:
         about += " Each class was tinted with its own colour, to offer a shortcut. Results are on untinted images."
     runs = [
@@ -68,6 +69,17 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
         _code(recipe),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _hardening(seeds: Sequence[Trained]) -> str:
+    recipe = seeds[0].description.recipe
+    if not (method := recipe.get("adversarial")):
+        return "It was made to be measured, and has had no adversarial training."
+    epochs = ", ".join(str(kept_epoch(run.description.metrics)) for run in seeds)
+    threat = Threat(recipe.get("norm", "linf"), recipe["eps"])
+    return (
+        f"It had adversarial training with {METHOD_TITLES[method]} at {threat}. Held-out images chose epoch {epochs}."
+    )
 
 
 def _code(lines: Sequence[str]) -> str:

@@ -99,7 +99,8 @@ def _neighbour(run: RunName, known: set[RunName], workspace: Workspace, data: st
     alike = [
         other
         for other in trained
-        if other.model == run.model or (size_of(run.model) and size_of(other.model) == size_of(run.model))
+        if other.model == run.model
+        or (run.model in ZOO and other.model in ZOO and size_of(other.model) == size_of(run.model))
     ]
     return str(max(alike, key=lambda other: (other.model == run.model, other.seed == run.seed))) if alike else None
 

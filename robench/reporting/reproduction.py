@@ -155,7 +155,11 @@ class Reproduction:
         recipe = f"recipe-{info.recipe[:6]}.toml"
         settings = [f"{key} = {json.dumps(value)}" for key, value in {"format": 1, **run.recipe}.items()]
         options = {"recipe": recipe, "precision": run.precision, "init": init, "skip_unreadable": bool(run.skipped)}
-        lines = (*data.lines, *_writing(recipe, settings), info.run.train_command(**data.keywords, **options))
+        lines = (
+            *data.lines,
+            *_writing(recipe, settings),
+            run.train_command(weights.parent, **data.keywords, **options),
+        )
         name = info.name if own_data else f"model_zoo/runs/{slug(run.data)}/{slug(info.name)}"
         flags = self._flags(replace(spec, model=None), info.name)
         return _Source(lines + flags.lines, {"model": name, **flags.keywords})

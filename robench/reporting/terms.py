@@ -28,6 +28,9 @@ TERMS = (
         "The share of images that survive every attack of an audit, AutoAttack among them. It is an upper bound: a "
         "better attack can only lower it.",
     ),
+    Term("-PGD", "Trained on images that the attack PGD had changed, to withstand it.", True),
+    Term("-TRADES", "Trained to give attacked images the same outputs as clean ones.", True),
+    Term("-AugMix", "Trained to give randomly distorted images the same outputs as clean ones.", True),
     Term("Radius", "The size of the smallest change that was found to break an image. Larger is more robust."),
     Term(
         "eps",

@@ -9,7 +9,7 @@ import numpy as np
 
 from robench.core.condition import Condition
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
-from robench.core.zoo import ZOO, RunName
+from robench.core.zoo import ZOO, RunName, split_method, title_of
 from robench.results.statistics import interval
 from robench.results.store import Result
 from robench.results.trainings import Training
@@ -48,7 +48,7 @@ class Config:
     @property
     def label(self) -> str:
         """Without the tint, which most tables show in another way."""
-        name = ZOO[self.model].title if self.model in ZOO else self.model
+        name = title_of(self.model)
         budget = "" if self.budget is None else " 1.0" if self.budget == 1 else f" {self.budget:g}"
         return name + budget + (f" ({self.qualifier})" if self.qualifier else "")
 
@@ -57,13 +57,10 @@ class Config:
         return f"{self.label}, tinted" if self.tinted else self.label
 
     @property
-    def order(self) -> tuple[int, str, float, str]:
-        return (
-            list(ZOO).index(self.model) if self.model in ZOO else len(ZOO),
-            self.model,
-            self.budget or 0,
-            self.qualifier,
-        )
+    def order(self) -> tuple[bool, str, int, str, float, str]:
+        plain, method = split_method(self.model)
+        place = (False, method, list(ZOO).index(plain)) if plain in ZOO else (True, "", 0)
+        return *place, self.model, self.budget or 0, self.qualifier
 
     @property
     def tinted_twin(self) -> "Config":

@@ -11,7 +11,7 @@ from robench.core.condition import Kind
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.grouping import group_by
 from robench.core.suites import FLAVOR_NAMES, PRESETS, SMALL_FLAVORS
-from robench.core.zoo import ZOO
+from robench.core.zoo import in_zoo
 from robench.results.currency import newest
 from robench.results.footing import Footing
 from robench.results.grid import (
@@ -218,7 +218,7 @@ def _put(grid: Grid, config: Config, key: Key, entry: Entry, summary: Summary) -
     seed, extras = entry.result.identity.model.seed, dict[Key, float | None]()
     grid.put(config, seed, key, entry)
     if key == ACCURACY:
-        every_token = 1.0 if config.model in ZOO else None  # what a transformer without gates fixates
+        every_token = 1.0 if in_zoo(config.model) else None  # what a transformer without gates fixates
         extras = {GMACS: summary.gmacs, FIXATION: every_token if summary.fixation is None else summary.fixation}
     elif audit := entry.result.details.audit:
         values = {"clean": audit.clean_accuracy, **(asdict(audit.compute) if audit.compute else {})}

@@ -1,8 +1,9 @@
 """What is stored about a training: beside its results, and with its weights."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -12,12 +13,13 @@ from robench.core.errors import RobenchError, first_line
 from robench.core.files import check_format, parse_stored, read_json, slug, write_json
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
-from robench.core.zoo import RunName
+from robench.core.zoo import RunName, split_method
 from robench.results.provenance import Provenance
 
 FORMAT = 1
 WEIGHTS_FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
+CHOSEN_BY = "held_out_robust_accuracy"
 Metrics = Mapping[str, int | float]
 
 
@@ -33,7 +35,7 @@ class Training:
 class RunDescription(Training):
     architecture: str
     arguments: Settings
-    """With these, timm builds the architecture."""
+    """With these, timm or the factory builds the architecture."""
     preprocessing: Settings
     classes: list[str]
     images: str
@@ -48,6 +50,8 @@ class RunDescription(Training):
     stamp: str | None = None
     """Of their sizes and times. While it stays the same, they need not be read to compare `content`."""
     checksum: str = ""
+    code: str | None = None
+    """For a user's own network, a digest of it before training. `architecture` is then its file and factory."""
     optimizer: str | None = None
     """This and `scaler` belong to an unfinished run."""
     scaler: Settings | None = None
@@ -55,6 +59,17 @@ class RunDescription(Training):
     @property
     def recipe_digest(self) -> str:
         return digest(self.recipe, self.init, self.images)
+
+    def factory_from(self, folder: Path) -> str:
+        """Within the workspace, its file is stored relative to the run's folder."""
+        return os.path.normpath(folder.absolute() / self.architecture)
+
+    def train_command(self, folder: Path, **settings: object) -> str:
+        if not self.code:
+            return self.run.train_command(**settings)
+        return replace(self.run, model=self.factory_from(folder)).train_command(
+            name=split_method(self.run.model)[0], **settings
+        )
 
 
 def save_training(results: Path, training: Training) -> None:
@@ -90,3 +105,8 @@ def describe_weights(path: Path) -> RunDescription | None:
 
 def run_folder(workspace: Workspace, data: str, run: RunName) -> Path:
     return workspace.runs / slug(data) / slug(str(run))
+
+
+def kept_epoch(metrics: Sequence[Metrics]) -> int:
+    """The last, or the most robust on held-out images. Counted from 1."""
+    return max(range(len(metrics)), key=lambda index: (metrics[index].get(CHOSEN_BY, 0), index)) + 1

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
 # Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.
 AUDIT_PASSES, FAST_AUDIT_PASSES = 1000, 150
+RADIUS_PASSES = 300
+VERSIONS = {"trades": 2, "augmix": 3}  # of each image in a training step
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,17 @@ def estimate(
 
 
 def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtime) -> Cost | None:
-    """None for a pretrained model, which a dry run does not fetch."""
-    if chain.recipe is None:
+    """None for a pretrained model, which a dry run does not fetch, and for a user's own."""
+    if chain.recipe is None or chain.is_users:
         return None
     speed = _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
     if job.kind == "train":
-        return Cost(
-            chain.recipe.epochs * (sizes.train * speed.training + sizes.val * speed.forward), 4 * speed.parameters
+        versions, steps = (
+            VERSIONS.get(chain.recipe.method, 1),
+            chain.recipe.attack_steps * bool(chain.recipe.adversarial),
         )
+        each = versions * speed.training + steps * speed.gradient
+        return Cost(chain.recipe.epochs * (sizes.train * each + sizes.val * speed.forward), 4 * speed.parameters)
     section: Section = getattr(study, job.kind)
     if job.kind == "attack" and study.attack:
         attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, study.attack.steps)
@@ -97,6 +102,9 @@ def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runti
             )
         )
         seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor or "imagenet-c", runtime))
+    elif job.kind == "radius":
+        gradients = 3 if chain.run.budget and not job.keywords["own_gradients"] else 1
+        results, seconds = 1, gradients * RADIUS_PASSES * speed.gradient
     else:
         results, seconds = 1, (FAST_AUDIT_PASSES if study.audit and study.audit.fast else AUDIT_PASSES) * speed.gradient
     return _total(section, sizes, results, seconds)
@@ -104,7 +112,11 @@ def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runti
 
 def _estimate_shared(job: Job, chains: Sequence[Chain], study: Study, sizes: Sizes, runtime: Runtime) -> Cost | None:
     """For a job that scores all models on the same corrupted images."""
-    speeds = [_speed(chain.run.model, chain.recipe, sizes.classes, runtime) for chain in chains if chain.recipe]
+    speeds = [
+        _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
+        for chain in chains
+        if chain.recipe and not chain.is_users
+    ]
     if len(speeds) < len(chains) or not study.corrupt:
         return None
     cells = len(job.keywords["corruptions"]) * len(study.corrupt.severities or SEVERITIES)

@@ -30,7 +30,7 @@ def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Stu
             tuple(workspace.results / slug(dataset.name) / slug(str(chain.run)) for chain in served),
             tuple(run_folder(workspace, dataset.name, chain.run) / WEIGHTS_FILE for chain in served if chain.recipe),
             digest(images, *(chain.recipe and chain.recipe.model_dump() for chain in served))
-            if all(chain.recipe for chain in served)
+            if all(chain.recipe and not chain.is_users for chain in served)
             else None,
         )
 

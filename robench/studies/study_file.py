@@ -23,6 +23,9 @@ class ModelEntry(Definition):
     model: str
     budgets: OneOrMore[float] | None = None
     tinted: OneOrMore[bool] = [False]  # noqa: RUF012 - pydantic copies defaults
+    adversarial: Annotated[str, AnyCase] | None = None
+    eps: float | str | None = None
+    augmix: bool | None = None
     pretrained: bool = False
     """Measure it as it is, without training."""
 
@@ -34,6 +37,10 @@ class Section(Definition):
     def keywords(self) -> Settings:
         """Of the function that measures it."""
         return self.model_dump(exclude={"together", "only"}, exclude_none=True)
+
+    def jobs(self) -> dict[str, Settings]:
+        """The keywords of each of a model's jobs, by what its name ends in."""
+        return {"": self.keywords()}
 
 
 class AttackSection(Section):
@@ -62,6 +69,15 @@ class AuditSection(Section):
     """Configurations, such as fdt-s-b0.5. By default all are audited."""
 
 
+class RadiusSection(Section):
+    norm: Annotated[str, AnyCase] = "linf"
+    own_gradients: OneOrMore[bool] = [False]  # noqa: RUF012
+    only: OneOrMore[str] | None = None
+
+    def jobs(self) -> dict[str, Settings]:
+        return {"-own" * own: {**self.keywords(), "own_gradients": own} for own in self.own_gradients}
+
+
 class Study(Definition):
     data: Annotated[str, Field(min_length=1)] | None = None
     seeds: OneOrMore[Annotated[int, Field(ge=0)]] = [0]  # noqa: RUF012
@@ -72,9 +88,15 @@ class Study(Definition):
     attack: AttackSection | None = None
     corrupt: CorruptSection | None = None
     audit: AuditSection | None = None
+    radius: RadiusSection | None = None
 
 
-SECTIONS: dict[str, type[Definition]] = {"attack": AttackSection, "corrupt": CorruptSection, "audit": AuditSection}
+SECTIONS: dict[str, type[Definition]] = {
+    "attack": AttackSection,
+    "corrupt": CorruptSection,
+    "audit": AuditSection,
+    "radius": RadiusSection,
+}
 
 
 def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
@@ -89,8 +111,12 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
     study = validate(Study, values, path)
     # Mistakes surface now, and not after days of training.
     for entry in study.models:
-        if (entry.pretrained or find_saved(workspace, entry.model)) and (entry.budgets or any(entry.tinted)):
-            raise RobenchError(f"{path}: {entry.model} is pretrained, so budgets and tinted cannot apply to it.")
+        if (entry.pretrained or find_saved(workspace, entry.model)) and (
+            entry.budgets or any(entry.tinted) or entry.adversarial or entry.eps or entry.augmix
+        ):
+            raise RobenchError(
+                f"{path}: {entry.model} is pretrained, so budgets, tinted and methods of training cannot apply to it."
+            )
     if study.attack:
         attack_conditions(
             study.attack.attacks,
@@ -104,6 +130,8 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
         corruption_conditions(study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor or "imagenet-c")
     if study.audit:
         Threat.parse(study.audit.norm, study.audit.eps)
+    if study.radius:
+        Threat.parse(study.radius.norm, None)
     beside = {key: path.parent / value for key in ("recipe", "data") if (value := getattr(study, key))}
     found = {
         key: str(file.resolve()) for key, file in beside.items() if file.exists() and _is_path(getattr(study, key))

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
+from PIL import Image, ImageOps
 from timm.data import create_transform
 from torch import Tensor
+from torchvision.transforms import Compose, RandomCrop
 
 from robench.core.errors import RobenchError
 from robench.data.preprocessing import Preprocessing
@@ -66,16 +67,21 @@ class Augmentation:
         self.interpolation = recipe.interpolation
         large = min(preprocessing.size) >= SMALLEST_SIDE
         self.crops_in_torch = large and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        if recipe.crop_padding:
+            shift = RandomCrop(preprocessing.size, recipe.crop_padding)
+            self.crop, self.crops_in_torch = (
+                Compose([partial(ImageOps.fit, size=preprocessing.size[::-1]), shift]),
+                False,
+            )
         for operation in (each for step in self.later_steps for each in getattr(step, "ops", ())):
             if large and operation.name in SHIFTS and operation.kwargs["resample"] == Image.Resampling.BICUBIC:
                 operation.aug_fn = partial(shifted, *SHIFTS[operation.name])
 
-    def __call__(self, source: Decoded) -> np.ndarray:
-        """uint8, [H, W, 3]."""
+    def __call__(self, source: Decoded) -> Image.Image:
         picture = self._cropped(source) if self.crops_in_torch else self.crop(source.picture)
         for step in self.later_steps:
             picture = step(picture)
-        return np.asarray(picture)
+        return picture
 
     def _cropped(self, source: Decoded) -> Image.Image:
         """torch resizes bytes with Pillow's filters, in vector instructions."""

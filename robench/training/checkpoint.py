@@ -15,17 +15,23 @@ def save_checkpoint(
     network: nn.Module,
     optimizer: torch.optim.Optimizer,
     scaler: torch.amp.GradScaler,
+    best: dict[str, torch.Tensor],
     description: RunDescription,
 ) -> None:
     """No generator state is needed, because every step derives its own seeds."""
     tensors = {f"model/{name}": value for name, value in network.state_dict().items()}
+    tensors |= {f"best/{name}": value for name, value in best.items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{key}": value for key, value in state.items()}
     weights.save(path, tensors, replace(description, optimizer="adamw", scaler=scaler.state_dict()))
 
 
 def load_checkpoint(
-    path: Path, network: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
+    path: Path,
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    best: dict[str, torch.Tensor],
 ) -> list[Metrics]:
     """Restore the state, and return the metrics of the finished epochs."""
     description, model = describe_weights(path), {}
@@ -35,6 +41,8 @@ def load_checkpoint(
         part, _, key = name.partition("/")
         if part == "model":
             model[key] = value
+        elif part == "best":
+            best[key] = value
         else:
             index, _, key = key.partition("/")
             state.setdefault(int(index), {})[key] = value

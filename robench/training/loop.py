@@ -21,6 +21,7 @@ from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.training.feed import Feed
+from robench.training.hardening import Hardening
 from robench.training.objective import Objective, StepResult
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,23 @@ class Trainer:
         runtime: Runtime,
         per_pass: int | None = None,
         compiled: bool = False,
+        held_out: ImageSet | None = None,
     ) -> None:
         recipe = feed.recipe
         self.network, self.feed, self.runtime = network.to(runtime.device), feed, runtime
         share = feed.batch_size // world_size()
         self.per_pass = min(per_pass or share, share)
-        self.objective = Objective(network, runtime, budget, recipe.budget_weight, compiled)
+        self.objective = Objective(
+            network,
+            runtime,
+            budget,
+            recipe.budget_weight,
+            compiled,
+            lambda logits, targets: feed.method.loss(logits, targets, recipe),
+        )
+        # An attack's gradient has no scaler, and would underflow in fp16.
+        exact = "fp32" if runtime.precision == "fp16" else runtime.precision
+        self.hardening = Hardening(self._classifier(exact), feed, held_out) if held_out else None
         undecayed: set[str] = getattr(network, "no_weight_decay", set)()
         groups = param_groups_weight_decay(network, recipe.weight_decay, no_weight_decay_list=undecayed)
         self.optimizer = torch.optim.AdamW(groups, recipe.lr, fused=True)
@@ -57,9 +69,14 @@ class Trainer:
         )
         self._validation_batches: list[Tensor] = []
 
+    def _classifier(self, precision: str) -> Classifier:
+        classifier = Classifier(self.network, self.feed.preprocessing, precision).to(self.runtime.device)
+        classifier.channels = self.feed.channels
+        return classifier
+
     def step(self, images: Tensor, targets: Tensor, number: int) -> StepResult:
         self.schedule.step_update(number)
-        result = self._backward(images, targets, derive_seed(self.feed.seed, "step", number))
+        result = self._backward(images, targets, number)
         scaler = self.objective.scaler
         if self.feed.recipe.clip_grad:
             scaler.unscale_(self.optimizer)
@@ -68,12 +85,18 @@ class Trainer:
         scaler.update()
         return result
 
-    def _backward(self, images: Tensor, targets: Tensor, seed: int) -> StepResult:
+    def _backward(self, images: Tensor, targets: Tensor, number: int) -> StepResult:
+        seed, attack_seed = (derive_seed(self.feed.seed, use, number) for use in ("step", "attack"))
         while True:
             self.optimizer.zero_grad()
             try:
-                return self.objective.backward(images, targets, seed, self.per_pass)
+                hardening = self.hardening
+                versions = (
+                    hardening.versions(images, targets, number, attack_seed, self.per_pass) if hardening else images
+                )
+                return self.objective.backward(versions, targets, seed, self.per_pass)
             except torch.OutOfMemoryError as error:
+                self.network.train()
                 # Under DDP the other processes are already waiting inside this step, so it cannot be redone.
                 if self.per_pass == 1 or world_size() > 1:
                     raise RobenchError(
@@ -108,10 +131,10 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, images: ImageSet) -> dict[str, float]:
-        """For the log only: the last epoch's weights are kept, whatever this says."""
+        """For the log only: it chooses no epoch."""
         self.network.eval()
         device, preprocessing = self.runtime.device, self.feed.preprocessing
-        classifier = Classifier(self.network, preprocessing, self.runtime.precision).to(device)
+        classifier = self._classifier(self.runtime.precision)
         ranges = batch_ranges(len(images), self.per_pass)[rank() :: world_size()]
         load = partial(load_batch, images, preprocessing.crop)
         keep = len(images) * 3 * preprocessing.size[0] * preprocessing.size[1] < VALIDATION_CACHE_BYTES

@@ -8,7 +8,7 @@ from torch import nn
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError, unknown
-from robench.core.zoo import DEFAULT_BUDGET, ZOO, RunName, architecture_of, has_budget
+from robench.core.zoo import DEFAULT_BUDGET, ZOO, RunName, architecture_of, has_budget, in_zoo
 from robench.data.preprocessing import Preprocessing
 from robench.models.sources.from_timm import create_timm
 from robench.training.initialization import scale_linear_layers
@@ -17,9 +17,8 @@ from robench.training.recipe import Recipe
 log = logging.getLogger(__name__)
 
 
-def name_run(model: str, budget: float | None, tinted: bool, seed: int) -> RunName:
-    model = model.lower().removeprefix("timm/")
-    if model not in ZOO and not timm.is_model(model):
+def name_run(model: str, budget: float | None, tinted: bool, seed: int, is_own: bool = False) -> RunName:
+    if not is_own and not in_zoo(model) and not timm.is_model(architecture_of(model)):
         raise unknown("model", model, [*ZOO, *timm.list_models()])
     if not has_budget(model):
         if budget is not None:
@@ -40,7 +39,7 @@ def build_network(
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if config and config.fixed_input_size:
         arguments["img_size"] = height if height == width else [height, width]
-    if model in ZOO:
+    if in_zoo(model):
         if height % recipe.patch_size or width % recipe.patch_size:
             raise RobenchError(
                 f"The input size ({height}x{width}) must be a multiple of patch_size ({recipe.patch_size})."
@@ -53,7 +52,7 @@ def build_network(
     except TypeError:
         log.warning("%s has no stochastic depth; training it without drop_path.", model)
         network = create_timm(architecture, **arguments)
-    if model in ZOO:
+    if in_zoo(model):
         scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
     evaluation = {
         "size": (height, width),

@@ -1,10 +1,10 @@
 """The gradient of one global batch, however it is split over processes and forward passes."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,6 +15,7 @@ from robench.models.fdt.block import logistic_noise
 from robench.runtime.devices import Runtime, autocast
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.runtime.seeds import seeded
+from robench.training.method import cross_entropy
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,28 @@ class _WithGates(nn.Module):
         self.network = network
 
     def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits, and each block's fixation ratio summed over the images."""
+        """Logits [images, versions, classes], and each block's fixation ratio summed over the images."""
+        shape, images = images.shape[:2], images.flatten(0, 1)
         if isinstance(self.network, FDT):
-            logits, gates = self.network.gated_forward(images, "hard", noise)
-            return logits, gates.mean(dim=2).sum(dim=0)
-        return extract_logits(self.network(images)), images.new_zeros(0)
+            logits, gates = self.network.gated_forward(images, "hard", noise.repeat_interleave(shape[1], dim=0))
+            return logits.unflatten(0, shape), gates.mean(dim=2).sum(dim=0) / shape[1]
+        return extract_logits(self.network(images)).unflatten(0, shape), images.new_zeros(0)
 
 
 class Objective:
-    """Eq. 14: cross-entropy, plus the budget loss of Eq. 13."""
+    """Eq. 14: the task's loss, plus the budget loss of Eq. 13."""
 
     def __init__(
-        self, network: nn.Module, runtime: Runtime, budget: float | None, budget_weight: float, compiled: bool = False
+        self,
+        network: nn.Module,
+        runtime: Runtime,
+        budget: float | None,
+        budget_weight: float,
+        compiled: bool = False,
+        loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
     ) -> None:
         self.runtime, self.budget, self.budget_weight = runtime, budget or 0.0, budget_weight
+        self.loss = loss
         self.gate_shape = (len(network.blocks), network.patch_embed.num_patches) if isinstance(network, FDT) else (0, 0)
         self.model: nn.Module = _WithGates(network)
         if compiled:
@@ -59,6 +68,7 @@ class Objective:
 
     def backward(self, images: Tensor, targets: Tensor, seed: int, per_pass: int) -> StepResult:
         """Add the batch's gradient to the weights. `images` is this process's share, taken `per_pass` at a time."""
+        images = images if images.ndim == 5 else images[:, None]
         device, total = images.device, len(images) * world_size()
         noise = self.gate_noise(total, seed, device).chunk(world_size())[rank()]
         passes = list(zip(images.split(per_pass), targets.split(per_pass), noise.split(per_pass), strict=True))
@@ -80,11 +90,11 @@ class Objective:
                 logits, fixated = forward(index)
                 if fixation is None:
                     fixation = sum_over_ranks(fixated.detach()) / total
-                task = F.cross_entropy(logits.float(), target, reduction="sum")
+                task = self.loss(logits.float(), target)
                 # The second term has Eq. 13's gradient, as d(m - b)^2 = 2 (m - b) dm.
                 loss = task + self._per_block(2 * (fixation - self.budget) * fixated)
                 self.scaler.scale(loss * world_size() / total).backward()  # DDP averages over processes
-            sums += torch.stack([task.detach(), (logits.argmax(dim=1) == target.argmax(dim=1)).sum()])
+            sums += torch.stack([task.detach(), (logits[:, 0].argmax(dim=1) == target.argmax(dim=1)).sum()])
         assert fixation is not None
         task_loss, accuracy = sum_over_ranks(sums) / total
         return StepResult(task_loss + self._per_block((fixation - self.budget) ** 2), accuracy, fixation)

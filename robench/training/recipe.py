@@ -1,7 +1,7 @@
 """A recipe: every setting of a training run but the model, budget, tint and seed."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import timm
 from pydantic import Field
@@ -11,8 +11,9 @@ from robench.core.definitions import AnyCase, Definition, normal_key, read_toml,
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
 from robench.core.keywords import LARGEST_SIDE, MOST_STEPS
+from robench.core.threat import Threat
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import ZOO
+from robench.core.zoo import ZOO, split_method
 from robench.models.gating import GateGradient
 from robench.results.trainings import WEIGHTS_FILE, describe_weights
 
@@ -20,6 +21,11 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
+
+
+def _optional(default: object) -> Any:
+    """Stored only if it is not the default, so that runs stored without the key keep their recipe's digest."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Recipe(Definition):
@@ -51,10 +57,30 @@ class Recipe(Definition):
     budget_weight: NonNegative
     gate_temperature: Positive
     gate_gain: Positive
-    # Stored only if it is not the default, so that runs stored without the key keep their recipe's digest.
-    gate_gradient: GateGradient = Field("blend", exclude_if=lambda value: value == "blend")
+    gate_gradient: GateGradient = _optional("blend")
+    crop_padding: Annotated[int, Field(ge=0, le=LARGEST_SIDE)] = _optional(0)
+    tint_strength: Annotated[float, Field(gt=0, le=3)] = _optional(1.0)
+    augmix: bool = _optional(False)
+    adversarial: Annotated[Literal["", "pgd", "trades"], AnyCase] = _optional("")
+    norm: Annotated[Literal["linf", "l2"], AnyCase] = _optional("linf")
+    eps: float | str | None = _optional(None)
+    attack_steps: Annotated[int, Field(ge=1, le=MOST_STEPS)] = _optional(10)
+    eps_warmup: Fraction = _optional(0.25)
+    trades_beta: NonNegative = _optional(6.0)
+    held_out: Count = _optional(512)
+
+    @property
+    def method(self) -> str:
+        return "augmix" if self.augmix else self.adversarial
+
+    @property
+    def threat(self) -> Threat:
+        return Threat.parse(self.norm, self.eps)
 
 
+ADVERSARIAL_KEYS = ("norm", "eps", "attack_steps", "eps_warmup", "trades_beta", "held_out")
+# AugMix's loss needs each image with its own label, and takes the place of these.
+WITHOUT_MIXING = {"auto_augment": "", "mixup": 0, "cutmix": 0, "random_erasing": 0}
 REQUIRED_KEYS = {name for name, field in Recipe.model_fields.items() if field.is_required()}
 
 
@@ -103,3 +129,34 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
         parent_path = beside if beside.is_file() else workspace.definition("recipes", str(parent))
         inherited = _values(workspace, parent_path, model, default, (*seen, path.resolve()))
     return {**inherited, **values, **per_model.get(normal_key(model), {})}
+
+
+def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **changes: object) -> Recipe:
+    """With a method of training, if the recipe is not to decide, and with only the keys that it has a use for."""
+    given = {key: value for key, value in {"eps": eps, **changes}.items() if value is not None}
+    if method:
+        given |= {"augmix": method == "augmix", "adversarial": "" if method == "augmix" else method}
+    values: dict[str, Any] = recipe.model_dump() | given
+    if values.get("augmix") and values.get("adversarial"):
+        raise RobenchError("A run is adversarial or uses AugMix, and cannot be both.")
+    if values.get("adversarial"):
+        values["eps"] = Threat.parse(values.get("norm", "linf"), values.get("eps")).eps
+        if not values["eps"]:
+            raise RobenchError("Adversarial training needs an `eps=` above 0.")
+    elif unused := [key for key in ADVERSARIAL_KEYS if key in given]:
+        raise RobenchError(
+            f"`{unused[0]}=` is for adversarial training. Add `adversarial=pgd` or `adversarial=trades`."
+        )
+    else:
+        values = {key: value for key, value in values.items() if key not in ADVERSARIAL_KEYS}
+    return validate(Recipe, values | (WITHOUT_MIXING if values.get("augmix") else {}), "The settings")
+
+
+def chosen_method(model: str, adversarial: str | None, augmix: bool) -> tuple[str, str]:
+    """The plain model, and the method that its name or the keywords ask for."""
+    if adversarial and adversarial.lower() not in ("pgd", "trades"):
+        raise unknown("kind of adversarial training", adversarial, ("pgd", "trades"))
+    plain, named = split_method(model)
+    if len(asked := {named, (adversarial or "").lower(), "augmix" if augmix else ""} - {""}) > 1:
+        raise RobenchError(f"A run has one method of training, and this asks for {' and '.join(sorted(asked))}.")
+    return plain, next(iter(asked), "")

@@ -15,21 +15,24 @@ from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_text
 from robench.core.keywords import checked_keywords, whole_number
 from robench.core.progress import progress
-from robench.core.saved_models import find_saved
 from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import METHOD_TITLES
 from robench.data.arrays import RawImages
 from robench.data.cache import presized
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
 from robench.models import weights
+from robench.models.identity import network_digest
 from robench.models.runs import CHECKPOINT_FILE, stored_size
 from robench.results.provenance import provenance
 from robench.results.trainings import (
+    CHOSEN_BY,
     WEIGHTS_FILE,
     Metrics,
     RunDescription,
     Training,
     describe_weights,
+    kept_epoch,
     run_folder,
     save_training,
 )
@@ -38,15 +41,17 @@ from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
 from robench.training.checkpoint import load_checkpoint, save_checkpoint
 from robench.training.feed import Feed
+from robench.training.hardening import hold_out
 from robench.training.initialization import initialize, read_initial
 from robench.training.loop import Trainer
-from robench.training.network import build_network, name_run
-from robench.training.recipe import load_recipe
+from robench.training.network import build_network
+from robench.training.own_network import as_stored, build_own
+from robench.training.request import Request
 
 log = logging.getLogger(__name__)
 
 # Two commands mean the same run when they agree on these, and on the recipe.
-DEFINING_KEYS = ("architecture", "init", "classes", "images")
+DEFINING_KEYS = ("architecture", "code", "init", "classes", "images")
 
 
 def train(
@@ -58,6 +63,12 @@ def train(
     tinted: bool = False,
     epochs: int | None = None,
     recipe: PathLike | None = None,
+    adversarial: str | None = None,
+    eps: float | str | None = None,
+    attack_steps: int | None = None,
+    augmix: bool = False,
+    tint_strength: float | None = None,
+    name: str | None = None,
     init: PathLike | None = None,
     overwrite: bool = False,
     skip_unreadable: bool = False,
@@ -70,8 +81,9 @@ def train(
     shard: bool = True,
     root: PathLike | None = None,
 ) -> Path:
-    """Train a zoo model or a timm architecture, or go on with it, and return the path of its weights.
+    """Train a zoo model, a timm architecture or a file.py:factory, or go on with it. Returns its weights' path.
 
+    `adversarial` is "pgd" or "trades". That, or `augmix`, becomes the end of the model's name.
     `batch_size` is the number of images per forward pass; the recipe's batch is reached by accumulation.
     Under torchrun every rank makes this call, unless `shard` is False.
     """
@@ -79,11 +91,14 @@ def train(
     given = checked_keywords({"batch_size": batch_size, "workers": workers, "budget": budget, "tinted": tinted})
     batch_size, workers = given.get("batch_size"), given.get("workers")
     dataset = open_data(data, workspace)
-    run = name_run(model, budget, tinted or dataset.tinted, seed)
-    if find_saved(workspace, run.model):
-        raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
+    if tint_strength is not None and (not tinted or dataset.tinted):
+        raise RobenchError("`tint_strength=` needs `tinted=True`, and images that are not tinted already.")
     images = dataset.split("train")
-    settings = load_recipe(workspace, recipe, run.model, dataset.name, epochs, dataset.default_recipe())
+    run, settings, factory = Request(
+        *(model, budget, tinted or dataset.tinted, seed, recipe, epochs, name),
+        *(adversarial, eps, attack_steps, augmix, tint_strength),
+    ).resolve(workspace, dataset.name, dataset.default_recipe())
+    folder = run_folder(workspace, dataset.name, run)
     runtime = Runtime.choose(device, precision, workers, training=True, shard=shard)
     validation = dataset.split("val") if "val" in dataset.splits else None
     if validation and validation.classes != images.classes:  # arrays list only the classes that occur
@@ -96,9 +111,13 @@ def train(
     input_size = images.common_size if isinstance(images.reader, RawImages) else None  # arrays are the finished input
     initial = read_initial(str(init)) if init else None
     with seeded(seed, torch.device("cpu")):
-        network, architecture, arguments, preprocessing = build_network(
-            run.model, settings, len(images.classes), input_size
-        )
+        if factory:
+            network, arguments, preprocessing = build_own(factory, settings, images, input_size)
+            architecture = as_stored(factory, workspace, folder)
+        else:
+            network, architecture, arguments, preprocessing = build_network(
+                run.model, settings, len(images.classes), input_size
+            )
     description = RunDescription(
         data=dataset.name,
         run=run,
@@ -113,11 +132,11 @@ def train(
         init=weights.tensor_digest(initial) if initial else None,
         precision=runtime.precision,
         provenance=provenance(runtime.device_name),
+        code=network_digest(network) if factory else None,
     )
     if initial:
         initialize(network, initial, str(init))
 
-    folder = run_folder(workspace, dataset.name, run)
     final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
     with made_current(runtime.device), ExitStack() as cleanup:
         if rank() == 0:
@@ -130,15 +149,18 @@ def train(
         gather_from_ranks(None)  # every process has decided before any writes
         earlier = describe_weights(checkpoint) if resume else None
         description = replace(description, stamp=images.stamp, content=(earlier and earlier.content) or images.digest)
+        kept, held_out = hold_out(images, settings.held_out) if settings.adversarial else (None, None)
         if settings.presize:
             images = presized(images, settings.presize, workspace.cache, runtime.workers)
-        if resume:
+        images = images.take(kept) if kept else images
+        if resume and not factory:
             size = stored_size(run.model, weights.read(checkpoint))
             with seeded(seed, torch.device("cpu")):
                 network = build_network(run.model, settings, len(images.classes), input_size, **size)[0]
         feed = Feed(images, settings, preprocessing, seed, tinted and not dataset.tinted)
-        trainer = Trainer(network, feed, run.budget, runtime, batch_size, compile)
-        state = (network, trainer.optimizer, trainer.objective.scaler)
+        trainer = Trainer(network, feed, run.budget, runtime, batch_size, compile, held_out)
+        best: dict[str, torch.Tensor] = {}
+        state = (network, trainer.optimizer, trainer.objective.scaler, best)
         metrics = load_checkpoint(checkpoint, *state) if resume else []
         board = cleanup.enter_context(_tensorboard(folder, len(metrics))) if tensorboard and rank() == 0 else None
         log.info(
@@ -146,17 +168,26 @@ def train(
             *(run, dataset.name, len(images), *preprocessing.size, len(metrics) + 1, settings.epochs),
             *(runtime.device_name, runtime.precision),
         )
+        if held_out:
+            log.info("%s at %s, with %d steps.", METHOD_TITLES[settings.method], settings.threat, settings.attack_steps)
         batches = cleanup.enter_context(closing(feed.batches(len(metrics), runtime)))
         with progress(settings.epochs * feed.steps, str(run), "step", len(metrics) * feed.steps) as bar:
             for epoch in range(len(metrics), settings.epochs):
                 trained = trainer.train_epoch(epoch, batches, bar.update)
+                trained |= trainer.hardening.held_out_accuracy(trainer.per_pass) if trainer.hardening else {}
                 metrics.append(trained | (trainer.validate(validation) if validation else {}))
+                if held_out and kept_epoch(metrics) == len(metrics):
+                    best |= {key: value.to("cpu", copy=True) for key, value in network.state_dict().items()}
                 if rank() == 0:
                     save_checkpoint(checkpoint, *state, replace(description, metrics=metrics))
                     _report_epoch(folder, metrics, settings.epochs, board)
+        if held_out:
+            log.info(
+                "Keeping epoch %d, the most robust on %d held-out training images.", kept_epoch(metrics), len(held_out)
+            )
         if rank() == 0:
             save_training(workspace.results, Training(dataset.name, run, metrics))
-            weights.save(final, network.state_dict(), replace(description, metrics=metrics))
+            weights.save(final, best or network.state_dict(), replace(description, metrics=metrics))
             checkpoint.unlink()
         gather_from_ranks(None)
     return final
@@ -196,7 +227,7 @@ def _tensorboard(folder: Path, finished_epochs: int) -> Any:
 def _report_epoch(folder: Path, metrics: Sequence[Metrics], epochs: int, board: Any) -> None:
     write_text(folder / "metrics.csv", pd.DataFrame(metrics).to_csv(index=False, float_format="%.6g"))
     last = metrics[-1]
-    shown = ("loss", "train_accuracy", "val_accuracy", "val_fixation")
+    shown = ("loss", "train_accuracy", CHOSEN_BY, "val_accuracy", "val_fixation")
     log.info(
         "epoch %d/%d  %s", last["epoch"], epochs, "  ".join(f"{key} {last[key]:.2f}" for key in shown if key in last)
     )

@@ -21,7 +21,7 @@ def test_the_papers_augmentation_is_timms_but_for_rounding():
     gaps = []
     for seed in range(150):
         seed_host(seed)
-        found = ours(Decoded(photo))
+        found = np.asarray(ours(Decoded(photo)))
         seed_host(seed)
         gaps.append(np.abs(found.astype(int) - np.asarray(theirs(photo)).transpose(1, 2, 0)).mean())
     assert np.median(gaps) < 0.05 and max(gaps) < 1  # grey levels. Equalizing enlarges a rounding

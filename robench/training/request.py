@@ -1,0 +1,46 @@
+"""From what a user asks for to a run's name and recipe."""
+
+from dataclasses import dataclass
+
+from robench.core.errors import RobenchError
+from robench.core.saved_models import find_saved
+from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import RunName, with_method
+from robench.models.factories import is_factory
+from robench.training.network import name_run
+from robench.training.own_network import find_factory
+from robench.training.recipe import Recipe, chosen_method, load_recipe, with_choices
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each field is the keyword of `train` of the same name."""
+
+    model: str
+    budget: float | None = None
+    tinted: bool = False
+    seed: int = 0
+    recipe: PathLike | None = None
+    epochs: int | None = None
+    name: str | None = None
+    adversarial: str | None = None
+    eps: float | str | None = None
+    attack_steps: int | None = None
+    augmix: bool = False
+    tint_strength: float | None = None
+
+    def resolve(
+        self, workspace: Workspace, data: str, default_recipe: str | None = None
+    ) -> tuple[RunName, Recipe, str | None]:
+        """The last is the factory of a user's own network."""
+        plain, method = chosen_method(self.model.lower(), self.adversarial, self.augmix)
+        plain, factory = find_factory(self.model if is_factory(self.model) else plain, self.name, workspace)
+        name_run(plain, self.budget, self.tinted, self.seed, bool(factory))  # a wrong name is the first thing to say
+        recipe = load_recipe(workspace, self.recipe, plain, data, self.epochs, default_recipe)
+        recipe = with_choices(
+            recipe, method, self.eps, attack_steps=self.attack_steps, tint_strength=self.tint_strength
+        )
+        run = name_run(with_method(plain, recipe.method), self.budget, self.tinted, self.seed, bool(factory))
+        if find_saved(workspace, run.model):
+            raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
+        return run, recipe, factory
