@@ -23,7 +23,7 @@ from robench.runtime.allocator import reuse_freed_memory
 from tests.evaluation.disguises import DISGUISES, disguised
 
 COUNT = 200
-PHOTOS, PHOTO_EPS = 20, 0.2 / 255  # which leaves resnet18 about half of them
+PHOTOS, PHOTO_EPS = 20, 0.15 / 255  # which leaves resnet18 about half of them
 
 
 @dataclass(frozen=True)
