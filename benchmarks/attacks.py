@@ -76,7 +76,9 @@ def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Te
     answers: dict[str, list[int]] = {}
 
     def ours(preset: str, stop_early: bool = False) -> None:
-        rows = robench.attack(network, (images, labels), preset=preset, stop_early=stop_early, device=bench.device)
+        rows = robench.attack(
+            network, (images, labels), preset=preset, stop_early=stop_early, batch_size=len(images), device=bench.device
+        )
         answers[f"stop_early={stop_early}"] = rows["correct"].tolist()
 
     def plain(preset: str, frozen: bool = False) -> None:
