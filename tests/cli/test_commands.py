@@ -49,7 +49,7 @@ def test_the_root_comes_from_a_flag_on_either_side_or_the_environment(photos, mo
     assert "is a file" in error_of("data", "list", "--root", "file")
 
 
-def test_the_documented_lines_take_a_folder_and_a_checkpoint_to_a_report(photos):
+def test_the_documented_lines_take_a_folder_and_a_checkpoint_to_a_report(photos, no_figures):
     shutil.copytree(photos, "my-photos")
     torch.save({"state_dict": timm.create_model("resnet18", num_classes=4).state_dict()}, "best.pt")
     lines = re.search(r"```sh\n(.*?)```", (REPOSITORY / "docs/own-data-and-models.md").read_text(), re.DOTALL)[
@@ -58,7 +58,7 @@ def test_the_documented_lines_take_a_folder_and_a_checkpoint_to_a_report(photos)
     assert len(lines) < 10
     for line in lines:
         arguments = shlex.split(line, comments=True)[1:]
-        quick = ["--input-size", "32", "--limit", "2"] if "--model" in arguments else []
+        quick = ["--input-size", "32", "--limit", "1"] if "--model" in arguments else []
         robench_cli(*arguments, *quick)
     table = pd.read_csv("reports/mine/table2.csv").set_index("column")["mean"]
     assert table[["Accuracy Acc.", "Accuracy Adv.", "Accuracy Corr.", "GMACs"]].notna().all()

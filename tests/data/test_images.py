@@ -15,6 +15,7 @@ from torchvision.transforms import PILToTensor, ToTensor
 
 import robench
 from robench import RobenchError
+from robench.core.data_names import DOWNLOADABLE
 from robench.data import download
 from robench.data.decoding import decode
 from robench.data.tint import palette, tint
@@ -164,3 +165,7 @@ def test_get_verifies_downloads_and_registers(served):
     served.unlink()
     robench_cli("data", "get", "imagenette")
     assert robench.evaluate(small_cnn(), "imagenette")["n"][0] == 11
+
+
+def test_the_report_knows_every_set_that_can_be_downloaded():
+    assert set(DOWNLOADABLE) == set(download.DOWNLOADS)

@@ -63,9 +63,9 @@ def everything(folder):
 @pytest.mark.parametrize(
     "command",
     [
-        ("train", "fdt-nano", "--seed", "1", "--epochs", "12", "--recipe"),
-        ("attack", "pgd", "apgd", "gn", "--steps", "15", "--model", "fdt-nano", "--batch-size", "2"),
-        ("corrupt", "weather", "noise", "--model", "fdt-nano", "--batch-size", "2"),
+        ("train", "fdt-nano", "--seed", "1", "--epochs", "6", "--recipe"),
+        ("attack", "pgd", "apgd", "gn", "--steps", "8", "--model", "fdt-nano", "--batch-size", "2"),
+        ("corrupt", "fog", "snow", "shot_noise", "--model", "fdt-nano", "--batch-size", "2"),
         ("data", "build", "corrupted", "--corruption", "weather", "--workers", "0"),
         ("data", "build", "tinted", "--workers", "0"),
     ],

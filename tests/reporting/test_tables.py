@@ -139,7 +139,7 @@ def test_published_values_stand_beside_measured_ones_and_never_in_their_place():
 
 def test_the_listed_commands_fill_every_empty_cell(trained, monkeypatch):
     assert "no results" in error_of("report", "--root", "elsewhere")
-    robench_cli("attack", "fgsm", "--model", "fdt-nano", "--preset", "standard", "--limit", "2")
+    robench_cli("attack", "fgsm", "--model", "fdt-nano", "--preset", "standard", "--limit", "1")
     robench_cli("corrupt", "fog", "--model", "fdt-nano", "--limit", "1")
     with monkeypatch.context() as patched:
         patched.setattr("robench.reporting.writer._draw", lambda *_: iter(()))

@@ -61,7 +61,12 @@ def test_mistakes_surface_before_anything_runs(photos, recipe, old, new, message
     assert not Path("model_zoo").exists()
 
 
-def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe):
+def in_this_process(task, *_, **__):
+    task.ledger.write(task.name, "done", keys=contextvars.copy_context().run(task.job.perform, task.root))
+    return "done"
+
+
+def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe, monkeypatch, no_figures):
     broken = '[[models]]\nmodel = "absent.py:build"\npretrained = true\n'
     Path("s.toml").write_text(SMALL.format(data=photos, recipe=recipe, more="") + broken)
     robench_cli("study", "s.toml", "--jobs", "2", fails=True)
@@ -71,15 +76,12 @@ def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe):
 
     Path("s.toml").write_text(SMALL.format(data=photos, recipe=recipe, more=""))
     next(Path("reports/results").rglob("pgd-*.parquet")).unlink()
+    monkeypatch.setattr("robench.studies.task.Task.run", in_this_process)
     rerun = robench_cli("study", "s.toml").stderr
     assert "attack-fdt-nano-b0.5-seed0: done" in rerun and "train-" not in rerun
 
 
 def test_corrupting_together_gives_each_model_its_own_records(trained, recipe, monkeypatch, no_figures):
-    def in_this_process(task, *_, **__):
-        task.ledger.write(task.name, "done", keys=contextvars.copy_context().run(task.job.perform, task.root))
-        return "done"
-
     monkeypatch.setattr("robench.studies.task.Task.run", in_this_process)
     Path("s.toml").write_text(
         f'recipe = "{recipe}"\nmodels = ["deit-nano", "fdt-nano"]\n'
@@ -88,7 +90,7 @@ def test_corrupting_together_gives_each_model_its_own_records(trained, recipe, m
     assert "2 trainings and 2 measurements" in robench_cli("study", "s.toml", "--dry-run").stdout
     status = robench.study("s.toml", jobs=1)
     assert status.done and len(status.jobs) == 5 and status.report.is_file()
-    assert "robench corrupt contrast --model deit-nano-seed0 --model fdt-nano-b0.5-seed0" in status.report.read_text()
+    assert "corrupt contrast fog snow --model deit-nano-seed0 --model fdt-nano-b0.5-seed0" in status.report.read_text()
     together = records(".")
     shutil.rmtree("reports/results")
     for model in ("deit-nano", "fdt-nano"):
