@@ -26,8 +26,7 @@ def test_each_claim_quotes_its_comparison(title, file, condition):
     assert " | ".join(cells) in (REPOSITORY / "docs" / "findings.md").read_text()
 
 
-@pytest.mark.parametrize("number", range(1, 9))
-def test_every_measured_cell_has_three_seeds(number):
-    table = pd.read_csv(REPORT / f"table{number}.csv")
-    cells = table[~table["column"].str.contains("Gain|Shct")]
-    assert len(cells) and (cells["seeds"] == 3).all()
+def test_every_measured_condition_has_three_seeds():
+    results = pd.read_csv(REPORT / "results.csv").query("in_tables").fillna({"severity": 0})
+    results["configuration"] = results["model"].str.replace(r"-seed\d", "", regex=True)
+    assert set(results.groupby(["configuration", "condition", "severity"])["model"].nunique()) == {3}
