@@ -142,6 +142,7 @@ def test_on_a_phone_names_stay_in_view_and_figures_enlarge(visit, study):
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 29)"
+    page.locator("#table7 .more", has_text="all 77 rows and more columns").wait_for()
     assert page.locator("#table1 .scroll").evaluate("box => (box.scrollLeft = 9999, box.scrollLeft)") > 100
     name, last = (
         page.locator(f"#table1 tbody tr:first-child > :{end}-child").bounding_box() for end in ("first", "last")

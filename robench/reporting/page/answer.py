@@ -66,7 +66,7 @@ def _few_images(grid: Grid) -> Iterator[str]:
             interval(np.arange(count) < count / 2),
         )
         yield (
-            f"The {' and '.join(kinds)} results rest on {count} images, "
+            f"The results ({', '.join(kinds)}) rest on {count} images, "
             f"which leaves a single accuracy open by up to ±{(high - low) / 2:.0f} points."
         )
 

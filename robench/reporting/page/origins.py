@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from robench.core.condition import UNCORRUPTED
 from robench.core.errors import some
 from robench.core.grouping import group_by
 from robench.reporting.formats import attack_settings, settings_text
@@ -52,7 +53,9 @@ def images(results: Sequence[Result]) -> Iterator[str]:
 def settings(results: Sequence[Result]) -> Iterator[str]:
     conditions = {(each.label, each.variant): each for each in (result.identity.condition for result in results)}
     for (kind, variant), same in group_by(conditions.values(), lambda each: (each.kind, each.variant)).items():
-        if kind == "corruption":
+        if same == [UNCORRUPTED]:
+            yield "clean, on the crop that the corruptions start from"
+        elif kind == "corruption":
             names = dict.fromkeys(each.label if len(same) < MOST_SPELT_OUT else each.name for each in same)
             yield some(names, 20) + (f", in the {variant} flavor" if variant else "")
         elif kind == "attack":

@@ -58,6 +58,17 @@ function makeSelectable(table) {
   });
 }
 
+// Many systems hide scroll bars, and a table that is cut off would look complete.
+function sayWhatIsOutOfView(box) {
+  const note = Object.assign(element("p", ""), {className: "note more"});
+  box.after(note);
+  new ResizeObserver(() => {
+    const rows = box.scrollHeight > box.clientHeight + 1 && `all ${all("tbody tr", box).length} rows`;
+    const hidden = [rows, box.scrollWidth > box.clientWidth + 1 && "more columns"].filter(Boolean);
+    note.textContent = hidden.length ? `Scroll the table for ${hidden.join(" and ")}.` : "";
+  }).observe(box);
+}
+
 function enlarge({src, alt}) {
   const dialog = document.getElementById("enlarged");
   Object.assign(dialog.querySelector("img"), {src, alt});
@@ -65,6 +76,7 @@ function enlarge({src, alt}) {
 }
 
 for (const heading of all(".sortable thead th")) heading.addEventListener("click", () => sortBy(heading));
+all(".table .scroll").forEach(sayWhatIsOutOfView);
 if (origins.cells.length) all("table").forEach(makeSelectable);
 for (const each of all(origins.cells.length ? "[hidden]" : "[hidden]:not(.hint)")) each.hidden = false;
 for (const button of all(".copy")) {
