@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import click
@@ -39,7 +39,9 @@ def _audit(
     """Its summary and rows. An image that is proven robust must be among those that it leaves."""
     with tempfile.TemporaryDirectory() as root:
         data = stick.images[:count], stick.labels[:count]
-        found = robench.audit(network or stick.network, data, eps=stick.eps, fast=fast, device="cpu", root=root).iloc[0]
+        found = robench.audit(
+            network or stick.network, data, norm=stick.norm, eps=stick.eps, fast=fast, device="cpu", root=root
+        ).iloc[0]
         rows = robench.records(root=root)
     require(
         bool(rows["correct"][rows.index.isin(stick.proven_robust)].all()),
@@ -107,6 +109,12 @@ def radius(trials: Trials) -> None:
         )
 
 
+def l2(trials: Trials) -> None:
+    for stick in trials.sticks:
+        if stick.name in ("mnist_adv_mlp_01", "mnist_lpd_mlp_02"):
+            _beside(replace(stick, norm="l2", eps=1.0, proven=None, proven_robust=()), COUNT, trials.keep)
+
+
 def disguises(trials: Trials) -> None:
     for stick in trials.sticks:
         plain, rows = _audit(stick, COUNT)
@@ -134,7 +142,7 @@ def resnet(trials: Trials) -> None:
 PARTS = {
     "fast": fast(COUNT),
     "fast-1000": fast(1000),
-    **{run.__name__: run for run in (truth, default, radius, disguises, resnet)},
+    **{run.__name__: run for run in (truth, default, radius, l2, disguises, resnet)},
 }
 
 

@@ -46,6 +46,7 @@ class Yardstick:
     proven: float | None = None
     """Robust accuracy on all its images, where that is known exactly."""
     proven_robust: tuple[int, ...] = ()
+    norm: str = "linf"
 
 
 def read_yardsticks(folder: Path) -> list[Yardstick]:
@@ -73,12 +74,12 @@ class Outcome:
 
 def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None, *, timed: bool = False) -> Outcome:
     """On the first `count` images, as one batch. It takes hours, so its outcomes can be kept in a folder."""
-    kept = keep / f"{stick.name}-{count}-{eps:.6f}.json" if keep else None
+    kept = keep / f"{stick.name}-{count}-{stick.norm}-{eps:.6f}.json" if keep else None
     if kept and kept.exists() and not timed:
         return Outcome(**json.loads(kept.read_text()))
     model, images, labels = Counted(stick.network), stick.images[:count], stick.labels[:count]
     started = time.process_time()
-    suite = AutoAttack(model, norm="Linf", eps=eps, seed=0, version="standard", device="cpu")
+    suite = AutoAttack(model, norm=stick.norm.capitalize(), eps=eps, seed=0, version="standard", device="cpu")
     adversarial = suite.run_standard_evaluation(images, labels, batch_size=count)[0]
     left = (stick.network(adversarial).argmax(dim=1) == labels).nonzero()[:, 0].tolist()
     outcome = Outcome(left, model.passes, time.process_time() - started)
