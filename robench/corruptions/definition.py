@@ -77,4 +77,5 @@ def find_corruption(name: str) -> Corruption:
 
 
 def truncate(values: Tensor) -> Tensor:
-    return values if values.dtype == torch.uint8 else values.clamp_(0, 255).to(torch.uint8)
+    # On a CPU, the direct cast takes four times as long as these two.
+    return values if values.dtype == torch.uint8 else values.clamp_(0, 255).to(torch.int16).to(torch.uint8)

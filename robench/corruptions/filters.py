@@ -43,7 +43,7 @@ def correlate(images: Tensor, kernels: Tensor, padding: tuple[int, int, int, int
     height, width = images.shape[-2:]
     padded = F.pad(images, padding, mode=border)
     size = [next_fast_len(length, real=True) for length in padded.shape[-2:]]
-    spectrum = torch.fft.rfft2(padded, size) * torch.fft.rfft2(kernels, size).conj()[:, None]
+    spectrum = torch.fft.rfft2(padded, size).mul_(torch.fft.rfft2(kernels, size).conj_physical_()[:, None])
     # The nudge outweighs the FFT's rounding, which would otherwise speckle flat areas on truncation.
     return torch.fft.irfft2(spectrum, size)[..., :height, :width] + 1e-3
 

@@ -91,8 +91,8 @@ def _displaced(draws: Draws, height: int, width: int, reach: int) -> Tensor:
     The original walks backwards through the image, and its "swap" only copies a neighbour into the
     current pixel. A later neighbour has been overwritten already, so its own source is followed.
     """
-    right, down = (draws.uniform(2, height - 2 * reach, width - 2 * reach) * (2 * reach)).long().sub_(reach).unbind(1)
-    offset = F.pad(right.add_(down, alpha=width), (reach + 1, reach - 1) * 2).flatten(1)
+    right, down = (draws.uniform(2, height - 2 * reach, width - 2 * reach) * (2 * reach)).int().sub_(reach).unbind(1)
+    offset = F.pad(right.add_(down, alpha=width), (reach + 1, reach - 1) * 2).flatten(1).long()
     own = torch.arange(height * width, device=offset.device)
     if reach == 1:  # no neighbour lies ahead
         return own + offset
