@@ -137,6 +137,19 @@ def test_the_logits_are_those_of_the_full_features(pool, count):
     torch.testing.assert_close(network(images(count)), network.forward_head(features))
 
 
+@pytest.mark.parametrize("gate_gradient", ["blend", "bounded"])
+def test_the_training_gradients_are_those_of_the_full_features(gate_gradient):
+    network = timm.create_model("fdt_nano_patch8_64", num_classes=10, gate_gradient=gate_gradient).double()
+    batch, noise = images(), torch.randn(len(images()), 4, 64, dtype=torch.float64)
+
+    def gradients(logits, gates):
+        return torch.autograd.grad(logits.square().sum() + gates.mean(), list(network.parameters()))
+
+    features, gates = network.gated_features(batch, "hard", noise)
+    expected = gradients(network.forward_head(features), gates)
+    torch.testing.assert_close(gradients(*network.gated_forward(batch, "hard", noise)), expected)
+
+
 @torch.no_grad()
 def test_logits_do_not_depend_on_batch_mates(nano):
     torch.testing.assert_close(nano(images()), torch.cat([nano(one[None]) for one in images()]))

@@ -93,12 +93,14 @@ class FoveatedBlock(nn.Module):
         return self.gated(x, "hard")[0]
 
     def gated(
-        self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0
+        self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0, class_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The new tokens [B, N, C] and the patches' gates [B, P]."""
+        """The new tokens [B, N, C], or with `class_only` the class token alone, and the patches' gates [B, P]."""
         q, k, v = self.foveation(self.norm1(x))  # Eq. 7
         patch_gates = self._gates(self.fixation(q), mode, noise, temperature)
         g = F.pad(patch_gates, (1, 0), value=1.0)  # the class token is always fixated
+        if class_only:
+            x, q = x[:, :1], q[:, :1]
 
         q, k, v = (part.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for part in (q, k, v))
         attended = masked_attention(q, k, v, g > 0.5)
@@ -106,7 +108,7 @@ class FoveatedBlock(nn.Module):
             attended = WithKeyGradient.apply(attended, q, k, v, g)
         y = x + self.drop_path(self.proj(attended.transpose(1, 2).flatten(2)))  # Eq. 11
         y = y + self.drop_path(self.mlp(self.norm2(y)))
-        return torch.lerp(x, y, g.unsqueeze(-1).to(x.dtype)), patch_gates  # Eq. 10
+        return torch.lerp(x, y, g[:, : x.shape[1], None].to(x.dtype)), patch_gates  # Eq. 10
 
     def _gates(self, odds: Tensor, mode: GateMode, noise: Tensor | None, temperature: float) -> Tensor:
         if mode == "open":

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LARGEST_EXPONENT = 30  # past it, the share is 1 in float32
+SMALLEST_EXPONENT = -30  # far below it come denormal numbers, which a CPU is slow on
 
 
 class WithKeyGradient(torch.autograd.Function):
@@ -27,8 +27,11 @@ class WithKeyGradient(torch.autograd.Function):
         upstream, output, q, k, v = (part.to(gates.dtype) for part in (gradient, *saved))
         closed = (gates < 0.5)[:, None, None, :]
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
-        log_z = scores.masked_fill(closed, -torch.inf).logsumexp(dim=-1, keepdim=True)
-        weights = (scores - log_z).clamp_(-LARGEST_EXPONENT, LARGEST_EXPONENT).exp_()
-        shares = weights / (1 + weights * closed)
-        pull = upstream @ v.mT - (upstream * output).sum(dim=-1, keepdim=True)
-        return gradient, None, None, None, (shares * pull).sum(dim=(1, 2))
+        masked = scores + torch.zeros_like(closed, dtype=scores.dtype).masked_fill_(closed, -torch.inf)
+        attention = masked.softmax(dim=-1)
+        log_z = masked.amax(dim=-1, keepdim=True) - attention.amax(dim=-1, keepdim=True).log()
+        # A closed key would get exp(score) / (Z + exp(score)).
+        if_opened = scores.sub_(log_z).clamp_(min=SMALLEST_EXPONENT).sigmoid_()
+        shares = attention.addcmul_(if_opened, closed.to(scores.dtype))
+        pull = (upstream @ v.mT).sub_((upstream * output).sum(dim=-1, keepdim=True))
+        return gradient, None, None, None, pull.mul_(shares).flatten(1, 2).sum(dim=1)

@@ -49,13 +49,14 @@ class FDT(VisionTransformer):
     def gated_features(
         self, images: Tensor, mode: GateMode, noise: Tensor | None = None, *, class_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """With `class_only`, the last block need not update the patches, and may return the class token alone."""
+        """With `class_only`, the last block updates and returns the class token alone."""
         x, blocks, gates = self.embed(images), self.foveated_blocks, []
         for depth, block in enumerate(blocks):
+            ends = class_only and block is blocks[-1]
             if mode == "hard" and not block.training:
-                x, gate = run_packed(block, x, class_only and block is blocks[-1])
+                x, gate = run_packed(block, x, ends)
             else:
-                x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature)
+                x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature, ends)
             gates.append(gate)
         return self.norm(x), torch.stack(gates, dim=1).to(self.patch_embed.proj.weight.dtype)
 
