@@ -28,21 +28,29 @@ STRETCHES = (1, 1.001, 1.01, 1.1, 2)
 MOST_LOST = 0.25
 
 
-def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: bool) -> Result:
+def _trial(subject: Subject, norm: str, own_gradients: bool) -> Trial:
     settings = {"norm": norm, "own_gradients": own_gradients}
     changes = f"{norm}, own gradients" if own_gradients else norm
-    runner, trial = (
-        for_thousands_of_steps(runner, subject),
-        Trial(subject, Condition("radius", "radius", settings=settings, changes=changes)),
-    )
+    return Trial(subject, Condition("radius", "radius", settings=settings, changes=changes))
+
+
+def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: bool) -> Result:
+    runner = for_thousands_of_steps(runner, subject)
     subject.prepare_gradients()
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
         before = subject.classifier.passes
         guides = own_gradient(subject) if own_gradients else adaptive_gradients(runner, subject, norm)
-        choosing, name = subject.classifier.passes - before, f"radius-{digest(list(guides.by_name))[:6]}"
-        score = partial(_score, guides, NORMS[norm], runner.batch_size)
-        rows = phases.run(name, shuffled(runner), pool_size(runner, subject), score)
+        choosing = subject.classifier.passes - before
+        # Without a repair, the search with the model's own gradient comes first and need not be repeated.
+        starts_alike = not (own_gradients or guides.repair or runner.fresh)
+        own = starts_alike and runner.find(_trial(subject, norm, True), subject.preprocessing.crop, _clean_rows)
+        earlier = own.rows() if own else None
+        names = [name for name in guides.by_name if earlier is None or name != OWN]
+        score = partial(_score, guides, names, earlier, NORMS[norm], runner.batch_size)
+        rows = phases.run(f"radius-{digest(names)[:6]}", shuffled(runner), pool_size(runner, subject), score)
+        if earlier is not None:
+            rows["passes"] += earlier["passes"]
         radii = Radii(
             NORMS[norm].of_ones(subject.values),
             round(rows["passes"].sum() + choosing),
@@ -52,21 +60,26 @@ def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: b
         lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
         return rows, lambda _, __, details: replace(details, radii=radii, flags=(UNKNOWN,) if lost else ())
 
-    return in_phases(runner, trial, _clean_rows, work)
+    return in_phases(runner, _trial(subject, norm, own_gradients), _clean_rows, work)
 
 
 def _clean_rows(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
     yield trials[0], trials[0].subject.score(to_unit(batch.pixels), batch.ids, batch.labels, batch.seed)
 
 
-def _score(guides: Guides, norm: Norm, batch_size: int, batch: Batch) -> Rows:
+def _score(
+    guides: Guides, names: list[str], earlier: pd.DataFrame | None, norm: Norm, batch_size: int, batch: Batch
+) -> Rows:
     """The clean records, with the radius of the smallest version that the real model, scored anew, gets wrong."""
     subject, images = guides.subject, to_unit(batch.pixels)
     score = partial(subject.score_in_batches, seed=batch.seed, size=batch_size)
     rows = score(images, batch.ids, batch.labels)
     right, radius = np.flatnonzero(rows["correct"]), np.where(rows["correct"], np.inf, 0)
     fell_to, lost = rows["prediction"].copy(), rows["correct"].copy()
-    for name in guides.by_name if len(right) else ():
+    if earlier is not None:
+        found = earlier.set_index("image").loc[list(batch.ids)]
+        radius, fell_to, lost = (found[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost"))
+    for name in names if len(right) else ():
         with seeded(batch.seed, images.device):
             search = SmallestSearch(
                 guides.target(name, batch_size), norm, images[right], subject.targets(batch.labels[right])

@@ -104,6 +104,8 @@ def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runti
         seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor or "imagenet-c", runtime))
     elif job.kind == "radius":
         gradients = 3 if chain.run.budget and not job.keywords["own_gradients"] else 1
+        if not job.keywords["own_gradients"] and study.radius and any(study.radius.own_gradients):
+            gradients -= 1  # which the model's other job has followed
         results, seconds = 1, gradients * RADIUS_PASSES * speed.gradient
     else:
         results, seconds = 1, (FAST_AUDIT_PASSES if study.audit and study.audit.fast else AUDIT_PASSES) * speed.gradient

@@ -75,7 +75,8 @@ class RadiusSection(Section):
     only: OneOrMore[str] | None = None
 
     def jobs(self) -> dict[str, Settings]:
-        return {"-own" * own: {**self.keywords(), "own_gradients": own} for own in self.own_gradients}
+        own_first = sorted(self.own_gradients, reverse=True)  # the other search goes on from it
+        return {"-own" * own: {**self.keywords(), "own_gradients": own} for own in own_first}
 
 
 class Study(Definition):

@@ -17,6 +17,7 @@ from robench.attacks.built_in.autoattack import PARTS
 from robench.attacks.norms import NORMS
 from robench.attacks.repairs.repaired import choose_repair
 from robench.attacks.search.bounded import BoundedSearch
+from robench.attacks.search.smallest import TRIES, SmallestSearch
 from robench.attacks.search.target import Target
 from robench.core.threat import Threat
 from robench.data.preprocessing import Preprocessing
@@ -258,6 +259,26 @@ def test_radii_are_compared_pair_by_pair_and_reported():
     (report,) = robench.report()
     medians = report.tables["radii"].query("column == 'Median'").set_index("model")["mean"]
     assert medians["plain"] == pytest.approx(np.median(radii["plain"])) and Path("reports/tensors/radius.png").exists()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monkeypatch):
+    network = DeclaredHardGate(trained_network()) if gated else trained_network()
+    measure = functools.partial(robench.radius, network, task(12, 2), name="net")
+    monkeypatch.setattr("robench.evaluation.guides._repair", lambda *_: None)
+    monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
+    searches, press = [], SmallestSearch.press
+    monkeypatch.setattr(SmallestSearch, "press", lambda self: searches.append(1) or press(self))
+    alone = measure(root="alone").iloc[0]
+    needed = len(searches)
+    measure(root="both", own_gradients=True)
+    after = measure(root="both").iloc[0]
+    assert len(searches) == 2 * needed and after["key"] == alone["key"]
+    rows = [robench.records(root=root).set_index("key").loc[after["key"]] for root in ("alone", "both")]
+    for column in ("image", "radius", "fell_to", "lost"):
+        np.testing.assert_array_equal(*(each[column] for each in rows))
+    measure(root="both", fresh=True)
+    assert len(searches) == 3 * needed and robench.records(root="both")["key"].nunique() == 2
 
 
 def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():
