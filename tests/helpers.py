@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,14 @@ def error_of(*arguments):
 
 def json_of(*arguments):
     return json.loads(robench_cli(*arguments, "--json").stdout)
+
+
+def published_zoo():
+    """By the name of each committed model, its run and how many validation images the docs say it gets right."""
+    rows = re.findall(
+        r"^\| `(imagenette-\S+)` \| `(\S+)` \| ([\d,]+) \|", (REPOSITORY / "docs/training.md").read_text(), re.M
+    )
+    return {name: (run, int(correct.replace(",", ""))) for name, run, correct in rows}
 
 
 def write_photos(root, classes=PHOTO_CLASSES, train=64, val=11):

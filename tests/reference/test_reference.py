@@ -21,7 +21,7 @@ from robench.corruptions import apply
 from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.corruptible import imagenet_c_crop
 from robench.data.imagenet import imagenet_classes
-from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, json_of, records, within_one_level
+from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, json_of, published_zoo, records, within_one_level
 
 SHARED = REPOSITORY.parent / "shared"
 PHOTOS = SHARED / "data/photos500"
@@ -49,6 +49,12 @@ def first_photos(count):
 def test_resnet18_on_photos500():
     assert robench.evaluate(MODEL, PHOTOS).loc[0, ["correct", "n"]].tolist() == [435, 500]
     assert robench.evaluate(MODEL, PHOTOS, restrict_classes=True)["correct"][0] == 460
+
+
+@pytest.mark.parametrize("name", published_zoo())
+def test_the_zoo_gives_its_published_accuracy(name):
+    model = robench.load_model(name, root=REPOSITORY)
+    assert robench.evaluate(model, SHARED / "data/imagenette2-160")["correct"][0] == published_zoo()[name][1]
 
 
 @torch.no_grad()
