@@ -9,9 +9,10 @@ import pandas as pd
 import torch
 
 from robench.attacks.norms import NORMS, Norm
-from robench.attacks.search.smallest import SmallestSearch
+from robench.attacks.search.smallest import SmallestSearch, planned_steps
 from robench.core.condition import Condition
 from robench.core.hashing import digest
+from robench.core.progress import progress
 from robench.data.preprocessing import to_unit
 from robench.evaluation.guides import OWN, Guides, adaptive_gradients, own_gradient
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, shuffled
@@ -80,12 +81,13 @@ def _score(
         found = earlier.set_index("image").loc[list(batch.ids)]
         radius, fell_to, lost = (found[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost"))
     for name in names if len(right) else ():
-        with seeded(batch.seed, images.device):
-            search = SmallestSearch(
-                guides.target(name, batch_size), norm, images[right], subject.targets(batch.labels[right])
-            )
+        pressed, target = name != OWN or not guides.repair, guides.target(name, batch_size)
+        steps = len(right) * planned_steps(subject.outputs, pressed)
+        # One pool can take many minutes, in which the runner's bar stands still.
+        with seeded(batch.seed, images.device), progress(steps, f"{name}, {len(right)} images", "step") as bar:
+            search = SmallestSearch(target, norm, images[right], subject.targets(batch.labels[right]), bar.update)
             search.first_look()
-            if name != OWN or not guides.repair:
+            if pressed:
                 search.press()
         lost[right] &= ~search.by_gradient.cpu().numpy()
         waiting = np.flatnonzero(search.radius.cpu().numpy() < radius[right])

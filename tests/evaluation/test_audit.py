@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pyautoattack import AutoAttack
 from scipy import stats
 from torch import nn
+from tqdm import tqdm
 
 import robench
 from benchmarks.yardsticks import Counted
@@ -279,6 +280,16 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
         np.testing.assert_array_equal(*(each[column] for each in rows))
     measure(root="both", fresh=True)
     assert len(searches) == 3 * needed and robench.records(root="both")["key"].nunique() == 2
+
+
+def test_the_progress_of_a_radius_search_ends_at_its_total(monkeypatch):
+    bars = []
+    monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
+    monkeypatch.setattr(
+        "robench.evaluation.radius.progress", lambda total, *_: bars.append(tqdm(total=total)) or bars[-1]
+    )
+    robench.radius(trained_network(), task(12, 2), own_gradients=True, batch_size=5)
+    assert [bar.n / bar.total for bar in bars] == [1]
 
 
 def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():

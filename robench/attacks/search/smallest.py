@@ -1,5 +1,6 @@
 """Each image's smallest breaking perturbation, by a descent whose bound follows the boundary (Pintor et al., 2021)."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -38,10 +39,23 @@ OVERSHOOT = 1e-3
 BISECTIONS = 14
 
 
+def planned_steps(classes: int, pressed: bool) -> int:
+    """For each image: those of the first look and, if `pressed`, those after it."""
+    return min(RIVALS, classes - 1) * FIRST_LOOK.steps + pressed * sum(plan.steps for plan in (*TRIES, POLISH))
+
+
 class SmallestSearch:
     """Over images that are classified correctly. `radius` is infinite where nothing has broken an image."""
 
-    def __init__(self, target: Target, norm: Norm, images: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self,
+        target: Target,
+        norm: Norm,
+        images: Tensor,
+        labels: Tensor,
+        on_step: Callable[[int], object] = lambda image_count: None,
+    ) -> None:
+        self._on_step = on_step
         self._target, self._norm, self._images, self._labels = target, norm, images, labels
         self._all = torch.arange(len(images), device=images.device)
         self._largest = norm.of_ones(images[0].numel())
@@ -113,6 +127,7 @@ class SmallestSearch:
         first_lead = _lead(self._logits[images], weights)
         for step in range(plan.steps):
             logits, gradient = self._target.slope(current, weights)
+            self._on_step(len(images))
             self._note(images, current, logits)
             if step:
                 # By the secant from the image, because a repaired gradient may have any scale.
