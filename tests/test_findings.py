@@ -1,32 +1,66 @@
-"""The published findings against the committed results."""
+"""The published findings against the committed records, and the rules that give their verdicts."""
 
+import re
+
+import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
+from benchmarks.findings import DETECTABLE, FINDINGS, Effect, verdict_on_gain, verdict_on_saving
+from benchmarks.study_records import unpack
+from robench.core.workspace import Workspace
+from robench.results.stock import read_stocks
 from tests.helpers import REPOSITORY
 
-REPORT = REPOSITORY / "reports" / "imagenette"
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    unpack(root := tmp_path_factory.mktemp("study"))
+    return root
+
+
+@pytest.mark.parametrize("find", FINDINGS)
+def test_the_docs_quote_the_records(study, find):
+    assert find(study) in (REPOSITORY / "docs" / "findings.md").read_text()
+
+
+def test_every_measured_condition_has_three_seeds(study):
+    (stock,) = read_stocks(Workspace.at(study))
+    seeds = {}
+    for identity in (result.identity for result in stock.stored):
+        cell = identity.model.run.configuration, identity.condition.label, identity.sample.digest
+        seeds.setdefault(cell, set()).add(identity.model.seed)
+    assert set(map(frozenset, seeds.values())) == {frozenset({0, 1, 2})}
+
+
+def test_the_records_hold_no_local_path(study):
+    (stock,) = read_stocks(Workspace.at(study))
+    assert not [result.source for result in stock.stored if re.search(r"""[ '"]/\w""", str(result.details.stored()))]
+
+
+def test_the_two_intervals_add_in_quadrature():
+    row = {"n": 9, "first": 60, "second": 50, "images_low": 7, "images_high": 13, "seeds_low": 6, "seeds_high": 14}
+    assert Effect.of(pd.Series(row)).cells()[3] == "+20.0% (+10.0 to +30.0)"
 
 
 @pytest.mark.parametrize(
-    ("title", "file", "condition"),
-    [
-        ("Clean", "fdt-nano-b0.5", "clean"),
-        ("13 attacks, `paper` preset", "fdt-nano-b0.5", "mean of 13 attacks"),
-        ("After tinted training", "fdt-nano-b0.5-tinted", "clean"),
-        ("75 corruption cells", "fdt-nano-b0.5", "mean of 75 corruption cells"),
-        ("Worst case at Linf 4/255", "fdt-nano-b0.5", "worst_case (linf 4/255)"),
-    ],
+    ("fdt", "verdict"), [(121, "Refuted"), (95, "Refuted"), (123, "Supported"), (140, "Supported")]
 )
-def test_each_claim_quotes_its_comparison(title, file, condition):
-    row = pd.read_json(REPORT / "compare" / f"{file}.json").set_index("condition").loc[condition]
-    cells = [title, f"{row['n']:,}", f"{row['second']:.1f}", f"{row['first']:.1f}", f"{row['difference']:+.1f}"]
-    cells += [f"{row[f'{over}_low']:+.1f} to {row[f'{over}_high']:+.1f}" for over in ("images", "seeds")]
-    cells.append(f"{row['first'] / row['second'] - 1:+.0%}")
-    assert " | ".join(cells) in (REPOSITORY / "docs" / "findings.md").read_text()
+def test_a_published_gain_of_27_is_refuted_only_above_the_interval(fdt, verdict):
+    assert verdict_on_gain(Effect(1, fdt, 100, 5), 27) == verdict
 
 
-def test_every_measured_condition_has_three_seeds():
-    results = pd.read_csv(REPORT / "results.csv").query("in_tables").fillna({"severity": 0})
-    results["configuration"] = results["model"].str.replace(r"-seed\d", "", regex=True)
-    assert set(results.groupby(["configuration", "condition", "severity"])["model"].nunique()) == {3}
+def test_an_interval_that_holds_both_answers_decides_nothing():
+    assert verdict_on_gain(Effect(1, 102, 100, 5), 3) == "Undecided"
+    assert [verdict_on_saving(Effect(1, macs, 100, 2)) for macs in (65, 69, 75)] == [
+        "Supported",
+        "Undecided",
+        "Refuted",
+    ]
+
+
+def test_the_detectable_effect_is_found_four_times_in_five():
+    half_width = stats.norm.ppf(0.975)
+    estimates = np.random.default_rng(0).normal(DETECTABLE * half_width, 1, 100_000)
+    assert (estimates > half_width).mean() == pytest.approx(0.8, abs=0.005)

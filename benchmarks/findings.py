@@ -1,0 +1,139 @@
+"""The figures of docs/findings.md, by the rules that model_zoo/studies/imagenette-64.toml fixed in advance.
+
+Usage: python -m benchmarks.findings [WORKSPACE]
+
+Without a workspace, it reads the records in reports/imagenette.
+"""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+import robench
+from benchmarks.study_records import DATA, unpack
+from robench.core.workspace import Workspace
+from robench.results.radii import radii_of
+from robench.results.statistics import Z95, mean_difference, seed_difference
+from robench.results.stock import read_stocks, require_results
+from robench.results.store import Result
+
+FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
+ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
+RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": "mean radius (linf)"}
+LEAST_SAVING = 30
+# A true effect of this many half-widths gives an interval above zero four times in five.
+DETECTABLE = 1 + float(special.ndtri(0.8)) / Z95
+
+
+@dataclass(frozen=True)
+class Effect:
+    images: int
+    fdt: float
+    deit: float
+    half_width: float
+    """Of the 95% interval over images and seeds together."""
+
+    @classmethod
+    def of(cls, row: pd.Series, scale: float = 1) -> Self:
+        half_widths = ((row[f"{over}_high"] - row[f"{over}_low"]) / 2 for over in ("images", "seeds"))
+        return cls(row["n"], scale * row["first"], scale * row["second"], scale * math.hypot(*half_widths))
+
+    @property
+    def gain(self) -> float:
+        """In percent of DeiT's value, like the paper's."""
+        return 100 * (self.fdt / self.deit - 1)
+
+    @property
+    def margin(self) -> float:
+        return 100 * self.half_width / self.deit
+
+    def cells(self, digits: int = 1) -> list[str]:
+        interval = f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
+        values = (f"{value:.{digits}f}" for value in (self.deit, self.fdt))
+        return [f"{self.images:,}", *values, interval, f"{DETECTABLE * self.margin:.1f}%"]
+
+
+def verdict_on_gain(effect: Effect, published: float) -> str:
+    if published > effect.gain + effect.margin:
+        return "Refuted"
+    return "Supported" if effect.gain > effect.margin else "Undecided"
+
+
+def verdict_on_saving(effect: Effect) -> str:
+    if abs(-effect.gain - LEAST_SAVING) <= effect.margin:
+        return "Undecided"
+    return "Supported" if -effect.gain > LEAST_SAVING else "Refuted"
+
+
+@cache
+def compared(root: Path, first: str, second: str) -> pd.DataFrame:
+    return robench.compare(first, second, DATA, root=root).set_index("condition")
+
+
+def millions_of_macs(root: Path) -> Effect:
+    stocks = list(read_stocks(Workspace.at(root), DATA))
+    fdt, deit = (
+        np.stack([r.columns("macs")["macs"] / 1e6 for r in require_results(name, stocks) if _is_whole_clean(r)])
+        for name in (FDT, DEIT)
+    )
+    over = mean_difference(fdt.mean(axis=0), deit.mean(axis=0)), seed_difference(fdt.mean(axis=1), deit.mean(axis=1))
+    half_widths = ((each.high - each.low) / 2 if each else math.nan for each in over)
+    return Effect(fdt.shape[1], fdt.mean(), deit.mean(), math.hypot(*half_widths))
+
+
+def _is_whole_clean(result: Result) -> bool:
+    sample = result.identity.sample
+    return result.identity.condition.kind == "clean" and sample.count == sample.available
+
+
+def claims(root: Path) -> str:
+    plain, macs = compared(root, FDT, DEIT), millions_of_macs(root)
+    gains = {
+        "Mean of the 13 attacks": (plain.loc[ATTACKS], 27),
+        "Mean of the 75 corruption cells": (plain.loc[CORRUPTIONS], 3),
+    }
+    rows = [["Millions of MACs", *macs.cells(), "-34%", verdict_on_saving(macs)]]
+    for title, (row, published) in gains.items():
+        rows.append([title, *Effect.of(row).cells(), f"{published:+}%", verdict_on_gain(Effect.of(row), published)])
+    return markdown(["Claim", *HEADINGS, "Published", "Verdict"], rows)
+
+
+def radii(root: Path) -> str:
+    plain = compared(root, FDT, DEIT)
+    rows = [[title, *Effect.of(plain.loc[name], 255).cells(3)] for title, name in RADII.items()]
+    return markdown(["Mean radius, in 1/255", *HEADINGS], rows)
+
+
+def hidden_by_the_gates(root: Path) -> str:
+    """The same weights under both searches, so here the seeds are paired too."""
+    results = [r for r in require_results(FDT, list(read_stocks(Workspace.at(root), DATA))) if r.details.radii]
+    own, adaptive = (
+        np.stack([radii_of(r) for r in results if r.identity.condition.settings["own_gradients"] == wanted])
+        for wanted in (True, False)
+    )
+    over = (mean_difference(own.mean(axis=axis), adaptive.mean(axis=axis)) for axis in (0, 1))
+    effect = Effect(own.shape[1], adaptive.mean(), own.mean(), math.hypot(*(each.high - each.mean for each in over)))
+    return f"{-effect.gain:.1f}% ({-effect.gain - effect.margin:.1f} to {-effect.gain + effect.margin:.1f})"
+
+
+def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
+    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
+
+
+HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
+FINDINGS = (claims, radii, hidden_by_the_gates)
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as folder:
+        unpack(Path(folder))
+        print(*(find(Path(sys.argv[1] if sys.argv[1:] else folder)) for find in FINDINGS), sep="\n\n")

@@ -1,0 +1,59 @@
+"""The imagenette-64 study's stored results, as one archive for each configuration.
+
+Usage: python -m benchmarks.study_records WORKSPACE CONFIGURATION...
+"""
+
+import sys
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pyarrow.parquet as pq
+
+from robench.core.model_spec import ModelSpec
+from robench.core.workspace import Workspace
+from robench.results.stock import read_stocks, require_results
+from robench.results.store import Result, Store, read_table, write_result
+
+DATA = "imagenette"
+RECORDS = Path(__file__).parents[1] / "reports" / "imagenette" / "records"
+
+
+def pack(workspace: Workspace, configuration: str) -> Path:
+    results = require_results(configuration, list(read_stocks(workspace, DATA)))
+    RECORDS.mkdir(exist_ok=True)
+    path = RECORDS / f"{configuration}.tar.xz"
+    with TemporaryDirectory() as folder, tarfile.open(path, "w:xz") as archive:
+        for result in results:
+            copy = _portable_copy(result, Store(Workspace.at(folder).results))
+            archive.add(copy, copy.relative_to(folder), filter=_without_owner)
+        for run in sorted({Path(str(result.source)).parent for result in results}):
+            training = run / "training.json"
+            archive.add(training, training.relative_to(workspace.root), filter=_without_owner)
+    return path
+
+
+def unpack(root: Path) -> None:
+    for path in sorted(RECORDS.glob("*.tar.xz")):
+        with tarfile.open(path) as archive:
+            archive.extractall(root, filter="data")
+
+
+def _portable_copy(result: Result, store: Store) -> Path:
+    """Without local paths, and uncompressed, so that xz sees what the files share."""
+    path = store.path(result.identity)
+    assert path is not None
+    details = replace(result.details, data_state=None, spec=ModelSpec(result.identity.model.name))
+    write_result(path, result.identity, read_table(Path(str(result.source))), details)
+    pq.write_table(read_table(path), path, compression="none", write_page_checksum=True)
+    return path
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(mtime=0, uid=0, gid=0, uname="", gname="", mode=0o644, deep=False)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        print(pack(Workspace.at(sys.argv[1]), name))
