@@ -99,6 +99,7 @@ def claims(root: Path) -> str:
     plain, macs = compared(root, FDT, DEIT), millions_of_macs(root)
     gains = {
         "Mean of the 13 attacks": (plain.loc[ATTACKS], 27),
+        "After tinted training": (compared(root, f"{FDT}-tinted", f"{DEIT}-tinted").loc["clean"], 6),
         "Mean of the 75 corruption cells": (plain.loc[CORRUPTIONS], 3),
     }
     rows = [["Millions of MACs", *macs.cells(), "-34%", verdict_on_saving(macs)]]
