@@ -46,31 +46,30 @@ def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: b
         # Without a repair, the search with the model's own gradient comes first and need not be repeated.
         starts_alike = not (own_gradients or guides.repair or runner.fresh)
         own = starts_alike and runner.find(_trial(subject, norm, True), subject.preprocessing.crop, _clean_rows)
-        earlier = own.rows() if own else None
-        names = [name for name in guides.by_name if earlier is None or name != OWN]
-        score = partial(_score, guides, names, earlier, NORMS[norm], runner.batch_size)
-        rows = phases.run(f"radius-{digest(names)[:6]}", shuffled(runner), pool_size(runner, subject), score)
-        if earlier is not None:
-            rows["passes"] += earlier["passes"]
-        radii = Radii(
-            NORMS[norm].of_ones(subject.values),
-            round(rows["passes"].sum() + choosing),
-            list(guides.by_name),
-            guides.repair,
-        )
+        rows = own.rows().drop(columns="class") if own else _search(phases, guides, [guides.best], NORMS[norm], None)
+        names = list(guides.by_name)
+        for count in range(2, len(names) + 1):
+            rows = _search(phases, guides, names[:count], NORMS[norm], rows)
+        radii = Radii(NORMS[norm].of_ones(subject.values), round(rows["passes"].sum() + choosing), names, guides.repair)
         lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
         return rows, lambda _, __, details: replace(details, radii=radii, flags=(UNKNOWN,) if lost else ())
 
     return in_phases(runner, _trial(subject, norm, own_gradients), _clean_rows, work)
 
 
+def _search(phases: Phases, guides: Guides, names: list[str], norm: Norm, earlier: pd.DataFrame | None) -> pd.DataFrame:
+    """The last of `names`, after the others gave `earlier`. Each is a phase, so that an interruption costs only one."""
+    runner = phases.runner
+    score = partial(_score, guides, names[-1], earlier, norm, runner.batch_size)
+    rows = phases.run(f"search-{digest(names)[:6]}", shuffled(runner), pool_size(runner, guides.subject), score)
+    return rows if earlier is None else rows.assign(passes=rows["passes"] + earlier["passes"])
+
+
 def _clean_rows(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
     yield trials[0], trials[0].subject.score(to_unit(batch.pixels), batch.ids, batch.labels, batch.seed)
 
 
-def _score(
-    guides: Guides, names: list[str], earlier: pd.DataFrame | None, norm: Norm, batch_size: int, batch: Batch
-) -> Rows:
+def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, batch_size: int, batch: Batch) -> Rows:
     """The clean records, with the radius of the smallest version that the real model, scored anew, gets wrong."""
     subject, images = guides.subject, to_unit(batch.pixels)
     score = partial(subject.score_in_batches, seed=batch.seed, size=batch_size)
@@ -80,7 +79,7 @@ def _score(
     if earlier is not None:
         found = earlier.set_index("image").loc[list(batch.ids)]
         radius, fell_to, lost = (found[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost"))
-    for name in names if len(right) else ():
+    if len(right):
         pressed, target = name != OWN or not guides.repair, guides.target(name, batch_size)
         steps = len(right) * planned_steps(subject.outputs, pressed)
         # One pool can take many minutes, in which the runner's bar stands still.

@@ -282,6 +282,27 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
     assert len(searches) == 3 * needed and robench.records(root="both")["key"].nunique() == 2
 
 
+def test_an_interrupted_radius_repeats_no_finished_search(monkeypatch):
+    measure = functools.partial(robench.radius, DeclaredHardGate(trained_network()), task(12, 2), name="net")
+    monkeypatch.setattr("robench.evaluation.guides._repair", lambda *_: None)
+    monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
+    searches, press = [], SmallestSearch.press
+
+    def interrupted_in_the_last(self):
+        searches.append(1)
+        if len(searches) == 3:
+            raise KeyboardInterrupt
+        press(self)
+
+    monkeypatch.setattr(SmallestSearch, "press", interrupted_in_the_last)
+    with pytest.raises(KeyboardInterrupt):
+        measure(root="resumed")
+    measure(root="resumed")
+    assert len(searches) == 4
+    measure(root="whole")
+    assert_same_records(records("whole"), records("resumed"))
+
+
 def test_the_progress_of_a_radius_search_ends_at_its_total(monkeypatch):
     bars = []
     monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
