@@ -7,11 +7,11 @@ Without a workspace, it reads the records in reports/imagenette.
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 import numpy as np
@@ -19,19 +19,22 @@ import pandas as pd
 from scipy import special
 
 import robench
-from benchmarks.study_records import DATA, unpack
+from benchmarks.study_records import DATA, unpacked
 from robench.core.workspace import Workspace
 from robench.results.radii import radii_of
-from robench.results.statistics import Z95, mean_difference, seed_difference
+from robench.results.statistics import Z95, Difference, mean_difference, seed_difference
 from robench.results.stock import read_stocks, require_results
 from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
 RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": "mean radius (linf)"}
+HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
 LEAST_SAVING = 30
 # A true effect of this many half-widths gives an interval above zero four times in five.
 DETECTABLE = 1 + float(special.ndtri(0.8)) / Z95
+
+SeedTest = Callable[[np.ndarray, np.ndarray], Difference | None]
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,16 @@ class Effect:
 
     @classmethod
     def of(cls, row: pd.Series, scale: float = 1) -> Self:
-        half_widths = ((row[f"{over}_high"] - row[f"{over}_low"]) / 2 for over in ("images", "seeds"))
-        return cls(row["n"], scale * row["first"], scale * row["second"], scale * math.hypot(*half_widths))
+        """From a row of `robench.compare`."""
+        widths = (row[f"{over}_high"] - row[f"{over}_low"] for over in ("images", "seeds"))
+        return cls(row["n"], scale * row["first"], scale * row["second"], scale * _half_of_both(widths))
+
+    @classmethod
+    def between(cls, fdt: np.ndarray, deit: np.ndarray, over_seeds: SeedTest = seed_difference) -> Self:
+        """From values [seeds, images]."""
+        tests = mean_difference(fdt.mean(axis=0), deit.mean(axis=0)), over_seeds(fdt.mean(axis=1), deit.mean(axis=1))
+        widths = (test.high - test.low if test else math.nan for test in tests)
+        return cls(fdt.shape[1], fdt.mean(), deit.mean(), _half_of_both(widths))
 
     @property
     def gain(self) -> float:
@@ -60,6 +71,10 @@ class Effect:
         interval = f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
         values = (f"{value:.{digits}f}" for value in (self.deit, self.fdt))
         return [f"{self.images:,}", *values, interval, f"{DETECTABLE * self.margin:.1f}%"]
+
+
+def _half_of_both(widths: Iterable[float]) -> float:
+    return math.hypot(*widths) / 2
 
 
 def verdict_on_gain(effect: Effect, published: float) -> str:
@@ -85,9 +100,7 @@ def millions_of_macs(root: Path) -> Effect:
         np.stack([r.columns("macs")["macs"] / 1e6 for r in require_results(name, stocks) if _is_whole_clean(r)])
         for name in (FDT, DEIT)
     )
-    over = mean_difference(fdt.mean(axis=0), deit.mean(axis=0)), seed_difference(fdt.mean(axis=1), deit.mean(axis=1))
-    half_widths = ((each.high - each.low) / 2 if each else math.nan for each in over)
-    return Effect(fdt.shape[1], fdt.mean(), deit.mean(), math.hypot(*half_widths))
+    return Effect.between(fdt, deit)
 
 
 def _is_whole_clean(result: Result) -> bool:
@@ -121,8 +134,7 @@ def hidden_by_the_gates(root: Path) -> str:
         np.stack([radii_of(r) for r in results if r.identity.condition.settings["own_gradients"] == wanted])
         for wanted in (True, False)
     )
-    over = (mean_difference(own.mean(axis=axis), adaptive.mean(axis=axis)) for axis in (0, 1))
-    effect = Effect(own.shape[1], adaptive.mean(), own.mean(), math.hypot(*(each.high - each.mean for each in over)))
+    effect = Effect.between(adaptive, own, mean_difference)
     return f"{-effect.gain:.1f}% ({-effect.gain - effect.margin:.1f} to {-effect.gain + effect.margin:.1f})"
 
 
@@ -131,10 +143,8 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
-HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
 FINDINGS = (claims, radii, hidden_by_the_gates)
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as folder:
-        unpack(Path(folder))
-        print(*(find(Path(sys.argv[1] if sys.argv[1:] else folder)) for find in FINDINGS), sep="\n\n")
+    with nullcontext(Path(sys.argv[1])) if sys.argv[1:] else unpacked() as workspace:
+        print(*(find(workspace) for find in FINDINGS), sep="\n\n")

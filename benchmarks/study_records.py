@@ -1,26 +1,47 @@
-"""The imagenette-64 study's stored results, as one archive for each configuration.
+"""The imagenette-64 study's stored results in the clone, as one archive for each configuration.
 
 Usage: python -m benchmarks.study_records WORKSPACE CONFIGURATION...
+
+It copies those configurations' records and model cards into the clone, and remakes its tables and figures.
 """
 
+import shutil
 import sys
 import tarfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pyarrow.parquet as pq
 
+import robench
+from robench.api.models import write_model_cards
 from robench.core.model_spec import ModelSpec
 from robench.core.workspace import Workspace
 from robench.results.stock import read_stocks, require_results
 from robench.results.store import Result, Store, read_table, write_result
 
 DATA = "imagenette"
-RECORDS = Path(__file__).parents[1] / "reports" / "imagenette" / "records"
+CLONE = Path(__file__).parents[1]
+RECORDS = CLONE / "reports" / DATA / "records"
+KEPT_FROM_REPORT = ("table[1-57].md", "radius.png")
 
 
-def pack(workspace: Workspace, configuration: str) -> Path:
+def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
+    cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
+    for configuration in configurations:
+        pack(workspace, configuration)
+        shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
+    with unpacked() as root:
+        robench.report(root=root)
+        for pattern in KEPT_FROM_REPORT:
+            for path in (root / "reports" / DATA).glob(pattern):
+                shutil.copy(path, RECORDS.parent)
+
+
+def pack(workspace: Workspace, configuration: str) -> None:
     results = require_results(configuration, list(read_stocks(workspace, DATA)))
     RECORDS.mkdir(exist_ok=True)
     path = RECORDS / f"{configuration}.tar.xz"
@@ -31,13 +52,16 @@ def pack(workspace: Workspace, configuration: str) -> Path:
         for run in sorted({Path(str(result.source)).parent for result in results}):
             training = run / "training.json"
             archive.add(training, training.relative_to(workspace.root), filter=_without_owner)
-    return path
 
 
-def unpack(root: Path) -> None:
-    for path in sorted(RECORDS.glob("*.tar.xz")):
-        with tarfile.open(path) as archive:
-            archive.extractall(root, filter="data")
+@contextmanager
+def unpacked() -> Iterator[Path]:
+    """A temporary workspace with all the records."""
+    with TemporaryDirectory() as folder:
+        for path in sorted(RECORDS.glob("*.tar.xz")):
+            with tarfile.open(path) as archive:
+                archive.extractall(folder, filter="data")
+        yield Path(folder)
 
 
 def _portable_copy(result: Result, store: Store) -> Path:
@@ -55,5 +79,4 @@ def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        print(pack(Workspace.at(sys.argv[1]), name))
+    publish(Workspace.at(sys.argv[1]), sys.argv[2:])

@@ -8,16 +8,16 @@ import pytest
 from scipy import stats
 
 from benchmarks.findings import DETECTABLE, FINDINGS, Effect, verdict_on_gain, verdict_on_saving
-from benchmarks.study_records import unpack
+from benchmarks.study_records import unpacked
 from robench.core.workspace import Workspace
 from robench.results.stock import read_stocks
 from tests.helpers import REPOSITORY
 
 
 @pytest.fixture(scope="module")
-def study(tmp_path_factory):
-    unpack(root := tmp_path_factory.mktemp("study"))
-    return root
+def study():
+    with unpacked() as root:
+        yield root
 
 
 @pytest.mark.parametrize("find", FINDINGS)
