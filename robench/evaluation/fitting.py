@@ -7,6 +7,7 @@ from itertools import product
 
 import torch
 from torch import Tensor
+from torchvision.transforms import Normalize, v2
 
 from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
@@ -129,16 +130,22 @@ def _state(model: Model, found: Fit) -> None:
         model.weights,
         replace(found.preprocessing, size=size).in_words(found.cropped),
     )
-    libraries = {type(module).__module__.partition(".")[0] for module in model.network.modules()}
-    if (
-        libraries & {"torchvision", "transformers"}
-        and not found.preprocessing.normalises
-        and "mean" not in model.overridden
+    _warn_of_normalisation(model, found.preprocessing)
+    if model.knows_size and size != model.preprocessing.size:
+        log.warning("%s is made for %dx%d px, and gets %dx%d px.", name, *model.preprocessing.size, *size)
+
+
+def _warn_of_normalisation(model: Model, preprocessing: Preprocessing) -> None:
+    name, modules = model.info.name, list(model.network.modules())
+    libraries = {type(module).__module__.partition(".")[0] for module in modules}
+    if any(isinstance(module, Normalize | v2.Normalize) for module in modules):
+        if preprocessing.normalises:
+            log.warning("%s has a Normalize layer, and gets normalised images too. Check `mean=` and `std=`.", name)
+    elif (
+        libraries & {"torchvision", "transformers"} and not preprocessing.normalises and "mean" not in model.overridden
     ):
         log.warning(
             "%s gets no normalisation. Unless it does its own, give `mean=` and `std=`: torchvision's ImageNet models "
             "take 0.485,0.456,0.406 and 0.229,0.224,0.225.",
             name,
         )
-    if model.knows_size and size != model.preprocessing.size:
-        log.warning("%s is made for %dx%d px, and gets %dx%d px.", name, *model.preprocessing.size, *size)

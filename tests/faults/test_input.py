@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchvision
 from PIL import Image
 from torch import nn
+from torchvision.transforms import v2
 
 import robench
 from robench.core.errors import RobenchError
@@ -66,6 +67,15 @@ def test_a_torchvision_model_without_normalisation_gets_a_warning(caplog):
     assert "no normalisation" not in caplog.text
     robench.evaluate(network, swatch_tensors(2))
     assert "gets no normalisation" in caplog.text
+
+
+@pytest.mark.parametrize("layer", [torchvision.transforms.Normalize, v2.Normalize])
+def test_a_model_with_its_own_normalisation_is_warned_only_of_a_second(layer, caplog):
+    network = torch.nn.Sequential(layer([0.5] * 3, [0.2] * 3), torchvision.models.squeezenet1_1(num_classes=3))
+    robench.evaluate(network, swatch_tensors(2))
+    assert "normalis" not in " ".join(each.message for each in caplog.records if each.levelname == "WARNING")
+    robench.evaluate(network, swatch_tensors(2), mean=[0.5] * 3)
+    assert "gets normalised images too" in caplog.text
 
 
 def linear(order):
