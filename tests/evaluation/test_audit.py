@@ -1,5 +1,7 @@
 import copy
 import functools
+import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -311,6 +313,13 @@ def test_the_progress_of_a_radius_search_ends_at_its_total(monkeypatch):
     )
     robench.radius(trained_network(), task(12, 2), own_gradients=True, batch_size=5)
     assert [bar.n / bar.total for bar in bars] == [1]
+
+
+def test_a_long_search_of_the_audit_shows_life_in_a_log(monkeypatch, caplog):
+    monkeypatch.setattr("tqdm.std.time", itertools.count(step=20).__next__)
+    with caplog.at_level("INFO", "robench"):
+        audit(trained_network(), 12, fast=True)
+    assert re.search(r"search, \d+ images: \d+ steps so far", caplog.text) and "100%" not in caplog.text
 
 
 def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():

@@ -4,6 +4,7 @@ After Gao et al. (2022), Liu et al. (2022) and Tashiro et al. (2020).
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -45,7 +46,15 @@ LATER_TRIES = (
 class BoundedSearch:
     """Over images that are classified correctly."""
 
-    def __init__(self, target: Target, threat: Threat, images: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self,
+        target: Target,
+        threat: Threat,
+        images: Tensor,
+        labels: Tensor,
+        on_step: Callable[[int], object] = lambda image_count: None,
+    ) -> None:
+        self._on_step = on_step
         self._target, self._threat, self._images, self._labels = target, threat, images, labels
         self.adversarial = images.clone()
         self.broken = torch.zeros(len(images), dtype=torch.bool, device=images.device)
@@ -113,6 +122,7 @@ class BoundedSearch:
         velocity = torch.zeros_like(current)
         for step in range(plan.steps):
             logits, gradient = self._target.slope(current, weights)
+            self._on_step(len(images))
             if self._note(images, current, logits):
                 if not (alive := ~self.broken[images]).any():
                     return

@@ -14,6 +14,7 @@ from robench.attacks.built_in import autoattack
 from robench.attacks.definition import Problem, checked
 from robench.attacks.norms import project
 from robench.attacks.search.bounded import BoundedSearch
+from robench.core.progress import progress
 from robench.core.threat import Threat
 from robench.data.preprocessing import to_unit
 from robench.evaluation.guides import OWN, Guides
@@ -123,13 +124,15 @@ class Cascade:
 
     def _search(self, guide: str, images: Tensor, labels: np.ndarray, _: int) -> Proposal:
         target = self.guides.target(guide, self.batch_size)
-        search = BoundedSearch(target, self.threat, images, self.subject.targets(labels))
-        search.first_look()
-        # A repair has beaten the model's own gradient already, which so gets a first look only.
-        if guide != OWN or not self.guides.repair:
-            search.press()
-            if not self.fast:
-                search.restart()
+        # Images leave as they fall, so the number of steps is not known.
+        with progress(None, f"{guide}, {len(images)} images", "step") as bar:
+            search = BoundedSearch(target, self.threat, images, self.subject.targets(labels), bar.update)
+            search.first_look()
+            # A repair has beaten the model's own gradient already, which so gets a first look only.
+            if guide != OWN or not self.guides.repair:
+                search.press()
+                if not self.fast:
+                    search.restart()
         is_comparable = guide == self.guides.best or not self.guides.repair
         return Proposal(
             search.adversarial, {"distance": search.distance, "scale": search.scale} if is_comparable else {}
