@@ -21,6 +21,8 @@ from scipy import special
 import robench
 from benchmarks.study_records import DATA, unpacked
 from robench.core.workspace import Workspace
+from robench.evaluation.audit.cascade import MISCLASSIFIED
+from robench.evaluation.guides import OWN
 from robench.results.radii import radii_of
 from robench.results.statistics import Z95, Difference, mean_difference, seed_difference
 from robench.results.stock import read_stocks, require_results
@@ -28,6 +30,7 @@ from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
+AUDIT = "worst_case (linf 1.5/255, fast)"
 RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": "mean radius (linf)"}
 HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
 LEAST_SAVING = 30
@@ -94,10 +97,14 @@ def compared(root: Path, first: str, second: str) -> pd.DataFrame:
     return robench.compare(first, second, DATA, root=root).set_index("condition")
 
 
+@cache
+def results_of(root: Path, configuration: str) -> list[Result]:
+    return require_results(configuration, list(read_stocks(Workspace.at(root), DATA)))
+
+
 def millions_of_macs(root: Path) -> Effect:
-    stocks = list(read_stocks(Workspace.at(root), DATA))
     fdt, deit = (
-        np.stack([r.columns("macs")["macs"] / 1e6 for r in require_results(name, stocks) if _is_whole_clean(r)])
+        np.stack([r.columns("macs")["macs"] / 1e6 for r in results_of(root, name) if _is_whole_clean(r)])
         for name in (FDT, DEIT)
     )
     return Effect.between(fdt, deit)
@@ -127,9 +134,24 @@ def radii(root: Path) -> str:
     return markdown(["Mean radius, in 1/255", *HEADINGS], rows)
 
 
+def audits(root: Path) -> str:
+    """The audit's first search follows the model's own gradient, and its later ones the gates."""
+    fdt, deit = (
+        np.stack([r.columns("broken_by")["broken_by"] for r in results_of(root, name) if r.details.audit])
+        for name in (FDT, DEIT)
+    )
+    own = Effect.between(*(100.0 * ~np.isin(stages, (MISCLASSIFIED, OWN)) for stages in (fdt, deit)))
+    whole = Effect.of(compared(root, FDT, DEIT).loc[AUDIT])
+    rows = [
+        ["After the search with the model's own gradients", *own.cells()],
+        ["After the whole audit", *whole.cells()],
+    ]
+    return markdown(["Accuracy at 1.5/255", *HEADINGS], rows)
+
+
 def hidden_by_the_gates(root: Path) -> str:
     """The same weights under both searches, so here the seeds are paired too."""
-    results = [r for r in require_results(FDT, list(read_stocks(Workspace.at(root), DATA))) if r.details.radii]
+    results = [r for r in results_of(root, FDT) if r.details.radii]
     own, adaptive = (
         np.stack([radii_of(r) for r in results if r.identity.condition.settings["own_gradients"] == wanted])
         for wanted in (True, False)
@@ -143,7 +165,7 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
-FINDINGS = (claims, radii, hidden_by_the_gates)
+FINDINGS = (claims, radii, audits, hidden_by_the_gates)
 
 if __name__ == "__main__":
     with nullcontext(Path(sys.argv[1])) if sys.argv[1:] else unpacked() as workspace:
