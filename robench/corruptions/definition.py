@@ -18,7 +18,6 @@ Finish = Callable[[Tensor], Tensor]
 
 # Kernels may round differently at another batch size, so images always go through in groups of one size.
 ACCELERATOR_GROUP = 64
-WIDE_CPU_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Corruption:
     version: int = 1
     """Raise it when its images are corrected."""
     user_code: Callable[..., object] | None = None
-    any_group: bool = False
-    """Whether it gains from several images at a time on a CPU, and rounds alike however many they are."""
+    any_group: int = 0
+    """If it rounds alike for any number of images, as FFTs and dense products need not: the fastest number on a CPU."""
 
     def values(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor = FLAVORS["imagenet-c"]) -> Tensor:
         return self.kernel(
@@ -47,7 +46,7 @@ class Corruption:
         size = flavor.cpu_group if on_cpu else ACCELERATOR_GROUP
         count, padding = len(images), -len(images) % size
         if on_cpu and self.any_group:
-            size = max(size, WIDE_CPU_GROUP)
+            size = max(size, self.any_group)
         elif padding:
             images, seeds = torch.cat([images, images[:1].expand(padding, -1, -1, -1)]), seeds + [0] * padding
         images, starts = images.contiguous(), range(0, len(images), size)
@@ -65,7 +64,7 @@ class Corruption:
 CORRUPTIONS: Registry[Corruption] = Registry("corruption", "robench.corruptions.built_in")
 
 
-def corruption(version: int = 1, any_group: bool = False, **constants: Sequence[object]) -> Callable[[Kernel], Kernel]:
+def corruption(version: int = 1, any_group: int = 0, **constants: Sequence[object]) -> Callable[[Kernel], Kernel]:
     """Registers a kernel under its own name."""
     return lambda kernel: (
         CORRUPTIONS.add(Corruption(kernel.__name__, kernel, constants, version, any_group=any_group)).kernel

@@ -1,10 +1,12 @@
 """Linear filters that several corruptions share. Images are float [B, C, H, W]."""
 
 from functools import lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import sparse
 from scipy.fft import next_fast_len
 from torch import Tensor
 
@@ -14,6 +16,22 @@ table = lru_cache(maxsize=32)
 
 def constant(values: np.ndarray, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None, device=device)
+
+
+class SparseMatrix(NamedTuple):
+    columns: Tensor
+    row_starts: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array, device: torch.device) -> Self:
+        parts = matrix.indices.astype(np.int32), matrix.indptr[:-1].astype(np.int32), matrix.data
+        return cls(*(constant(part, device) for part in parts))
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        # The one form of this product that is fast and deterministic on every device.
+        rows = dense.contiguous().float()
+        return F.embedding_bag(self.columns, rows, self.row_starts, mode="sum", per_sample_weights=self.values)
 
 
 def gaussian_weights(sigma: float, radius: int) -> np.ndarray:
@@ -30,22 +48,36 @@ def gaussian_blur(images: Tensor, sigma: float) -> Tensor:
         length = images.shape[axis] - 2 * radius
         centre = images.narrow(axis, radius, length)
         # Summing differences keeps a flat area exact, which matters once it is truncated to uint8.
-        blurred = centre.clone()
+        blurred, pair = centre, torch.empty_like(centre)
         for offset in range(radius):
-            pair = images.narrow(axis, offset, length) + images.narrow(axis, 2 * radius - offset, length)
-            blurred.add_(pair.sub_(centre, alpha=2), alpha=weights[offset])
+            torch.add(images.narrow(axis, offset, length), images.narrow(axis, 2 * radius - offset, length), out=pair)
+            add = blurred.add_ if offset else centre.add
+            blurred = add(pair.sub_(centre, alpha=2), alpha=weights[offset])
         images = blurred
     return images
 
 
-def correlate(images: Tensor, kernels: Tensor, padding: tuple[int, int, int, int], border: str) -> Tensor:
-    """Slide `kernels` [B or 1, h, w] over the padded images. By FFT, since they are up to 81 pixels wide."""
+class Kernels(NamedTuple):
+    """Square kernels, as their spectra for images of one size."""
+
+    spectra: Tensor
+    reach: int
+    size: list[int]
+
+
+def transformed(kernels: Tensor, height: int, width: int) -> Kernels:
+    """From [B or 1, side, side]."""
+    reach = kernels.shape[-1] // 2
+    size = [next_fast_len(length + 2 * reach, real=True) for length in (height, width)]
+    return Kernels(torch.fft.rfft2(kernels, size).conj_physical_()[:, None], reach, size)
+
+
+def correlate(images: Tensor, kernels: Kernels, border: str) -> Tensor:
+    """Slide the kernels over the padded images. By FFT, since they are up to 81 pixels wide."""
     height, width = images.shape[-2:]
-    padded = F.pad(images, padding, mode=border)
-    size = [next_fast_len(length, real=True) for length in padded.shape[-2:]]
-    spectrum = torch.fft.rfft2(padded, size).mul_(torch.fft.rfft2(kernels, size).conj_physical_()[:, None])
+    spectrum = torch.fft.rfft2(F.pad(images, (kernels.reach,) * 4, mode=border), kernels.size).mul_(kernels.spectra)
     # The nudge outweighs the FFT's rounding, which would otherwise speckle flat areas on truncation.
-    return torch.fft.irfft2(spectrum, size)[..., :height, :width] + 1e-3
+    return torch.fft.irfft2(spectrum, kernels.size)[..., :height, :width] + 1e-3
 
 
 def streak(images: Tensor, radius: int, sigma: float, degrees: Tensor) -> Tensor:
@@ -59,7 +91,7 @@ def streak(images: Tensor, radius: int, sigma: float, degrees: Tensor) -> Tensor
     side = 2 * reach + 1
     kernels = images.new_zeros(len(images), side * side)
     kernels.scatter_add_(1, (down + reach) * side + right + reach, inside * weights / weights.sum())
-    return correlate(images, kernels.view(-1, side, side), (reach,) * 4, "replicate")
+    return correlate(images, transformed(kernels.view(-1, side, side), *images.shape[-2:]), "replicate")
 
 
 def zoom_taps(length: int, factor: float, centred: bool) -> tuple[np.ndarray, np.ndarray]:

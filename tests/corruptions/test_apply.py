@@ -39,6 +39,15 @@ def test_an_image_gets_the_same_bytes_in_any_batch_and_on_any_thread_count(name)
 
 
 @pytest.mark.parametrize("name", CORRUPTION_SUITE)
+def test_an_odd_sized_image_gets_the_same_bytes_alone(name):
+    """Its last pixels miss the vector instructions when it ends a group."""
+    images = torch.randint(256, (9, 3, 33, 37), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    for severity in range(1, 6):
+        alone = [apply(image[None], name, severity, ids=[str(index)]) for index, image in enumerate(images)]
+        assert torch.equal(apply(images, name, severity), torch.cat(alone))
+
+
+@pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_the_padded_groups_of_an_accelerator_match_single_images(name, monkeypatch):
     single = apply(IMAGES, name, 3, ids=IDS)
     monkeypatch.setitem(FLAVORS, "imagenet-c", replace(FLAVORS["imagenet-c"], cpu_group=4))

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from scipy import ndimage
+from scipy import ndimage, sparse
 from torch import Tensor
 
 from robench.corruptions.definition import corruption
 from robench.corruptions.draws import Draws
-from robench.corruptions.filters import constant, table
+from robench.corruptions.filters import SparseMatrix, constant, table
 from robench.corruptions.jpeg import round_trip
 
 ELASTIC_SCALE = 244  # ImageNet-C's own value, although its images are 224 px
@@ -19,6 +19,7 @@ ELASTIC_SCALE = 244  # ImageNet-C's own value, although its images are 224 px
     imagenet_c=(0.4, 0.3, 0.2, 0.1, 0.05),
     cifar_10_c=(0.75, 0.5, 0.4, 0.3, 0.15),
     tiny_imagenet_c=(0.4, 0.3, 0.2, 0.1, 0.05),
+    any_group=4,
 )
 def contrast(images: Tensor, kept: float, draws: Draws) -> Tensor:
     pixels = images.float()
@@ -64,16 +65,24 @@ def elastic_transform(images: Tensor, constants: tuple[float, ...], draws: Draws
     imagenet_c=(0.6, 0.5, 0.4, 0.3, 0.25),
     cifar_10_c=(0.95, 0.9, 0.85, 0.75, 0.65),
     tiny_imagenet_c=(0.9, 0.8, 0.7, 0.6, 0.5),
+    any_group=4,
 )
 def pixelate(images: Tensor, scale: float, draws: Draws) -> Tensor:
-    (shrink_y, rows), (shrink_x, columns) = (_box_resize(n, int(n * scale), images.device) for n in images.shape[-2:])
+    (down, rows), (across, columns) = (_box_resize(n, int(n * scale), images.device) for n in images.shape[-2:])
+    count, height = len(images), images.shape[2]
     # Pillow rounds half up after each axis.
-    small = (images.float() @ shrink_x.T).add_(0.501).floor_()
-    small = (shrink_y @ small).add_(0.501).to(torch.uint8)
+    small = (across @ images.flatten(0, 2).T).add_(0.501).floor_()
+    small = (down @ small.view(-1, height).T).add_(0.501).to(torch.uint8)
+    small = small.view(len(small), -1, count, 3).permute(2, 3, 0, 1)
     return small.gather(3, columns.expand(*small.shape[:3], -1)).index_select(2, rows)
 
 
-@corruption(imagenet_c=(25, 18, 15, 10, 7), cifar_10_c=(80, 65, 58, 50, 40), tiny_imagenet_c=(65, 58, 50, 40, 25))
+@corruption(
+    imagenet_c=(25, 18, 15, 10, 7),
+    cifar_10_c=(80, 65, 58, 50, 40),
+    tiny_imagenet_c=(65, 58, 50, 40, 25),
+    any_group=4,
+)
 def jpeg_compression(images: Tensor, quality: int, draws: Draws) -> Tensor:
     return round_trip(images, quality)
 
@@ -96,8 +105,9 @@ def _smoothing(length: int, sigma: float, device: torch.device) -> Tensor:
 
 
 @table
-def _box_resize(length: int, small: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _box_resize(length: int, small: int, device: torch.device) -> tuple[SparseMatrix, Tensor]:
     """Pillow's box filter as a matrix [small, length], and the indices of its nearest-neighbour enlargement."""
     shrink = Image.fromarray(np.eye(length, dtype=np.float32)).resize((length, small), Image.Resampling.BOX)
     enlarge = Image.fromarray(np.arange(small, dtype=np.int32)[None]).resize((length, 1), Image.Resampling.NEAREST)
-    return constant(np.asarray(shrink), device), constant(np.asarray(enlarge)[0].astype(np.int64), device)
+    indices = constant(np.asarray(enlarge)[0].astype(np.int64), device)
+    return SparseMatrix.of(sparse.csr_array(np.asarray(shrink)), device), indices

@@ -70,6 +70,7 @@ def snow(images: Tensor, constants: tuple[Flakes, float], draws: Draws) -> Tenso
     imagenet_c=((1, 0.4, 1), (0.8, 0.6, 1), (0.7, 0.7, 1), (0.65, 0.7, 1), (0.6, 0.75, 1)),
     cifar_10_c=((1, 0.2, 0.2), (1, 0.3, 0.2), (0.9, 0.4, 0.2), (0.85, 0.4, 0.2), (0.75, 0.45, 0.2)),
     tiny_imagenet_c=((1, 0.3, 0.3), (0.9, 0.4, 0.3), (0.8, 0.45, 0.3), (0.75, 0.5, 0.3), (0.7, 0.55, 0.3)),
+    any_group=4,
 )
 def frost(images: Tensor, constants: tuple[float, float, float], draws: Draws) -> Tensor:
     kept, added, scale = constants
@@ -88,7 +89,7 @@ def frost(images: Tensor, constants: tuple[float, float, float], draws: Draws) -
     imagenet_c=((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
     cifar_10_c=((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)),
     tiny_imagenet_c=((0.4, 3), (0.7, 3), (1, 2.5), (1.5, 2), (2, 1.75)),
-    any_group=True,
+    any_group=8,
 )
 def fog(images: Tensor, constants: tuple[float, float], draws: Draws) -> Tensor:
     density, decay = constants
@@ -99,7 +100,12 @@ def fog(images: Tensor, constants: tuple[float, float], draws: Draws) -> Tensor:
     return pixels.add_(cloud, alpha=255 * density).mul_(brightest / (brightest + 255 * density))
 
 
-@corruption(imagenet_c=(1, 2, 3, 4, 5), cifar_10_c=(0.5, 1, 1.5, 2, 3), tiny_imagenet_c=(1, 2, 3, 4, 5))
+@corruption(
+    imagenet_c=(1, 2, 3, 4, 5),
+    cifar_10_c=(0.5, 1, 1.5, 2, 3),
+    tiny_imagenet_c=(1, 2, 3, 4, 5),
+    any_group=4,
+)
 def brightness(images: Tensor, tenths: float, draws: Draws) -> Tensor:
     """Raising HSV's value scales a pixel, except that black turns grey."""
     pixels = images.float()
@@ -148,7 +154,8 @@ def _plasma(draws: Draws, side: int, decay: float) -> Tensor:
         centres = noise[:, 0].add(across + across.roll(-1, 1), alpha=0.25)
         tops = noise[:, 1].add(across + centres + centres.roll(1, 1), alpha=0.25)
         lefts = noise[:, 2].add(down + centres + centres.roll(1, 2), alpha=0.25)
-        rows = [torch.stack(pair, dim=-1) for pair in ((corners, tops), (lefts, centres))]
+        # As complex numbers, two maps interleave four times as fast as they stack.
+        rows = [torch.view_as_real(torch.complex(*pair)) for pair in ((corners, tops), (lefts, centres))]
         corners = torch.stack(rows, dim=2).view(-1, 2 * size, 2 * size)
         amplitude /= decay**2
     corners = corners - corners.amin(dim=(1, 2), keepdim=True)
