@@ -145,6 +145,8 @@ def train(
         resume = checkpoint.exists() and _is_same_run(checkpoint, description, images, overwrite)
         if not resume and not overwrite and final.exists() and _is_same_run(final, description, images, overwrite):
             log.info("%s is already trained on %s. `overwrite=True` trains it again.", run, dataset.name)
+            if rank() == 0 and (stored := describe_weights(final)):  # they may have been copied from elsewhere
+                save_training(workspace.results, Training(dataset.name, run, stored.metrics))
             return final
         gather_from_ranks(None)  # every process has decided before any writes
         earlier = describe_weights(checkpoint) if resume else None

@@ -179,6 +179,14 @@ def test_a_finished_run_is_not_overwritten_unasked(trained, recipe):
     assert any(b"val_accuracy" in path.read_bytes() for path in weights.with_name("tensorboard").iterdir())
 
 
+def test_a_run_copied_from_elsewhere_gets_its_curves(trained, recipe):
+    history = Path("reports/results/photos/deit-nano-seed0/training.json")
+    original = history.read_text()
+    history.unlink()
+    assert "already trained" in robench_cli("train", "deit-nano", "--recipe", recipe).stderr
+    assert history.read_text() == original
+
+
 def test_the_gate_gradient_is_part_of_a_run(photos, recipe):
     Path("bounded.toml").write_text(recipe.read_text() + 'gate_gradient = "bounded"\n')
     path = robench.train("fdt-nano", photos, recipe="bounded.toml", epochs=1)
