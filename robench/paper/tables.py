@@ -47,7 +47,8 @@ def table2(grid: Grid) -> Table:
         about += " Shct. is the clean accuracy after tinted training."
     if has_zoo:
         about += (
-            " Gains (%) are relative to DeiT of the same size. That in Acc. is the mean gain of all four accuracies,"
+            " Gains (%) are relative to DeiT of the same size and training."
+            " That in Acc. is the mean gain of all four accuracies,"
             " so it can be positive where the clean one is lower."
         )
     title = "Effect of the budget" if has_zoo else "Accuracy, robustness and compute"
@@ -69,7 +70,7 @@ def table2(grid: Grid) -> Table:
 def table3(grid: Grid) -> Table:
     about = "Accuracies (%) as in Table 2."
     if main_size(grid):
-        about += " The gain (%) is the mean over the three, against DeiT of the same size."
+        about += " The gain (%) is the mean over the three, against DeiT of the same size and training."
     table = Table.about(grid, "Table 3. Effect of model size", about, ("Model",), "clean", "attack", "corruption")
     names = ("Acc.", "Adv.", "Corr.")
     for config in by_size(grid):
@@ -102,7 +103,7 @@ def table4(grid: Grid) -> Table:
 
 
 def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
-    title = f"Attacks, {'tinted' if tinted else 'plain'} training"
+    title = f"Attacks, {'tinted' if tinted else 'untinted'} training"
     table = Table.about(
         grid, f"Table {number}. {title}", "Accuracy (%). The mean covers the preset's attacks.", ("Attack",), "attack"
     )
@@ -120,7 +121,7 @@ def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
 
 
 def _corruption_table(grid: Grid, number: int, tinted: bool) -> Table:
-    title = f"Corruptions, {'tinted' if tinted else 'plain'} training"
+    title = f"Corruptions, {'tinted' if tinted else 'untinted'} training"
     about = "Accuracy (%). Severity 0 is the same crop, untouched."
     table = Table.about(grid, f"Table {number}. {title}", about, ("Corruption", "Severity"), "corruption")
     cells = [("clean", 0), *((name, level) for _, name in corruption_rows(grid) for level in SEVERITIES)]

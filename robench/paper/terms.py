@@ -13,8 +13,8 @@ PAPER_TERMS = (
     Term("Eff. fix.", "Effective fixation: the share of patches that a model really fixates. 1 is all of them."),
     Term(
         "Gain",
-        "The change from DeiT of the same size, in percent of DeiT's value and not in points. Gain in Acc. averages "
-        "that over every accuracy in its row. A negative gain in GMACs is a saving.",
+        "The change from DeiT of the same size and training, in percent of DeiT's value and not in points. "
+        "Gain in Acc. averages that over every accuracy in its row. A negative gain in GMACs is a saving.",
     ),
     Term("Adv.", "The mean accuracy under the 13 attacks."),
     Term("Corr.", "The mean accuracy under 15 corruptions at 5 severities."),
