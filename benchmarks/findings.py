@@ -29,9 +29,12 @@ from robench.results.stock import read_stocks, require_results
 from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
+PGD_DEIT = "deit-nano-pgd"
+PGD_EPS = 4 / 255
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
 AUDIT = "worst_case (linf 1.5/255, fast)"
-RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": "mean radius (linf)"}
+OWN_RADIUS, ADAPTIVE_RADIUS = "mean radius (linf, own gradients)", "mean radius (linf)"
+RADII = {"The model's own gradients": OWN_RADIUS, "Adaptive gradients": ADAPTIVE_RADIUS}
 HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
 LEAST_SAVING = 30
 # A true effect of this many half-widths gives an interval above zero four times in five.
@@ -43,8 +46,8 @@ SeedTest = Callable[[np.ndarray, np.ndarray], Difference | None]
 @dataclass(frozen=True)
 class Effect:
     images: int
-    fdt: float
-    deit: float
+    value: float
+    baseline: float
     half_width: float
     """Of the 95% interval over images and seeds together."""
 
@@ -55,25 +58,36 @@ class Effect:
         return cls(row["n"], scale * row["first"], scale * row["second"], scale * _half_of_both(widths))
 
     @classmethod
-    def between(cls, fdt: np.ndarray, deit: np.ndarray, over_seeds: SeedTest = seed_difference) -> Self:
-        """From values [seeds, images]."""
-        tests = mean_difference(fdt.mean(axis=0), deit.mean(axis=0)), over_seeds(fdt.mean(axis=1), deit.mean(axis=1))
+    def between(cls, a: np.ndarray, b: np.ndarray, over_seeds: SeedTest = seed_difference) -> Self:
+        """From values [seeds, images], of which `b` is the baseline."""
+        tests = mean_difference(a.mean(axis=0), b.mean(axis=0)), over_seeds(a.mean(axis=1), b.mean(axis=1))
         widths = (test.high - test.low if test else math.nan for test in tests)
-        return cls(fdt.shape[1], fdt.mean(), deit.mean(), _half_of_both(widths))
+        return cls(a.shape[1], a.mean(), b.mean(), _half_of_both(widths))
 
     @property
     def gain(self) -> float:
-        """In percent of DeiT's value, like the paper's."""
-        return 100 * (self.fdt / self.deit - 1)
+        """In percent of the baseline, like the paper's."""
+        return 100 * (self.value / self.baseline - 1)
 
     @property
     def margin(self) -> float:
-        return 100 * self.half_width / self.deit
+        return 100 * self.half_width / self.baseline
+
+    @property
+    def interval(self) -> str:
+        return f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
 
     def cells(self, digits: int = 1) -> list[str]:
-        interval = f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
-        values = (f"{value:.{digits}f}" for value in (self.deit, self.fdt))
-        return [f"{self.images:,}", *values, interval, f"{DETECTABLE * self.margin:.1f}%"]
+        return [*self._both(digits), self.interval, f"{DETECTABLE * self.margin:.1f}%"]
+
+    def change(self, digits: int = 1) -> list[str]:
+        """With a difference in place of the gain, for baselines too near zero to divide by."""
+        change = self.value - self.baseline
+        middle, low, high = (f"{change + side * self.half_width:+.{digits}f}" for side in (0, -1, 1))
+        return [*self._both(digits), f"{middle} ({low} to {high})"]
+
+    def _both(self, digits: int) -> list[str]:
+        return [f"{self.images:,}", f"{self.baseline:.{digits}f}", f"{self.value:.{digits}f}"]
 
 
 def _half_of_both(widths: Iterable[float]) -> float:
@@ -149,15 +163,31 @@ def audits(root: Path) -> str:
     return markdown(["Accuracy at 1.5/255", *HEADINGS], rows)
 
 
+def found_radii(root: Path, configuration: str, own_gradients: bool = False) -> np.ndarray:
+    """[seeds, images]"""
+    results = (r for r in results_of(root, configuration) if r.details.radii)
+    return np.stack([radii_of(r) for r in results if r.identity.condition.settings["own_gradients"] == own_gradients])
+
+
 def hidden_by_the_gates(root: Path) -> str:
     """The same weights under both searches, so here the seeds are paired too."""
-    results = [r for r in results_of(root, FDT) if r.details.radii]
-    own, adaptive = (
-        np.stack([radii_of(r) for r in results if r.identity.condition.settings["own_gradients"] == wanted])
-        for wanted in (True, False)
-    )
-    effect = Effect.between(adaptive, own, mean_difference)
+    effect = Effect.between(found_radii(root, FDT), found_radii(root, FDT, own_gradients=True), mean_difference)
     return f"{-effect.gain:.1f}% ({-effect.gain - effect.margin:.1f} to {-effect.gain + effect.margin:.1f})"
+
+
+def bought_by_pgd(root: Path) -> str:
+    table = compared(root, PGD_DEIT, DEIT)
+    accuracies = {
+        "Clean": "clean",
+        "Mean of the 75 corruption cells": CORRUPTIONS,
+        "Mean of the 13 attacks": ATTACKS,
+        "Audit at 1.5/255": AUDIT,
+    }
+    rows = [[title, *Effect.of(table.loc[name]).change()] for title, name in accuracies.items()]
+    unbroken = Effect.between(*(100.0 * (found_radii(root, name) > PGD_EPS) for name in (PGD_DEIT, DEIT)))
+    rows.append(["Radius above 4/255", *unbroken.change()])
+    rows.append(["Mean radius, in 1/255", *Effect.of(table.loc[ADAPTIVE_RADIUS], 255).change(2)])
+    return markdown(["DeiT", "Images", "Plain", "PGD-trained", "Difference (95% interval)"], rows)
 
 
 def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -165,7 +195,7 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
-FINDINGS = (claims, radii, audits, hidden_by_the_gates)
+FINDINGS = (claims, radii, audits, hidden_by_the_gates, bought_by_pgd)
 
 if __name__ == "__main__":
     with nullcontext(Path(sys.argv[1])) if sys.argv[1:] else unpacked() as workspace:

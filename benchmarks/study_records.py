@@ -3,11 +3,15 @@
 Usage: python -m benchmarks.study_records WORKSPACE CONFIGURATION...
 
 It copies those configurations' records and model cards into the clone, and remakes its tables and figures.
+
+A configuration that still lacks a seed waits in records/unfinished, outside every table. To go on with it, unpack its
+archive into WORKSPACE first.
 """
 
 import shutil
 import sys
 import tarfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,14 +30,22 @@ from robench.results.store import Result, Store, read_table, write_result
 DATA = "imagenette"
 CLONE = Path(__file__).parents[1]
 RECORDS = CLONE / "reports" / DATA / "records"
+UNFINISHED = RECORDS / "unfinished"
+SEEDS = {0, 1, 2}
 KEPT_FROM_REPORT = ("table[1-57].md", "radius.png")
 
 
 def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
     cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
     for configuration in configurations:
-        pack(workspace, configuration)
-        shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
+        results = require_results(configuration, list(read_stocks(workspace, DATA)))
+        waiting = UNFINISHED / f"{configuration}.tar.xz"
+        if has_every_seed(results):
+            pack(workspace, results, RECORDS / waiting.name)
+            shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
+            waiting.unlink(missing_ok=True)
+        else:
+            pack(workspace, results, waiting)
     with unpacked() as root:
         robench.report(root=root)
         for pattern in KEPT_FROM_REPORT:
@@ -41,10 +53,15 @@ def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
                 shutil.copy(path, RECORDS.parent)
 
 
-def pack(workspace: Workspace, configuration: str) -> None:
-    results = require_results(configuration, list(read_stocks(workspace, DATA)))
-    RECORDS.mkdir(exist_ok=True)
-    path = RECORDS / f"{configuration}.tar.xz"
+def has_every_seed(results: Sequence[Result]) -> bool:
+    seeds = defaultdict(set)
+    for identity in (result.identity for result in results):
+        seeds[identity.condition.label, identity.sample.digest].add(identity.model.seed)
+    return all(found == SEEDS for found in seeds.values())
+
+
+def pack(workspace: Workspace, results: Sequence[Result], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as folder, tarfile.open(path, "w:xz") as archive:
         for result in results:
             copy = _portable_copy(result, Store(Workspace.at(folder).results))
@@ -56,7 +73,7 @@ def pack(workspace: Workspace, configuration: str) -> None:
 
 @contextmanager
 def unpacked() -> Iterator[Path]:
-    """A temporary workspace with all the records."""
+    """A temporary workspace with the records of the finished configurations."""
     with TemporaryDirectory() as folder:
         for path in sorted(RECORDS.glob("*.tar.xz")):
             with tarfile.open(path) as archive:

@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.findings import DETECTABLE, FINDINGS, Effect, verdict_on_gain, verdict_on_saving
-from benchmarks.study_records import unpacked
+from benchmarks.study_records import has_every_seed, unpacked
 from robench.core.workspace import Workspace
-from robench.results.stock import read_stocks
+from robench.results.stock import read_stocks, require_results
 from tests.helpers import REPOSITORY
 
 
@@ -34,6 +34,12 @@ def test_every_measured_condition_has_three_seeds(study):
     assert set(map(frozenset, seeds.values())) == {frozenset({0, 1, 2})}
 
 
+def test_one_missing_result_leaves_a_configuration_unfinished(study):
+    results = require_results("deit-nano", list(read_stocks(Workspace.at(study))))
+    assert has_every_seed(results)
+    assert not has_every_seed(results[1:])
+
+
 def test_the_records_hold_no_local_path(study):
     (stock,) = read_stocks(Workspace.at(study))
     assert not [result.source for result in stock.stored if re.search(r"""[ '"]/\w""", str(result.details.stored()))]
@@ -42,6 +48,7 @@ def test_the_records_hold_no_local_path(study):
 def test_the_two_intervals_add_in_quadrature():
     row = {"n": 9, "first": 60, "second": 50, "images_low": 7, "images_high": 13, "seeds_low": 6, "seeds_high": 14}
     assert Effect.of(pd.Series(row)).cells()[3] == "+20.0% (+10.0 to +30.0)"
+    assert Effect.of(pd.Series(row)).change()[3] == "+10.0 (+5.0 to +15.0)"
 
 
 @pytest.mark.parametrize(
