@@ -5,7 +5,7 @@ Usage: python -m benchmarks.study_records WORKSPACE CONFIGURATION...
 It copies those configurations' records and model cards into the clone, and remakes its tables and figures.
 
 A configuration that still lacks a seed waits in records/unfinished, outside every table. To go on with it, unpack its
-archive into WORKSPACE first.
+archive into WORKSPACE first. Its card will cover only the seeds whose weights are there.
 """
 
 import shutil
@@ -36,12 +36,12 @@ KEPT_FROM_REPORT = ("table[1-57].md", "radius.png")
 
 
 def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
-    cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
     for configuration in configurations:
         results = require_results(configuration, list(read_stocks(workspace, DATA)))
         waiting = UNFINISHED / f"{configuration}.tar.xz"
         if has_every_seed(results):
             pack(workspace, results, RECORDS / waiting.name)
+            cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
             shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
             waiting.unlink(missing_ok=True)
         else:
