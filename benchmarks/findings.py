@@ -33,8 +33,8 @@ PGD_DEIT = "deit-nano-pgd"
 PGD_EPS = 4 / 255
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
 AUDIT = "worst_case (linf 1.5/255, fast)"
-OWN_RADIUS, ADAPTIVE_RADIUS = "mean radius (linf, own gradients)", "mean radius (linf)"
-RADII = {"The model's own gradients": OWN_RADIUS, "Adaptive gradients": ADAPTIVE_RADIUS}
+ADAPTIVE_RADIUS = "mean radius (linf)"
+RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": ADAPTIVE_RADIUS}
 HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
 LEAST_SAVING = 30
 # A true effect of this many half-widths gives an interval above zero four times in five.
@@ -73,12 +73,9 @@ class Effect:
     def margin(self) -> float:
         return 100 * self.half_width / self.baseline
 
-    @property
-    def interval(self) -> str:
-        return f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
-
     def cells(self, digits: int = 1) -> list[str]:
-        return [*self._both(digits), self.interval, f"{DETECTABLE * self.margin:.1f}%"]
+        interval = f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
+        return [*self._both(digits), interval, f"{DETECTABLE * self.margin:.1f}%"]
 
     def change(self, digits: int = 1) -> list[str]:
         """With a difference in place of the gain, for baselines too near zero to divide by."""

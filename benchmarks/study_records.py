@@ -36,16 +36,20 @@ KEPT_FROM_REPORT = ("table[1-57].md", "radius.png")
 
 
 def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
+    stocks, finished = list(read_stocks(workspace, DATA)), []
     for configuration in configurations:
-        results = require_results(configuration, list(read_stocks(workspace, DATA)))
+        results = require_results(configuration, stocks)
         waiting = UNFINISHED / f"{configuration}.tar.xz"
         if has_every_seed(results):
             pack(workspace, results, RECORDS / waiting.name)
-            cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
-            shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
             waiting.unlink(missing_ok=True)
+            finished.append(configuration)
         else:
             pack(workspace, results, waiting)
+    if finished:  # cards need weights, which unpacked records lack
+        cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
+        for configuration in finished:
+            shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
     with unpacked() as root:
         robench.report(root=root)
         for pattern in KEPT_FROM_REPORT:
