@@ -30,11 +30,14 @@ from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 PGD_DEIT = "deit-nano-pgd"
+BUDGETS = {"FDT 0.2": "fdt-nano-b0.2"}
 PGD_EPS = 4 / 255
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
 AUDIT = "worst_case (linf 1.5/255, fast)"
 ADAPTIVE_RADIUS = "mean radius (linf)"
 RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": ADAPTIVE_RADIUS}
+MEANS = {"Mean of the 75 corruption cells": CORRUPTIONS, "Mean of the 13 attacks": ATTACKS}
+ACCURACIES = {"Clean": "clean", **MEANS, "Audit at 1.5/255": AUDIT}
 HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
 LEAST_SAVING = 30
 # A true effect of this many half-widths gives an interval above zero four times in five.
@@ -73,9 +76,12 @@ class Effect:
     def margin(self) -> float:
         return 100 * self.half_width / self.baseline
 
+    @property
+    def interval(self) -> str:
+        return f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
+
     def cells(self, digits: int = 1) -> list[str]:
-        interval = f"{self.gain:+.1f}% ({self.gain - self.margin:+.1f} to {self.gain + self.margin:+.1f})"
-        return [*self._both(digits), interval, f"{DETECTABLE * self.margin:.1f}%"]
+        return [*self._both(digits), self.interval, f"{DETECTABLE * self.margin:.1f}%"]
 
     def change(self, digits: int = 1) -> list[str]:
         """With a difference in place of the gain, for baselines too near zero to divide by."""
@@ -113,10 +119,10 @@ def results_of(root: Path, configuration: str) -> list[Result]:
     return require_results(configuration, list(read_stocks(Workspace.at(root), DATA)))
 
 
-def millions_of_macs(root: Path) -> Effect:
+def millions_of_macs(root: Path, configuration: str = FDT) -> Effect:
     fdt, deit = (
         np.stack([r.columns("macs")["macs"] / 1e6 for r in results_of(root, name) if _is_whole_clean(r)])
-        for name in (FDT, DEIT)
+        for name in (configuration, DEIT)
     )
     return Effect.between(fdt, deit)
 
@@ -166,25 +172,31 @@ def found_radii(root: Path, configuration: str, own_gradients: bool = False) -> 
     return np.stack([radii_of(r) for r in results if r.identity.condition.settings["own_gradients"] == own_gradients])
 
 
-def hidden_by_the_gates(root: Path) -> str:
+def hidden_by_the_gates(root: Path, configuration: str = FDT) -> str:
     """The same weights under both searches, so here the seeds are paired too."""
-    effect = Effect.between(found_radii(root, FDT), found_radii(root, FDT, own_gradients=True), mean_difference)
+    adaptive, own = (found_radii(root, configuration, own_gradients) for own_gradients in (False, True))
+    effect = Effect.between(adaptive, own, mean_difference)
     return f"{-effect.gain:.1f}% ({-effect.gain - effect.margin:.1f} to {-effect.gain + effect.margin:.1f})"
 
 
 def bought_by_pgd(root: Path) -> str:
     table = compared(root, PGD_DEIT, DEIT)
-    accuracies = {
-        "Clean": "clean",
-        "Mean of the 75 corruption cells": CORRUPTIONS,
-        "Mean of the 13 attacks": ATTACKS,
-        "Audit at 1.5/255": AUDIT,
-    }
-    rows = [[title, *Effect.of(table.loc[name]).change()] for title, name in accuracies.items()]
+    rows = [[title, *Effect.of(table.loc[name]).change()] for title, name in ACCURACIES.items()]
     unbroken = Effect.between(*(100.0 * (found_radii(root, name) > PGD_EPS) for name in (PGD_DEIT, DEIT)))
     rows.append(["Radius above 4/255", *unbroken.change()])
     rows.append(["Mean radius, in 1/255", *Effect.of(table.loc[ADAPTIVE_RADIUS], 255).change(2)])
     return markdown(["DeiT", "Images", "Plain", "PGD-trained", "Difference (95% interval)"], rows)
+
+
+def budgets(root: Path) -> str:
+    measures = {"Clean": "clean", **MEANS} | {f"Radius: {title.lower()}": name for title, name in RADII.items()}
+    tables = [compared(root, name, DEIT) for name in BUDGETS.values()]
+    rows = [
+        ["MACs", *(millions_of_macs(root, name).interval for name in BUDGETS.values())],
+        *([title, *(Effect.of(table.loc[name]).interval for table in tables)] for title, name in measures.items()),
+        ["Share of the radius that the gates hide", *(hidden_by_the_gates(root, name) for name in BUDGETS.values())],
+    ]
+    return markdown(["Gain over DeiT (95% interval)", *BUDGETS], rows)
 
 
 def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -192,7 +204,7 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
-FINDINGS = (claims, radii, audits, hidden_by_the_gates, bought_by_pgd)
+FINDINGS = (claims, radii, audits, hidden_by_the_gates, budgets, bought_by_pgd)
 
 if __name__ == "__main__":
     with nullcontext(Path(sys.argv[1])) if sys.argv[1:] else unpacked() as workspace:
