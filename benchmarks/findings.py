@@ -29,7 +29,7 @@ from robench.results.stock import read_stocks, require_results
 from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
-PGD_DEIT = "deit-nano-pgd"
+PGD_FDT, PGD_DEIT = "fdt-nano-pgd-b0.5", "deit-nano-pgd"
 BUDGETS = {"FDT 0.2": "fdt-nano-b0.2"}
 PGD_EPS = 4 / 255
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
@@ -188,6 +188,17 @@ def bought_by_pgd(root: Path) -> str:
     return markdown(["DeiT", "Images", "Plain", "PGD-trained", "Difference (95% interval)"], rows)
 
 
+def both_under_pgd(root: Path) -> str:
+    table = compared(root, PGD_FDT, PGD_DEIT)
+    rows = [[title, *Effect.of(table.loc[name]).cells()] for title, name in ACCURACIES.items()]
+    rows += [[f"Radius: {title.lower()}", *Effect.of(table.loc[name], 255).cells(2)] for title, name in RADII.items()]
+    return markdown(["Both PGD-trained", *HEADINGS], rows)
+
+
+def hidden_after_pgd(root: Path) -> str:
+    return hidden_by_the_gates(root, PGD_FDT)
+
+
 def budgets(root: Path) -> str:
     measures = {"Clean": "clean", **MEANS} | {f"Radius: {title.lower()}": name for title, name in RADII.items()}
     tables = [compared(root, name, DEIT) for name in BUDGETS.values()]
@@ -204,7 +215,7 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
-FINDINGS = (claims, radii, audits, hidden_by_the_gates, budgets, bought_by_pgd)
+FINDINGS = (claims, radii, audits, hidden_by_the_gates, budgets, bought_by_pgd, both_under_pgd, hidden_after_pgd)
 
 if __name__ == "__main__":
     with nullcontext(Path(sys.argv[1])) if sys.argv[1:] else unpacked() as workspace:
