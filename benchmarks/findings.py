@@ -36,6 +36,7 @@ ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
 AUDIT = "worst_case (linf 1.5/255, fast)"
 ADAPTIVE_RADIUS = "mean radius (linf)"
 RADII = {"The model's own gradients": "mean radius (linf, own gradients)", "Adaptive gradients": ADAPTIVE_RADIUS}
+RADIUS_ROWS = {f"Radius: {title.lower()}": name for title, name in RADII.items()}
 MEANS = {"Mean of the 75 corruption cells": CORRUPTIONS, "Mean of the 13 attacks": ATTACKS}
 ACCURACIES = {"Clean": "clean", **MEANS, "Audit at 1.5/255": AUDIT}
 HEADINGS = ("Images", "DeiT", "FDT 0.5", "Gain (95% interval)", "Detectable")
@@ -191,7 +192,7 @@ def bought_by_pgd(root: Path) -> str:
 def both_under_pgd(root: Path) -> str:
     table = compared(root, PGD_FDT, PGD_DEIT)
     rows = [[title, *Effect.of(table.loc[name]).cells()] for title, name in ACCURACIES.items()]
-    rows += [[f"Radius: {title.lower()}", *Effect.of(table.loc[name], 255).cells(2)] for title, name in RADII.items()]
+    rows += [[title, *Effect.of(table.loc[name], 255).cells(2)] for title, name in RADIUS_ROWS.items()]
     return markdown(["Both PGD-trained", *HEADINGS], rows)
 
 
@@ -200,7 +201,7 @@ def hidden_after_pgd(root: Path) -> str:
 
 
 def budgets(root: Path) -> str:
-    measures = {"Clean": "clean", **MEANS} | {f"Radius: {title.lower()}": name for title, name in RADII.items()}
+    measures = {"Clean": "clean", **MEANS, **RADIUS_ROWS}
     tables = [compared(root, name, DEIT) for name in BUDGETS.values()]
     rows = [
         ["MACs", *(millions_of_macs(root, name).interval for name in BUDGETS.values())],
