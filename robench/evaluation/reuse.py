@@ -106,7 +106,7 @@ class Reuse:
         )
 
     def _rows_agree(self, trial: Trial, stored: list[Result], count: int, turn: int = 0) -> bool:
-        # On another kind of device a corruption rounds otherwise, and older results from a GPU have other draws.
+        # On another kind of device a corruption may round otherwise, and older results from a GPU have other draws.
         stored = [
             r
             for r in stored
