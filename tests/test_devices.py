@@ -69,6 +69,20 @@ def test_pictures_are_made_in_the_precision_of_measurements(trained):
     assert seen == {True}
 
 
+def test_training_in_fp32_ignores_the_callers_lower_precision(trained, request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("medium")
+    seen = set()
+
+    def note(module, *_):
+        if module.training and torch.is_grad_enabled():
+            seen.add((torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        robench.train("deit-nano", seed=7, epochs=1, precision="fp32")
+    assert seen == {("highest", False)} and torch.get_float32_matmul_precision() == "medium"
+
+
 def test_an_images_draws_are_those_of_the_cpus_generator():
     expected = torch.empty(3, 5).normal_(generator=torch.Generator().manual_seed(9))
     assert torch.equal(Draws([4, 9], torch.device("cpu")).normal(3, 5)[1], expected)

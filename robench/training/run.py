@@ -37,6 +37,7 @@ from robench.results.trainings import (
     save_training,
 )
 from robench.runtime.devices import Runtime, made_current
+from robench.runtime.exactness import true_float32
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
 from robench.training.checkpoint import load_checkpoint, save_checkpoint
@@ -139,6 +140,8 @@ def train(
 
     final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
     with made_current(runtime.device), ExitStack() as cleanup:
+        if runtime.precision == "fp32":
+            cleanup.enter_context(true_float32())
         if rank() == 0:
             cleanup.enter_context(exclusively(folder, f"Another process is training {run}. Wait for it to end."))
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
