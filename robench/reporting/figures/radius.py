@@ -2,6 +2,8 @@
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from robench.core.threat import in_levels
 from robench.reporting.figure import (
@@ -20,6 +22,8 @@ from robench.results.grid import Cell, Grid
 from robench.results.statistics import interval
 
 POINTS, SHARE_SHOWN = 101, 0.98
+# On a linear axis, a curve this many times shorter than the longest is squeezed against the edge.
+UNEVEN = 3
 
 
 def radius(grid: Grid) -> Chart | None:
@@ -38,16 +42,20 @@ def radius(grid: Grid) -> Chart | None:
     for axes, key in zip(panels, keys, strict=False):
         norm = str(key[1]).partition(",")[0]
         alike = [by_seed for (other, _), (by_seed, _) in radii.items() if str(other[1]).startswith(norm)]
-        end = 1.05 * max(1e-6, *(float(np.quantile(each, SHARE_SHOWN)) for each in alike))
+        ends = [1.05 * max(1e-6, float(np.quantile(each, SHARE_SHOWN))) for each in alike]
+        end, uneven = max(ends), max(ends) > UNEVEN * min(ends)
         scale = 255 if in_levels(end, norm) else 1
+        bounds = end * np.linspace(0, 1, POINTS) ** (2 if uneven else 1)
         for config in (config for other, config in radii if other == key):
             (by_seed, flags), labels = radii[key, config], {"model": config.full_label, "measured as": key[1]}
-            points = [(labels | {"eps": eps}, _cell(by_seed > eps, flags)) for eps in np.linspace(0, end, POINTS)]
+            points = [(labels | {"eps": eps}, _cell(by_seed > eps, flags)) for eps in bounds]
             frames.append(curve := cell_frame(grid, points))
             style = looks.line(config.full_label, markevery=POINTS // 5)
             handles[flagged_label(config.full_label, curve)] = draw_band(axes, scale * curve["eps"], curve, style)
         title = f"{key[1]}, {by_seed.shape[1]} images"
         axes.set(title=title, xlabel="Epsilon" + (", in 255ths" if scale > 1 else ""), ylim=(-3, 103))
+        if uneven:
+            _widen_small_bounds(axes, scale * end)
         axes.grid()
     for axes in panels[len(keys) :]:
         axes.remove()
@@ -57,6 +65,13 @@ def radius(grid: Grid) -> Chart | None:
     data = pd.concat(frames)
     text = "Accuracy against epsilon: the share of images that no change of that size broke, as a mean over seeds."
     return Chart("radius", caption_for(grid, text, data, BANDS), figure, data)
+
+
+def _widen_small_bounds(axes: Axes, end: float) -> None:
+    axes.set_xscale("function", functions=(lambda x: np.sign(x) * np.sqrt(np.abs(x)), lambda x: x * np.abs(x)))
+    ticks = [0, *(tick for tick in LogLocator(subs=(1, 2, 5)).tick_values(end / 30, end) if end / 30 <= tick <= end)]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set(xlabel=f"{axes.get_xlabel()} (square-root scale)", xlim=(-end / 1000, 1.06 * end))
 
 
 def _cell(holds: np.ndarray, flags: tuple[str, ...]) -> Cell:
