@@ -30,7 +30,7 @@ from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 PGD_FDT, PGD_DEIT = "fdt-nano-pgd-b0.5", "deit-nano-pgd"
-BUDGETS = {"FDT 0.2": "fdt-nano-b0.2"}
+BUDGETS = {"FDT 0.2": "fdt-nano-b0.2", "FDT 1.0": "fdt-nano-b1.0"}
 PGD_EPS = 4 / 255
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
 AUDIT = "worst_case (linf 1.5/255, fast)"
@@ -177,7 +177,7 @@ def hidden_by_the_gates(root: Path, configuration: str = FDT) -> str:
     """The same weights under both searches, so here the seeds are paired too."""
     adaptive, own = (found_radii(root, configuration, own_gradients) for own_gradients in (False, True))
     effect = Effect.between(adaptive, own, mean_difference)
-    return f"{-effect.gain:.1f}% ({-effect.gain - effect.margin:.1f} to {-effect.gain + effect.margin:.1f})"
+    return f"{-effect.gain:.1f}% ({-effect.gain - effect.margin:z.1f} to {-effect.gain + effect.margin:.1f})"
 
 
 def bought_by_pgd(root: Path) -> str:
