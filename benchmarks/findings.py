@@ -19,7 +19,7 @@ import pandas as pd
 from scipy import special
 
 import robench
-from benchmarks.study_records import DATA, unpacked
+from benchmarks.study_records import DATA, FIRST_TINTED, unpacked
 from robench.core.workspace import Workspace
 from robench.evaluation.audit.cascade import MISCLASSIFIED
 from robench.evaluation.guides import OWN
@@ -30,6 +30,7 @@ from robench.results.store import Result
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 PGD_FDT, PGD_DEIT = "fdt-nano-pgd-b0.5", "deit-nano-pgd"
+TINTED = f"{FDT}-tinted", f"{DEIT}-tinted"
 BUDGETS = {"FDT 0.2": "fdt-nano-b0.2", "FDT 1.0": "fdt-nano-b1.0"}
 PGD_EPS = 4 / 255
 ATTACKS, CORRUPTIONS = "mean of 13 attacks", "mean of 75 corruption cells"
@@ -137,7 +138,7 @@ def claims(root: Path) -> str:
     plain, macs = compared(root, FDT, DEIT), millions_of_macs(root)
     gains = {
         "Mean of the 13 attacks": (plain.loc[ATTACKS], 27),
-        "After tinted training": (compared(root, f"{FDT}-tinted", f"{DEIT}-tinted").loc["clean"], 6),
+        "After tinted training": (compared(root, *TINTED).loc["clean"], 6),
         "Mean of the 75 corruption cells": (plain.loc[CORRUPTIONS], 3),
     }
     rows = [["Millions of MACs", *macs.cells(), "-34%", verdict_on_saving(macs)]]
@@ -200,6 +201,18 @@ def hidden_after_pgd(root: Path) -> str:
     return hidden_by_the_gates(root, PGD_FDT)
 
 
+def tinted(root: Path) -> str:
+    table = compared(root, *TINTED)
+    rows = [[title, *Effect.of(table.loc[name]).cells()] for title, name in MEANS.items()]
+    return markdown(["After tinted training", *HEADINGS], rows)
+
+
+def first_tinted(_: Path) -> str:
+    """From the clone, whatever the workspace: the planned comparison's first outcome stays on record."""
+    with unpacked(FIRST_TINTED) as root:
+        return Effect.of(compared(root, *TINTED).loc["clean"]).interval
+
+
 def budgets(root: Path) -> str:
     measures = {"Clean": "clean", **MEANS, **RADIUS_ROWS}
     tables = [compared(root, name, DEIT) for name in BUDGETS.values()]
@@ -216,7 +229,10 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
 
 
-FINDINGS = (claims, radii, audits, hidden_by_the_gates, budgets, bought_by_pgd, both_under_pgd, hidden_after_pgd)
+FINDINGS = (
+    *(claims, radii, audits, hidden_by_the_gates, first_tinted, tinted),
+    *(budgets, bought_by_pgd, both_under_pgd, hidden_after_pgd),
+)
 
 if __name__ == "__main__":
     with nullcontext(Path(sys.argv[1])) if sys.argv[1:] else unpacked() as workspace:

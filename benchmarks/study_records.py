@@ -31,8 +31,9 @@ DATA = "imagenette"
 CLONE = Path(__file__).parents[1]
 RECORDS = CLONE / "reports" / DATA / "records"
 UNFINISHED = RECORDS / "unfinished"
+FIRST_TINTED = RECORDS / "first-tinted"
 SEEDS = {0, 1, 2}
-KEPT_FROM_REPORT = ("table[1-57].md", "radius.png")
+KEPT_FROM_REPORT = ("table[1-8].md", "figure[56].png", "radius.png")
 
 
 def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
@@ -76,10 +77,10 @@ def pack(workspace: Workspace, results: Sequence[Result], path: Path) -> None:
 
 
 @contextmanager
-def unpacked() -> Iterator[Path]:
+def unpacked(archives: Path = RECORDS) -> Iterator[Path]:
     """A temporary workspace with the records of the finished configurations."""
     with TemporaryDirectory() as folder:
-        for path in sorted(RECORDS.glob("*.tar.xz")):
+        for path in sorted(archives.glob("*.tar.xz")):
             with tarfile.open(path) as archive:
                 archive.extractall(folder, filter="data")
         yield Path(folder)
