@@ -57,9 +57,11 @@ def test_tf32_is_off_under_either_interface_and_then_as_it_was(request, setting,
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     request.addfinalizer(partial(setattr, matmul, setting, getattr(matmul, setting)))
     setattr(matmul, setting, fast)
+    on_cpu = torch.backends.mkldnn.matmul.fp32_precision
     with true_float32():
         assert "tf32" not in (matmul.fp32_precision, cudnn.conv.fp32_precision) and cudnn.deterministic
     assert getattr(matmul, setting) == fast and not cudnn.deterministic
+    assert torch.backends.mkldnn.matmul.fp32_precision == on_cpu
 
 
 def test_pictures_are_made_in_the_precision_of_measurements(trained):

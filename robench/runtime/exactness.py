@@ -24,6 +24,8 @@ def true_float32() -> Iterator[None]:
                 assign(cudnn, "allow_tf32", False)
         with suppress(RuntimeError):
             if (level := torch.get_float32_matmul_precision()) != "highest":
+                for owner in (backends.cuda.matmul, mkldnn.matmul):  # the setter below overwrites both
+                    restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
                 restore.callback(torch.set_float32_matmul_precision, level)
                 torch.set_float32_matmul_precision("highest")
         # Each inherits from one before it, so only those that the caller set are left to change.
