@@ -7,7 +7,7 @@ Without a workspace, it reads the records in reports/imagenette.
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -147,9 +147,12 @@ def claims(root: Path) -> str:
     return markdown(["Claim", *HEADINGS, "Published", "Verdict"], rows)
 
 
+def gain_rows(table: pd.DataFrame, measures: Mapping[str, str], scale: float = 1, digits: int = 1) -> list[list[str]]:
+    return [[title, *Effect.of(table.loc[name], scale).cells(digits)] for title, name in measures.items()]
+
+
 def radii(root: Path) -> str:
-    plain = compared(root, FDT, DEIT)
-    rows = [[title, *Effect.of(plain.loc[name], 255).cells(3)] for title, name in RADII.items()]
+    rows = gain_rows(compared(root, FDT, DEIT), RADII, scale=255, digits=3)
     return markdown(["Mean radius, in 1/255", *HEADINGS], rows)
 
 
@@ -192,8 +195,7 @@ def bought_by_pgd(root: Path) -> str:
 
 def both_under_pgd(root: Path) -> str:
     table = compared(root, PGD_FDT, PGD_DEIT)
-    rows = [[title, *Effect.of(table.loc[name]).cells()] for title, name in ACCURACIES.items()]
-    rows += [[title, *Effect.of(table.loc[name], 255).cells(2)] for title, name in RADIUS_ROWS.items()]
+    rows = gain_rows(table, ACCURACIES) + gain_rows(table, RADIUS_ROWS, scale=255, digits=2)
     return markdown(["Both PGD-trained", *HEADINGS], rows)
 
 
@@ -202,8 +204,7 @@ def hidden_after_pgd(root: Path) -> str:
 
 
 def tinted(root: Path) -> str:
-    table = compared(root, *TINTED)
-    rows = [[title, *Effect.of(table.loc[name]).cells()] for title, name in MEANS.items()]
+    rows = gain_rows(compared(root, *TINTED), MEANS)
     return markdown(["After tinted training", *HEADINGS], rows)
 
 
