@@ -6,6 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from robench.models.fdt.packed import run_packed
+from robench.models.fdt.padded import run_padded
 from robench.models.macs import count_macs
 
 PUBLISHED_GMACS = {
@@ -105,6 +106,7 @@ def test_both_blocks_follow_the_papers_equations(nano, threshold, monkeypatch):
     expected = torch.stack([equations(block, one) for one in x])
     torch.testing.assert_close(block(x), expected)
     torch.testing.assert_close(run_packed(block, x)[0], expected)
+    torch.testing.assert_close(run_padded(block, x)[0], expected)
 
 
 @pytest.mark.parametrize("bias", [-100, 0, 100], ids=["none fixated", "some", "all"])
@@ -123,6 +125,8 @@ def test_the_packed_block_agrees_with_the_reference_in_logits_and_input_gradient
         return logits, torch.autograd.grad(logits.square().sum(), batch)[0]
 
     packed = run()
+    monkeypatch.setattr("robench.models.fdt.network.run_packed", run_padded)
+    torch.testing.assert_close(packed, run())
     monkeypatch.setattr("robench.models.fdt.network.run_packed", lambda block, x, _: block.gated(x, "hard"))
     torch.testing.assert_close(packed, run())
 
@@ -153,6 +157,19 @@ def test_the_training_gradients_are_those_of_the_full_features(gate_gradient):
 @torch.no_grad()
 def test_logits_do_not_depend_on_batch_mates(nano):
     torch.testing.assert_close(nano(images()), torch.cat([nano(one[None]) for one in images()]))
+
+
+@torch.no_grad()
+def test_on_the_gpus_path_attention_has_few_lengths_and_a_nan_stays_in_its_image(nano, monkeypatch):
+    block, x, lengths, attend = nano.blocks[0], nano.embed(images()), set(), F.scaled_dot_product_attention
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, *kv, **mask: lengths.add(q.shape[2]) or attend(q, *kv, **mask)
+    )
+    x[0] = torch.nan
+    for bias in torch.linspace(-1, 1, 41):
+        block.fixation.linear.bias[0] = bias
+        assert run_padded(block, x)[0][1:].isfinite().all()
+    assert lengths == {32, 64, 65}
 
 
 def test_straight_through_changes_the_gradient_but_not_the_logits(nano):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robench.models.fdt.block import KERNEL_SIZES, LEVELS, FoveatedBlock
 from robench.models.fdt.packed import run_packed
+from robench.models.fdt.padded import run_padded
 from robench.models.gating import GateGradient, GateMode
 
 
@@ -54,7 +55,7 @@ class FDT(VisionTransformer):
         for depth, block in enumerate(blocks):
             ends = class_only and block is blocks[-1]
             if mode == "hard" and not block.training:
-                x, gate = run_packed(block, x, ends)
+                x, gate = (run_padded if x.is_cuda else run_packed)(block, x, ends)
             else:
                 x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature, ends)
             gates.append(gate)

@@ -79,13 +79,12 @@ def _decide(linear: nn.Linear, started: Started, pointwise: Tensor) -> Tensor:
 
 
 def _pack(gates: Tensor) -> Packing:
-    """From the patches' boolean gates [B, P], with one host sync."""
+    """From the patches' boolean gates [B, P]."""
     fixated = torch.constant_pad_nd(gates, (1, 0), True)
     if fixated.shape[0] == 1:
         rows = fixated.view(-1).nonzero().view(-1)
         return Packing(rows, rows.sub(1).relu_(), rows.narrow(0, 0, 1), [rows.shape[0]])
     counts = fixated.sum(dim=1)
     lengths = counts.tolist()
-    flat = fixated.view(-1)
-    rows = (flat.nonzero_static(size=sum(lengths)) if flat.is_cuda else flat.nonzero()).view(-1)  # MPS has only that
+    rows = fixated.view(-1).nonzero().view(-1)
     return Packing(rows, (rows - rows // fixated.shape[1] - 1).relu_(), counts.cumsum(0) - counts, lengths)
