@@ -18,7 +18,7 @@ def pair(bench: Bench) -> tuple[FDT, torch.nn.Module]:
     return fdt.to(bench.device), deit.to(bench.device)
 
 
-def _calibrate(fdt: FDT, images: torch.Tensor) -> None:
+def calibrate(fdt: FDT, images: torch.Tensor) -> None:
     """Shift each gate until it fixates the paper's share of these images' patches. Counts still vary by image."""
     x = fdt.embed(images)
     for block in fdt.foveated_blocks:
@@ -29,11 +29,11 @@ def _calibrate(fdt: FDT, images: torch.Tensor) -> None:
 def inference(bench: Bench) -> None:
     """FDT-S at fixation 0.56 against timm's DeiT-S. In the second line both update every token of the last block."""
     fdt, deit = (network.eval() for network in pair(bench))
-    cases = [(256, "fp32"), (256, "bf16")] * bench.on_gpu + [(16, "fp32"), (1, "fp32")]
+    cases = [(256, "fp32"), (256, "bf16")] * bench.gpu_sized + [(16, "fp32"), (1, "fp32")]
     for batch, precision in cases:
         images = (crops(batch).to(bench.device) / 255 - 0.45) / 0.225
         with torch.inference_mode(), true_float32():
-            _calibrate(fdt, images)
+            calibrate(fdt, images)
             (packed, gates), dense = fdt.gated_forward(images, "hard"), fdt.gated_forward(images, "straight_through")[0]
             require(abs(gates.mean() - FIXATION) < 0.005, "the fixation ratio")
             require((packed - dense).abs().amax(dim=1).median() < 1e-3, "packed and dense logits")

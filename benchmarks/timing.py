@@ -1,10 +1,12 @@
 """Timing two pieces of work in turn, so that a busy moment hits both."""
 
+import json
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import cycle, islice, permutations
+from pathlib import Path
 
 import torch
 
@@ -15,6 +17,15 @@ Work = Callable[[], object]
 class Bench:
     device: torch.device
     rounds: int | None
+    shared: Path = Path("../shared")
+    small: bool = False
+    """Whether to do a token amount of work, which shows only that a benchmark runs."""
+    figures: Path | None = None
+    """A file to which each result is added as a line of JSON."""
+
+    @property
+    def gpu_sized(self) -> bool:
+        return self.on_gpu and not self.small
 
     @property
     def on_gpu(self) -> bool:
@@ -45,6 +56,15 @@ class Bench:
                 f"{own:.3g} s against {theirs:.3g} s; threads: {torch.get_num_threads()}",
                 flush=True,
             )
+            spread = {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
+            add_figure(self.figures, name, **spread, rounds=len(ratios), seconds=own, peer_seconds=theirs)
+
+
+def add_figure(file: Path | None, name: str, **values: object) -> None:
+    """One line at a time, so that a run that is cut short keeps what it has measured."""
+    if file:
+        with file.open("a", encoding="utf-8") as lines:
+            print(json.dumps({"name": name, **values}), file=lines)
 
 
 def require(condition: object, what: str) -> None:

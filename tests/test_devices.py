@@ -2,21 +2,29 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import robench
-from robench.corruptions.draws import Draws
+from robench.core.suites import CORRUPTION_SUITE
+from robench.corruptions.ahead import Cell, DrawsAhead
+from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.definition import CORRUPTIONS
+from robench.corruptions.draws import Draws, image_seeds
+from robench.corruptions.flavors import FLAVORS
 from robench.data import batches
-from robench.runtime.exactness import true_float32
+from robench.diagnosis.specimens import pictures
+from robench.runtime.exactness import tensor_float32, true_float32
 from robench.runtime.workers import can_start_workers
 from robench.studies.local import slots
-from tests.helpers import Around, labelled_by, robench_cli, small_cnn
+from tests.helpers import Around, error_of, labelled_by, robench_cli, small_cnn
 
 
 @pytest.mark.parametrize(("device", "visible"), [("auto", ["4", "7"]), (None, ["4", "7"]), ("cuda:1", [None])])
@@ -60,8 +68,14 @@ def test_tf32_is_off_under_either_interface_and_then_as_it_was(request, setting,
     on_cpu = torch.backends.mkldnn.matmul.fp32_precision
     with true_float32():
         assert "tf32" not in (matmul.fp32_precision, cudnn.conv.fp32_precision) and cudnn.deterministic
+    with tensor_float32():
+        assert matmul.fp32_precision == cudnn.conv.fp32_precision == "tf32" and cudnn.deterministic
     assert getattr(matmul, setting) == fast and not cudnn.deterministic
     assert torch.backends.mkldnn.matmul.fp32_precision == on_cpu
+
+
+def test_tf32_is_refused_where_it_would_be_ignored(trained):
+    assert "--precision tf32 needs an NVIDIA GPU" in error_of("evaluate", "--model", "fdt-nano", "--precision", "tf32")
 
 
 def test_pictures_are_made_in_the_precision_of_measurements(trained):
@@ -89,6 +103,42 @@ def test_an_images_draws_are_those_of_the_cpus_generator():
     expected = torch.empty(3, 5).normal_(generator=torch.Generator().manual_seed(9))
     assert torch.equal(Draws([4, 9], torch.device("cpu")).normal(3, 5)[1], expected)
     assert Draws([4, 9], torch.device("meta")).normal(3, 5).is_meta
+
+
+def test_draws_that_are_made_ahead_give_the_same_bytes():
+    images, ids = pictures(5, 32), list("abcde")
+    conditions, drawn = corruption_conditions(CORRUPTION_SUITE, [3], "cifar-10-c")[1:], 0
+    with DrawsAhead(7, images.device) as ahead:
+        ahead.expect([Cell.of(condition, ["another batch"]) for condition in conditions], 32, 32)
+        ahead.expect([Cell.of(condition, ids) for condition in conditions], 32, 32)
+        for condition in conditions:
+            draws = ahead.take(Cell.of(condition, ids))
+            drawn += draws is not None
+            definition, flavor = CORRUPTIONS[condition.name], FLAVORS["cifar-10-c"]
+            own = Draws(image_seeds(7, condition.name, 3, ids), images.device)
+            assert torch.equal(*(definition.values(images, 3, each, flavor) for each in (draws or own, own)))
+    assert drawn == 9  # the other six are deterministic
+
+
+def ramp(first):
+    return torch.arange(first, first + 6000).view(20, 300).T
+
+
+@pytest.mark.parametrize(("free", "shared"), [(2**30, True), (2**16, False)])
+def test_batches_that_shared_memory_cannot_hold_come_through_a_pipe(monkeypatch, free, shared):
+    monkeypatch.setattr(batches, "SHARED_MEMORY", Path())
+    monkeypatch.setattr(batches.shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    for first, batch in enumerate(batches.in_workers(ramp, range(3), workers=2)):
+        assert torch.equal(batch, ramp(first)) and batch.is_shared() == shared
+
+
+def die(_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_worker_that_is_killed_gets_two_lines():
+    with pytest.raises(robench.RobenchError, match=r"loads images has died.*\n.*fewer `workers=`"):
+        list(batches.in_workers(die, range(2), workers=1))
 
 
 @pytest.mark.parametrize("stop_early", [False, True])

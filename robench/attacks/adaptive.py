@@ -77,8 +77,9 @@ def guided_attack(
             moved = project(
                 threat, current + step_size(threat, step, steps) * direction(threat, gradient), images[active]
             )
-            active = active[holding]
-            best[active] = moved[holding]
+            kept = holding.nonzero()[:, 0]  # the step's one sync, which spares the others their further passes
+            active = active[kept]
+            best[active] = moved[kept]
         if not len(active):
             break
     return best
@@ -102,5 +103,5 @@ def compute_attack(
             current = project(threat, current + step_size(threat, step, steps) * direction(threat, gradient), images)
             gates = classifier.gated_forward(current, "hard")[1]
             costlier = cost(gates) > cost(best)
-            best[costlier] = gates[costlier]
+            best = torch.where(costlier.view(-1, *[1] * (gates.ndim - 1)), gates, best)
     return best

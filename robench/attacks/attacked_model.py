@@ -17,8 +17,13 @@ class AttackedModel(nn.Module):
         # torchattacks takes the device from the first parameter, and a model may have none.
         self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
         self._counted = [each for each in model.modules() if isinstance(each, Classifier)][:1]
-        self.saw_nan = torch.zeros((), dtype=torch.bool, device=device)
+        self._sum_of_gradients = torch.zeros((), device=device)
         self.training = False
+
+    @property
+    def saw_nan(self) -> Tensor:
+        """Whether any gradient so far had a NaN or an infinity."""
+        return ~self._sum_of_gradients.isfinite()
 
     def forward(self, images: Tensor) -> Tensor:
         if not (images.requires_grad and torch.is_grad_enabled()):
@@ -30,14 +35,13 @@ class AttackedModel(nn.Module):
         return logits if logits.requires_grad else logits + 0 * images.flatten(1).sum(dim=1, keepdim=True)
 
     def _logits(self, images: Tensor) -> Tensor:
-        clean, self._clean = self._clean, None  # only the first pass is compared, as that waits for the GPU
-        replayed = clean.replay(images) if clean else None
-        return self.model(images) if replayed is None else replayed
+        clean, self._clean = self._clean, None  # it stands for the first pass alone
+        return clean.replay(images) if clean else self.model(images)
 
     def _inspect(self, gradient: Tensor) -> Tensor:
         for classifier in self._counted:
             classifier.count_passes(len(gradient))
-        self.saw_nan |= ~gradient.sum().isfinite()
+        self._sum_of_gradients += gradient.detach().sum()
         return gradient.contiguous()  # PGDL2 calls view() on it
 
 

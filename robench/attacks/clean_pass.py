@@ -11,23 +11,15 @@ class CleanPass:
     """A model's logits on `images`, and the cross-entropy's gradient. The graph is not kept, as it is large."""
 
     def __init__(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
-        self.model, self.images = model, images.detach()
         pixels = images.detach().requires_grad_()
         with torch.enable_grad():
             logits = model(pixels)
-            self.upstream, self.gradient = torch.autograd.grad(F.cross_entropy(logits, labels), [logits, pixels])
+            (self.gradient,) = torch.autograd.grad(F.cross_entropy(logits, labels), pixels)
         self.logits = logits.detach()
 
-    def replay(self, images: Tensor) -> Tensor | None:
-        """What a deterministic model would return, if these are the clean images."""
-        return _Replay.apply(images, self) if torch.equal(images, self.images) else None
-
-    def gradient_for(self, upstream: Tensor) -> Tensor:
-        if torch.equal(upstream, self.upstream):
-            return self.gradient.clone()
-        pixels = self.images.detach().requires_grad_()  # another loss than the cross-entropy
-        with torch.enable_grad():
-            return torch.autograd.grad(self.model(pixels), pixels, upstream)[0]
+    def replay(self, images: Tensor) -> Tensor:
+        """What a deterministic model would return, as the first pass of an attack that `starts_clean`."""
+        return _Replay.apply(images, self)
 
 
 class _Replay(torch.autograd.Function):
@@ -38,4 +30,4 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return ctx.clean.gradient_for(upstream), None
+        return ctx.clean.gradient.clone(), None

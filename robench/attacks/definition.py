@@ -50,6 +50,11 @@ class Attack:
     min_classes: int = 2
     uses_gradients: bool = True
     can_target: bool = False
+    starts_clean: bool = False
+    """Whether its first pass is over the clean images, and takes no gradient but that of the mean cross-entropy.
+
+    Such attacks share that pass. It is declared, since comparing the images would make a GPU wait.
+    """
     passes_per_step: float = 1
     """Roughly, for estimates of time."""
     stopping_early: Search | None = None
@@ -101,12 +106,12 @@ def checked(proposed: Tensor, images: Tensor, threat: Threat | None, name: str) 
         raise RobenchError(f"The attack '{name}' must return a tensor of the shape it was given.")
     proposed = proposed.detach().to(images)
     proposed = torch.where(proposed.flatten(1).isfinite().all(dim=1)[:, None, None, None], proposed, images)
-    if proposed.min() < -TOLERANCE or proposed.max() > 1 + TOLERANCE:
+    size = NORMS[threat.norm].length(proposed - images).max() if threat else proposed.new_zeros(())
+    lowest, highest, furthest = torch.stack([*proposed.aminmax(), size]).tolist()
+    if lowest < -TOLERANCE or highest > 1 + TOLERANCE:
         raise RobenchError(f"The attack '{name}' returned pixels outside [0, 1].")
-    if threat:
-        size = NORMS[threat.norm].length(proposed - images).max().item()
-        if size > threat.eps * (1 + 1e-4) + 10 * TOLERANCE:
-            raise RobenchError(
-                f"The attack '{name}' moved an image by {size:.5g} in {threat.norm}, past its eps of {threat.eps:.5g}."
-            )
+    if threat and furthest > threat.eps * (1 + 1e-4) + 10 * TOLERANCE:
+        raise RobenchError(
+            f"The attack '{name}' moved an image by {furthest:.5g} in {threat.norm}, past its eps of {threat.eps:.5g}."
+        )
     return proposed.clamp(0, 1)

@@ -29,10 +29,11 @@ class _Run:
         """Broken images get zeros, and so no gradient."""
         alive, logits = self.alive, model(images[self.alive])
         holds = logits.argmax(dim=1) == self.labels[alive]
-        self.alive, fell = alive[holds], alive[~holds]
-        self.adversarial[fell] = images.detach()[fell]
-        if not len(self.alive):
-            raise _AllBroken
+        if not holds.all():
+            self.alive, fell = alive[holds], alive[~holds]
+            self.adversarial[fell] = images.detach()[fell]
+            if not len(self.alive):
+                raise _AllBroken
         return logits.new_zeros(len(images), logits.shape[1]).index_copy(0, alive, logits)
 
 

@@ -86,8 +86,8 @@ runtime_options = combine(
     click.option("--batch-size", type=click.IntRange(1), help="Images per forward pass."),
     click.option(
         "--precision",
-        type=click.Choice(["fp32", "bf16", "fp16"], case_sensitive=False),
-        help="Default: fp32, but mixed precision for training on a GPU.",
+        type=click.Choice(["fp32", "tf32", "bf16", "fp16"], case_sensitive=False),
+        help="Default: fp32, but mixed precision for training on a GPU. fp32 has TF32 off.",
     ),
     workers_option,
 )

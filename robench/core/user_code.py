@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from robench.core.device_errors import is_out_of_memory
 from robench.core.errors import RobenchError, first_line
 
 
@@ -36,11 +37,6 @@ def blamed_on(culprit: str) -> Iterator[None]:
         own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
         place = f"\nSee line {own[-1].lineno} of {own[-1].filename}." if own else ""
         raise RobenchError(f"{culprit} failed with {type(error).__name__}: {first_line(error)}{place}") from error
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on accelerators only."""
-    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(error)
 
 
 def is_users_file(file: str) -> bool:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
-from robench.core.hashing import derive_seed
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions.definition import find_corruption
+from robench.corruptions.draws import Draws, image_seeds
 from robench.corruptions.flavors import IMAGENET_C_JPEG_QUALITY, find_flavor
 from robench.corruptions.jpeg import round_trip
 
@@ -29,6 +29,19 @@ def apply(
     An image's draws depend on `seed`, the corruption, the severity and its id, which defaults to its
     position. `jpeg` adds the JPEG step at quality 85 with which ImageNet-C was saved.
     """
+    return _apply(images, corruption, severity, seed, ids, flavor, jpeg, None)
+
+
+def _apply(
+    images: Tensor,
+    corruption: str,
+    severity: int,
+    seed: int,
+    ids: Sequence[str] | None,
+    flavor: str,
+    jpeg: bool,
+    draws: Draws | None,
+) -> Tensor:
     definition, protocol = find_corruption(corruption), find_flavor(flavor)
     if (
         not isinstance(images, Tensor)
@@ -44,10 +57,9 @@ def apply(
     check_severity(severity)
     if severity == 0 or not len(images):
         return images.clone()
-    seeds = [
-        derive_seed(seed, definition.name, int(severity), str(key))
-        for key in (range(len(images)) if ids is None else ids)
-    ]
+    if draws is None:
+        seeds = image_seeds(seed, definition.name, severity, range(len(images)) if ids is None else ids)
+        draws = Draws(seeds, images.device)
     channels = images.shape[1]
 
     def finish(corrupted: Tensor) -> Tensor:
@@ -57,18 +69,27 @@ def apply(
 
     images = images.expand(-1, 3, -1, -1)
     if protocol.generator and definition.name in CORRUPTION_SUITE:
-        return finish(protocol.generator(images, definition.name, severity, seeds))
-    return definition.apply(images, severity, seeds, protocol, finish)
+        return finish(protocol.generator(images, definition.name, severity, draws.seeds))
+    return definition.apply(images, severity, draws, protocol, finish)
 
 
 def apply_condition(
-    images: Tensor, condition: Condition, seed: int, ids: Sequence[str], *, jpeg: bool = True
+    images: Tensor,
+    condition: Condition,
+    seed: int,
+    ids: Sequence[str],
+    *,
+    jpeg: bool = True,
+    draws: Draws | None = None,
 ) -> Tensor:
-    """The benchmark's version of a cell. Without `jpeg`, the caller does the final JPEG step, if there is one."""
+    """The benchmark's version of a cell. Without `jpeg`, the caller does the final JPEG step, if there is one.
+
+    `draws` are those of this cell and these images, where they have been made ahead.
+    """
     if not condition.severity:
         return images
     jpeg = jpeg and "jpeg" in condition.settings
-    return apply(images, condition.name, condition.severity, seed, ids=ids, flavor=str(condition.variant), jpeg=jpeg)
+    return _apply(images, condition.name, condition.severity, seed, ids, str(condition.variant), jpeg, draws)
 
 
 def check_severity(level: int) -> None:

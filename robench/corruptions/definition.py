@@ -11,13 +11,14 @@ from robench.core.registry import Registry
 from robench.corruptions.draws import Draws
 from robench.corruptions.flavors import FLAVORS, Flavor
 from robench.runtime.cores import map_on_cores
+from robench.runtime.exactness import true_float32
 
 # From uint8 images [B, 3, H, W], the constants of one severity and their draws, to values on the same scale.
 Kernel = Callable[[Tensor, Any, Draws], Tensor]
 Finish = Callable[[Tensor], Tensor]
 
-# Kernels may round differently at another batch size, so images always go through in groups of one size.
-ACCELERATOR_GROUP = 64
+MOST_GPU_VALUES = 2**27
+"""In one group, so that memory stays bounded. That is 891 images of 224 px."""
 
 
 @dataclass(frozen=True)
@@ -37,28 +38,49 @@ class Corruption:
             images, self.constants[flavor.constants][severity - 1] if self.constants else severity, draws
         )
 
-    def apply(self, images: Tensor, severity: int, seeds: list[int], flavor: Flavor, finish: Finish) -> Tensor:
+    def apply(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor, finish: Finish) -> Tensor:
         if self.user_code:  # it need not be thread-safe, and should see no padding
-            return finish(self.kernel(images, severity, Draws(seeds, images.device)))
-        if not (images.is_cpu or images.is_cuda):  # MPS lacks kernels for several of the steps
-            return self.apply(images.cpu(), severity, seeds, flavor, finish).to(images.device)
-        on_cpu = images.is_cpu
-        size = flavor.cpu_group if on_cpu else ACCELERATOR_GROUP
-        count, padding = len(images), -len(images) % size
-        if on_cpu and self.any_group:
+            return finish(self.kernel(images, severity, draws))
+        with true_float32():
+            if images.is_cuda:
+                return self._on_gpu(images, severity, draws, flavor, finish)
+            # MPS lacks kernels for several of the steps.
+            return self._on_cpu(images.cpu(), severity, list(draws.seeds), flavor, finish).to(images.device)
+
+    def _on_gpu(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor, finish: Finish) -> Tensor:
+        """The whole batch at once, so that the number of launches does not grow with it."""
+        size = largest_gpu_group(*images.shape[2:])
+        if len(images) <= size:
+            return finish(self._bytes(images, severity, draws, flavor))
+        groups = (slice(start, start + size) for start in range(0, len(images), size))
+        return torch.cat(
+            [
+                self._on_gpu(images[group], severity, Draws(draws.seeds[group], images.device), flavor, finish)
+                for group in groups
+            ]
+        )
+
+    def _on_cpu(self, images: Tensor, severity: int, seeds: list[int], flavor: Flavor, finish: Finish) -> Tensor:
+        """In groups that fit the cache. They are padded to one size, since kernels may round otherwise at another."""
+        size, count = flavor.cpu_group, len(images)
+        if self.any_group:
             size = max(size, self.any_group)
-        elif padding:
+        elif padding := -count % size:
             images, seeds = torch.cat([images, images[:1].expand(padding, -1, -1, -1)]), seeds + [0] * padding
-        images, starts = images.contiguous(), range(0, len(images), size)
 
         def group(start: int) -> Tensor:
             draws = Draws(seeds[start : start + size], images.device)
-            with torch.autocast(images.device.type, enabled=False):
-                return truncate(self.values(images[start : start + size], severity, draws, flavor))[: count - start]
+            return finish(self._bytes(images[start : start + size], severity, draws, flavor)[: count - start])
 
-        if on_cpu:
-            return torch.cat(map_on_cores(lambda start: finish(group(start)), starts))
-        return finish(torch.cat([group(start) for start in starts]))
+        return torch.cat(map_on_cores(group, range(0, len(images), size)))
+
+    def _bytes(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor) -> Tensor:
+        with torch.autocast(images.device.type, enabled=False):
+            return truncate(self.values(images.contiguous(), severity, draws, flavor))
+
+
+def largest_gpu_group(height: int, width: int) -> int:
+    return max(1, MOST_GPU_VALUES // (3 * height * width))
 
 
 CORRUPTIONS: Registry[Corruption] = Registry("corruption", "robench.corruptions.built_in")

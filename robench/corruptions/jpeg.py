@@ -36,7 +36,7 @@ def round_trip(images: Tensor, quality: int) -> Tensor:
     """uint8 images as they are after being saved as JPEG and read back."""
     height, width = images.shape[-2:]
     many_small = len(images) >= 16 and height * width <= 32 * 32  # then the calls cost libjpeg more than the work
-    if (images.is_cuda or (many_small and images.is_cpu)) and height % 16 == width % 16 == 0:
+    if images.is_cuda or (many_small and images.is_cpu and height % 16 == width % 16 == 0):
         return round_trip_in_torch(images, quality)
     decoded = np.empty(images.shape, np.uint8)
     for target, image in zip(decoded, images.cpu(), strict=True):
@@ -47,8 +47,12 @@ def round_trip(images: Tensor, quality: int) -> Tensor:
 
 
 def round_trip_in_torch(images: Tensor, quality: int) -> Tensor:
-    """The lossy steps of baseline 4:2:0 JPEG, in libjpeg's integer arithmetic. Sides are multiples of 16."""
-    red, green, blue = images.int().unbind(1)
+    """The lossy steps of baseline 4:2:0 JPEG, in libjpeg's integer arithmetic. Images are over 4 px wide.
+
+    libjpeg fills its blocks by repeating the edge: columns before it halves the chroma, and all but one row after.
+    """
+    height, width = images.shape[-2:]
+    red, green, blue = _extended(images, rows=2, columns=16).int().unbind(1)
     luma = (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16
     differences = [-11059 * red - 21709 * green + 32768 * blue, 32768 * red - 27439 * green - 5329 * blue]
     chroma = (torch.stack(differences, dim=1) + (128 << 16) + 32767) >> 16
@@ -56,10 +60,19 @@ def round_trip_in_torch(images: Tensor, quality: int) -> Tensor:
     chroma = (sums + 1 + torch.arange(sums.shape[-1], device=images.device) % 2) >> 2
 
     dct, luma_steps, chroma_steps = _tables(quality, images.device)
-    luma = _quantized(luma, dct, luma_steps)
-    cb, cr = (_doubled(_quantized(chroma, dct, chroma_steps)) - 128).unbind(1)
+    luma = _quantized(_extended(luma, rows=8), dct, luma_steps)[..., :height, :width]
+    chroma = _quantized(_extended(chroma, rows=8), dct, chroma_steps)[..., : (height + 1) // 2, : (width + 1) // 2]
+    cb, cr = (_doubled(chroma)[..., :height, :width] - 128).unbind(1)
     offsets = torch.stack([91881 * cr, -22554 * cb - 46802 * cr, 116130 * cb], dim=1)
     return (luma[:, None] + ((offsets + 32768) >> 16)).clamp_(0, 255).to(torch.uint8)
+
+
+def _extended(planes: Tensor, rows: int, columns: int = 1) -> Tensor:
+    """With the last row and column repeated, up to a multiple of `rows` and of `columns`."""
+    for axis, multiple in ((-2, rows), (-1, columns)):
+        if lacking := -planes.shape[axis] % multiple:
+            planes = torch.cat([planes, *[planes.narrow(axis, -1, 1)] * lacking], dim=axis)
+    return planes
 
 
 def _quantized(planes: Tensor, dct: Tensor, steps: Tensor) -> Tensor:

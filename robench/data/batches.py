@@ -1,6 +1,12 @@
 """Loading batches in worker processes, ahead of the device."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+import os
+import shutil
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,30 +14,52 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from robench.core.errors import RobenchError
+from robench.core.errors import RobenchError, first_line
 from robench.data.images import ImageSet
-from robench.runtime.devices import Runtime
+from robench.runtime.devices import Runtime, made_current
 from robench.runtime.workers import can_start_workers
 
 Crop = Callable[[Image.Image | Tensor], Tensor]
 
+SHARED_MEMORY = Path("/dev/shm")
+BATCHES_PER_WORKER = 2  # that a DataLoader prefetches
+
+
+@dataclass(frozen=True)
+class _ThroughThePipe:
+    """Arrives as the tensor that it holds, without the shared memory in which torch would send it."""
+
+    tensor: Tensor
+
+    def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[object]]:
+        return torch.from_numpy, (self.tensor.numpy(),)
+
 
 class _Calls(Dataset):
-    def __init__(self, function: Callable[[Any], Any], arguments: Sequence[Any]) -> None:
-        self.function, self.arguments = function, arguments
+    def __init__(self, function: Callable[[Any], Any], arguments: Sequence[Any], largest_shared: float) -> None:
+        self.function, self.arguments, self.largest_shared = function, arguments, largest_shared
 
     def __len__(self) -> int:
         return len(self.arguments)
 
     def __getitem__(self, index: int) -> Any:
         try:
-            return self.function(self.arguments[index])
+            value = self.function(self.arguments[index])
         except RobenchError as error:  # raised in a worker, it would come back buried in a traceback
             return error
+        return _ThroughThePipe(value) if isinstance(value, Tensor) and value.nbytes > self.largest_shared else value
 
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+def _shared_bytes_per_batch(workers: int) -> float:
+    """A container often has 64 MB of shared memory, and a worker that exceeds them is killed."""
+    if not workers or not SHARED_MEMORY.is_dir():
+        return math.inf
+    loaders = 2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each rank may train and validate
+    return shutil.disk_usage(SHARED_MEMORY).free / (loaders * BATCHES_PER_WORKER * (workers + 1))
 
 
 def in_workers(
@@ -39,25 +67,53 @@ def in_workers(
 ) -> Iterator[Any]:
     """`map`, in order, in `workers` processes that run a little ahead."""
     workers = min(workers, len(arguments))
+    workers = workers if workers and can_start_workers(function) else 0
     loader = DataLoader(
-        _Calls(function, arguments),
+        _Calls(function, arguments, _shared_bytes_per_batch(workers)),
         batch_size=None,
         collate_fn=_unchanged,
-        num_workers=workers if workers and can_start_workers(function) else 0,
+        num_workers=workers,
         pin_memory=pin,
         generator=torch.Generator(),  # or the loader would draw from the global one
     )
-    for value in loader:
-        if isinstance(value, RobenchError):
-            raise value
-        yield value
+    try:
+        for value in loader:
+            if isinstance(value, RobenchError):
+                raise value
+            yield value
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker"):
+            raise
+        raise RobenchError(
+            f"A process that loads images has died: {first_line(error.__cause__ or error)[:120]}\n"
+            "The usual cause is a lack of memory. Finished work is kept; go on with fewer `workers=`."
+        ) from error
 
 
-def on_device(load: Callable[[Any], Tensor], arguments: Sequence[Any], runtime: Runtime) -> Iterator[Tensor]:
-    """`load` gives tensors on the CPU."""
+def on_device(
+    load: Callable[[Any], Tensor], arguments: Sequence[Any], runtime: Runtime, *, thread_safe: bool = False
+) -> Generator[Tensor, None, None]:
+    """`load` gives tensors on the CPU. For a GPU without workers, one that is `thread_safe` runs ahead in a thread."""
     pinned = runtime.device.type == "cuda"
-    for pixels in in_workers(load, arguments, runtime.workers, pinned):
+    if pinned and thread_safe and not runtime.workers:
+        batches = _one_ahead(load, arguments, runtime.device)
+    else:
+        batches = in_workers(load, arguments, runtime.workers, pinned)
+    for pixels in batches:
         yield pixels.to(runtime.device, non_blocking=pinned)
+
+
+def _one_ahead(load: Callable[[Any], Tensor], arguments: Sequence[Any], device: torch.device) -> Iterator[Tensor]:
+    def load_pinned(argument: Any) -> Tensor:
+        with made_current(device):
+            return load(argument).pin_memory()
+
+    with ThreadPoolExecutor(1, "loader") as thread:
+        started = [thread.submit(load_pinned, argument) for argument in arguments[:1]]
+        for argument in arguments[1:]:
+            started.append(thread.submit(load_pinned, argument))
+            yield started.pop(0).result()
+        yield from (last.result() for last in started)
 
 
 def load_batch(images: ImageSet, crop: Crop, indices: Sequence[int]) -> Tensor:

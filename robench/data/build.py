@@ -21,7 +21,6 @@ from robench.core.files import exclusively, write_bytes
 from robench.core.progress import progress
 from robench.corruptions import jpeg
 from robench.corruptions.applying import apply_condition
-from robench.corruptions.definition import ACCELERATOR_GROUP
 from robench.corruptions.flavors import FLAVORS
 from robench.data.batches import Crop, batch_ranges, in_workers
 from robench.data.contact_sheet import contact_sheet
@@ -33,6 +32,7 @@ from robench.data.tint import offsets, tint
 from robench.results.provenance import provenance
 from robench.runtime.devices import made_current
 from robench.runtime.exactness import true_float32
+from robench.runtime.memory import halving_batches
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 Maker = Callable[[Sequence[int]], Iterator[tuple[Path, bytes]]]
 SPARE_SPACE = 1.15
 SHEET_ROWS = 10
+GPU_CHUNK = 256
+"""As in `corrupt`, since a GPU's rounding may depend on the batch size."""
 
 
 def build_corrupted(
@@ -67,9 +69,9 @@ def build_corrupted(
         on_gpu = device.type != "cpu"
         threads = max(1, workers) if on_gpu else 1
         make = partial(_corrupted_files, images, crop, conditions, seed, out, device, threads)
-        chunk = ACCELERATOR_GROUP if on_gpu else max(4, FLAVORS[str(manifest.flavor)].cpu_group)
+        chunk = GPU_CHUNK if on_gpu else max(4, FLAVORS[str(manifest.flavor)].cpu_group)
         with made_current(device), true_float32():
-            _write_all(make, images, out, 0 if on_gpu else workers, chunk)
+            halving_batches(partial(_write_all, make, images, out, 0 if on_gpu else workers), chunk)
         names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))
         paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
         rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
@@ -122,7 +124,7 @@ def _building(out: Path, manifest: Manifest) -> Iterator[None]:
 
 def _write_all(make: Maker, images: ImageSet, out: Path, workers: int, chunk: int) -> None:
     # The size is estimated from what a few images, spread over the set, still lack.
-    count, trial = len(images), images.spread(6)
+    count, trial = len(images), images.spread(min(6, max(2, chunk)))
     files = list(make(trial))
     _check_space(count / len(trial) * sum(len(content) + 2048 for _, content in files), out)
     _write(lambda _: iter(files), trial)

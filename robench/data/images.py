@@ -63,6 +63,8 @@ class ImageSet:
     """False where `classes` are only those that happen to occur."""
     restricts: bool = False
     """Whether its authors let only its own classes compete."""
+    thread_safe: bool = True
+    """False where reading runs a user's code, which may draw from the generators that an attack has seeded."""
 
     def __len__(self) -> int:
         return len(self.ids)

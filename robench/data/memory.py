@@ -54,6 +54,8 @@ class MemorySet(DataSet):
             if len(data[0]) != len(data[1]):
                 raise RobenchError(f"There are {len(data[0])} images but {len(data[1])} labels.")
             data = TensorDataset(torch.as_tensor(data[0]), torch.as_tensor(data[1]))
+        if type(data) is TensorDataset:  # in one copy from a GPU, and not in one for each image
+            data = TensorDataset(*(tensor.detach().cpu() for tensor in data.tensors))
         if isinstance(data, DataLoader | IterableDataset) or not hasattr(data, "__len__"):
             raise RobenchError(
                 f"A {type(data).__name__} cannot be indexed. Pass a name, a path, a Dataset (such as loader.dataset), "
@@ -67,11 +69,15 @@ class MemorySet(DataSet):
         return ["val"]
 
     @property
-    def in_memory(self) -> bool:
+    def _base(self) -> Any:
         base = self._items
         while isinstance(base, Subset):
             base = base.dataset
-        if isinstance(base, TensorDataset | list):
+        return base
+
+    @property
+    def in_memory(self) -> bool:
+        if isinstance(self._base, TensorDataset | list):
             return True
         with blamed_on("Item 0 of the data"):
             return any(isinstance(part, Tensor) and not part.is_cpu for part in self._items[0])
@@ -101,6 +107,7 @@ class MemorySet(DataSet):
             ItemReader(self._items),
             indexed,
             all_classes=bool(named),
+            thread_safe=type(self._base) in (TensorDataset, list),
         )
 
     def _class_names(self) -> list[str]:

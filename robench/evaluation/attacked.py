@@ -31,6 +31,7 @@ from robench.results.details import Details
 from robench.results.recorder import Rows, joined
 from robench.results.store import Result, write_result
 from robench.runtime.seeds import seeded
+from robench.runtime.transfers import to_host
 
 WITNESSED_IMAGES = 4
 # A CPU gains little from a full batch.
@@ -95,11 +96,7 @@ def _stored_equal(runner: Runner, subject: Subject, condition: Condition) -> Con
     if not condition.settings.get(STOP_EARLY) or runner.fresh:
         return condition
     full = replace(condition, settings={key: value for key, value in condition.settings.items() if key != STOP_EARLY})
-    stored = (
-        each
-        for each in (condition, full)
-        if runner.store.find(runner.identity(Trial(subject, each), runner.batch_size))
-    )
+    stored = (each for each in (condition, full) if runner.store.find(runner.identity(Trial(subject, each))))
     return next(stored, condition)
 
 
@@ -166,18 +163,21 @@ class _Attacked:
             self.zero, self.nan = faults_of(self.clean.gradient)
 
     def problem(self, attack: Attack, settings: Settings) -> Problem:
-        # A user's attack may take second derivatives, which a replayed pass lacks.
-        replayed = self.clean if self.source.traits.deterministic and not attack.user_code else None
-        model = AttackedModel(self.network, self.images.device, replayed)
+        # A targeted attack begins with the gradient of another loss.
+        replays = attack.starts_clean and self.source.traits.deterministic and not settings.get("targeted")
+        model = AttackedModel(self.network, self.images.device, self.clean if replays else None)
         targets = self.source.targets(_aims(self.runner, self.batch)) if settings.get("targeted") else None
         return Problem(model, self.images, self.labels, self.source.outputs, self.batch.seed, targets)
 
     def rows(self, subject: Subject, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor) -> Rows:
         batch, uses_gradients = self.batch, attack.uses_gradients and settings.get("eps") != 0
         rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed)
-        rows |= {key: norm.length(adversarial - self.images).cpu().numpy() for key, norm in NORMS.items()}
-        rows["zero_gradient"] = (self.zero & uses_gradients).cpu().numpy()
-        rows["nan_gradient"] = ((self.nan | saw_nan) & uses_gradients).cpu().numpy()
+        change = adversarial - self.images
+        rows |= to_host(
+            **{key: norm.length(change) for key, norm in NORMS.items()},
+            zero_gradient=self.zero & uses_gradients,
+            nan_gradient=(self.nan | saw_nan) & uses_gradients,
+        )
         if settings.get("targeted"):
             rows["target"] = subject.class_outputs[_aims(self.runner, batch)].astype(np.int32)
         return rows

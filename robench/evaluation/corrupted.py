@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -12,6 +13,7 @@ from torch import Tensor
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
 from robench.core.suites import EXTRA_CORRUPTIONS, SEVERITIES
+from robench.corruptions.ahead import Cell, DrawsAhead
 from robench.corruptions.applying import apply_condition
 from robench.corruptions.conditions import corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
@@ -40,10 +42,11 @@ def measure_corruptions(
         for condition, witness in zip(conditions, witnesses, strict=True)
         for subject in subjects
     ]
+    crop, device = crop_for(flavor, runner.whole) if flavor else as_stored, runner.runtime.device
     scorer = partial(_score, runner.seed, prebuilt)
-    return runner.run(
-        trials, crop_for(flavor, runner.whole) if flavor else as_stored, scorer, rescorer=partial(scorer, again=True)
-    )
+    # On a CPU, the threads would only take cores from the model.
+    with DrawsAhead(runner.seed, device) if device.type == "cuda" and not prebuilt else nullcontext() as ahead:
+        return runner.run(trials, crop, partial(scorer, ahead=ahead), rescorer=partial(scorer, again=True))
 
 
 def _witness(runner: Runner, condition: Condition) -> Witness | None:
@@ -58,16 +61,20 @@ def _witness(runner: Runner, condition: Condition) -> Witness | None:
 
 
 def _score(
-    seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], again: bool = False
+    seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], again: bool = False, ahead: DrawsAhead | None = None
 ) -> Iterator[tuple[Trial, Rows]]:
     def form(subject: Subject) -> tuple[tuple[int, int], torch.memory_format]:
         return subject.size, torch.contiguous_format if again else subject.fastest_layout  # finding that costs passes
 
+    if ahead:
+        batches = [batch.ids, batch.next_ids] if batch.next_ids else [batch.ids]
+        ahead.expect([Cell.of(trial.condition, ids) for ids in batches for trial in trials], *batch.pixels.shape[2:])
     for (condition, grey), group in groupby(
         trials, key=lambda trial: (trial.condition, trial.subject.preprocessing.grey)
     ):
         sharing, pixels = list(group), batch.pixels[:, :1] if grey else batch.pixels
-        corrupted = pixels if prebuilt else apply_condition(pixels, condition, seed, batch.ids)
+        draws = ahead.take(Cell.of(condition, batch.ids)) if ahead else None
+        corrupted = pixels if prebuilt else apply_condition(pixels, condition, seed, batch.ids, draws=draws)
         inputs = {
             (size, layout): to_unit(resize(corrupted, size), layout)
             for size, layout in {form(trial.subject) for trial in sharing}

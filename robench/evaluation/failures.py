@@ -1,7 +1,8 @@
 """Finding images that a condition breaks, with their pixels."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 
 import numpy as np
 from torch import Tensor
@@ -73,13 +74,22 @@ def condition_for(wanted: Wanted, runner: Runner, subject: Subject) -> tuple[Con
     raise unknown("condition", wanted.name, ["clean", *(each.name for each in (*ATTACKS, *CORRUPTIONS))])
 
 
-def find_failures(runner: Runner, subject: Subject, condition: Condition, stored: Result | None) -> Iterator[Failure]:
+def find_failures(
+    runner: Runner, subject: Subject, condition: Condition, stored: Result | None, count: int
+) -> list[Failure]:
+    """The first `count` of them."""
+    return replace(runner, batch_size=BATCH).within_memory(
+        lambda fitting: list(islice(_failures(fitting, subject, condition, stored), count))
+    )
+
+
+def _failures(runner: Runner, subject: Subject, condition: Condition, stored: Result | None) -> Iterator[Failure]:
     """In a seeded order that starts with the images that `stored` got wrong. Under `clean`, the misclassified ones."""
     images, columns = runner.images, stored.columns("image", "correct") if stored else None
     wrong = set(columns["image"][~columns["correct"]]) if columns else set()
     order = sorted(range(len(images)), key=lambda i: (images.ids[i] not in wrong, digest(runner.seed, images.ids[i])))
     seed = stored.identity.seed if stored else runner.seed
-    for span in batch_ranges(len(order), BATCH):
+    for span in batch_ranges(len(order), runner.batch_size):
         chosen = images.take(order[span.start : span.stop])
         pixels = VERSIONS[condition.kind](runner, subject, chosen, condition, seed)
         before, after = (subject.score(each, chosen.ids, chosen.labels, seed) for each in pixels)
@@ -123,7 +133,7 @@ def _searched(
     runner: Runner, subject: Subject, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
     threat, pixels = Threat(condition.settings["norm"], condition.settings["eps"]), _clean(runner, subject, images)[0]
-    cascade = Cascade(adaptive_gradients(runner, subject, threat.norm), threat, BATCH)
+    cascade = Cascade(adaptive_gradients(runner, subject, threat.norm), threat, runner.batch_size)
     return pixels, cascade.run(
         cascade.searches({}), Batch(pixels, images.ids, images.labels, range(len(images)), seed)
     )[1]

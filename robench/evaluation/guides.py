@@ -10,7 +10,6 @@ from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.norms import NORMS
 from robench.attacks.repairs.repaired import Repaired, choose_repair
 from robench.attacks.search.target import Target
-from robench.core.user_code import is_out_of_memory
 from robench.data.batches import load_batch
 from robench.data.preprocessing import to_unit
 from robench.evaluation.runner import Runner
@@ -61,22 +60,13 @@ def adaptive_gradients(runner: Runner, subject: Subject, norm: str) -> Guides:
 
 
 def _repair(runner: Runner, subject: Subject, norm: str) -> Repaired | None:
-    found = _best_repair(runner, subject, norm, min(TRIED_IMAGES, runner.batch_size))
+    device, indices = subject.runtime.device, runner.images.spread(min(TRIED_IMAGES, runner.batch_size))
+    images = to_unit(load_batch(runner.images, subject.preprocessing.crop, indices).to(device))
+    # Against its own predictions, so that every image counts.
+    predictions = subject.run(images, runner.seed)[0].argmax(dim=1)
+    with seeded(runner.seed, device):
+        found = choose_repair(subject.classifier, subject.all_outputs, NORMS[norm], images, predictions)
     # A GPU's sums vary, and the ranks must agree.
     if (chosen := gather_from_ranks(found and (found.tracing, found.unsquash, found.name))[0]) is None:
         return None
     return Repaired(subject.classifier, subject.all_outputs, *chosen)
-
-
-def _best_repair(runner: Runner, subject: Subject, norm: str, count: int) -> Repaired | None:
-    device = subject.runtime.device
-    images = to_unit(load_batch(runner.images, subject.preprocessing.crop, runner.images.spread(count)).to(device))
-    try:
-        # Against its own predictions, so that every image counts.
-        predictions = subject.run(images, runner.seed)[0].argmax(dim=1)
-        with seeded(runner.seed, device):
-            return choose_repair(subject.classifier, subject.all_outputs, NORMS[norm], images, predictions)
-    except (RuntimeError, MemoryError) as error:
-        if count == 1 or not is_out_of_memory(error):
-            raise
-    return _best_repair(runner, subject, norm, count // 2)

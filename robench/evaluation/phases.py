@@ -38,8 +38,8 @@ def for_thousands_of_steps(runner: Runner, subject: Subject) -> Runner:
 
 def pool_size(runner: Runner, subject: Subject) -> int:
     """How many images a search holds at a time, and shares its effort among."""
-    wanted = max(FEWEST_POOLED, BATCHES_POOLED * runner.batch_size)
-    return max(runner.batch_size, min(wanted, MOST_POOLED_VALUES // subject.values))
+    wanted = max(FEWEST_POOLED // runner.shrunk_by, BATCHES_POOLED * runner.batch_size)
+    return max(runner.batch_size, min(wanted, MOST_POOLED_VALUES // runner.shrunk_by // subject.values))
 
 
 def shuffled(runner: Runner) -> list[int]:
@@ -69,14 +69,24 @@ class Phases:
             )
 
         trial = Trial(subject, replace(self.trial.condition, name=name))
-        (result,) = part.run([trial], subject.preprocessing.crop, scorer, rescorer=None)
+        (result,) = part.run_once([trial], subject.preprocessing.crop, scorer, rescorer=None)
         return result.rows().drop(columns="class").set_axis(list(indices))
 
 
 def in_phases(
     runner: Runner, trial: Trial, rescorer: Scorer, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]
 ) -> Result:
-    """The stored result, or else what `work` makes: a row for each image, and what adds the details."""
+    """The stored result, or else what `work` makes: a row for each image, and what adds the details.
+
+    A phase cannot answer a lack of memory, since the batches that reach the model are not those that it loads. So all
+    of `work` starts again, and must take its batch size from `Phases.runner`.
+    """
+    return runner.within_memory(lambda fitting: _in_phases(fitting, trial, rescorer, work))
+
+
+def _in_phases(
+    runner: Runner, trial: Trial, rescorer: Scorer, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]
+) -> Result:
     crop = trial.subject.preprocessing.crop
     with _scratch(runner, trial) as scratch:
         if stored := runner.find(trial, crop, rescorer):
@@ -87,13 +97,13 @@ def in_phases(
         def scorer(batch: Batch, _: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
             yield trial, {name: column.to_numpy() for name, column in rows.loc[list(batch.indices)].items()}
 
-        return replace(runner, fresh=False).run([trial], crop, scorer, rescorer=None, assess=assess)[0]
+        return replace(runner, fresh=False).run_once([trial], crop, scorer, rescorer=None, assess=assess)[0]
 
 
 @contextmanager
 def _scratch(runner: Runner, trial: Trial) -> Iterator[Store]:
     """It outlives an interruption. A second command for the same result waits for the first."""
-    if (path := runner.store.path(runner.identity(trial, runner.batch_size))) is None:
+    if (path := runner.store.path(runner.identity(trial))) is None:
         yield Store(None)
         return
     folder = path.with_suffix(".phases")

@@ -40,7 +40,7 @@ def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: b
     subject.prepare_gradients()
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
-        before = subject.classifier.passes
+        runner, before = phases.runner, subject.classifier.passes
         guides = own_gradient(subject) if own_gradients else adaptive_gradients(runner, subject, norm)
         choosing = subject.classifier.passes - before
         # Without a repair, the search with the model's own gradient comes first and need not be repeated.

@@ -106,12 +106,9 @@ class Reuse:
         )
 
     def _rows_agree(self, trial: Trial, stored: list[Result], count: int, turn: int = 0) -> bool:
-        # On another kind of device a corruption may round otherwise, and older results from a GPU have other draws.
-        stored = [
-            r
-            for r in stored
-            if not trial.condition.severity or (r.details.provenance.device == "cpu") == (self.device == "cpu")
-        ]
+        if trial.condition.severity:
+            # A GPU may round a corrupted pixel otherwise than a CPU does, or than it does itself in another batch.
+            stored = [r for r in stored if r.details.provenance.device == self.device == "cpu"]
         if not stored or self.rescore is None:
             return True
         rows = pd.concat([result.rows() for result in stored])

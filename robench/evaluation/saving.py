@@ -38,7 +38,7 @@ class Saver:
         except (SafetensorError, OSError):
             return True
         if trial not in self._stored:
-            result = self.runner.store.find(self.runner.identity(trial, self.runner.batch_size))
+            result = self.runner.store.find(self.runner.identity(trial))
             self._stored[trial] = result.columns("confidence")["confidence"] if result else None
         confidences = self._stored[trial]
         return bool(saved and confidences is not None and saved != digest(confidences[indices].tolist()))

@@ -28,7 +28,7 @@ from robench.results.stock import make_current
 from robench.results.store import Result, Store
 from robench.results.summary import summary_frame
 from robench.runtime.devices import Runtime, made_current
-from robench.runtime.exactness import true_float32
+from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import rank
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,13 @@ class Setup:
     @contextmanager
     def running(self, models: Sequence[Model]) -> Iterator[None]:
         """The models frozen and on the device, and the arithmetic of a measurement."""
-        with made_current(self.runtime.device), true_float32(), torch.inference_mode(False), ExitStack() as stack:
+        with (
+            explaining_out_of_memory(),
+            made_current(self.runtime.device),
+            self.runtime.arithmetic(),
+            torch.inference_mode(False),
+            ExitStack() as stack,
+        ):
             for model in models:
                 stack.enter_context(frozen(model.network, self.runtime.device))
             yield

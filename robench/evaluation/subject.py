@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from robench.attacks.adaptive import Resized
 from robench.attacks.attacked_model import AttackedModel
 from robench.core.condition import Condition
+from robench.core.device_errors import is_device_fault, is_out_of_memory
 from robench.core.errors import RobenchError, first_line
-from robench.core.user_code import is_out_of_memory
 from robench.data.images import ImageSet
 from robench.evaluation.fitting import fit
 from robench.evaluation.traits import Traits, examine, sum_to_one
@@ -26,6 +26,7 @@ from robench.results.identity import Identity, Sample
 from robench.results.recorder import Rows, joined
 from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
+from robench.runtime.transfers import to_host
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +67,15 @@ class Subject:
 
     def prepare_gradients(self) -> None:
         """A model that cannot give any is run without them from now on."""
-        if self.model.users_code and self.classifier.differentiable and (reason := self._on_pattern()[1]):
-            log.warning("%s has no gradient (%s), so attacks that need one stand still.", self.name, reason)
-            self.classifier.differentiable = False
+        if not (self.model.users_code and self.classifier.differentiable and (failure := self._on_pattern()[1])):
+            return
+        reason = first_line(failure.__cause__ or failure)[:100]
+        if is_device_fault(failure):
+            raise RobenchError(
+                f"{self.name} gives no gradient on {self.runtime.device}: {reason}\nUse `device=cpu`."
+            ) from failure
+        log.warning("%s has no gradient (%s), so attacks that need one stand still.", self.name, reason)
+        self.classifier.differentiable = False
 
     def _twin(self, precision: str) -> Classifier:
         """The classifier with no output left out."""
@@ -99,7 +106,7 @@ class Subject:
         circumstances = f"{self.runtime.device_name} {self.runtime.precision} {self.size}"
         return Witness(self.model.network, lambda: self._on_pattern()[0], circumstances)
 
-    def _on_pattern(self) -> tuple[list[Tensor], str | None]:
+    def _on_pattern(self) -> tuple[list[Tensor], Exception | None]:
         """The logits of two fixed images and a gradient of them, or the logits and why there is none."""
         places = torch.arange(2 * self._probe[0].numel(), device=self.runtime.device)
         pattern = places.mul(0.37).sin().add(1).div(2).view(2, *self._probe.shape[1:])
@@ -110,9 +117,9 @@ class Subject:
             except (RobenchError, RuntimeError) as error:
                 if is_out_of_memory(error):
                     raise
-                reason = first_line(error.__cause__ or error)[:100]
+                failure = error
         with seeded(0, pattern.device), torch.no_grad():
-            return [self._unrestricted(pattern)], reason
+            return [self._unrestricted(pattern)], failure
 
     def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None) -> Identity:
         # Corruptions have a crop of their own.
@@ -156,22 +163,28 @@ class Subject:
     def score(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int) -> Rows:
         """One record per image. `label` and `prediction` index the model's own outputs."""
         logits, gates = self.run(pixels, seed)
-        confidence = (logits if self._sums_to_one else logits.softmax(dim=1)).amax(dim=1)
-        choice = logits.argmax(dim=1).cpu().numpy()
-        # argmax would call a row of NaNs class 0.
-        valid = logits.amax(dim=1).isfinite().cpu().numpy()
-        prediction = np.where(valid, self.class_outputs[choice] if self.restricted else choice, NO_PREDICTION)
+        on_device = {
+            "confidence": (logits if self._sums_to_one else logits.softmax(dim=1)).amax(dim=1),
+            "choice": logits.argmax(dim=1),
+            "valid": logits.amax(dim=1).isfinite(),  # argmax would call a row of NaNs class 0
+        }
+        if gates is not None:
+            on_device["fixation"] = gates.flatten(1).mean(dim=1)
+            if (macs := self.macs(gates)) is not None:
+                on_device["macs"] = macs
+        found = to_host(**on_device)
+        choice = self.class_outputs[found["choice"]] if self.restricted else found["choice"]
+        prediction = np.where(found["valid"], choice, NO_PREDICTION)
         columns = {
             "image": list(ids),
             "label": self.class_outputs[labels].astype(np.int32),
             "prediction": prediction.astype(np.int32),
             "correct": prediction == self.class_outputs[labels],
-            "confidence": confidence.cpu().numpy(),
+            "confidence": found["confidence"],
         }
         if gates is None:
             return columns | {"macs": np.full(len(ids), float(self.static_macs))}
-        macs = self.macs(gates)
         return columns | {
-            "fixation": gates.flatten(1).mean(dim=1).cpu().numpy(),
-            "macs": np.full(len(ids), np.nan) if macs is None else macs.cpu().numpy().astype(float),
+            "fixation": found["fixation"],
+            "macs": found.get("macs", np.full(len(ids), np.nan)).astype(float),
         }

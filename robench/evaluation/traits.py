@@ -1,13 +1,13 @@
 """What a model does that would make its numbers mean less than they seem to."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from robench.core.device_errors import is_out_of_memory
 from robench.core.errors import RobenchError
 from robench.models.classifier import Classifier
 from robench.runtime.seeds import generator_states, seeded
@@ -62,9 +62,13 @@ def examine(classifier: Classifier, probe: Tensor, full_precision: bool, users_c
 
     # A random model's draws repeat only in a batch of the same shape, if at all.
     independent = not agrees(run(probe)) or agrees(run(torch.cat([probe[:1], noise[: len(probe) - 1]]))[:1], slice(1))
-    if deterministic and independent:
-        with suppress(torch.OutOfMemoryError):  # then no batch that large will be measured
-            independent = agrees(run(torch.cat([noise, probe]))[len(noise) :])
+    for mates in range(BATCH_MATES, 0, -1) if deterministic and independent else ():
+        try:
+            independent = agrees(run(torch.cat([noise[:mates], probe]))[mates:])
+            break
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):  # or else no batch that large will be measured
+                raise
     extremes = torch.stack([noise[0] * 0, noise[0] * 0 + 1]), torch.stack([50 * noise[0] - 10, -20 * noise[1]])
     return Traits(deterministic, independent, _kind_of_outputs(logits, lambda: torch.cat([*map(run, extremes)])))
 

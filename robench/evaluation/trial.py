@@ -39,6 +39,8 @@ class Batch:
     """The evaluation's seed for the first batch, and a different one for each later batch."""
     part_size: int | None = None
     """The batch size, where this holds several batches."""
+    next_ids: Sequence[str] = ()
+    """The images that the scorer will get next, for one that prepares ahead."""
 
     def parts(self) -> list["Batch"]:
         spans = [slice(each.start, each.stop) for each in batch_ranges(len(self.ids), self.part_size or len(self.ids))]

@@ -84,7 +84,8 @@ class Classifier(nn.Module):
         return self.competing(logits)
 
     def competing(self, logits: Tensor) -> Tensor:
-        return logits.float() if self.outputs is None else logits.float().index_select(1, self.outputs)
+        logits = logits.to(self.mean.device, torch.float32)  # a last step in NumPy leaves them on the CPU
+        return logits if self.outputs is None else logits.index_select(1, self.outputs)
 
 
 def extract_logits(output: Any) -> Tensor:

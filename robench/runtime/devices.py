@@ -9,9 +9,11 @@ import torch
 
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.runtime.cores import cpu_count
+from robench.runtime.exactness import tensor_float32, true_float32
 from robench.runtime.ranks import join_ranks, would_share
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+"""With the type that each autocasts to. In tf32, tensors are float32 and products round their factors to 11 bits."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Runtime:
                     precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
+        if precision == "tf32" and not _has_tf32(chosen):
+            raise RobenchError(f"`precision=tf32` needs an NVIDIA GPU of the Ampere series or later, and not {chosen}.")
         if workers is None:
             cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             # On a CPU the model needs the cores more than the loader does.
@@ -51,9 +55,18 @@ class Runtime:
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
 
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """TF32 is on only where it was asked for by name."""
+        return tensor_float32() if self.precision == "tf32" else true_float32()
+
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, PRECISIONS[precision])
+    return torch.autocast(device.type, low) if (low := PRECISIONS[precision]) else nullcontext()
+
+
+def _has_tf32(device: torch.device) -> bool:
+    """Elsewhere the setting is ignored, and the result would carry a false label."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:

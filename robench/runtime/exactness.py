@@ -35,3 +35,17 @@ def true_float32() -> Iterator[None]:
         assign(cudnn, "deterministic", True)
         assign(cudnn, "benchmark", False)
         yield
+
+
+@contextmanager
+def tensor_float32() -> Iterator[None]:
+    """As `true_float32`, but with TF32 in CUDA's matrix products and convolutions."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    with true_float32(), ExitStack() as restore:
+        for owner in (matmul, cudnn.conv, cudnn.rnn):
+            restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        for owner in (matmul, cudnn):  # the older interface, which keeps the two in agreement
+            restore.callback(setattr, owner, "allow_tf32", False)
+            owner.allow_tf32 = True
+        yield

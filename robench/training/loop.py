@@ -11,6 +11,7 @@ from timm.optim import param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
+from robench.core.device_errors import is_out_of_memory
 from robench.core.errors import RobenchError
 from robench.core.hashing import derive_seed
 from robench.data.batches import batch_ranges, load_batch, on_device
@@ -19,6 +20,7 @@ from robench.data.preprocessing import to_unit
 from robench.models.classifier import Classifier
 from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
+from robench.runtime.memory import release_device_memory
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.training.feed import Feed
 from robench.training.hardening import Hardening
@@ -95,7 +97,9 @@ class Trainer:
                     hardening.versions(images, targets, number, attack_seed, self.per_pass) if hardening else images
                 )
                 return self.objective.backward(versions, targets, seed, self.per_pass)
-            except torch.OutOfMemoryError as error:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 self.network.train()
                 # Under DDP the other processes are already waiting inside this step, so it cannot be redone.
                 if self.per_pass == 1 or world_size() > 1:
@@ -105,6 +109,7 @@ class Trainer:
                     ) from error
             self.per_pass = (self.per_pass + 1) // 2
             log.warning("Out of memory: accumulating the batch over passes of %d images.", self.per_pass)
+            release_device_memory()
 
     def train_epoch(
         self, epoch: int, batches: Iterator[tuple[Tensor, Tensor]], on_step: Callable[[], object]

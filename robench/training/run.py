@@ -37,7 +37,7 @@ from robench.results.trainings import (
     save_training,
 )
 from robench.runtime.devices import Runtime, made_current
-from robench.runtime.exactness import true_float32
+from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
 from robench.training.checkpoint import load_checkpoint, save_checkpoint
@@ -139,9 +139,9 @@ def train(
         initialize(network, initial, str(init))
 
     final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
-    with made_current(runtime.device), ExitStack() as cleanup:
-        if runtime.precision == "fp32":
-            cleanup.enter_context(true_float32())
+    with explaining_out_of_memory(), made_current(runtime.device), ExitStack() as cleanup:
+        if runtime.precision in ("fp32", "tf32"):
+            cleanup.enter_context(runtime.arithmetic())
         if rank() == 0:
             cleanup.enter_context(exclusively(folder, f"Another process is training {run}. Wait for it to end."))
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.

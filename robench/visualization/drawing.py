@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -19,6 +20,7 @@ from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
+from robench.runtime.memory import halving_batches
 from robench.visualization import scenes
 from robench.visualization.scenes import Viewer
 
@@ -50,7 +52,11 @@ SCENES = {
     "inversion": Scene(
         lambda viewers, wishes: scenes.inversion(viewers, wishes.steps, wishes.seed), 4, all_models=True
     ),
-    "difficulty": Scene(lambda viewers, wishes: scenes.difficulty(viewers[0], wishes.count, 64), 6, searches=True),
+    "difficulty": Scene(
+        lambda viewers, wishes: halving_batches(partial(scenes.difficulty, viewers[0], wishes.count), 64),
+        6,
+        searches=True,
+    ),
     "perturbations": Scene(lambda viewers, wishes: scenes.perturbations(viewers[0], wishes.conditions, wishes.seed), 2),
 }
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Unpack
 
@@ -48,7 +47,7 @@ def draw_failures(
     for model in setup.models:
         with setup.subjects(runner, [model]) as (subject,):
             chosen, stored = condition_for(wanted, runner, subject)
-            found = list(islice(find_failures(runner, subject, chosen, stored), count))
+            found = find_failures(runner, subject, chosen, stored, count)
         if not found:
             log.warning(
                 "%s gets none of %d images wrong because of %s.", subject.name, len(runner.images), chosen.label

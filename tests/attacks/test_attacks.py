@@ -12,7 +12,7 @@ from robench import RobenchError
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.clean_pass import CleanPass
 from robench.attacks.conditions import attack_conditions
-from robench.attacks.definition import ATTACKS
+from robench.attacks.definition import ATTACKS, Problem
 from robench.attacks.stop_early import CW
 from robench.core.suites import ATTACK_SUITE, PRESETS
 from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
@@ -80,12 +80,14 @@ def test_attacks_share_the_pass_over_the_clean_images(positive):
     assert sum(clean) == 3  # for the clean accuracy, for all six attacks, and for APGDT to choose its target
 
 
-def test_a_shared_pass_gives_the_gradient_of_any_loss(positive):
+@pytest.mark.parametrize("attack", [each for each in ATTACKS if each.starts_clean], ids=lambda attack: attack.name)
+def test_an_attack_that_says_it_starts_clean_gives_the_same_images_from_the_shared_pass(positive, attack):
     images, labels = labelled_by(positive)
-    target = AttackedModel(positive, images.device, CleanPass(positive, images, labels))
-    images.requires_grad_()
-    replayed, real = (torch.autograd.grad(model(images).square().sum(), images)[0] for model in (target, positive))
-    assert torch.equal(replayed, real)
+    shared, alone = (
+        attack.propose(Problem(AttackedModel(positive, images.device, clean), images, labels, 10, 0), attack.settings)
+        for clean in (CleanPass(positive, images, labels), None)
+    )
+    assert torch.equal(shared, alone) and not torch.equal(shared, images)
 
 
 def test_a_random_model_is_attacked_in_full_even_when_asked_to_stop_early(positive):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from skimage import data
@@ -69,10 +69,11 @@ def test_draws_differ_by_seed_and_by_image():
     assert not torch.equal(first[0], other[0])
 
 
-@given(st.integers(1, 100), st.integers(1, 4), st.integers(1, 4), st.sampled_from([2, 16, 256]), st.integers(0, 99))
+@example(85, 32, 48, 256, 0)
+@given(st.integers(1, 100), st.integers(5, 64), st.integers(5, 64), st.sampled_from([2, 16, 256]), st.integers(0, 99))
 def test_jpeg_in_torch_equals_libjpeg_bit_for_bit(quality, rows, columns, levels, seed):
-    noise = np.random.default_rng(seed).integers(0, levels, (16 * rows, 16 * columns, 3)) * (255 // (levels - 1))
-    for picture in (noise.astype(np.uint8), data.astronaut()[seed : seed + 16 * rows, 200 : 200 + 16 * columns]):
+    noise = np.random.default_rng(seed).integers(0, levels, (rows, columns, 3)) * (255 // (levels - 1))
+    for picture in (noise.astype(np.uint8), data.astronaut()[seed : seed + rows, 200 : 200 + columns]):
         file = io.BytesIO()
         Image.fromarray(picture).save(file, "JPEG", quality=quality)
         assert (as_array(jpeg.round_trip_in_torch(as_batch(picture), quality)) == np.asarray(Image.open(file))).all()

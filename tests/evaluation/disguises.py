@@ -27,8 +27,8 @@ def in_numpy(images):
 
 
 def one_by_one(images):
-    arrays = [(255 * image).round().byte().permute(1, 2, 0).numpy() for image in images]
-    return torch.stack([torch.tensor(array).permute(2, 0, 1) for array in arrays]) / 255
+    arrays = [(255 * image).round().byte().permute(1, 2, 0).cpu().numpy() for image in images]
+    return torch.stack([torch.tensor(array).permute(2, 0, 1) for array in arrays]).to(images.device) / 255
 
 
 BEFORE = {
@@ -37,7 +37,7 @@ BEFORE = {
     "thresholds": thermometer,
     "NumPy": in_numpy,
     "rounding in place, under no_grad": torch.no_grad()(lambda x: (x * 255).round_().div_(255)),
-    "a table of values": lambda x: torch.linspace(0, 1, 256)[(x * 255 + 0.5).long()],
+    "a table of values": lambda x: torch.linspace(0, 1, 256, device=x.device)[(x * 255 + 0.5).long()],
     "NumPy, image by image": one_by_one,
     "a function of its own": NoGradient.apply,
 }

@@ -219,6 +219,12 @@ def test_a_repair_finds_what_the_undisguised_model_loses(name):
     assert bool(repair) == (name != "large logits")
 
 
+def test_a_repair_that_a_model_does_not_survive_is_named(monkeypatch, caplog):
+    monkeypatch.setattr("robench.attacks.repairs.bridge.tied", lambda values, _: values.view(-1, 7, 11))
+    assert audit(disguised(trained_network(), "rounding"), 12, fast=True)["repair"]
+    assert re.search(r"cannot be attacked through the identity .*: shape .* is invalid", caplog.text)
+
+
 def test_a_fast_audit_widens_when_its_search_is_weak(monkeypatch):
     thorough = audit(trained_network(adversarial=True), eps=20 / 255)
     monkeypatch.setattr(BoundedSearch, "_run", lambda *_: None)

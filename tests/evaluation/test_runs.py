@@ -1,4 +1,5 @@
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ from PIL import Image
 from torchvision import transforms
 
 import robench
-from robench.corruptions import apply, applying
+from robench.corruptions import apply
+from robench.corruptions.definition import Corruption
 from robench.evaluation.subject import Subject
 from robench.results import recorder
 from tests.helpers import Around, as_array, as_batch, assert_same_records, labelled_by, records, small_cnn
@@ -58,8 +60,8 @@ def test_a_smaller_model_gets_the_corrupted_image_resized_and_not_cropped(photos
 
 
 def test_each_batch_is_corrupted_once_for_all_models(trained, monkeypatch):
-    calls, real = [], applying.apply
-    monkeypatch.setattr(applying, "apply", lambda *args, **options: calls.append(1) or real(*args, **options))
+    calls, real = [], Corruption.apply
+    monkeypatch.setattr(Corruption, "apply", lambda *args, **options: calls.append(1) or real(*args, **options))
     table = robench.corrupt(["deit-nano", "fdt-nano", small_cnn()], None, "noise", severities=1)
     assert (len(table), len(calls)) == (3 * 4, 3)
 
@@ -120,13 +122,60 @@ def test_an_interrupted_run_resumes_where_it_stopped(trained, scored, monkeypatc
     assert not list(Path("reports").rglob("*.pieces"))
 
 
-def test_out_of_memory_halves_the_batch_and_records_it():
+def with_room_for(count, error):
     def small_device(images):
-        if len(images) > 4:
-            raise torch.OutOfMemoryError
+        if len(images) > count:
+            raise error
         return images
 
-    table = robench.attack(Around(small_cnn(), small_device), labelled_by(small_cnn()), "pgd", root=".")
+    return Around(small_cnn(), small_device)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"),
+        RuntimeError("GET was unable to find an engine to execute this computation"),
+    ],
+    ids=str,
+)
+def test_out_of_memory_halves_the_batch_and_records_it(error):
+    table = robench.attack(with_room_for(4, error), labelled_by(small_cnn()), "pgd", root=".")
     assert table["n"].tolist() == [12, 12]
     (rows,) = records(".", "pgd*").values()
     assert rows.attrs["identity"]["batch_size"] == rows.attrs["provenance"]["batch_size"] == 4
+
+
+@pytest.mark.usefixtures("short_autoattack")
+@pytest.mark.parametrize("measure", [partial(robench.audit, eps="1/255", fast=True), robench.radius])
+def test_a_search_that_runs_out_of_memory_goes_on_with_a_smaller_batch(measure):
+    data = labelled_by(small_cnn())
+    starved, fitting = with_room_for(4, torch.OutOfMemoryError()), with_room_for(99, None)
+    found, expected = measure(starved, data, batch_size=16, root="."), measure(fitting, data, batch_size=4)
+    assert found["correct"][0] == expected["correct"][0] > 0
+    assert [rows.attrs["identity"]["batch_size"] for rows in records(".").values()] == [4]
+
+
+def test_another_failure_of_the_device_is_not_taken_for_a_lack_of_memory(caplog):
+    network = with_room_for(8, RuntimeError("CUDA error: device-side assert triggered"))
+    with pytest.raises(robench.RobenchError, match="device-side assert"):
+        robench.evaluate(network, labelled_by(small_cnn()))
+    assert "Out of memory" not in caplog.text
+
+
+def test_dependence_on_the_batch_is_found_where_few_images_fit():
+    network = Around(with_room_for(4, torch.OutOfMemoryError()), after=lambda z: z * len(z))
+    assert "outputs depend on the batch" in robench.evaluate(network, labelled_by(small_cnn()))["flags"][0]
+
+
+def test_a_gradient_that_only_the_device_lacks_is_no_robustness():
+    def failing(_):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    network = Around(small_cnn(), after=lambda z: (z.requires_grad and z.register_hook(failing), z)[1])
+    with pytest.raises(robench.RobenchError, match=r"gives no gradient on .*RNN.*\n.*device=cpu"):
+        robench.attack(network, labelled_by(small_cnn()), "fgsm")

@@ -145,7 +145,7 @@ def test_out_of_memory_leads_to_accumulation(photos, recipe, monkeypatch):
 
     def small_device(self, images, targets, seed, per_pass):
         if per_pass > 5:
-            raise torch.OutOfMemoryError
+            raise torch.OutOfMemoryError if per_pass > 8 else RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
         return backward(self, images, targets, seed, per_pass)
 
     chosen = robench.train("fdt-nano", photos, recipe=recipe, epochs=1, batch_size=4, root="chosen")

@@ -54,7 +54,9 @@ def as_pgd(settings: Settings) -> tuple[str, Settings]:
     return "pgd", {key: value for key, value in settings.items() if key != "eot_iter"}
 
 
-ATTACKS.add(Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, can_target=True))
+ATTACKS.add(
+    Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, can_target=True, starts_clean=True)
+)
 ATTACKS.add(Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, can_target=True))
 ATTACKS.add(
     Attack(
@@ -64,6 +66,7 @@ ATTACKS.add(
         {"paper": {"eps": 4 / 255, "alpha": 1 / 255, "steps": 5}},
         reach=1,
         can_target=True,
+        starts_clean=True,
     )
 )
 ATTACKS.add(
@@ -84,6 +87,7 @@ ATTACKS.add(
         {"paper": {"steps": 5}},
         reach=1,
         can_target=True,
+        starts_clean=True,
     )
 )
 ATTACKS.add(
@@ -102,11 +106,12 @@ ATTACKS.add(
         reseeding(torchattacks.APGD),
         ONE_STEP | {"steps": 10},
         {"paper": {"steps": 100}},
+        starts_clean=True,
         stopping_early=reseeding(stop_early.APGD),
     )
 )
 ATTACKS.add(Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0))
-ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, reach=1))
+ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, reach=1, starts_clean=True))
 ATTACKS.add(
     Attack(
         "pgdl2",
@@ -148,6 +153,7 @@ ATTACKS.add(
         ONE_STEP | {"steps": 10},
         {"paper": {"steps": 100}},
         min_classes=4,
+        starts_clean=True,
         passes_per_step=2,  # an image usually falls to the first or second of nine targets
         stopping_early=with_targets(stop_early.APGDT),
         pooled=apgdt_in_a_pool,

@@ -12,6 +12,7 @@ LEAVING = ("numpy", "array")
 
 
 class Bridge(Tracing):
+    method = "the identity for all before its first layer"
     cuts_input = True
 
     def __init__(self, images: Tensor, outputs: int) -> None:

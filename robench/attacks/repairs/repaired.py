@@ -1,5 +1,6 @@
 """A classifier under a repair, and the choice among repairs."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -16,9 +17,11 @@ from robench.attacks.repairs.tracing import Tracing
 from robench.attacks.search.smallest import SmallestSearch
 from robench.attacks.search.starts import Try, at_the_image
 from robench.attacks.search.target import Target, lead_weights, likeliest_rivals
-from robench.core.errors import RobenchError
-from robench.core.user_code import is_out_of_memory
+from robench.core.device_errors import is_device_fault, is_out_of_memory
+from robench.core.errors import RobenchError, first_line
 from robench.models.classifier import Classifier
+
+log = logging.getLogger(__name__)
 
 # The plainest first, which wins a tie.
 TRACINGS = (Tracing, Smoothing, Bridge)
@@ -70,7 +73,7 @@ def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tens
     seen, best, radius = [target(None).slope(images, weights)[1]], None, None
     for tracing, unsquash in product(TRACINGS, (True, False)):
         repair = Repaired(classifier, outputs, tracing, unsquash)
-        with _given_up_on_failure():
+        with _given_up_on_failure(repair, images.device):
             gradient = target(repair).slope(images, weights)[1] if unsquash or tracing is not Tracing else seen[0]
             if not repair.name or not gradient.any() or (not unsquash and any(_agree(gradient, each) for each in seen)):
                 continue
@@ -84,13 +87,20 @@ def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tens
 
 
 @contextmanager
-def _given_up_on_failure() -> Iterator[None]:
-    """A model need not survive being tampered with."""
+def _given_up_on_failure(repair: Repaired, device: torch.device) -> Iterator[None]:
+    """A model need not survive being tampered with. But a repair that only this device denies it would be missed."""
     try:
         yield
     except (RobenchError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
+        culprit, cause = repair.classifier.culprit, first_line(error.__cause__ or error)[:160]
+        if is_device_fault(error):
+            raise RobenchError(
+                f"{culprit} fails on {device} while its gradient is approximated: {cause}\n"
+                "Without that its robustness could be overstated. Use `device=cpu`."
+            ) from error
+        log.warning("%s cannot be attacked through %s: %s", culprit, repair.tracing.method, cause)
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Keeping each operation's values, and giving a smooth derivative to those that have none."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from robench.attacks.repairs.tracing import Operation, Tracing, tied
+from robench.core.device_errors import is_device_fault
 
 LEAVING = {"numpy", "array", "dlpack"}
 CUTTING = {"detach", "detach_", "data", "requires_grad_"}
@@ -44,6 +44,8 @@ STAND_INS: dict[str, Callable[..., Tensor]] = {
 
 
 class Smoothing(Tracing):
+    method = "smooth derivatives"
+
     def __init__(self, images: Tensor, outputs: int) -> None:
         super().__init__(images, outputs)
         # Integers and masks cannot carry a gradient, so a float twin does.
@@ -100,11 +102,14 @@ class Smoothing(Tracing):
             name, keywords = "floor_divide", {}
         if name not in STAND_INS and result.requires_grad and not has_twins:
             return None
-        with suppress(RuntimeError, TypeError, IndexError):  # it takes no floats
+        try:
             found = STAND_INS.get(name, operation)(*tree_map_only(Tensor, self._twin, arguments), **keywords)
             if found.requires_grad and found.shape == result.shape:
                 self._smoothed |= {name: None} if name in STAND_INS else {}
                 return found
+        except (RuntimeError, TypeError, IndexError) as error:  # an operation that takes no floats, handled below
+            if is_device_fault(error):
+                raise
         # A cast, a table of values, a bit mask: these mostly keep the order of what goes in.
         if not result.requires_grad and (same := [each for each in live if each.shape == result.shape]):
             self._smoothed["a cast" if name in ("to", "type", "byte", "int", "long", "short") else name] = None

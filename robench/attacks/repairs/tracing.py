@@ -17,8 +17,8 @@ SQUASHING = {
 
 
 def tied(values: Tensor, stand_in: Tensor) -> Tensor:
-    """The values of the first, with the gradient of the second."""
-    return values.detach() + (stand_in - stand_in.detach()).to(values.dtype)
+    """The values of the first, with the gradient of the second. A step in NumPy leaves them on two devices."""
+    return values.detach() + (stand_in - stand_in.detach()).to(values.device, values.dtype)
 
 
 def name_of(operation: Operation) -> str:
@@ -31,6 +31,8 @@ def name_of(operation: Operation) -> str:
 class Tracing(TorchFunctionMode):
     """Keeps gradients on, whatever the model asks for, and notes the logits before they are squashed."""
 
+    method = "its logits before they are squashed"
+    """What it does, for a message."""
     cuts_input = False
     """Whether the model is to get its images without a graph."""
 

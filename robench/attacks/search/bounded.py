@@ -107,7 +107,7 @@ class BoundedSearch:
 
     def _run(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
         for part in zip(images.split(self._target.batch_size), ranks.split(self._target.batch_size), strict=True):
-            if (alive := ~self.broken[part[0]]).any():
+            if len(alive := (~self.broken[part[0]]).nonzero()[:, 0]):
                 self._descend(part[0][alive], part[1][alive], plan)
 
     def _descend(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
@@ -124,7 +124,7 @@ class BoundedSearch:
             logits, gradient = self._target.slope(current, weights)
             self._on_step(len(images))
             if self._note(images, current, logits):
-                if not (alive := ~self.broken[images]).any():
+                if not len(alive := (~self.broken[images]).nonzero()[:, 0]):
                     return
                 images, current, weights, gradient, velocity = (
                     each[alive] for each in (images, current, weights, gradient, velocity)
@@ -138,10 +138,11 @@ class BoundedSearch:
         labels = self._labels[images]
         leads = (logits.gather(1, labels[:, None]) - logits.gather(1, self._rivals[images])).nan_to_num(torch.inf)
         self._lead.scatter_reduce_(0, images[:, None].expand_as(leads), leads, "amin")
-        if (fell := self._target.falls(points, logits, labels)).any():
-            # An image may be in the batch twice, and a mix of its two points would be neither.
-            for image, point in zip(images[fell].tolist(), points[fell], strict=True):
-                self.adversarial[image] = point
-            self.broken[images[fell]] = True
-            return True
-        return False
+        if not len(rows := self._target.falls(points, logits, labels).nonzero()[:, 0]):
+            return False
+        # An image may be in the batch twice, and a mix of its two points would be neither. So both rows write the last.
+        fallen = images[rows]
+        last_rows = torch.where(fallen == fallen[:, None], rows, -1).amax(dim=1)
+        self.adversarial[fallen] = points[last_rows]
+        self.broken.index_fill_(0, fallen, True)
+        return True

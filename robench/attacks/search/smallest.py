@@ -154,7 +154,11 @@ class SmallestSearch:
             self._norm.length(points - self._images[images]),
         )
         better = fell & (length < self.radius[images])
-        self.radius[images[better]], self.adversarial[images[better]] = length[better], points[better]
+        if points.is_cpu:  # which gains by copying less, where a GPU would lose by waiting for the count
+            self.radius[images[better]], self.adversarial[images[better]] = length[better], points[better]
+        else:
+            self.radius[images] = torch.where(better, length, self.radius[images])
+            self.adversarial[images] = torch.where(per_image(better), points, self.adversarial[images])
         return fell
 
     def _cross_to_other_classes(self) -> None:

@@ -33,8 +33,8 @@ class Target:
     def falls(self, images: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         """Which images are misclassified, given the guide's logits. The real model has the last word."""
         wrong = margin(logits, labels) < -SLACK * logits.abs().amax(dim=1).nan_to_num(posinf=0)
-        if self.guide is not self.real and wrong.any():
-            wrong[wrong.clone()] = self.real(images[wrong]).argmax(dim=1) != labels[wrong]
+        if self.guide is not self.real and len(rows := wrong.nonzero()[:, 0]):
+            wrong[rows] = self.real(images[rows]).argmax(dim=1) != labels[rows]
         return wrong
 
 

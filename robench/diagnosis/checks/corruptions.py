@@ -7,11 +7,14 @@ import torch
 
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply, jpeg
+from robench.corruptions.definition import CORRUPTIONS
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap
 from robench.diagnosis.specimens import pictures
 
 SIDES = {"imagenet-c": 224, "tiny-imagenet-c": 64, "cifar-10-c": 32}
 IDS = ("a", "b", "c")
+ROUNDED_OTHERWISE = 0.002
+"""A GPU may choose another kernel for an FFT or a matrix product at another batch size."""
 
 
 def _corruption(name: str, device: torch.device) -> Iterator[Gap]:
@@ -22,7 +25,9 @@ def _corruption(name: str, device: torch.device) -> Iterator[Gap]:
             batch, last = corrupt(images.to(device), ids=IDS)[-1:], corrupt(images[-1:].to(device), ids=IDS[-1:])
             off = (batch.cpu().int() - corrupt(images[-1:], ids=IDS[-1:])).abs() > 1
             yield Gap(f"{flavor} {severity}, share of pixels off", float(off.float().mean()), 0.01)
-            yield Gap(f"{flavor} {severity}, pixels that depend on the batch", int((batch != last).sum()), 0)
+            limit = 0 if device.type == "cpu" or CORRUPTIONS[name].any_group else ROUNDED_OTHERWISE
+            share = float((batch != last).float().mean())
+            yield Gap(f"{flavor} {severity}, share of pixels that depend on the batch", share, limit)
 
 
 def _jpeg(device: torch.device) -> Iterator[Gap]:

@@ -40,6 +40,7 @@ def measure_audit(
     runner = for_thousands_of_steps(runner, subject)
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
+        runner = phases.runner
         before, guides = subject.classifier.passes, adaptive_gradients(runner, subject, threat.norm)
         choosing = subject.classifier.passes - before
         course = Course(phases, Cascade(guides, threat, runner.batch_size, fast), transfer_leads(surrogates))
