@@ -25,6 +25,7 @@ SPEED = {
 }
 ALL = SPEED | {
     "audit": attacks.audit,
+    "audit-defended": attacks.fast_audit,
     "corruptions-small": corruptions.small_cells,
     "training-options": training.options,
     "report": scale.report,
@@ -38,7 +39,12 @@ ALL = SPEED | {
 @click.argument("names", nargs=-1, type=click.Choice(list(ALL)))
 @click.option("--device")
 @click.option("--rounds", type=click.IntRange(1), help="Override each benchmark's number of rounds.")
-def main(names: tuple[str, ...], device: str | None, rounds: int | None) -> None:
+@click.option("--shared", type=click.Path(path_type=Path), default="../shared", help="The folder with yardsticks/.")
+@click.option("--small", is_flag=True, help="Do a token amount of work, only to see that they run.")
+@click.option("--figures", type=click.Path(path_type=Path), help="Add each result to this file, as a line of JSON.")
+def main(
+    names: tuple[str, ...], device: str | None, rounds: int | None, shared: Path, small: bool, figures: Path | None
+) -> None:
     """Run the named benchmarks, or else the first nine. A ratio above 1 means that robench is faster."""
     reuse_freed_memory()  # as the command line does; the peers get it too
     logging.getLogger("robench.models.class_mapping").setLevel(logging.ERROR)  # it would warn in every round
@@ -47,7 +53,7 @@ def main(names: tuple[str, ...], device: str | None, rounds: int | None) -> None
     print(f"{runtime.device_name}; {cpu[1] if cpu else platform.processor()}, {cpu_count()} cores")
     print(f"torch {torch.__version__}, float32 unless stated", flush=True)
     for name in names or SPEED:
-        ALL[name](Bench(runtime.device, rounds))
+        ALL[name](Bench(runtime.device, 1 if small else rounds, shared, small, figures))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 import tempfile
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import timm
 import torch
@@ -13,7 +12,7 @@ from torchvision.transforms import Normalize
 import robench
 from benchmarks.photos import crops
 from benchmarks.timing import Bench, require
-from benchmarks.yardsticks import read_yardsticks
+from benchmarks.yardsticks import Yardstick, read_yardsticks
 from robench.attacks.definition import ATTACKS
 from robench.core.suites import ATTACK_SUITE
 from robench.data.batches import load_batch
@@ -41,30 +40,55 @@ def on_resnet(bench: Bench) -> None:
 
 
 def on_defended(bench: Bench) -> None:
-    """The same on 200 images and a published, defended CIFAR-10 model from ../shared/yardsticks."""
-    (stick,) = (each for each in read_yardsticks(Path("../shared/yardsticks")) if each.name == "cifar_resnet2b")
+    """The same on 200 images and a published, defended CIFAR-10 model from the yardsticks."""
+    stick, count = _defended(bench), 4 if bench.small else 200
     network = nn.Sequential(stick.network, Positive()).eval().to(bench.device)
-    _race_presets(bench, stick.name, network, stick.images[:200], stick.labels[:200])
+    _race_presets(bench, stick.name, network, stick.images[:count], stick.labels[:count])
 
 
 def audit(bench: Bench) -> None:
     """The default audit of a deit-nano, trained here, against standard AutoAttack on the same 100 images."""
     with tempfile.TemporaryDirectory() as scratch:
-        model = load_trained(robench.train("deit-nano", "demo", root=scratch, device=bench.device))
-    network = _wrapped(bench, model.network, model.preprocessing.mean, model.preprocessing.std).requires_grad_(False)
-    sample, left = DemoSet().split("val"), {}
+        epochs = 1 if bench.small else None
+        model = load_trained(robench.train("deit-nano", "demo", epochs=epochs, root=scratch, device=bench.device))
+    network = _wrapped(bench, model.network, model.preprocessing.mean, model.preprocessing.std)
+    sample = DemoSet().split("val")
     images, labels = load_batch(sample, model.preprocessing.crop, range(100)) / 255, torch.from_numpy(sample.labels)
+    _race_audit(bench, "Default audit of deit-nano", network, images, labels, 2 / 255, fast=False)
+
+
+def fast_audit(bench: Bench) -> None:
+    """`audit --fast` on 200 images and that defended model, against standard AutoAttack."""
+    stick = _defended(bench)
+    network, images, labels = stick.network.to(bench.device), stick.images[:200], stick.labels[:200]
+    _race_audit(bench, f"Fast audit of {stick.name}", network, images, labels, stick.eps, fast=True)
+
+
+def _defended(bench: Bench) -> Yardstick:
+    (stick,) = (each for each in read_yardsticks(bench.shared / "yardsticks") if each.name == "cifar_resnet2b")
+    return stick
+
+
+def _race_audit(
+    bench: Bench, name: str, network: nn.Module, images: torch.Tensor, labels: torch.Tensor, eps: float, fast: bool
+) -> None:
+    if bench.small:  # few images, and a bound at which all of them fall soon
+        images, labels, eps = images[:4], labels[:4], 0.25
+    network.requires_grad_(False)
+    left = {}
 
     def ours() -> None:
-        left["ours"] = robench.audit(network, (images, labels), eps="2/255", device=bench.device)["correct"][0]
+        left["ours"] = robench.audit(network, (images, labels), eps=eps, fast=fast, device=bench.device)["correct"][0]
 
     def peer() -> None:
-        suite = AutoAttack(network, norm="Linf", eps=2 / 255, seed=0, device=bench.device)
+        suite = AutoAttack(network, norm="Linf", eps=eps, seed=0, device=bench.device)
         with true_float32():
-            found = suite.run_standard_evaluation(images.to(bench.device), labels.to(bench.device), batch_size=100)[0]
+            on_device = images.to(bench.device), labels.to(bench.device)
+            found = suite.run_standard_evaluation(*on_device, batch_size=len(images))[0]
             left["peer"] = int((network(found).argmax(dim=1).cpu() == labels).sum())
 
-    bench.race({"Default audit": ours}, peer, 1)
+    robench.attack(network, (images, labels), "fgsm", device=bench.device)  # sets up kernels for both
+    bench.race({name: ours}, peer, 1)
     require(left["ours"] <= left["peer"], f"the images left: {left}")
 
 
@@ -99,9 +123,9 @@ def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Te
         network.zero_grad()
 
     robench.attack(network, (images, labels), "fgsm", device=bench.device)  # sets up kernels for both
-    for preset, rounds in (("standard", 3), ("paper", 1)):
+    for preset, rounds in [("standard", 3), ("paper", 1)][: 1 if bench.small else 2]:
         name = f"13 attacks on {model}, {preset} preset"
         entrants = {name: partial(ours, preset), f"{name}, --stop-early": partial(ours, preset, True)}
-        entrants["The peer, with its weights frozen"] = partial(plain, preset, True)
+        entrants[f"{name}, the peer with frozen weights"] = partial(plain, preset, True)
         bench.race(entrants, partial(plain, preset), rounds)
         require(all(answer == answers["plain"] for answer in answers.values()), f"accuracy: {answers}")

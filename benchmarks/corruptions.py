@@ -32,7 +32,7 @@ def _peer() -> ModuleType:
 
 def cells(bench: Bench) -> None:
     """The 75 cells at 224 px, without the final JPEG, against imagecorruptions on one thread."""
-    images = crops(256 if bench.on_gpu else 16).to(bench.device)
+    images = crops(2 if bench.small else 256 if bench.on_gpu else 16).to(bench.device)
     arrays = [np.ascontiguousarray(image.permute(1, 2, 0).cpu()) for image in images[:16]]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -74,7 +74,7 @@ def small_cells(bench: Bench) -> None:
 
 def command(bench: Bench) -> None:
     """`robench corrupt --all` on resnet18, start-up included, against its forward passes alone."""
-    batch, batches = (256, 20) if bench.on_gpu else (32, 8)
+    batch, batches = (256, 20) if bench.gpu_sized else (32, 8)
     network = timm.create_model("resnet18").eval()
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(network.state_dict(), weights := Path(scratch, "weights.pt"))

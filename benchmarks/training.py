@@ -29,7 +29,7 @@ IMAGENET100_TRAINING_IMAGES = 130_000
 
 
 def _batch(bench: Bench) -> tuple[torch.Tensor, torch.Tensor]:
-    size = 256 if bench.on_gpu else 8
+    size = 256 if bench.gpu_sized else 8
     return crops(size).to(bench.device) / 255, F.one_hot(torch.arange(size, device=bench.device) % 100, 100).float()
 
 
@@ -77,9 +77,11 @@ def feeding(bench: Bench) -> None:
     runtime = Runtime.choose(bench.device, training=True)
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace.at(scratch)
-        folder = write_folder(Path(scratch, "photos"), IMAGENET100_TRAINING_IMAGES if bench.on_gpu else 32, ("a", "b"))
+        folder = write_folder(
+            Path(scratch, "photos"), IMAGENET100_TRAINING_IMAGES if bench.gpu_sized else 32, ("a", "b")
+        )
         recipe = load_recipe(workspace, "paper", "fdt-s", "photos")
-        recipe = recipe if bench.on_gpu else recipe.model_copy(update={"batch_size": 8})
+        recipe = recipe if bench.gpu_sized else recipe.model_copy(update={"batch_size": 8})
         network, _, _, preprocessing = build_network("fdt-s", recipe, 2)
         feed = Feed(open_data(folder, workspace).split("val"), recipe, preprocessing, 0, False)
         trainer, synthetic_steps = Trainer(network, feed, 0.5, runtime), min(feed.steps, 30)
