@@ -90,7 +90,7 @@ def _portable_copy(result: Result, store: Store) -> Path:
     """Without local paths, and uncompressed, so that xz sees what the files share."""
     path = store.path(result.identity)
     assert path is not None
-    details = replace(result.details, data_state=None, spec=ModelSpec(result.identity.model.name))
+    details = replace(result.details, data_state=None, inputs=(), spec=ModelSpec(result.identity.model.name))
     write_result(path, result.identity, read_table(Path(str(result.source))), details)
     pq.write_table(read_table(path), path, compression="none", write_page_checksum=True)
     return path

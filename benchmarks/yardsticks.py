@@ -11,7 +11,7 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from robench.core.user_code import run_python_file
+from robench.core.user_imports import Imports
 
 
 class Counted(nn.Module):
@@ -50,7 +50,7 @@ class Yardstick:
 
 
 def read_yardsticks(folder: Path) -> list[Yardstick]:
-    factories, found = run_python_file(folder / "nets.py"), []
+    factories, found = Imports(folder / "nets.py").run(), []
     for row in pd.read_csv(folder / "models.csv").itertuples():
         arrays = np.load(folder / row.data)
         images, labels = torch.from_numpy(arrays["images"]) / 255, torch.from_numpy(arrays["labels"]).long()

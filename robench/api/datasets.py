@@ -69,6 +69,7 @@ def build_data(
             folder,
             chosen,
             workers,
+            workspace.places(),
         )
     else:
         build_tinted(
@@ -76,6 +77,7 @@ def build_data(
             {split: images(split) for split in dict.fromkeys(["train", *source.splits])},
             folder,
             workers,
+            workspace.places(),
             tint_strength or 1.0,
         )
     try:

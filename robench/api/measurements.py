@@ -149,6 +149,8 @@ def radius(
     """
     from robench.evaluation.radius import measure_radius
 
+    if options.get("per_class"):
+        raise RobenchError("`per_class=True` is for accuracies. robench.records has each image's radius and class.")
     norm, setup = Threat.parse(norm, None).norm, Setup(model, data, options)
     runner, results = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit), []
     for loaded in setup.models:

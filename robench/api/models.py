@@ -30,7 +30,9 @@ def load_model(
     """The one model that `model` names, in eval mode. `data` says on which set a named run was trained."""
     options = checked_keywords(options, ModelOptions.__annotations__)
     workspace = Workspace.at(root)
-    first, *others = load_models(model, options, workspace, lambda: open_data(data, workspace))
+    first, *others = load_models(
+        model, options, workspace, lambda: open_data(data, workspace), workspace.places(remember=root is not None)
+    )
     if others:
         raise RobenchError(
             f"'{model}' could be {some([each.info.name for each in (first, *others)], 9)}. Name one of them."

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from robench.attacks.definition import ATTACKS, Attack, Problem
-from robench.core.condition import Settings
+from robench.core.condition import PLUGIN_PREFIX, RESERVED_SETTINGS, Settings
 from robench.core.errors import RobenchError, unknown
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES
-from robench.core.threat import NORM_NAMES
+from robench.core.threat import NORM_NAMES, parse_eps
 from robench.core.user_code import blamed_on
+from robench.core.user_imports import Imports, source_files
 from robench.corruptions.definition import CORRUPTIONS, Corruption
 from robench.corruptions.draws import Draws
 
@@ -28,11 +31,20 @@ def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | N
     if (norm is None) == ("eps" in settings):
         raise RobenchError(f"Give the attack '{name}' an eps, or norm=None and no eps if it is unbounded.")
 
-    def search(problem: Problem, chosen: Settings) -> Tensor:
-        with blamed_on(f"The attack '{name}'"):
-            return function(problem.model, problem.images.clone(), problem.labels.clone(), **chosen)
+    for key in ("eps", "alpha"):
+        if isinstance(settings.get(key), str) or (key == "eps" and key in settings):
+            parsed = parse_eps(settings[key], norm or "l2", key)
+            settings[key] = parsed if isinstance(settings[key], str) else settings[key]
+    stored_as = {key: PLUGIN_PREFIX + key if key in RESERVED_SETTINGS else key for key in settings}
+    among_its_modules, files = _origin_of(function)
 
-    ATTACKS.replace(Attack(name, search, settings, norm=norm, user_code=function))
+    def search(problem: Problem, chosen: Settings) -> Tensor:
+        own = {key: chosen[stored] for key, stored in stored_as.items()}
+        with among_its_modules(), blamed_on(f"The attack '{name}'"):
+            return function(problem.model, problem.images.clone(), problem.labels.clone(), **own)
+
+    stored_settings = {stored_as[key]: value for key, value in settings.items()}
+    ATTACKS.replace(Attack(name, search, stored_settings, norm=norm, user_code=function, files=files))
 
 
 def register_corruption(name: str, function: Callable[[Tensor, int, torch.Generator], Tensor]) -> None:
@@ -41,18 +53,27 @@ def register_corruption(name: str, function: Callable[[Tensor, int, torch.Genera
     It should draw from `generator`, which is seeded for that image. "all" keeps meaning the standard 15.
     """
     _check_name(name, [*CORRUPTION_SUITE, *FAMILIES])
+    among_its_modules, files = _origin_of(function)
 
     def kernel(images: Tensor, severity: int, draws: Draws) -> Tensor:
         corrupted = []
         for image, seed in zip(images, draws.seeds, strict=True):
-            with blamed_on(f"The corruption '{name}'"):
+            with among_its_modules(), blamed_on(f"The corruption '{name}'"):
                 result = function(image.clone(), severity, torch.Generator(images.device).manual_seed(seed))
             if not isinstance(result, Tensor) or result.dtype != torch.uint8 or result.shape != image.shape:
                 raise RobenchError(f"The corruption '{name}' must return a uint8 tensor of the shape it was given.")
             corrupted.append(result.to(images.device))
         return torch.stack(corrupted)
 
-    CORRUPTIONS.replace(Corruption(name, kernel, user_code=function))
+    CORRUPTIONS.replace(Corruption(name, kernel, user_code=function, files=files))
+
+
+def _origin_of(function: object) -> tuple[Callable[[], AbstractContextManager[None]], Callable[[], list[Path]]]:
+    """The context that it must run in, and what lists its source files."""
+    if imports := Imports.running():  # it is being registered by a --plugin file
+        return imports.active, lambda: imports.files
+    files = sorted(source_files([function]))
+    return nullcontext, lambda: files
 
 
 def _check_name(name: str, suite: Collection[str]) -> None:

@@ -65,6 +65,8 @@ def table(
     if format is not None and format not in FORMATS:
         raise unknown("format", format, FORMATS)
     choice = checked_choice(options.get("preset"), options.get("flavor"), options.get("limit"))
-    stocks = read_named_stocks(Workspace.at(options.get("root")), one_or_more(data))
-    built = own_table(stocks, one_or_more(model), one_or_more(condition), options.get("baseline"), choice)
+    workspace = Workspace.at(options.get("root"))
+    stocks, named = read_named_stocks(workspace, one_or_more(data)), workspace.places(remember=False).shareable
+    models, baseline = [named(str(each)) for each in one_or_more(model)], options.get("baseline")
+    built = own_table(stocks, models, one_or_more(condition), baseline and named(baseline), choice)
     return FORMATS[format](*built) if format else to_frame(*built)

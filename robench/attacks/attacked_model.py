@@ -1,11 +1,15 @@
 """The model as an attack sees it, and what can be wrong with its gradient."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robench.attacks.clean_pass import CleanPass
 from robench.models.classifier import Classifier
+
+TIE_BREAK = 1e-6
 
 
 class AttackedModel(nn.Module):
@@ -18,7 +22,27 @@ class AttackedModel(nn.Module):
         self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
         self._counted = [each for each in model.modules() if isinstance(each, Classifier)][:1]
         self._sum_of_gradients = torch.zeros((), device=device)
+        self._queries, self._tied = 0, torch.zeros((), device=device)
         self.training = False
+
+    def train(self, mode: bool = True) -> Self:
+        """Attacks set the mode. The model is frozen already, and one from torch.export would refuse."""
+        return self
+
+    def untied(self, images: Tensor) -> Tensor:
+        """The logits, with the predicted class ahead of any that it ties with. Square takes a tie for a success."""
+        logits = self(images)
+        if logits.requires_grad:
+            return logits
+        top, predicted = logits.max(dim=1, keepdim=True)
+        is_tied = (logits == top).sum(dim=1, keepdim=True) > 1
+        self._queries, self._tied = self._queries + len(logits), self._tied + is_tied.sum()
+        return logits.scatter(1, predicted, torch.where(is_tied, top + TIE_BREAK * (1 + top.abs()), top))
+
+    @property
+    def share_tied(self) -> float:
+        """Of the answers of `untied`."""
+        return float(self._tied) / max(1, self._queries)
 
     @property
     def saw_nan(self) -> Tensor:
@@ -38,7 +62,9 @@ class AttackedModel(nn.Module):
         clean, self._clean = self._clean, None  # it stands for the first pass alone
         return clean.replay(images) if clean else self.model(images)
 
-    def _inspect(self, gradient: Tensor) -> Tensor:
+    def _inspect(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:  # behind a quantised layer
+            return None
         for classifier in self._counted:
             classifier.count_passes(len(gradient))
         self._sum_of_gradients += gradient.detach().sum()

@@ -13,7 +13,7 @@ from robench.core.errors import RobenchError, some, unknown
 from robench.core.hashing import code_digest
 from robench.core.keywords import MOST_STEPS, whole_number
 from robench.core.suites import ATTACK_SUITE, PRESETS
-from robench.core.threat import format_eps, parse_eps
+from robench.core.threat import format_eps, keyed_eps, parse_eps
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _condition(
     # No attack may move an image when epsilon is 0, not even those that have no bound.
     if bound is not None and (attack.norm or bound == 0) and bound != settings.get("eps"):
         settings |= with_eps(settings, bound) if attack.norm else {"eps": 0.0}
-        changes.append(f"eps={format_eps(bound, attack.norm)}")
+        changes.append(f"eps={keyed_eps(bound, attack.norm)}")
     if steps is not None and settings.get("steps", steps) != steps:
         settings["steps"] = steps
         changes.append(f"steps={steps}")
@@ -92,7 +92,7 @@ def _condition(
         and (step := parse_eps(alpha, attack.norm or "l2", "alpha")) != settings["alpha"]
     ):
         settings["alpha"] = step
-        changes.append(f"alpha={format_eps(step, attack.norm)}")
+        changes.append(f"alpha={keyed_eps(step, attack.norm)}")
     if stop_early and attack.stopping_early:
         settings[STOP_EARLY] = True
     if attack.user_code:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -49,6 +50,8 @@ class Attack:
     """How many times `eps` its steps must add up to, so that it gets to the bound from where it starts."""
     min_classes: int = 2
     uses_gradients: bool = True
+    queries_scores: bool = False
+    """Whether it follows the logits without a gradient, which ties among them can stall."""
     can_target: bool = False
     starts_clean: bool = False
     """Whether its first pass is over the clean images, and takes no gradient but that of the mean cross-entropy.
@@ -64,6 +67,8 @@ class Attack:
     if_deterministic: Callable[[Settings], tuple[str, Settings]] | None = None
     """The cheaper attack that it equals, step for step, on a deterministic model."""
     user_code: Callable[..., object] | None = None
+    files: Callable[[], Sequence[Path]] = tuple
+    """The source files of `user_code`."""
 
     def settings_in(self, preset: str) -> Settings:
         return {**self.settings, **self.presets.get(preset, {})}

@@ -29,7 +29,6 @@ def attack(
     models: tuple[str, ...],
     plugins: tuple[str, ...],
     as_json: bool,
-    per_class: bool,
     **options: Any,
 ) -> None:
     """Measure accuracy under adversarial ATTACKS."""
@@ -39,7 +38,7 @@ def attack(
 
     run_plugins(plugins)
     table = robench.attack(models, attacks=names, **given(options))
-    print_measured(table, print_attacks, options["root"], as_json, per_class)
+    print_measured(table, print_attacks, as_json)
     if len(options["eps"]) > 1:
         from robench.reporting.figure import write_figure
 

@@ -16,13 +16,13 @@ from robench.core.workspace import Workspace
 )
 @click.option("--fast", is_flag=True, help="Run AutoAttack only on the survivors that are nearest to falling.")
 @measurement_options
-def audit(models: tuple[str, ...], as_json: bool, per_class: bool, **options: Any) -> None:
+def audit(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure worst-case accuracy, and check for gradient masking."""
     from robench.cli.output.audits import print_audits
     from robench.cli.output.measurements import print_measured
     from robench.reporting.figure import write_figure
 
     table = robench.audit(models, **given(options))
-    print_measured(table, print_audits, options["root"], as_json, per_class)
+    print_measured(table, print_audits, as_json)
     chart = write_figure("epsilon", Workspace.at(options["root"]), table["data"][0], set(table["key"]))
     click.echo(f"Accuracy against epsilon: {chart}", err=True)

@@ -31,7 +31,6 @@ def corrupt(
     models: tuple[str, ...],
     plugins: tuple[str, ...],
     as_json: bool,
-    per_class: bool,
     **options: Any,
 ) -> None:
     """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set."""
@@ -41,4 +40,4 @@ def corrupt(
 
     run_plugins(plugins)
     table = robench.corrupt(models, corruptions=names, severities=severities or None, **given(options))
-    print_measured(table, print_corruptions, options["root"], as_json, per_class)
+    print_measured(table, print_corruptions, as_json)

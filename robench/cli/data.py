@@ -33,6 +33,7 @@ def data() -> None:
 )
 @click.option("--labels", type=click.Path(path_type=Path), help="The label file of flat validation images.")
 @click.option("--first-label", type=click.IntRange(0, 1), help="Whether integer labels count from 0 or from 1.")
+@click.option("--bits", type=click.IntRange(8, 16), help="How many bits the values of 16-bit greyscale files use.")
 @click.option("--replace", is_flag=True, help="Point an existing name at this data.")
 @root_option
 def add(name: str, path: Path, root: str, **options: Any) -> None:
@@ -76,10 +77,12 @@ def list_sets(root: str) -> None:
 
     workspace = Workspace.at(root)
     registry = read_named_sets(workspace)
-    places = {"demo": "built in"}
+    places, known = {"demo": "built in"}, workspace.places()
     for name, entry in registry.sets.items():
         selection = f" ({len(entry.classes)} classes selected)" if entry.classes else ""
-        places[name] = entry.path + selection + ("" if (workspace.root / entry.path).exists() else " (missing)")
+        places[name] = (
+            known.runnable(entry.path) + selection + ("" if known.path_of(entry.path).exists() else " (missing)")
+        )
     rows = [["*" if name == (registry.current or "demo") else "", name, place] for name, place in places.items()]
     print_columns(["", "name", "place"], rows, left=(0, 1, 2))
 

@@ -9,7 +9,7 @@ import click
 
 from robench.core.condition import Settings
 from robench.core.errors import some
-from robench.core.user_code import run_python_file
+from robench.core.user_imports import Imports
 
 Decorator = Callable[[Any], Any]
 
@@ -93,7 +93,7 @@ runtime_options = combine(
 )
 input_options = combine(
     click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
-    click.option("--input-size", type=click.IntRange(1), help="Override the model's input size, in pixels."),
+    click.option("--input-size", metavar="SIDE|HxW", help="Override the model's input size, as in 224 or 32x48."),
     click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
     click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
     click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
@@ -149,4 +149,4 @@ def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[st
 
 def run_plugins(files: tuple[str, ...]) -> None:
     for file in files:
-        run_python_file(Path(file))
+        Imports(Path(file)).run()

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from robench.core.hashing import digest
+from robench.core.threat import as_people_write
 
 Kind = Literal["clean", "attack", "corruption", "audit", "radius"]
 # Open-ended, since a user's attack has settings of its own.
@@ -13,6 +14,9 @@ Settings = Mapping[str, Any]
 STOP_EARLY = "stop_early"  # a setting of an attack that changes its images, but not its accuracy
 # Settings that say how an attack is run, and are not passed to it.
 ABOUT_THE_RUN = ("code", STOP_EARLY, "targeted", "source", "source_digest")
+# A plug-in's setting of one of these names is stored behind a prefix, since robench gives the name a meaning.
+RESERVED_SETTINGS = (*ABOUT_THE_RUN, "files", "sources", "fast", "own_gradients")
+PLUGIN_PREFIX = "its_"
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,13 @@ class Condition:
     """Of its definition. Raising it sets the results of earlier versions aside."""
 
     @property
+    def shown_changes(self) -> str:
+        return as_people_write(self.changes)
+
+    @property
     def label(self) -> str:
         severity = f" {self.severity}" if self.severity is not None else ""
-        return f"{self.name}{severity}" + (f" ({self.changes})" if self.changes else "")
+        return f"{self.name}{severity}" + (f" ({self.shown_changes})" if self.changes else "")
 
     @property
     def comparable(self) -> str:

@@ -10,8 +10,10 @@ DOWNLOADABLE = ("imagenette", "mnist", "cifar10", "cifar100")
 def name_of_path(path: Path) -> str:
     """The name of a data set that was given by its path."""
     absolute = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - resolve() would follow links to another name
-    name = absolute.stem if absolute.suffix.lower() in (".npz", ".parquet") else absolute.name
-    return f"{absolute.parent.name}-{name}" if name.lower() in ("val", "test", "train", "images", "demo") else name
+    name = absolute.stem if absolute.suffix.lower() in (".npz", ".parquet", ".mat") else absolute.name
+    if name.lower() not in ("val", "test", "train", "images", "demo"):
+        return name
+    return f"{'home' if absolute.parent == Path.home() else absolute.parent.name}-{name}"  # that names its user
 
 
 def source_of_corrupted(name: str) -> str:

@@ -51,7 +51,7 @@ def exclusively(folder: Path, busy_message: str) -> Iterator[None]:
     except Timeout as error:
         raise RobenchError(busy_message) from error
     with lock:
-        for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
+        for leftover in folder.rglob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
             leftover.unlink()
         yield
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any, cast
@@ -28,9 +29,8 @@ RANGES = {
     "workers": (0, 256),
     "eval_seed": (0, math.inf),
     "seed": (0, math.inf),
-    "input_size": (1, LARGEST_SIDE),
 }
-SWITCHES = ("fresh", "restrict_classes", "shard", "skip_unreadable", "tinted")
+SWITCHES = ("fresh", "per_class", "restrict_classes", "shard", "skip_unreadable", "tinted")
 
 
 def checked_keywords(given: Mapping[str, object], valid: Collection[str] | None = None) -> Any:
@@ -43,6 +43,8 @@ def checked_keywords(given: Mapping[str, object], valid: Collection[str] | None 
 
 def _checked(key: str, value: Any) -> object:
     value = value.tolist() if hasattr(value, "tolist") else value
+    if key == "input_size":
+        return _input_size(value)
     if key in RANGES:
         return whole_number(key, value, *RANGES[key])
     if key in SWITCHES and value not in (True, False):
@@ -56,6 +58,17 @@ def _checked(key: str, value: Any) -> object:
     ):
         raise RobenchError(f"`{key}=` takes a number for each channel, and not {value!r}.")
     return value
+
+
+def _input_size(value: Any) -> int | tuple[int, int]:
+    """One side, or a height and a width, also as in "32x48"."""
+    if isinstance(value, str):
+        if not re.fullmatch(r"\s*\d+\s*([xX,]\s*\d+\s*)?", value):
+            raise RobenchError(f"`input_size=` takes a side, or a height and a width as in 32x48, and not {value!r}.")
+        value = [int(side) for side in re.findall(r"\d+", value)]
+    sides = list(value) if isinstance(value, list | tuple) and len(value) in (1, 2) else [value]
+    height, width = (whole_number("input_size", side, 1, LARGEST_SIDE) for side in (sides[0], sides[-1]))
+    return height if height == width else (height, width)
 
 
 def one_or_more(value: Any) -> list[Any]:

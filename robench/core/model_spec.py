@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ class ModelSpec:
     checkpoint: str | None = None
     name: str | None = None
     class_list: str | tuple[str, ...] | None = None
-    input_size: int | None = None
+    input_size: int | tuple[int, int] | None = None
     crop_pct: float | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -40,6 +41,17 @@ class ModelSpec:
         given: dict[str, Any] = {each.name: _plain(keywords.get(each.name)) for each in fields(cls)}
         given["model"] = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         return cls(**given)
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The height and width that `input_size` stands for."""
+        return (self.input_size, self.input_size) if isinstance(self.input_size, int) else self.input_size
+
+    def with_paths(self, rewrite: Callable[[str], str]) -> Self:
+        """With each field that may name a file rewritten."""
+        named = {key: getattr(self, key) for key in ("model", "checkpoint", "class_list")}
+        rewritten: dict[str, Any] = {key: rewrite(value) for key, value in named.items() if isinstance(value, str)}
+        return replace(self, **rewritten)
 
     def narrowing(self, run: RunName) -> RunName:
         """`run`, with those of its labels that this spec sets."""

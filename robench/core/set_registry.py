@@ -15,10 +15,12 @@ FORMAT = 1
 @dataclass(frozen=True)
 class NamedSet:
     path: str
-    """Like `labels`, relative where it lies inside the workspace."""
+    """Like `labels`, as `Places` names it."""
     classes: list[str] | None
     labels: str | None
     first_label: int | None
+    bits: int | None = None
+    """How many of their 16 bits the images use."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """A threat model: how far an attacker may move an image."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +23,11 @@ class Threat:
         return cls(norm, DEFAULT_EPS[norm] if eps is None else parse_eps(eps, norm))
 
     def __str__(self) -> str:
-        return f"{self.norm} {format_eps(self.eps, self.norm)}"
+        return as_people_write(self.keyed)
+
+    @property
+    def keyed(self) -> str:
+        return f"{self.norm} {keyed_eps(self.eps, self.norm)}"
 
 
 def parse_eps(value: float | str, norm: str = "linf", keyword: str = "eps") -> float:
@@ -42,6 +47,21 @@ def parse_eps(value: float | str, norm: str = "linf", keyword: str = "eps") -> f
 
 def format_eps(eps: float, norm: str | None) -> str:
     """In 255ths where that is how people would write it."""
+    return as_people_write(keyed_eps(eps, norm))
+
+
+def as_people_write(text: str) -> str:
+    """With 0.1 for 25.5/255, and likewise for each bound that is a round decimal."""
+
+    def shortest(fraction: re.Match[str]) -> str:
+        decimal = round(eps := float(fraction[1]) / 255, 3)
+        return f"{decimal:g}" if 0 < decimal < 1 and math.isclose(decimal, eps, rel_tol=1e-9) else fraction[0]
+
+    return re.sub(r"(?:(?<=eps=)|(?<=alpha=)|(?<=linf )|^)(\d+(?:\.\d+)?)/255", shortest, text)
+
+
+def keyed_eps(eps: float, norm: str | None) -> str:
+    """The spelling in `Condition.changes`, which is part of the keys of stored results."""
     levels = eps * 255
     return f"{levels:g}/255" if norm == "linf" and eps and abs(levels * 40 - round(levels * 40)) < 1e-9 else f"{eps:g}"
 

@@ -1,27 +1,14 @@
-"""Running the Python files that users bring."""
+"""Failures in the Python code that users bring."""
 
 import os
-import runpy
-import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from robench.core.device_errors import is_out_of_memory
 from robench.core.errors import RobenchError, first_line
-
-
-def run_python_file(path: Path) -> dict[str, Any]:
-    """Run a user's file, which may import its neighbours, and return what it defines."""
-    if not path.is_file():
-        raise RobenchError(f"There is no Python file at {path}.")
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.insert(0, folder)
-    with blamed_on(str(path)):
-        return runpy.run_path(str(path), run_name=f"robench_user_{path.stem}")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Self
 
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
+from robench.core.places import Places
 
 RESERVED_REPORTS = ("results", "published", "studies", "visualizations")
 PathLike = str | os.PathLike[str]
@@ -27,6 +28,9 @@ class Workspace:
     def argument(self) -> str | None:
         """The `root` that a suggested command needs to work here."""
         return None if self.root.resolve() == Workspace.at().root.resolve() else str(self.root)
+
+    def places(self, *, remember: bool = True) -> Places:
+        return Places(self.root, remember=remember)
 
     @property
     def runs(self) -> Path:

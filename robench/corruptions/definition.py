@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class Corruption:
     version: int = 1
     """Raise it when its images are corrected."""
     user_code: Callable[..., object] | None = None
+    files: Callable[[], Sequence[Path]] = tuple
+    """The source files of `user_code`."""
     any_group: int = 0
     """If it rounds alike for any number of images, as FFTs and dense products need not: the fastest number on a CPU."""
 

@@ -84,6 +84,8 @@ class Part:
     """Of the images."""
     names: Sequence[str] = ()
     """Of the classes by label, where the files have them."""
+    rows: np.ndarray | None = None
+    """Those that belong to the split, where the files hold others too."""
 
 
 def read_npy_header(file: IO[bytes], origin: Path) -> tuple[tuple[int, ...], np.dtype]:
@@ -114,10 +116,18 @@ def reading(path: Path) -> Iterator[None]:
 class ArraySet(DataSet):
     """`files` has the files of each split, and `read` opens them when that split is asked for."""
 
-    def __init__(self, location: Location, files: Mapping[str, Sequence[Path]], read: Callable[[str], Part]) -> None:
+    def __init__(
+        self,
+        location: Location,
+        files: Mapping[str, Sequence[Path]],
+        read: Callable[[str], Part],
+        *,
+        is_standard: bool = False,
+    ) -> None:
         if location.label_file:
             raise RobenchError(f"{location.path} has its labels inside, so `labels=` cannot apply.")
         self.name, self._location, self._files, self._read = location.name, location, files, read
+        self.is_standard = is_standard
 
     @property
     def splits(self) -> list[str]:
@@ -125,7 +135,7 @@ class ArraySet(DataSet):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.split("val" if "val" in self.splits else self.splits[0]).classes
+        return self.as_listed("val" if "val" in self.splits else self.splits[0]).classes
 
     def default_recipe(self) -> str | None:
         images = self.split("train")
@@ -174,6 +184,8 @@ def labelled_images(part: Part, location: Location, origin: Path) -> ImageSet:
         indexed,
         all_classes=all_classes,
     )
+    if part.rows is not None:
+        images = images.take(part.rows.tolist())
     return images if location.selection is None else _selected(images, location.selection, origin)
 
 

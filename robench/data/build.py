@@ -18,6 +18,7 @@ from torch import Tensor
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_bytes
+from robench.core.places import Places
 from robench.core.progress import progress
 from robench.corruptions import jpeg
 from robench.corruptions.applying import apply_condition
@@ -53,11 +54,19 @@ def build_corrupted(
     out: Path,
     device: torch.device,
     workers: int,
+    places: Places,
 ) -> None:
     """`out/corruption/severity/class/`. The files decode to exactly the pixels that `corrupt` scores on the fly."""
     conditions = [condition for condition in conditions if condition.severity]
     manifest = Manifest(
-        *("corrupted", source, images.digest, list(images.classes), images.indexed, provenance(device.type)),
+        *(
+            "corrupted",
+            source,
+            images.digest,
+            list(images.classes),
+            images.indexed,
+            provenance(device.type).shareable(places),
+        ),
         count=len(images),
         flavor=conditions[0].variant,
         seed=seed,
@@ -78,7 +87,9 @@ def build_corrupted(
         contact_sheet(rows, [f"severity {level}" for level in levels], out / SHEET_FILE)
 
 
-def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int, strength: float = 1.0) -> None:
+def build_tinted(
+    dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int, places: Places, strength: float = 1.0
+) -> None:
     """`out/train/class/` tinted, as PNG so that it equals tinting on the fly, and `out/val/class/` unchanged."""
     if dataset.tinted:
         raise RobenchError("This data set is tinted already.")
@@ -86,7 +97,13 @@ def build_tinted(dataset: DataSet, splits: dict[str, ImageSet], out: Path, worke
     listings = {split: images.listing_digest for split, images in splits.items()}
     tints = offsets(len(training.classes), strength).tolist()
     manifest = Manifest(
-        "tinted", dataset.name, listings, list(training.classes), training.indexed, provenance("cpu"), tints=tints
+        "tinted",
+        dataset.name,
+        listings,
+        list(training.classes),
+        training.indexed,
+        provenance("cpu").shareable(places),
+        tints=tints,
     )
     with _building(out, manifest):
         for split, images in splits.items():

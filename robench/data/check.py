@@ -23,7 +23,7 @@ def check(dataset: DataSet) -> Findings:
     unreadable: list[UnreadableImage] = []
     by_checksum: dict[str, dict[str, list[str]]] = {"train": {}, "val": {}}
     for split in dataset.splits:
-        images = dataset.split(split)
+        images = dataset.as_listed(split)
         counts[split] = pd.Series(np.bincount(images.labels, minlength=len(images.classes)), index=images.classes)
         bad = images.unreadable()
         unreadable += bad.values()

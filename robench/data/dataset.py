@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from robench.core.errors import RobenchError
+from robench.data.bit_depth import check_bit_depth
 from robench.data.images import ImageSet
+from robench.data.training_copies import is_standard, without_training_copies
 
 
 class DataSet(ABC):
@@ -18,6 +20,10 @@ class DataSet(ABC):
     """Whether the training images are tinted already."""
     attack_limit: int | None = None
     """How many images to attack when the user does not say."""
+    cache: Path | None = None
+    """For data that is read from files."""
+    is_standard: bool = False
+    """Whether it is a published set as its authors released it."""
 
     @property
     @abstractmethod
@@ -47,8 +53,24 @@ class DataSet(ABC):
         if split not in self.splits:
             raise RobenchError(f"{self.name} has no {split} split. Lay it out as train/CLASS/... and val/CLASS/...")
         if split not in self._opened:
-            self._opened[split] = self._open(split)
+            self._opened[split] = self._held_out(self.as_listed(split)) if split == "val" else self.as_listed(split)
         return self._opened[split]
+
+    def as_listed(self, split: str) -> ImageSet:
+        """Even with images that are in another split too."""
+        if split not in self._listed:
+            self._listed[split] = self._open(split)
+            check_bit_depth(self._listed[split], self.name)
+        return self._listed[split]
+
+    def _held_out(self, images: ImageSet) -> ImageSet:
+        if self.cache is None or "train" not in self.splits or self.is_standard or is_standard(images):
+            return images
+        return without_training_copies(images, self.split("train"), self.name, self.cache)
+
+    @cached_property
+    def _listed(self) -> dict[str, ImageSet]:
+        return {}
 
     @cached_property
     def _opened(self) -> dict[str, ImageSet]:
@@ -66,3 +88,6 @@ class CorruptedSet(DataSet):
                 f"This folder holds corrupted images only, and no '{split}'. It suits `robench corrupt`."
             )
         return self._open(split)
+
+    def as_listed(self, split: str) -> ImageSet:
+        return self.split(split)

@@ -2,13 +2,13 @@
 
 import io
 import os
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from robench.core.errors import RobenchError, first_line
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 MAX_MEGAPIXELS = 80
 MAX_MEGABYTES = 256
 MAX_ASPECT = 200  # resizing the short side makes the long one huge
@@ -40,20 +40,26 @@ def check_file_size(path: str) -> None:
         raise UnreadableImage(path, f"it is past the limit of {MAX_MEGABYTES} MB")
 
 
-def decode(path: str, content: io.BytesIO | None = None) -> Image.Image:
-    """With `content`, `path` only names the image."""
+def decode(path: str, content: io.BytesIO | None = None, *, bits: int | None = None) -> Image.Image:
+    """With `content`, `path` only names the image. `bits` is how many a 16-bit file's values use."""
     if content is None:
         check_file_size(path)
     too_large = UnreadableImage(path, f"it is past the limit of {MAX_MEGAPIXELS} megapixels")
     try:
-        with Image.open(content or path) as image:
+        # From a path, Pillow maps a TIFF into memory, and scrambles one that lies on its side.
+        with content or open(path, "rb") as file, Image.open(file) as image:  # noqa: PTH123
             if image.width * image.height > MAX_MEGAPIXELS * 1e6:
                 raise too_large
             if max(image.size) > MAX_ASPECT * min(image.size):
                 raise UnreadableImage(path, f"its sides are past the limit of {MAX_ASPECT} to 1")
+            bits = bits or stated_bits(image)
+            if bits < 16 and has_16_bit_colour(image):
+                raise UnreadableImage(
+                    path, "of 16-bit colour only the upper 8 bits can be read, so `bits=` cannot apply"
+                )
             image.load()
             turn = UPRIGHT.get(_orientation(image))
-            return to_rgb(image.copy() if turn is None else image.transpose(turn))
+            return to_rgb(image.copy() if turn is None else image.transpose(turn), bits)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise too_large from error
     except UnreadableImage:
@@ -69,11 +75,25 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def has_16_bit_colour(image: Image.Image) -> bool:
+    """Before it is loaded."""
+    tiles: Any = getattr(image, "tile", None)
+    return image.format in ("PNG", "TIFF") and not image.mode.startswith("I") and ";16" in str(tiles[0][3])
+
+
+def stated_bits(image: Image.Image) -> int:
+    """A TIFF can say that its values have 12 bits."""
+    return 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 16
+
+
+def to_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no agreed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits, not scale them
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        values, white = np.asarray(image), 2**bits - 1
+        if values.min() < 0 or values.max() > white:
+            raise ValueError(f"its values run from {values.min()} to {values.max()}, which {bits} bits cannot hold")
+        image = Image.fromarray((values / (white / 255)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

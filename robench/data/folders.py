@@ -2,12 +2,13 @@
 
 import logging
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from robench.core.errors import RobenchError, some
-from robench.data.labels import read_labels
+from robench.core.suffixes import LABEL_SUFFIXES
+from robench.data.labels import files_by_split, read_labels
 from robench.data.listing import entries, images_under, is_folder, is_image, subfolders
 
 log = logging.getLogger(__name__)
@@ -16,7 +17,6 @@ SPLIT_NAMES = {"train": r"train(ing)?(\.x\d+)?", "val": r"val(id|idation)?(\.x\d
 KAGGLE_IMAGENET = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
 NO_CLASS_NAMES = ("images", "image", "imgs", "img", "photos", "pictures", "jpegimages")
 MOST_CANDIDATES = 8  # some sets keep a text file for every image
-LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class SplitFolder:
 
     folders: tuple[Path, ...]
     label_file: Path | None
+    only: frozenset[str] | None = None
+    """The files of this split, where the label file has those of others too."""
     left_out: list[str] = field(default_factory=list, compare=False)
     """The files and folders that were passed over so far."""
 
@@ -53,6 +55,7 @@ class SplitFolder:
             labels = read_labels(self.label_file, files)
             if unlisted := sorted(set(files) - labels.keys()):
                 log.warning("Leaving out %d images that %s omits: %s.", len(unlisted), self.label_file, some(unlisted))
+            labels = labels if self.only is None else {file: labels[file] for file in labels if file in self.only}
         elif not (labels := self._wordnet_ids()):
             return None
         by_class: dict[str, list[tuple[str, str]]] = {}
@@ -90,18 +93,38 @@ def find_splits(root: Path, label_file: Path | None = None) -> dict[str, SplitFo
     while len(children := subfolders(base)) == 1 and _split_folders(children[0], "val"):
         base = children[0]
     folders = {split: found for split in SPLIT_NAMES if (found := _split_folders(base, split))}
+    if "train" in folders and _is_a_class(folders["train"][0], root) and not (label_file and "val" in folders):
+        folders = {}
     if "val" not in folders and "train" in folders and (test := _named(base, "test(ing)?")):
         log.info("%s has no val folder; evaluating on %s.", root, test[0].name)
         folders["val"] = test
     if len(folders.get("val", ())) > 1:
         raise RobenchError(f"{base} has several validation folders: {some(folders['val'])}. Point at one.")
-    # CIFAR-100 has a class called train.
-    if not folders or (set(folders) == {"train"} and len(subfolders(base)) > 3):
-        folders = {"val": (base,)}
-    return {
+    folders = folders or {"val": (base,)}
+    splits = {
         split: SplitFolder(found, (split == "val" and label_file) or _find_label_file(found[0], split, root))
         for split, found in folders.items()
     }
+    (first, *others) = splits.values()
+    if not others and first.label_file:
+        by_column = files_by_split(first.label_file, list(images_under(first.folders[0])))
+        return {split: replace(first, only=files, left_out=[]) for split, files in (by_column or {}).items()} or splits
+    return splits
+
+
+def _is_a_class(train: Path, root: Path) -> bool:
+    """CIFAR-100 has a class called train. Unlike a split, it holds images that nothing labels, as its neighbours do."""
+
+    def holds_images(folder: Path) -> bool:
+        return any(is_image(entry.name) for entry in entries(folder))
+
+    neighbours = [folder for folder in subfolders(train.parent) if folder != train]
+    named_as_splits = all(
+        re.fullmatch(rf"{SPLIT_NAMES['val']}|test(ing)?", each.name, re.IGNORECASE) for each in neighbours
+    )
+    if named_as_splits or not holds_images(train) or not any(map(holds_images, neighbours)):
+        return False
+    return _find_label_file(train, "train", root) is None
 
 
 def _named(base: Path, pattern: str) -> tuple[Path, ...]:

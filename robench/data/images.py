@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 CHUNK = 256
 SIZES_COMPARED = 24
+SHARE_OF_STRAYS, MOST = 0.1, 0.7
 T = TypeVar("T")
 
 
@@ -36,9 +38,13 @@ class Reader(Protocol):
         """Bytes that change whenever the image does."""
 
 
+@dataclass(frozen=True)
 class FileReader:
+    bits: int | None = None
+    """That the values of 16-bit files use, if the user has said."""
+
     def read(self, source: str) -> Image.Image:
-        return decode(source)
+        return decode(source, bits=self.bits)
 
     def content(self, source: str) -> bytes:
         check_file_size(source)
@@ -63,6 +69,8 @@ class ImageSet:
     """False where `classes` are only those that happen to occur."""
     restricts: bool = False
     """Whether its authors let only its own classes compete."""
+    training_copies: int = 0
+    """How many were left out of a validation split for being that."""
     thread_safe: bool = True
     """False where reading runs a user's code, which may draw from the generators that an attack has seeded."""
 
@@ -120,7 +128,8 @@ class ImageSet:
     @cached_property
     def listing_digest(self) -> str:
         """Identifies names and labels, without reading any image."""
-        return digest(list(self.ids), self.labels.tolist(), self.classes)
+        bits = getattr(self.reader, "bits", None)
+        return digest(list(self.ids), self.labels.tolist(), self.classes, *[bits] * (bits not in (None, 16)))
 
     @cached_property
     def digest(self) -> str:
@@ -146,18 +155,24 @@ class ImageSet:
         return digest(self.listing_digest, list(map(of, self.sources))) if isinstance(self.reader, FileReader) else None
 
     @cached_property
-    def common_size(self) -> tuple[int, int] | None:
-        """Height and width, if the images that are tried all agree in them."""
-        sizes = set()
+    def tried_sizes(self) -> dict[int, tuple[int, int]]:
+        """The height and width of images that are spread over the set, by their index."""
+        sizes = {}
         for index in self.spread(SIZES_COMPARED):
             with suppress(UnreadableImage):
                 image = self.read(index)
-                sizes.add(
-                    (image.shape[1], image.shape[2]) if isinstance(image, Tensor) else (image.height, image.width)
-                )
-            if len(sizes) > 1:
-                return None
-        return next(iter(sizes), None)
+                sizes[index] = (image.shape[1], image.shape[2]) if isinstance(image, Tensor) else image.size[::-1]
+        return sizes
+
+    @cached_property
+    def common_size(self) -> tuple[int, int] | None:
+        """That of the images that are tried, but for a stray one or two, which must not decide for all the others."""
+        size, count = next(iter(Counter(self.tried_sizes.values()).most_common(1)), (None, 0))
+        strays = len(self.tried_sizes) - count
+        return size if strays < count and strays <= max(1, SHARE_OF_STRAYS * len(self.tried_sizes)) else None
+
+    def most_have_size(self, size: tuple[int, int]) -> bool:
+        return list(self.tried_sizes.values()).count(size) > MOST * len(self.tried_sizes)
 
     def picture(self, index: int) -> Image.Image:
         return as_picture(self.read(index))
@@ -178,5 +193,5 @@ class ImageSet:
         return values
 
 
-def unlabelled(files: Sequence[str]) -> ImageSet:
-    return ImageSet(list(files), np.zeros(len(files), dtype=int), ("unknown",), list(files), FileReader())
+def unlabelled(files: Sequence[str], id_of: Callable[[str], str] = str) -> ImageSet:
+    return ImageSet(list(map(id_of, files)), np.zeros(len(files), dtype=int), ("unknown",), list(files), FileReader())

@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import read_text
-from robench.data.decoding import SUFFIXES
+from robench.core.suffixes import IMAGE_SUFFIXES
 from robench.data.spelling import as_meant, as_seen, refuse_twins
+from robench.data.split_column import may_tell_splits, plain_header, rows_by_split
 
 MAX_MEGABYTES = 256
 SEPARATORS = ",;\t| "
@@ -82,6 +83,19 @@ def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
     return labels
 
 
+def files_by_split(path: Path, files: Sequence[str]) -> dict[str, frozenset[str]] | None:
+    """Those of `files` that a column of the label file puts into `train` and `val`. None without such a column."""
+    text, finder = read_text(path, MAX_MEGABYTES), _FileFinder(files)
+    separator, start, file_column, *_ = _layout(text, finder, path)
+    rows = [row for _, row in _rows(text, separator, path)]
+    for column, header in enumerate(rows[start - 1] if start else ()):
+        values = [row[column] if column < len(row) else "" for row in rows[start:]] if may_tell_splits(header) else []
+        if values and (found := rows_by_split(header, values, path)):
+            names = [row[file_column] if file_column < len(row) else "" for row in rows[start:]]
+            return {split: frozenset(finder.find(names[index]) or "" for index in own) for split, own in found.items()}
+    return None
+
+
 def _refuse_devkit_ids(labels: Mapping[str, str], path: Path) -> None:
     first = {
         file: label for file, label in labels.items() if re.search(r"ILSVRC2012_val_0000000[12]\.", file, re.IGNORECASE)
@@ -102,7 +116,7 @@ def read_class_list(name_or_path: str) -> tuple[str, ...]:
     # Lists of WordNet ids often carry a header, and words after each id.
     ids = [match[0].lower() for line in lines if (match := re.match(r"n\d{8}\b", as_seen(line), re.IGNORECASE))]
     names = ids if ids and len(ids) >= len(lines) - 1 and as_meant(lines[-1]).startswith(ids[-1]) else lines
-    if names and _plain(names[0]) in ("class", "classes", "classname", "label", "labels"):
+    if names and plain_header(names[0]) in ("class", "classes", "classname", "label", "labels"):
         names = names[1:]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise RobenchError(f"{path} lists {some(repeated)} more than once.")
@@ -142,10 +156,12 @@ def _rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
 
 def _layout(text: str, finder: _FileFinder, path: Path) -> tuple[str, int, int, int, bool]:
     """Separator, first data row, file column, label column, and whether the label is its cell's first word."""
+    if not text.strip():
+        raise RobenchError(f"{path} is empty. Put the labels into it, or delete it.")
     top = "\n".join(text.lstrip().split("\n", 200)[:200])
     for separator in SEPARATORS:
         for index, (line, row) in enumerate(_rows(top, separator, path)):
-            header = [_plain(cell) for cell in row]
+            header = [plain_header(cell) for cell in row]
             files = [header.index(name) for name in FILE_COLUMNS if name in header]
             labels = [header.index(name) for name in (*LABEL_COLUMNS, KAGGLE_COLUMN) if name in header]
             # With spaces for separators, a title's words could pass for a header.
@@ -169,11 +185,7 @@ def _layout(text: str, finder: _FileFinder, path: Path) -> tuple[str, int, int, 
 
 
 def _looks_like_image(cell: str, separator: str) -> bool:
-    return cell.lower().endswith(SUFFIXES) and not set(cell) & set(SEPARATORS.replace(separator, "").strip(" "))
-
-
-def _plain(header: str) -> str:
-    return re.sub(r"[^a-z]", "", header.lower())
+    return cell.lower().endswith(IMAGE_SUFFIXES) and not set(cell) & set(SEPARATORS.replace(separator, "").strip(" "))
 
 
 def _normal_label(label: str) -> str:

@@ -21,6 +21,7 @@ class Location:
     """The classes to use."""
     label_file: Path | None = None
     first_label: int | None = None
+    bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ LAYOUTS: Registry[Layout] = Registry("layout", "robench.data.layouts")
 def open_location(location: Location) -> DataSet:
     for layout in sorted(LAYOUTS, key=lambda layout: layout.fallback):
         if dataset := layout.open(location):
+            dataset.cache = location.cache
             return dataset
     if location.path.exists():
-        raise RobenchError(f"{location.path} is no folder, .npz or .parquet file. Unpack archives first.")
+        raise RobenchError(f"{location.path} is no folder, .npz, .parquet or .mat file. Unpack archives first.")
     raise RobenchError(f"There is no folder or file at {location.path}.")
 
 

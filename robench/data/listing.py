@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from robench.core.errors import RobenchError
-from robench.data.decoding import SUFFIXES
+from robench.core.suffixes import IMAGE_SUFFIXES
 
 # Listed although Pillow lacks them, so that they fail by name.
 UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".dcm")
@@ -61,4 +61,4 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES)

@@ -32,24 +32,31 @@ def add(
     classes: str | None = None,
     labels: Path | None = None,
     first_label: int | None = None,
+    bits: int | None = None,
     replace: bool = False,
 ) -> DataSet:
     """Register data where it lies. Nothing is copied."""
     if name == "demo" or not re.fullmatch(r"\w[\w.-]*", name):
         raise RobenchError(f"'{name}' cannot name a data set. Use letters, digits, '.', '_' and '-', but not 'demo'.")
     selection = list(read_class_list(classes)) if classes else None
-    entry = NamedSet(
-        _portable(path, workspace), selection, _portable(labels, workspace) if labels else None, first_label
-    )
+    places = workspace.places()
+
+    def place_of(file: Path) -> str:
+        return places.place_of(file.expanduser().resolve())
+
+    entry = NamedSet(place_of(path), selection, place_of(labels) if labels else None, first_label, bits)
     data = _open_entry(entry, name, workspace)
-    is_built = read_manifest(workspace.root / entry.path) is not None
+    is_built = read_manifest(places.path_of(entry.path)) is not None
     if classes is None and is_imagenet100(name) and not is_built and len(data.classes) != 100:
         log.info("Selecting Kaggle's 100 classes. `classes=cmc` or `classes=FILE` selects others.")
         entry = dataclasses.replace(entry, classes=list(read_class_list("kaggle")))
         data = _open_entry(entry, name, workspace)
     _ = data.classes  # a set that cannot be opened is not registered
     with editing_named_sets(workspace) as registry:
-        if registry.sets.get(name, entry) != entry and not replace:
+        earlier = registry.sets.get(name, entry)
+        labelled_by = earlier.labels and place_of(places.path_of(earlier.labels))
+        earlier = dataclasses.replace(earlier, path=place_of(places.path_of(earlier.path)), labels=labelled_by)
+        if earlier != entry and not replace:
             raise RobenchError(f"'{name}' already stands for other data. Choose another name, or pass `replace=True`.")
         registry.sets[name] = entry
     return data
@@ -92,14 +99,7 @@ def _open_named(name: str, sets: Mapping[str, NamedSet], workspace: Workspace) -
     return open_location(Location(name_of_path(path), path.absolute(), workspace.cache))
 
 
-def _portable(path: Path, workspace: Workspace) -> str:
-    """Relative for data inside the workspace, so that the workspace can be moved."""
-    path, root = path.expanduser().resolve(), workspace.root.resolve()
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)
-
-
 def _open_entry(entry: NamedSet, name: str, workspace: Workspace) -> DataSet:
-    labels = workspace.root / entry.labels if entry.labels else None
-    return open_location(
-        Location(name, workspace.root / entry.path, workspace.cache, entry.classes, labels, entry.first_label)
-    )
+    places = workspace.places()
+    path, labels = places.path_of(entry.path), places.path_of(entry.labels) if entry.labels else None
+    return open_location(Location(name, path, workspace.cache, entry.classes, labels, entry.first_label, entry.bits))

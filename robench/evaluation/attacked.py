@@ -28,12 +28,14 @@ from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch, Trial
 from robench.evaluation.witness import Witness
 from robench.results.details import Details
+from robench.results.flags import TIED
 from robench.results.recorder import Rows, joined
 from robench.results.store import Result, write_result
 from robench.runtime.seeds import seeded
 from robench.runtime.transfers import to_host
 
 WITNESSED_IMAGES = 4
+MOST_TIED = 0.01
 # A CPU gains little from a full batch.
 BATCHES_POOLED = {"cuda": 4, "mps": 4}
 FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
@@ -68,6 +70,8 @@ def _measure(
             condition,
             max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(subjects))),
             _witness(runner, source, condition),
+            ATTACKS[condition.name].files,
+            [source],
         )
         for (subject, condition), reason in zip(pairs, reasons, strict=True)
         if not reason
@@ -78,7 +82,7 @@ def _measure(
     if pooled and not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
         runner = replace(runner, batches_at_once=pooled)
     measured = iter(
-        runner.run(trials, crop, scorer, rescorer=None, redo=saver.lacks if saver else None, assess=_assess)
+        runner.run(trials, crop, scorer, redo=saver.lacks if saver else None, assess=partial(_assess, source))
         if trials
         else []
     )
@@ -102,7 +106,7 @@ def _stored_equal(runner: Runner, subject: Subject, condition: Condition) -> Con
 
 def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness | None:
     if not (attack := ATTACKS[condition.name]).user_code:
-        return subject.witness if "source" in condition.settings and subject.model.users_code else None
+        return subject.pattern_witness if "source" in condition.settings and subject.model.users_code else None
 
     def respond() -> list[Tensor]:
         indices = runner.images.spread(WITNESSED_IMAGES)
@@ -111,7 +115,6 @@ def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness 
         return [attack.propose(Problem(model, images, labels, subject.outputs, 0), condition.settings) - images]
 
     return Witness(
-        attack.user_code,
         respond,
         f"{runner.runtime.device_name} {subject.identity(runner.sample, condition, 0, None).key}",
     )
@@ -141,6 +144,8 @@ def _score(
                 for batch, images in zip(batches, found, strict=True)
             ]
             rows = joined(parts)
+            if attack.queries_scores:
+                rows["tied_queries"] = np.full(len(pool.ids), np.mean([each.model.share_tied for each in problems]))
             for trial in own:
                 if saver:
                     saver.save(trial, pool, torch.cat(found), rows)
@@ -171,7 +176,9 @@ class _Attacked:
 
     def rows(self, subject: Subject, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor) -> Rows:
         batch, uses_gradients = self.batch, attack.uses_gradients and settings.get("eps") != 0
-        rows = subject.score(adversarial, batch.ids, batch.labels, batch.seed)
+        # On the draws that the attack has seen, a random model would look weaker than it is.
+        seed = batch.seed if subject.traits.deterministic else derive_seed(batch.seed, "score")
+        rows = subject.score(adversarial, batch.ids, batch.labels, seed)
         change = adversarial - self.images
         rows |= to_host(
             **{key: norm.length(change) for key, norm in NORMS.items()},
@@ -191,13 +198,18 @@ def _aims(runner: Runner, batch: Batch) -> np.ndarray:
     return (batch.labels + 1 + offsets) % classes
 
 
-def _assess(trial: Trial, table: pa.Table, details: Details) -> Details:
+def _assess(source: Subject, trial: Trial, table: pa.Table, details: Details) -> Details:
     """A faulty gradient matters where the image then counted as robust."""
     survived = table["correct"].to_numpy()
     flags = [flag for column, flag in FAULTS.items() if (table[column].to_numpy() & survived).any()]
+    attack = ATTACKS[trial.condition.name]
+    if survived.any() and attack.uses_gradients and trial.condition.settings.get("eps") != 0 and not flags:
+        flags += source.gradient_flags
+    if "tied_queries" in table.column_names and survived.any() and table["tied_queries"].to_numpy().mean() > MOST_TIED:
+        flags.append(TIED)
     if cannot_reach_its_bound(trial.condition):
         flags.append("its steps cannot reach the bound")
-    return replace(details, flags=tuple(flags))
+    return replace(details, flags=tuple(flags), norm=attack.norm)
 
 
 def _skip(runner: Runner, subject: Subject, condition: Condition, reason: str) -> Result:

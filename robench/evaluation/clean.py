@@ -16,13 +16,14 @@ def measure_clean(runner: Runner, subjects: Sequence[Subject], condition: Condit
     for subject in subjects:
         groups.setdefault(subject.preprocessing, []).append(Trial(subject, condition))
     return [
-        result
-        for preprocessing, trials in groups.items()
-        for result in runner.run(trials, preprocessing.crop, _score, rescorer=_score)
+        result for preprocessing, trials in groups.items() for result in runner.run(trials, preprocessing.crop, _score)
     ]
 
 
 def _score(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
     pixels = to_unit(batch.pixels)
     for trial in trials:
-        yield trial, trial.subject.score(pixels, batch.ids, batch.labels, batch.seed)
+        yield (
+            trial,
+            trial.subject.score(pixels, batch.ids, batch.labels, batch.seed, sketch=trial.subject.model.users_code),
+        )

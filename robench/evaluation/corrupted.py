@@ -17,6 +17,7 @@ from robench.corruptions.ahead import Cell, DrawsAhead
 from robench.corruptions.applying import apply_condition
 from robench.corruptions.conditions import corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
+from robench.data.batches import Crop, load_batch
 from robench.data.corruptible import as_stored, crop_for
 from robench.data.dataset import CorruptedSet
 from robench.data.preprocessing import resize, to_unit
@@ -30,15 +31,20 @@ from robench.results.store import Result
 
 log = logging.getLogger(__name__)
 
+WITNESSED_IMAGES = 8
+
 
 def measure_corruptions(
     runner: Runner, subjects: Sequence[Subject], conditions: Sequence[Condition], flavor: str | None
 ) -> list[Result]:
     """Without a `flavor`, the runner's images are one cell of a corrupted set and are scored as they are."""
     prebuilt = flavor is None
-    witnesses = [None if prebuilt else _witness(runner, condition) for condition in conditions]
+    witnesses = [
+        None if prebuilt else _witness(runner, condition, crop_for(str(flavor), runner.whole))
+        for condition in conditions
+    ]
     trials = [
-        Trial(subject, condition, plugin=witness)
+        Trial(subject, condition, plugin=witness, plugin_files=CORRUPTIONS[condition.name].files if witness else tuple)
         for condition, witness in zip(conditions, witnesses, strict=True)
         for subject in subjects
     ]
@@ -46,25 +52,28 @@ def measure_corruptions(
     scorer = partial(_score, runner.seed, prebuilt)
     # On a CPU, the threads would only take cores from the model.
     with DrawsAhead(runner.seed, device) if device.type == "cuda" and not prebuilt else nullcontext() as ahead:
-        return runner.run(trials, crop, partial(scorer, ahead=ahead), rescorer=partial(scorer, again=True))
+        return runner.run(trials, crop, partial(scorer, ahead=ahead))
 
 
-def _witness(runner: Runner, condition: Condition) -> Witness | None:
+def _witness(runner: Runner, condition: Condition, crop: Crop) -> Witness | None:
     if "code" not in condition.settings:
         return None
 
     def respond() -> list[Tensor]:
-        pattern = torch.randint(256, (1, 3, 64, 64), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-        return [apply_condition(pattern.to(runner.runtime.device), condition, 0, ["pattern"], jpeg=False).float()]
+        indices = runner.images.spread(WITNESSED_IMAGES)
+        pixels, ids = load_batch(runner.images, crop, indices).to(runner.runtime.device), list(map(str, indices))
+        return list(apply_condition(pixels, condition, 0, ids, jpeg=False).float() - pixels)
 
-    return Witness(CORRUPTIONS[condition.name].user_code, respond, f"{runner.runtime.device_name} {condition.label}")
+    return Witness(
+        respond, f"{runner.runtime.device_name} {condition.label} {condition.variant} {runner.sample.digest}"
+    )
 
 
 def _score(
-    seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], again: bool = False, ahead: DrawsAhead | None = None
+    seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], ahead: DrawsAhead | None = None
 ) -> Iterator[tuple[Trial, Rows]]:
     def form(subject: Subject) -> tuple[tuple[int, int], torch.memory_format]:
-        return subject.size, torch.contiguous_format if again else subject.fastest_layout  # finding that costs passes
+        return subject.size, subject.fastest_layout
 
     if ahead:
         batches = [batch.ids, batch.next_ids] if batch.next_ids else [batch.ids]
@@ -110,7 +119,10 @@ def measure_prebuilt(
             # Every cell has its own pixels, but they are one sample as long as they list the same images.
             settings = {"files": runner.sample.digest}
             runner = replace(
-                runner, sample=replace(runner.sample, digest=runner.images.listing_digest), data_state=None
+                runner,
+                sample=replace(runner.sample, digest=runner.images.listing_digest),
+                data_state=None,
+                sketches=cell == present[0],
             )
             condition = replace(cells[cell], variant=f"{built_as} files", settings=settings)
             results += measure_corruptions(runner, subjects, [condition], None)

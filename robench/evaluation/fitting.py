@@ -2,17 +2,19 @@
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
 from torch import Tensor
-from torchvision.transforms import Normalize, v2
 
 from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
+from robench.data.imagenet import imagenet_classes
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, is_grey, to_unit
+from robench.evaluation.normalisation import check_normalisation
 from robench.models.classifier import Classifier
 from robench.models.model import Model
 from robench.runtime.devices import Runtime
@@ -42,7 +44,7 @@ def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fi
     for preprocessing, cropped in _candidates(model, images, whole):
         probe = to_unit(load_batch(images, preprocessing.crop, range(min(2, len(images)))).to(runtime.device))
         try:
-            fits.append(_first_that_runs(model, preprocessing, cropped, probe, runtime))
+            fits.append(_first_that_runs(model, preprocessing, cropped, probe, runtime, _likely_widths(model, whole)))
         except RobenchError as error:
             failures.append(error)
         # A network for ImageNet expects 224 px, whatever else it runs on.
@@ -51,22 +53,39 @@ def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fi
     if not fits:
         raise failures[0]
     _check_outputs(model, fits[-1])
+    check_normalisation(model, fits[-1].classifier, fits[-1].probe)
     _state(model, fits[-1])
     return fits[-1]
 
 
-def _first_that_runs(model: Model, preprocessing: Preprocessing, cropped: bool, probe: Tensor, runtime: Runtime) -> Fit:
+def _likely_widths(model: Model, whole: ImageSet) -> set[int]:
+    """By which logits are told from features."""
+    if model.classes:
+        return {len(model.classes), 1} if len(model.classes) == 2 else {len(model.classes)}
+    if set(whole.classes) <= set(imagenet_classes()):
+        return {len(whole.classes), IMAGENET_OUTPUTS, IMAGENET_OUTPUTS + 1}
+    count = max(map(int, whole.classes)) + 1 if whole.indexed else len(whole.classes)
+    return {count, 1} if count == 2 else {count}
+
+
+def _first_that_runs(
+    model: Model, preprocessing: Preprocessing, cropped: bool, probe: Tensor, runtime: Runtime, widths: set[int]
+) -> Fit:
     """Networks do not declare their channels or their precision."""
     own = next((tensor.dtype for tensor in model.network.parameters() if tensor.is_floating_point()), torch.float32)
     may_be_grey = is_grey(probe) and len({*preprocessing.mean}) == len({*preprocessing.std}) == 1
     channels = [3] if not may_be_grey else [1, 3] if probe.shape[1] == 1 else [3, 1]
     failures = []
     for dtype, count in product(dict.fromkeys([torch.float32, own]), channels):
-        classifier = Classifier(model.network, preprocessing, runtime.precision).to(runtime.device)
+        classifier = Classifier(
+            model.network, preprocessing, runtime.precision, widths=widths, imports=model.imports
+        ).to(runtime.device)
         classifier.culprit, classifier.input_dtype, classifier.channels = model.info.name, dtype, count
         try:
             with torch.no_grad(), seeded(0, runtime.device):
                 logits = classifier(images := probe[:, :count])
+                if logits.shape[1] == 1:
+                    logits = _with_one_output_as_two(classifier, images, logits)
             return Fit(replace(preprocessing, grey=count < probe.shape[1]), cropped, classifier, images, logits)
         except RobenchError as error:
             failures.append(_explained(model, probe, error))
@@ -83,8 +102,12 @@ def _candidates(model: Model, images: ImageSet, whole: ImageSet) -> list[tuple[P
                 "Arrays are the model's finished input, so `input_size=` and `crop_pct=` cannot change them."
             )
         return [(default, False)]
-    size = (first.height, first.width)
-    if must_crop or (model.knows_size and size != default.size) or size != whole.common_size:
+    size = whole.common_size
+    if not size and not model.knows_size and "crop_pct" not in model.overridden:
+        _refuse_mixed_sizes(model, whole)
+    if not size and model.knows_size and whole.most_have_size(default.size):
+        size = default.size
+    if not size or must_crop or (model.knows_size and size != default.size):
         return [(default, True)]
     as_they_are = replace(default, size=size, crop_pct=default.crop_pct if default.crop_pct == 1 else 1.0)
     if size == default.size:
@@ -93,12 +116,25 @@ def _candidates(model: Model, images: ImageSet, whole: ImageSet) -> list[tuple[P
     return both if max(size) <= max(default.size) else both[::-1]
 
 
+def _refuse_mixed_sizes(model: Model, whole: ImageSet) -> None:
+    """Small images that mostly agree in size are likely the model's input, and likely not."""
+    sizes = whole.tried_sizes
+    usual = max(sizes.values(), key=list(sizes.values()).count, default=None)
+    if usual and max(usual) <= max(model.preprocessing.size) and whole.most_have_size(usual):
+        odd = next(index for index, size in sizes.items() if size != usual)
+        raise RobenchError(
+            f"Most images have {usual[0]}x{usual[1]} px, but several such as {whole.ids[odd]} do not, and "
+            f"{model.info.name} does not say what it takes.\nGive `input_size=`."
+        )
+
+
 def _explained(model: Model, probe: Tensor, error: RobenchError) -> RobenchError:
     if error.__cause__ is None:
         return error
     cause = first_line(error.__cause__)
     hints = {
         r"to have \d+ channels": "It expects another number of channels than these images have.",
+        r"'(CUDA|MPS)' backend": "That operation has no kernel on this device. Use `device=cpu`.",
         r"size|shape|height|width|dimension": "If it expects another size, give `input_size=`.",
     }
     hint = next(
@@ -109,17 +145,23 @@ def _explained(model: Model, probe: Tensor, error: RobenchError) -> RobenchError
     return failure
 
 
+def _with_one_output_as_two(classifier: Classifier, images: Tensor, output: Tensor) -> Tensor:
+    """A probability stays between 0 and 1 on inputs far outside the usual, and a logit does not."""
+    noise = torch.rand(1, *images.shape[1:], device=images.device).expand_as(images)
+    outputs = [output]
+    with suppress(RobenchError):  # it checks its input
+        outputs += [classifier(extreme) for extreme in (50 * noise - 10, -20 * noise, 0 * noise, 0 * noise + 1)]
+    seen = torch.cat(outputs).nan_to_num(0.5)
+    classifier.read_one_output_as("probability" if seen.min() >= 0 and seen.max() <= 1 else "logit")
+    return classifier(images)
+
+
 def _check_outputs(model: Model, found: Fit) -> None:
-    logits = found.logits
-    if len(logits) == len(found.probe) and logits.shape[1] >= 2:
-        return
-    advice = "Turn a single logit z into two with torch.cat([-z, z], 1) / 2."
-    if logits.min() >= 0 and logits.max() <= 1:
-        advice = f"If this is a sigmoid's probability, remove the sigmoid first. {advice}"
-    raise RobenchError(
-        f"{model.info.name} returns {list(logits.shape)} for {len(found.probe)} images, and robench needs one logit "
-        f"per class.\n{advice if logits.shape[1] < 2 else ''}"
-    )
+    if len(found.logits) != len(found.probe):
+        raise RobenchError(
+            f"{model.info.name} returns {list(found.logits.shape)} for {len(found.probe)} images, "
+            "and robench needs a row of logits for each."
+        )
 
 
 def _state(model: Model, found: Fit) -> None:
@@ -130,22 +172,8 @@ def _state(model: Model, found: Fit) -> None:
         model.weights,
         replace(found.preprocessing, size=size).in_words(found.cropped),
     )
-    _warn_of_normalisation(model, found.preprocessing)
-    if model.knows_size and size != model.preprocessing.size:
-        log.warning("%s is made for %dx%d px, and gets %dx%d px.", name, *model.preprocessing.size, *size)
-
-
-def _warn_of_normalisation(model: Model, preprocessing: Preprocessing) -> None:
-    name, modules = model.info.name, list(model.network.modules())
-    libraries = {type(module).__module__.partition(".")[0] for module in modules}
-    if any(isinstance(module, Normalize | v2.Normalize) for module in modules):
-        if preprocessing.normalises:
-            log.warning("%s has a Normalize layer, and gets normalised images too. Check `mean=` and `std=`.", name)
-    elif (
-        libraries & {"torchvision", "transformers"} and not preprocessing.normalises and "mean" not in model.overridden
-    ):
-        log.warning(
-            "%s gets no normalisation. Unless it does its own, give `mean=` and `std=`: torchvision's ImageNet models "
-            "take 0.485,0.456,0.406 and 0.229,0.224,0.225.",
-            name,
+    if model.trained_as_stated and size != (made_for := model.preprocessing.size):
+        raise RobenchError(
+            f"{name} is made for {made_for[0]}x{made_for[1]} px, and these arrays, which are never resized, have "
+            f"{size[0]}x{size[1]} px.\nPass pictures, or confirm that size with `input_size={size[0]}x{size[1]}`."
         )

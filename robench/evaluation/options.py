@@ -16,7 +16,7 @@ class ModelOptions(TypedDict, total=False):
     tinted: bool | None
     checkpoint: PathLike | None
     class_list: PathLike | Sequence[str] | None
-    input_size: int | None
+    input_size: int | tuple[int, int] | str | None
     crop_pct: float | None
     mean: Sequence[float] | None
     std: Sequence[float] | None
@@ -30,6 +30,8 @@ class Options(ModelOptions, total=False):
     eval_seed: int
     fresh: bool
     """Measure again, whatever is stored."""
+    per_class: bool
+    """Add the column `per_class`, with the accuracy on each class."""
     restrict_classes: bool
     skip_unreadable: bool
     device: str | torch.device | None

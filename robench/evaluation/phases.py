@@ -16,8 +16,8 @@ from filelock import FileLock
 
 from robench.core.hashing import digest
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
-from robench.evaluation.trial import Assessor, Batch, Scorer, Trial
+from robench.evaluation.subject import SKETCH, SKETCH_SCALE, Subject
+from robench.evaluation.trial import Assessor, Batch, Trial
 from robench.results.recorder import Rows
 from robench.results.store import Result, Store
 from robench.runtime.ranks import gather_from_ranks, rank
@@ -58,7 +58,14 @@ class Phases:
         runner, subject = self.runner, self.trial.subject
         sample = replace(runner.sample, digest=digest(runner.sample.digest, list(indices)), count=len(indices))
         part = replace(
-            runner, images=runner.images.take(indices), sample=sample, store=self.scratch, batch_size=unit, fresh=False
+            runner,
+            images=runner.images.take(indices),
+            sample=sample,
+            store=self.scratch,
+            batch_size=unit,
+            images_per_pass=runner.batch_size,
+            fresh=False,
+            reused={},
         )
 
         def scorer(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
@@ -68,28 +75,24 @@ class Phases:
                 rows | {"passes": np.full(len(batch.ids), (subject.classifier.passes - before) / len(batch.ids))},
             )
 
-        trial = Trial(subject, replace(self.trial.condition, name=name))
-        (result,) = part.run_once([trial], subject.preprocessing.crop, scorer, rescorer=None)
-        return result.rows().drop(columns="class").set_axis(list(indices))
+        trial = replace(self.trial, condition=replace(self.trial.condition, name=name))
+        (result,) = part.run_once([trial], subject.preprocessing.crop, scorer)
+        return result.rows().drop(columns=["class", SKETCH, SKETCH_SCALE], errors="ignore").set_axis(list(indices))
 
 
-def in_phases(
-    runner: Runner, trial: Trial, rescorer: Scorer, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]
-) -> Result:
+def in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]) -> Result:
     """The stored result, or else what `work` makes: a row for each image, and what adds the details.
 
     A phase cannot answer a lack of memory, since the batches that reach the model are not those that it loads. So all
     of `work` starts again, and must take its batch size from `Phases.runner`.
     """
-    return runner.within_memory(lambda fitting: _in_phases(fitting, trial, rescorer, work))
+    return runner.within_memory(lambda fitting: _in_phases(fitting, trial, work))
 
 
-def _in_phases(
-    runner: Runner, trial: Trial, rescorer: Scorer, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]
-) -> Result:
+def _in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]) -> Result:
     crop = trial.subject.preprocessing.crop
     with _scratch(runner, trial) as scratch:
-        if stored := runner.find(trial, crop, rescorer):
+        if stored := runner.find(trial, crop):
             log.info("The result is stored already.")
             return stored
         rows, assess = work(Phases(runner, trial, scratch))
@@ -97,7 +100,7 @@ def _in_phases(
         def scorer(batch: Batch, _: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
             yield trial, {name: column.to_numpy() for name, column in rows.loc[list(batch.indices)].items()}
 
-        return replace(runner, fresh=False).run_once([trial], crop, scorer, rescorer=None, assess=assess)[0]
+        return runner.run_once([trial], crop, scorer, assess=assess)[0]
 
 
 @contextmanager

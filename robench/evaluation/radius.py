@@ -1,6 +1,5 @@
 """Each image's smallest breaking perturbation, as a stored result."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +16,7 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.guides import OWN, Guides, adaptive_gradients, own_gradient
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, shuffled
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
+from robench.evaluation.subject import SKETCH, SKETCH_SCALE, Subject
 from robench.evaluation.trial import Assessor, Batch, Trial
 from robench.results.details import UNKNOWN, Radii
 from robench.results.recorder import Rows
@@ -27,6 +26,7 @@ from robench.runtime.seeds import seeded
 # An image that only just fell may hold in another batch. It is then moved on by these factors.
 STRETCHES = (1, 1.001, 1.01, 1.1, 2)
 MOST_LOST = 0.25
+DRAWS_AVERAGED = 16
 
 
 def _trial(subject: Subject, norm: str, own_gradients: bool) -> Trial:
@@ -45,16 +45,26 @@ def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: b
         choosing = subject.classifier.passes - before
         # Without a repair, the search with the model's own gradient comes first and need not be repeated.
         starts_alike = not (own_gradients or guides.repair or runner.fresh)
-        own = starts_alike and runner.find(_trial(subject, norm, True), subject.preprocessing.crop, _clean_rows)
-        rows = own.rows().drop(columns="class") if own else _search(phases, guides, [guides.best], NORMS[norm], None)
+        own = starts_alike and runner.find(_trial(subject, norm, True), subject.preprocessing.crop)
+        rows = (
+            own.rows().drop(columns=["class", SKETCH, SKETCH_SCALE], errors="ignore")
+            if own
+            else _search(phases, guides, [guides.best], NORMS[norm], None)
+        )
         names = list(guides.by_name)
         for count in range(2, len(names) + 1):
             rows = _search(phases, guides, names[:count], NORMS[norm], rows)
         radii = Radii(NORMS[norm].of_ones(subject.values), round(rows["passes"].sum() + choosing), names, guides.repair)
         lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
-        return rows, lambda _, __, details: replace(details, radii=radii, flags=(UNKNOWN,) if lost else ())
+        doubts = [] if guides.repair or lost else subject.gradient_flags
+        return rows, lambda _, __, details: replace(details, radii=radii, flags=(*[UNKNOWN] * int(lost), *doubts))
 
-    return in_phases(runner, _trial(subject, norm, own_gradients), _clean_rows, work)
+    def averaged(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
+        """The smallest change that any one draw of a random model gets wrong is 0."""
+        with subject.classifier.averaging(1 if subject.traits.deterministic else DRAWS_AVERAGED):
+            return work(phases)
+
+    return in_phases(runner, _trial(subject, norm, own_gradients), averaged)
 
 
 def _search(phases: Phases, guides: Guides, names: list[str], norm: Norm, earlier: pd.DataFrame | None) -> pd.DataFrame:
@@ -63,10 +73,6 @@ def _search(phases: Phases, guides: Guides, names: list[str], norm: Norm, earlie
     score = partial(_score, guides, names[-1], earlier, norm, runner.batch_size)
     rows = phases.run(f"search-{digest(names)[:6]}", shuffled(runner), pool_size(runner, guides.subject), score)
     return rows if earlier is None else rows.assign(passes=rows["passes"] + earlier["passes"])
-
-
-def _clean_rows(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
-    yield trials[0], trials[0].subject.score(to_unit(batch.pixels), batch.ids, batch.labels, batch.seed)
 
 
 def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, batch_size: int, batch: Batch) -> Rows:

@@ -1,29 +1,36 @@
-"""Making sure, before stored work is used again, that it is what would be measured now."""
+"""Making sure, before stored work is used again, that it is what would be measured now.
+
+A result's key covers the weights, the images and the settings. For a user's own code, its source files must be the
+same too, and so must its clean logits on all of the result's images, and its gradient on a few.
+"""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from robench.core.files import slug
 from robench.core.grouping import group_by
 from robench.data.images import ImageSet
-from robench.evaluation.subject import Subject
+from robench.evaluation.subject import SKETCH, SKETCH_SCALE, Subject
 from robench.evaluation.trial import Trial
 from robench.evaluation.witness import Witness
+from robench.results.corrections import correction_of
+from robench.results.flags import MISSES
+from robench.results.identity import Sample
+from robench.results.inputs import Input, Inputs
+from robench.results.provenance import Provenance
 from robench.results.recorder import Rows
 from robench.results.store import Result, Store
 
 log = logging.getLogger(__name__)
 
-
-MIN_RESCORED, MOST_RESCORED = 32, 256
-SHARE_RESCORED = 1 / 80  # of the passes that the stored results took
-PLUGIN_RESCORED = 4
+TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.05
+"""Of the length of an image's logits."""
+SHARE_FLIPPED = 0.005
+"""Of the images. On another device or in other batches, rounding may flip a model's hard gates on so many."""
 # Stored work for a trial: its result, or the pieces of an unfinished one.
 Stored = Mapping[Trial, list[Result]]
 
@@ -31,57 +38,71 @@ Stored = Mapping[Trial, list[Result]]
 @dataclass(frozen=True)
 class Reuse:
     store: Store
-    data: str
+    sample: Sample
     images: ImageSet
-    device: str
-    rescore: Callable[[Trial, Sequence[int]], Rows] | None
-    """Scores some of the images again. None where that would cost as much as measuring."""
+    today: Provenance
+    files: Inputs
+    inputs_of: Callable[[Trial], tuple[Input, ...]]
+    clean_rows: Callable[[Trial, bool], Rows]
+    """`Subject.describe_clean` of all the images, as that trial's model gets them. With True, from a second pass."""
 
     def set_aside_what_changed(self, stored: Stored) -> None:
+        for trial, work in stored.items():
+            if outdated := [result for result in work if self._is_outdated(trial, result)]:
+                self.store.set_aside(outdated)
+                self.store.drop_pieces(outdated[0].identity)
+        stored = {trial: list(filter(_still_there, work)) for trial, work in stored.items()}
         for subject, trials in group_by(stored, lambda trial: trial.subject).items():
-            own = {trial: stored[trial] for trial in trials}
-            self._check_model(subject, own)
-            for trial in trials:
-                if trial.plugin:
-                    self._check_plugin(trial, trial.plugin, stored[trial])
+            self._check_model(subject, {trial: stored[trial] for trial in trials})
+        for trial in stored:
+            if trial.plugin:
+                self._check_plugin(trial, trial.plugin, stored[trial])
+
+    def _is_outdated(self, trial: Trial, result: Result) -> bool:
+        """By a correction, or by an edit to a source file. A file that has only moved has one of today's digests."""
+        known = {each.digest for each in self.inputs_of(trial)}
+        code = [each for each in result.details.inputs if each.role == "code" and each.digest not in known]
+        return bool(correction_of(result) or self.files.changed(code))
 
     def _check_model(self, subject: Subject, stored: Stored) -> None:
-        work = [result for results in stored.values() for result in results]
-        if not subject.model.users_code and self._same_labels(subject, work):
+        asked = [(trial, result) for trial, work in stored.items() for result in work]
+        same_labels = self._same_labels(subject, [result for _, result in asked])
+        if same_labels and not subject.model.users_code:
             return
         info = subject.model.info
-        everything = [r for r in self.store.scan(self.data, f"{slug(info.name)}/*") if r.identity.model == info]
-
-        def is_outdated(result: Result) -> bool:
-            if fingerprint := result.details.model_fingerprint:
-                return subject.witness.contradicts(fingerprint)
-            finished = isinstance(result.source, Path) and not result.details.skipped_because
-            return finished and not set(subject.traits.flags) <= set(result.details.flags)
-
-        if subject.model.users_code and any(map(is_outdated, everything + work)):
-            everything = [r for r in everything if is_outdated(r) or not r.details.model_fingerprint]
-        elif self._same_labels(subject, work) and self._same_rows({t: r for t, r in stored.items() if not t.plugin}):
+        everything = [r for r in self.store.scan(self.sample.data, f"{slug(info.name)}/*") if r.identity.model == info]
+        # Results that are not asked for now, but that one pass over these images can vouch for too.
+        trial, keys = next(iter(stored)), {result.identity.key for _, result in asked}
+        asked += [(trial, r) for r in everything if r.identity.key not in keys and self._is_like(r, trial)]
+        failed = [result for trial, result in asked if not (same_labels and self._agrees(trial, result))]
+        if not failed and not any(self._contradicts(subject, result) for result in everything):
             return
-        log.warning(
-            "%s has changed since it was measured. Its %d stored results are set aside.", info.name, len(everything)
-        )
-        self.store.set_aside(everything, pieces=f"{slug(self.data)}/{slug(info.name)}/*")
+        vouched = {result.identity.key for _, result in asked if SKETCH in result.columns(SKETCH)}
+        vouched -= {result.identity.key for result in failed}
+        changed = [result for result in everything if result.identity.key not in vouched]
+        log.warning("%s has changed since it was measured. %d of its results are set aside.", info.name, len(changed))
+        self.store.set_aside(changed, pieces=f"{slug(self.sample.data)}/{slug(info.name)}/*")
 
     def _check_plugin(self, trial: Trial, witness: Witness, stored: list[Result]) -> None:
         name, settings = trial.condition.name, trial.condition.settings
         everything = [
             r
-            for r in self.store.scan(self.data, f"*/{name}-*")
+            for r in self.store.scan(self.sample.data, f"*/{name}-*")
             if all(r.identity.condition.settings.get(key) == settings.get(key) for key in ("code", "source_digest"))
         ]
-        stored = [result for result in stored if not isinstance(result.source, Path) or result.source.exists()]
-        if any(witness.contradicts(r.details.plugin_fingerprint) for r in everything + stored) or not self._rows_agree(
-            trial, stored, PLUGIN_RESCORED
-        ):
-            log.warning(
-                "%s has changed since it was measured. Its %d stored results are set aside.", name, len(everything)
-            )
-            self.store.set_aside(everything, pieces=f"{slug(self.data)}/*/{name}-*")
+        if any(witness.contradicts(r.details.plugin_fingerprint) for r in [*everything, *filter(_still_there, stored)]):
+            log.warning("%s has changed since it was measured. %d of its results are set aside.", name, len(everything))
+            self.store.set_aside(everything, pieces=f"{slug(self.sample.data)}/*/{name}-*")
+
+    def _is_like(self, result: Result, trial: Trial) -> bool:
+        """Whether its model got these very images, as it does in `trial`."""
+        theirs, ours = result.identity, trial.subject.identity(self.sample, trial.condition, 0, None)
+        return (
+            theirs.sample == ours.sample
+            and theirs.same_input_as(ours)
+            and theirs.seed == trial.subject.seed
+            and "files" not in {*theirs.condition.settings, *ours.condition.settings}
+        )
 
     def _same_labels(self, subject: Subject, work: list[Result]) -> bool:
         finished = (result for result in work if isinstance(result.source, Path) and not result.details.skipped_because)
@@ -90,49 +111,59 @@ class Reuse:
             first.columns("label")["label"], subject.class_outputs[self.images.labels]
         )
 
-    def _same_rows(self, stored: Stored) -> bool:
-        """Most of the effort goes to the first condition, which is the clean one, and the rest to one image each."""
-        if not (trials := [trial for trial, results in stored.items() if results]):
+    def _contradicts(self, subject: Subject, result: Result) -> bool:
+        details = result.details
+        if subject.pattern_witness.contradicts(details.model_fingerprint):
             return True
-        effort = min(
-            max(round(SHARE_RESCORED * len(trials) * len(self.images)), MIN_RESCORED), MOST_RESCORED, len(self.images)
-        )
-        first, *others = trials
-        if stored[first][0].identity.batch_size:  # then only whole batches can be scored again
-            others = []
-        others = others[:: -(-len(others) // max(1, effort // 2)) or 1][: effort // 2]
-        return self._rows_agree(first, stored[first], effort - len(others)) and all(
-            self._rows_agree(trial, stored[trial], 1, turn) for turn, trial in enumerate(others, start=1)
+        if details.image_fingerprint or not isinstance(result.source, Path) or details.skipped_because:
+            return subject.image_witness.contradicts(details.image_fingerprint)
+        # An earlier release examined the model less closely.
+        uses_gradients = result.identity.condition.kind in ("attack", "audit", "radius") and not details.flags
+        return not set(subject.traits.flags) <= set(details.flags) or (
+            uses_gradients and MISSES in subject.gradient_flags
         )
 
-    def _rows_agree(self, trial: Trial, stored: list[Result], count: int, turn: int = 0) -> bool:
-        if trial.condition.severity:
-            # A GPU may round a corrupted pixel otherwise than a CPU does, or than it does itself in another batch.
-            stored = [r for r in stored if r.details.provenance.device == self.device == "cpu"]
-        if not stored or self.rescore is None:
+    def _agrees(self, trial: Trial, result: Result) -> bool:
+        subject = trial.subject
+        if self._contradicts(subject, result):
+            return False
+        if not (before := _clean_columns(result)):
             return True
-        rows = pd.concat([result.rows() for result in stored])
-        rows = rows.set_index("index") if "index" in rows else rows
-        rows = rows[~rows.index.duplicated()].sort_index()
-        places = np.linspace(0, len(rows), min(count, len(rows)), endpoint=False).astype(int)
-        indices = sorted(rows.index[(places + turn * 7919) % len(rows)])
-        if (batch_size := stored[0].identity.batch_size) and not trial.subject.traits.per_image:
-            indices = list(range(batch_size))
-            if not set(indices) <= set(rows.index):
-                return True
-        now, exact = self.rescore(trial, indices), trial.subject.full_precision
-        # A model with a generator of its own never agrees with itself, so its rows show nothing.
-        return _agree(now, rows.loc[indices], exact) or not _agree(now, self.rescore(trial, indices), exact)
+        made, indices = result.details.provenance, result.columns("index").get("index", slice(None))
+        alike = (made.device, made.batch_size, made.versions.get("torch")) == (
+            self.today.device,
+            self.today.batch_size,
+            self.today.versions["torch"],
+        )
+        now = {name: values[indices] for name, values in self.clean_rows(trial, False).items()}
+        if _share_differing(now, before, subject.full_precision) <= (0 if alike else SHARE_FLIPPED):
+            return True
+        if subject.traits.per_image:
+            return False
+        # Its logits repeat only in the same batches, and with a generator of its own not even then.
+        again = self.clean_rows(trial, True)
+        return not alike or _share_differing(self.clean_rows(trial, False), again, subject.full_precision) > 0
 
 
-def _agree(now: Rows, before: Any, full_precision: bool) -> bool:
-    tolerance = 1e-3 if full_precision else 0.05
-    # In low precision, near ties go either way.
-    compared = ("confidence", "logit_range", "prediction") if full_precision else ("confidence", "logit_range")
-    return all(
-        np.array_equal(now[name], before[name])
-        if name == "prediction"
-        else np.allclose(now[name], before[name], tolerance, tolerance / 10, equal_nan=True)
-        for name in compared
-        if name in now
-    )
+def _still_there(result: Result) -> bool:
+    return not isinstance(result.source, Path) or result.source.exists()
+
+
+def _clean_columns(result: Result) -> Rows:
+    """What its rows say about the logits on the clean images. Earlier releases stored less."""
+    condition = result.identity.condition
+    if sketched := result.columns(SKETCH, SKETCH_SCALE):
+        return sketched
+    if condition.kind in ("clean", "radius") or condition.severity == 0:
+        return result.columns("confidence")
+    return result.columns("logit_range")
+
+
+def _share_differing(now: Rows, before: Rows, full_precision: bool) -> float:
+    tolerance = TOLERANCE if full_precision else LOW_PRECISION_TOLERANCE
+    differs = np.zeros(len(now[SKETCH]), dtype=bool)
+    for name, values in before.items():
+        scale = now[SKETCH_SCALE] if name == SKETCH else np.abs(now[name])
+        close = np.abs(now[name] - values) <= tolerance * (scale + 0.01)
+        differs |= ~(close | (now[name] == values) | (np.isnan(now[name]) & np.isnan(values)))
+    return float(differs.mean())

@@ -8,21 +8,23 @@ from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
+from robench.data.preprocessing import resize, to_unit
 from robench.data.spelling import as_text
 from robench.evaluation.reuse import Reuse
-from robench.evaluation.subject import NO_PREDICTION
+from robench.evaluation.subject import NO_PREDICTION, SKETCH, SKETCH_SCALE, Subject
 from robench.evaluation.trial import Assessor, Batch, Scorer, Trial, later_seed
 from robench.results.details import DataState, Details
 from robench.results.identity import Identity, Sample
+from robench.results.inputs import Input, Inputs
 from robench.results.provenance import provenance
-from robench.results.recorder import Recorder, Rows, read_pieces
+from robench.results.recorder import Recorder, Rows, joined, read_pieces
 from robench.results.store import Result, Store
 from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
@@ -44,8 +46,12 @@ class Runner:
     batch_size: int
     whole: ImageSet
     """The split that `images` are a sample of."""
+    files: Inputs
+    reused: dict[str, Details]
+    """Collects, by their keys, today's details of the stored results that were found to hold."""
     data_argument: str | None = None
     data_state: DataState | None = None
+    data_inputs: tuple[Input, ...] = ()
     fresh: bool = False
     chosen_batch_size: bool = True
     """False where `batch_size` is only the default."""
@@ -53,6 +59,10 @@ class Runner:
     """For a scorer that takes each `Batch` apart again."""
     shrunk_by: int = 1
     """The factor by which a lack of memory has cut the batch size."""
+    images_per_pass: int | None = None
+    """Where a batch is more than the model can take at once."""
+    sketches: bool = True
+    """Whether the rows of a user's own model get a sketch of its clean logits, by which they are checked later."""
 
     def run(
         self,
@@ -60,17 +70,11 @@ class Runner:
         crop: Crop,
         scorer: Scorer,
         *,
-        rescorer: Scorer | None,
         redo: Callable[[Trial, range], bool] | None = None,
         assess: Assessor | None = None,
     ) -> list[Result]:
-        """Each trial's result, measuring only what is not stored or what `redo` asks for. `assess` adds details.
-
-        `rescorer` gives some columns of a few images again, by which stored work is checked.
-        """
-        return self.within_memory(
-            lambda runner: runner.run_once(trials, crop, scorer, rescorer=rescorer, redo=redo, assess=assess)
-        )
+        """Each trial's result, measuring only what is not stored or what `redo` asks for. `assess` adds details."""
+        return self.within_memory(lambda runner: runner.run_once(trials, crop, scorer, redo=redo, assess=assess))
 
     def within_memory(self, work: Callable[["Runner"], Outcome]) -> Outcome:
         """`work` on this runner or, if that runs out of memory, on one with a smaller batch size."""
@@ -80,10 +84,10 @@ class Runner:
 
         return halving_batches(with_batch_size, self.batch_size)
 
-    def find(self, trial: Trial, crop: Crop, rescorer: Scorer | None) -> Result | None:
+    def find(self, trial: Trial, crop: Crop) -> Result | None:
         """The stored result, if it is what would be measured now."""
-        self._check_stored([trial], crop, rescorer)
-        return self.store.find(self.identity(trial))
+        self._check_stored([trial], crop)
+        return self._stored(self.identity(trial))
 
     def identity(self, trial: Trial) -> Identity:
         """The batch size is part of it where the rows depend on the batches."""
@@ -92,45 +96,60 @@ class Runner:
             alone = subject.identity(self.sample, condition, self.seed, None)
             # A result with a fingerprint was made after the model was examined, and that need not be repeated.
             if (
-                not self.fresh and (stored := self.store.find(alone)) and stored.details.model_fingerprint
+                not self.fresh and (stored := self.store.find(alone)) and stored.details.image_fingerprint
             ) or subject.traits.per_image:
                 return alone
         return subject.identity(self.sample, condition, self.seed, self.batch_size)
 
-    def _check_stored(self, trials: Sequence[Trial], crop: Crop, rescorer: Scorer | None) -> None:
+    def _stored(self, identity: Identity) -> Result | None:
+        return None if self.fresh else self.store.find(identity)
+
+    def _check_stored(self, trials: Sequence[Trial], crop: Crop) -> None:
         if self.store.folder and rank() == 0:
-            self._set_aside_stale(trials, crop, rescorer)
+            self._set_aside_stale(trials, crop)
         gather_from_ranks(None)
 
-    def _set_aside_stale(self, trials: Sequence[Trial], crop: Crop, rescorer: Scorer | None) -> None:
-        def rescore(trial: Trial, indices: Sequence[int]) -> Rows:
-            assert rescorer is not None
-            parts = []
-            for some_of in (indices[span.start : span.stop] for span in batch_ranges(len(indices), self.batch_size)):
-                chosen, pixels = (
-                    self.images.take(some_of),
-                    load_batch(self.images, crop, some_of).to(self.runtime.device),
-                )
-                parts += [
-                    rows
-                    for _, rows in rescorer(
-                        Batch(pixels, chosen.ids, chosen.labels, range(len(chosen)), self.seed % 2**32), [trial]
-                    )
-                ]
-            return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
+    def _set_aside_stale(self, trials: Sequence[Trial], crop: Crop) -> None:
         identities = {trial: self.identity(trial) for trial in trials}
         stored: dict[Trial, list[Result]] = {trial: [] for trial in trials}
         for trial, identity in identities.items():
             with suppress(RobenchError) if self.fresh else nullcontext():  # it also replaces a damaged file
                 stored[trial] = [found] if (found := self.store.find(identity)) else read_pieces(self.store, identity)
+        today, clean_rows = provenance(self.runtime.device_name, self.batch_size), partial(self._clean_rows, crop)
         # With `fresh` too, since a change outdates the results that are not measured now.
-        reuse = Reuse(
-            self.store, self.sample.data, self.images, self.runtime.device_name, rescore if rescorer else None
-        )
+        reuse = Reuse(self.store, self.sample, self.images, today, self.files, self._inputs_of, clean_rows)
         reuse.set_aside_what_changed(stored)
-        for identity in identities.values() if self.fresh else ():
-            self.store.forget(identity)
+        for trial, identity in identities.items():
+            if self.fresh:
+                self.store.drop_pieces(identity)
+            elif (path := self.store.path(identity)) and path.exists():
+                self.reused[identity.key] = Details(today, data_state=self.data_state, inputs=self._inputs_of(trial))
+
+    def _is_sketched(self, trial: Trial) -> bool:
+        return self.sketches and self.store.folder is not None and trial.subject.model.users_code
+
+    def _clean_rows(self, crop: Crop, trial: Trial, again: bool) -> Rows:
+        """For all the images, in the batches and with the draws of a measurement. The model goes over them once."""
+        known = trial.subject.clean_rows
+        key = (self.sample.digest, trial.condition.kind == "corruption", self.batch_size)
+        if again or key not in known:
+            ranges, parts = batch_ranges(len(self.images), self.batch_size), []
+            batches = on_device(partial(load_batch, self.images, crop), ranges, self.runtime)
+            with progress(len(self.images), "checking stored results", "image") as bar:
+                for indices, pixels in zip(ranges, batches, strict=True):
+                    parts.append(self._describe_clean(trial, pixels, later_seed(self.seed, indices.start)))
+                    bar.update(len(indices))
+            if again:
+                return joined(parts)
+            known[key] = joined(parts)
+        return known[key]
+
+    def _describe_clean(self, trial: Trial, pixels: Tensor, seed: int) -> Rows:
+        subject = trial.subject
+        if trial.condition.kind == "corruption":  # which starts from a crop of its own
+            pixels = resize(pixels[:, :1] if subject.preprocessing.grey else pixels, subject.size)
+        parts = pixels.split(self.images_per_pass or self.batch_size)
+        return joined([subject.describe_clean(to_unit(part), seed) for part in parts])
 
     def run_once(
         self,
@@ -138,17 +157,16 @@ class Runner:
         crop: Crop,
         scorer: Scorer,
         *,
-        rescorer: Scorer | None,
         redo: Callable[[Trial, range], bool] | None = None,
         assess: Assessor | None = None,
     ) -> list[Result]:
         """`run`, for a caller that sees to a lack of memory itself."""
-        self._check_stored(trials, crop, rescorer)
+        self._check_stored(trials, crop)
         batch_size = self.batch_size
         identities = {trial: self.identity(trial) for trial in trials}
-        results = {trial: found for trial in trials if (found := self.store.find(identities[trial]))}
+        results = {trial: found for trial in trials if (found := self._stored(identities[trial]))}
         recorders = {
-            trial: Recorder(self.store, identities[trial], self.details(trial, batch_size))
+            trial: Recorder(self.store, identities[trial], self.details(trial, batch_size), replaces=self.fresh)
             for trial in trials
             if trial not in results
         }
@@ -176,8 +194,14 @@ class Runner:
                         later_seed(self.seed, indices.start),
                     )
                     batch = Batch(pixels, own_ids, labels, indices, seed, batch_size, next_ids)
+                    sketches: dict[Subject, Rows] = {}
                     for trial, rows in scorer(batch, due):
                         if trial in recorders:
+                            if SKETCH not in rows and self._is_sketched(trial):
+                                if trial.subject not in sketches:
+                                    clean = self._describe_clean(trial, batch.pixels, batch.seed)
+                                    sketches[trial.subject] = {name: clean[name] for name in (SKETCH, SKETCH_SCALE)}
+                                rows = rows | sketches[trial.subject]
                             recorders[trial].add(indices, rows)
                         bar.update(len(indices) * trial.passes)
                     release_freed_memory()
@@ -195,13 +219,28 @@ class Runner:
         return [results[trial] for trial in trials]
 
     def details(self, trial: Trial, batch_size: int | None = None) -> Details:
-        model, kept = trial.subject.model, self.store.folder is not None
-        return Details(
-            provenance(self.runtime.device_name, batch_size, self.data_argument),
-            spec=model.spec,
-            model_fingerprint=trial.subject.witness.fingerprint if kept and model.users_code else None,
-            plugin_fingerprint=trial.plugin.fingerprint if kept and trial.plugin else None,
-            data_state=self.data_state,
+        subject, places = trial.subject, self.files.places
+        details = Details(
+            provenance(self.runtime.device_name, batch_size, self.data_argument).shareable(places),
+            spec=subject.model.spec and subject.model.spec.with_paths(places.shareable),
+        )
+        if self.store.folder is None:
+            return details
+        if subject.model.users_code:
+            details = replace(
+                details,
+                model_fingerprint=subject.pattern_witness.fingerprint,
+                image_fingerprint=subject.image_witness.fingerprint,
+            )
+        plugin = trial.plugin.fingerprint if trial.plugin else None
+        return replace(details, plugin_fingerprint=plugin, data_state=self.data_state, inputs=self._inputs_of(trial))
+
+    def _inputs_of(self, trial: Trial) -> tuple[Input, ...]:
+        files = [pair for subject in (trial.subject, *trial.surrogates) for pair in subject.model.all_files()]
+        files += [("code", path) for path in trial.plugin_files()]
+        return (
+            *self.data_inputs,
+            *(each for role, path in dict.fromkeys(files) for each in self.files.of_files(role, [path])),
         )
 
     def _describe(self, trial: Trial, assess: Assessor | None, table: pa.Table) -> Details:

@@ -11,19 +11,23 @@ import torch
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError
-from robench.core.hashing import files_digest
+from robench.core.files import slug
 from robench.core.keywords import checked_keywords
 from robench.core.workspace import Workspace
+from robench.data.dataset import CorruptedSet
+from robench.data.images import FileReader, ImageSet
 from robench.data.named_sets import open_data
+from robench.evaluation.names import refuse_taken_data_name, refuse_taken_model_name
 from robench.evaluation.options import Options
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
 from robench.models.classifier import frozen
 from robench.models.loading import Models, load_models, names_runs
 from robench.models.model import Model
-from robench.results.details import DataState
+from robench.results.classes import accuracy_per_class
+from robench.results.details import DataState, Details
 from robench.results.identity import Sample
-from robench.results.provenance import now
+from robench.results.inputs import Input, Inputs
 from robench.results.stock import make_current
 from robench.results.store import Result, Store
 from robench.results.summary import summary_frame
@@ -43,9 +47,10 @@ class Setup:
         self.seed: int = options.get("eval_seed", seed or 0)
         if seed not in (None, self.seed):
             raise RobenchError("`seed=` chooses among trained runs, and none is named. `eval_seed=` seeds the rest.")
-        self._started = now()
-        self._data_state: DataState | None = None
         self.store = Store(self.workspace.results if options.get("root") is not None else None)
+        self.files = Inputs(self.workspace, remember=self.store.folder is not None)
+        self.places = self.files.places
+        self._reused: dict[str, Details] = {}
         self.dataset = open_data(data, self.workspace)
         self.runtime = Runtime.choose(
             options.get("device"), options.get("precision"), options.get("workers"), shard=options.get("shard")
@@ -53,9 +58,11 @@ class Setup:
         self.models = self.load(models, options)
         if not self.models:
             raise RobenchError("Name at least one model.")
+        for model in self.models if self.store.folder else ():
+            refuse_taken_model_name(model, self.dataset.name, self.store, self.files)
 
     def load(self, models: Models, keywords: Settings) -> list[Model]:
-        return load_models(models, keywords, self.workspace, lambda: self.dataset)
+        return load_models(models, keywords, self.workspace, lambda: self.dataset, self.places)
 
     def runner(self, split: str = "val", *, gradients: bool = False, default_limit: int | None = None) -> Runner:
         whole = self.dataset.split(split)
@@ -71,30 +78,48 @@ class Setup:
         sample = Sample(self.dataset.name, images.digest, len(images), len(whole), len(images.classes), images.skipped)
         default_batch = (64 if gradients else 256) if self.runtime.device.type == "cuda" else 32
         batch_size = self.options.get("batch_size") or default_batch
-        paths = tuple(str(path.absolute()) for path in self.dataset.paths(split))
-        state = DataState(whole.edition, paths, files_digest(paths)) if paths and self.store.folder else None
-        self._data_state, fresh = state, bool(self.options.get("fresh"))
+        inputs = self._inputs_of(split, images) if self.store.folder else ()
         return Runner(
-            *(
-                images,
-                sample,
-                self.store,
-                replace(self.runtime, workers=0) if self.dataset.in_memory else self.runtime,
-                self.seed,
-                batch_size,
-                whole,
-                self.dataset.argument,
-                state,
-                fresh,
-            ),
+            images=images,
+            sample=sample,
+            store=self.store,
+            runtime=replace(self.runtime, workers=0) if self.dataset.in_memory else self.runtime,
+            seed=self.seed,
+            batch_size=batch_size,
+            whole=whole,
+            files=self.files,
+            reused=self._reused,
+            data_argument=self.dataset.argument,
+            data_state=DataState(whole.edition, training_copies=whole.training_copies) if inputs else None,
+            data_inputs=inputs,
+            fresh=bool(self.options.get("fresh")),
             chosen_batch_size="batch_size" in self.options,
         )
 
+    def _inputs_of(self, split: str, images: ImageSet) -> tuple[Input, ...]:
+        dataset, files, paths = self.dataset, self.files, self.dataset.paths(split)
+        if isinstance(images.reader, FileReader):
+            inputs = files.of_files("labels", paths)
+            inputs += [each for folder in paths for each in files.of_images(folder, images.sources)]
+        else:
+            inputs = files.of_files("images", paths)
+        if registration := files.of_registration(dataset.argument or ""):
+            return (*inputs, *registration)
+        if inputs and not isinstance(dataset, CorruptedSet):
+            refuse_taken_data_name(dataset.name, dataset.split(split), inputs, self.store, files)
+        return tuple(inputs)
+
     def summary(self, results: Sequence[Result]) -> pd.DataFrame:
         """Their rows. Those that were found in the store become the current ones there."""
-        if self.store.folder and rank() == 0 and (reused := [r for r in results if r.created < self._started]):
-            make_current(reused, self._data_state)
-        return summary_frame(results, self.store)
+        if self.store.folder and rank() == 0:
+            self.files.save()
+            if self._reused:
+                make_current(self.store.folder / slug(self.dataset.name), self._reused)
+        frame = summary_frame(results, self.store)
+        if self.options.get("per_class"):
+            classes = accuracy_per_class(results)
+            frame["per_class"] = [classes[key].to_dict("records") for key in frame["key"]]
+        return frame
 
     @contextmanager
     def running(self, models: Sequence[Model]) -> Iterator[None]:
@@ -114,4 +139,4 @@ class Setup:
     def subjects(self, runner: Runner, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
         models, restrict = self.models if models is None else models, self.options.get("restrict_classes", False)
         with self.running(models):
-            yield [Subject(model, runner.images, runner.whole, self.runtime, restrict) for model in models]
+            yield [Subject(model, runner.images, runner.whole, self.runtime, restrict, self.seed) for model in models]

@@ -22,6 +22,12 @@ class Traits:
     deterministic: bool = True
     batch_independent: bool = True
     outputs: Literal["logits", "probabilities", "sigmoids"] = "logits"
+    draws: bool = False
+    """Whether it has been seen to draw from a global generator, even if to no effect."""
+
+    @property
+    def seems_never_to_draw(self) -> bool:
+        return self.deterministic and not self.draws
 
     @property
     def per_image(self) -> bool:
@@ -54,7 +60,7 @@ def examine(classifier: Classifier, probe: Tensor, full_precision: bool, users_c
         torch.allclose(logits, run(probe, seed), 1e-5, 1e-6, equal_nan=True) for seed in range(1, 1 + calls)
     )
     if not users_code:
-        return Traits(deterministic, outputs=_kind_of_outputs(logits, lambda: logits))
+        return Traits(deterministic, outputs=_kind_of_outputs(logits, lambda: logits), draws=draws)
 
     def agrees(other: Tensor, rows: slice = slice(None)) -> bool:
         scale = logits.nan_to_num(0, 0, 0).abs().max().item()
@@ -70,7 +76,20 @@ def examine(classifier: Classifier, probe: Tensor, full_precision: bool, users_c
             if not is_out_of_memory(error):  # or else no batch that large will be measured
                 raise
     extremes = torch.stack([noise[0] * 0, noise[0] * 0 + 1]), torch.stack([50 * noise[0] - 10, -20 * noise[1]])
-    return Traits(deterministic, independent, _kind_of_outputs(logits, lambda: torch.cat([*map(run, extremes)])))
+    return Traits(deterministic, independent, _kind_of_outputs(logits, lambda: torch.cat([*map(run, extremes)])), draws)
+
+
+@torch.no_grad()
+def repeats(classifier: Classifier, images: Tensor, calls: int) -> bool:
+    """Whether so many more passes give the same logits. A model that is seen to draw on these images gets more."""
+    with seeded(0, images.device):
+        before = generator_states(images.device)
+        logits, draws = classifier(images), generator_states(images.device) != before
+    for seed in range(1, 1 + max(calls, FEW_CALLS * draws)):
+        with seeded(seed, images.device):
+            if not torch.allclose(logits, classifier(images), 1e-5, 1e-6, equal_nan=True):
+                return False
+    return True
 
 
 def sum_to_one(outputs: Tensor) -> bool:

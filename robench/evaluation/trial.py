@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,10 @@ class Trial:
     """Per image, roughly, for the estimate of the time left."""
     plugin: Witness | None = None
     """Where the condition is a user's own code, or is made on a user's own model."""
+    plugin_files: Callable[[], Sequence[Path]] = tuple
+    """The source files of that code."""
+    surrogates: Sequence[Subject] = ()
+    """Other models that its attacks are made on."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
-"""Telling whether users' own code is still what it was. No digest of its source could."""
+"""What a user's own code answers to fixed inputs. No digest of its files covers all that it can read."""
 
 import math
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.evaluation.reachable import Reachable
 from robench.results.details import Fingerprint
 
 TOLERANCE = 1e-3
@@ -18,29 +16,18 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Witness:
-    code: object
     respond: Callable[[], Sequence[Tensor]]
-    """Runs it on fixed inputs."""
+    """Runs the code on fixed inputs."""
     circumstances: str
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        before, responses, after = Reachable(self.code), self._responses(), Reachable(self.code)
-        # What changes when it runs is a counter or a cache, and no setting.
-        steady = {name: value for name, value in after.values.items() if before.values.get(name) == value}
-        return Fingerprint(platform.python_version(), before.code, steady, self.circumstances, responses)
+        return Fingerprint(self.circumstances, self._responses())
 
     def contradicts(self, stored: Fingerprint | None) -> bool:
-        if stored is None:
+        if stored is None or stored.circumstances != self.circumstances:
             return False
-        now = self.fingerprint
-        if stored.python == now.python and stored.code != now.code:
-            return True
-        if any(stored.values.get(name, value) != value for name, value in now.values.items()):
-            return True
-        return (
-            stored.circumstances == now.circumstances and not _agree(stored.responses, now.responses) and self._repeats
-        )
+        return not _agree(stored.responses, self.fingerprint.responses) and self._repeats
 
     @cached_property
     def _repeats(self) -> bool:

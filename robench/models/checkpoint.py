@@ -1,7 +1,6 @@
 """The checkpoints that other code saves, and which of the weights in them are meant."""
 
 import argparse
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,13 +16,18 @@ from robench.core.errors import RobenchError, some, unknown
 from robench.models import weights
 from robench.models.weights import load_into, plain_name
 
-log = logging.getLogger(__name__)
-
-
 NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow|teacher)(?![a-z])", re.IGNORECASE)
-# Where the robustness package (Engstrom et al., 2019) keeps the normalisation that its weights expect.
-MEAN, STD = "normalizer.new_mean", "normalizer.new_std"
+# Where a wrapper keeps the normalisation that its weights expect. The first is the robustness package's (Engstrom et
+# al., 2019), and the others are Sequential(Normalize, network).
+NORMALISERS = (
+    ("normalizer.new_mean", "normalizer.new_std"),
+    *(
+        (f"{layer}.{mean}", f"{layer}.{std}")
+        for layer in ("0", "normalize")
+        for mean, std in (("mean", "std"), ("mu", "sigma"))
+    ),
+)
 # Training scripts store their flags and scores beside the weights. None of these runs code when it is built.
 _NUMPY_BUILDERS = (np.float64().__reduce__()[0], np.empty(0).__reduce__()[0])
 HARMLESS: list[Any] = [
@@ -38,6 +42,7 @@ class Checkpoint:
     source: str
     tensors: Mapping[str, Tensor]
     """Under their plain names."""
+    file: Path
 
     def load_into(self, network: nn.Module) -> Settings:
         """Returns the preprocessing that the file holds beside the weights, if any."""
@@ -46,9 +51,10 @@ class Checkpoint:
             load_into(network, self.tensors, self.source)
             return {}
         load_into(network, self.unwrapped, self.source)
-        if MEAN not in self.tensors or STD not in self.tensors:
-            return {}
-        return {"mean": self.tensors[MEAN].flatten().tolist(), "std": self.tensors[STD].flatten().tolist()}
+        for mean, std in NORMALISERS:
+            if mean in self.tensors and std in self.tensors:
+                return {"mean": self.tensors[mean].flatten().tolist(), "std": self.tensors[std].flatten().tolist()}
+        return {}
 
     @property
     def outputs(self) -> int:
@@ -64,10 +70,11 @@ class Checkpoint:
 
     @property
     def unwrapped(self) -> Mapping[str, Tensor]:
-        """Without the module that held the network while it trained, such as Lightning's."""
-        parts = {name.partition(".")[0] for name in self.tensors}
+        """Without the modules that held the network while it trained, such as Lightning's or a Sequential."""
+        normaliser = {name for pair in NORMALISERS if set(pair) <= self.tensors.keys() for name in pair}
+        parts = {name.partition(".")[0] for name in self.tensors.keys() - normaliser}
         held = {part for part in parts if not AVERAGED.search(part)} - {"attacker", "normalizer"}
-        if len(held) != 1 or not held <= set(NESTING_KEYS):
+        if len(held) != 1 or not all(part in NESTING_KEYS or part.isdecimal() for part in held):
             return self.tensors
         return _under(held.pop(), self.tensors)
 
@@ -78,6 +85,7 @@ def read_checkpoint(source: str) -> Checkpoint:
     file, key = source.rsplit("#", 1) if has_key else (source, "")
     content = _read(Path(file).expanduser())
     passed_over: list[str] = []
+    plain_key = ""
     while isinstance(content, Mapping):
         parts = _parts(content)
         averaged = [name for name in parts if AVERAGED.search(name)]
@@ -85,12 +93,14 @@ def read_checkpoint(source: str) -> Checkpoint:
         if key in parts:
             content, key, passed_over = content[key] if key in content else _under(key, content), "", []
         elif nested or (averaged and len(parts) == 1 and averaged[0] in content):
-            passed_over += averaged if nested else []
+            if nested and averaged:
+                passed_over, plain_key = averaged, nested[0]
             content = content[(nested or averaged)[0]]
         elif key:
             raise unknown(f"key in {file}", key, parts)
         else:
-            passed_over += averaged if set(parts) & set(NESTING_KEYS) else []
+            if averaged and (plain := [part for part in parts if part in NESTING_KEYS]):
+                passed_over, plain_key = averaged, plain[0]
             break
     if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
         keys = (
@@ -100,13 +110,12 @@ def read_checkpoint(source: str) -> Checkpoint:
         )
         raise RobenchError(f"{file} holds no weights, at its top or under {some(NESTING_KEYS)}.{keys}")
     if passed_over and not has_key:
-        log.warning(
-            "%s also holds averaged (EMA) weights, which are passed over. To use them, name it as %s#%s.",
-            file,
-            file,
-            passed_over[0],
+        raise RobenchError(
+            f"{file} holds both plain and averaged (EMA) weights, which can differ by several points.\n"
+            f"Name the ones that you mean: {file}#{passed_over[0]} or {file}#{plain_key}."
         )
-    return Checkpoint(source, {plain_name(str(name)): value for name, value in content.items() if name != "n_averaged"})
+    tensors = {plain_name(str(name)): value for name, value in content.items() if name != "n_averaged"}
+    return Checkpoint(source, tensors, Path(file).expanduser().absolute())
 
 
 def _read(path: Path) -> object:

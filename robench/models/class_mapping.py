@@ -66,9 +66,7 @@ def _as_indices(numbers: list[int], outputs: int, model: str, all_classes: bool,
         raise RobenchError(f"The data has label {max(numbers)}, but {model} has outputs 0 to {outputs - 1}.")
     if outputs == 1001 and unnamed_outputs and max(numbers) < 1000:
         if len(numbers) == 1000 or (min(numbers) == 0 and max(numbers) >= len(numbers)):
-            log.warning(
-                "%s has 1001 outputs. The first is taken for the background, and each label moved up by 1.", model
-            )
+            log.info("%s has 1001 outputs. The first is taken for the background, and each label moved up by 1.", model)
             return [number + 1 for number in numbers]
         log.warning("%s has 1001 outputs. If the first is the background, the labels must count from 1.", model)
     # A few tensors may well have only the first classes. A whole data set would not.

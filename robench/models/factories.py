@@ -6,25 +6,29 @@ from pathlib import Path
 from torch import nn
 
 from robench.core.errors import RobenchError, unknown
-from robench.core.user_code import blamed_on, run_python_file
+from robench.core.user_code import blamed_on
+from robench.core.user_imports import Imports
 
 
 def is_factory(text: str) -> bool:
     return ".py:" in text or text.endswith(".py")
 
 
-def call_factory(spec: str, **offered: object) -> nn.Module:
-    """The function gets those of `offered` that it has a parameter for."""
+def call_factory(spec: str, **offered: object) -> tuple[nn.Module, Imports]:
+    """The network, and the modules among which it must run.
+
+    The function gets those of `offered` that it has a parameter for.
+    """
     file, _, function = spec.rpartition(":")
     if spec.endswith(".py"):
         raise RobenchError(f"Name the function that builds the model, as in {spec}:build.")
-    path = Path(file).expanduser()
-    definitions = run_python_file(path)
+    imports = Imports(Path(file).expanduser())
+    definitions = imports.run()
     if not callable(definitions.get(function)):
         raise unknown(f"function in {file}", function, [key for key, value in definitions.items() if callable(value)])
-    with blamed_on(spec):
+    with imports.active(), blamed_on(spec):
         wanted = inspect.signature(definitions[function]).parameters if offered else {}
         network = definitions[function](**{key: value for key, value in offered.items() if key in wanted})
     if not isinstance(network, nn.Module):
         raise RobenchError(f"{spec} returned a {type(network).__name__}. It must return a torch.nn.Module.")
-    return network
+    return network, imports

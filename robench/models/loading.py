@@ -8,16 +8,18 @@ from torch import Tensor, nn
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError
+from robench.core.grouping import group_by
 from robench.core.model_spec import ModelSpec
+from robench.core.places import Places
+from robench.core.user_imports import source_files
 from robench.core.workspace import PathLike, Workspace
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.preprocessing import to_unit
-from robench.models.checkpoint import read_checkpoint
-from robench.models.classifier import Classifier
+from robench.models.classifier import Classifier, set_eval
 from robench.models.identity import network_digest
 from robench.models.model import Model, customize, wrap
-from robench.models.source import Request, resolve
+from robench.models.source import load, resolve
 from robench.results.identity import ModelInfo
 
 ModelArgument = nn.Module | PathLike
@@ -28,7 +30,7 @@ class LoadedModel(Classifier):
     """Maps pixels in [0, 1] to logits, and can be given to any measurement in place of its name."""
 
     def __init__(self, model: Model) -> None:
-        super().__init__(model.network.eval(), model.preprocessing)
+        super().__init__(set_eval(model.network), model.preprocessing, imports=model.imports)
         self.name, self.classes = model.info.name, model.classes
         self._model, self._digest_when_loaded = model, network_digest(model.network)
 
@@ -41,19 +43,37 @@ class LoadedModel(Classifier):
         return to_unit(self._model.preprocessing.crop(to_rgb(image)))
 
 
-def load_models(models: Models, keywords: Settings, workspace: Workspace, data: Callable[[], DataSet]) -> list[Model]:
+def load_models(
+    models: Models, keywords: Settings, workspace: Workspace, data: Callable[[], DataSet], places: Places
+) -> list[Model]:
     """Each model once. The name of a run may match several that were trained on `data`."""
     arguments = as_list(models)
     if len(arguments) > 1 and (keywords.get("checkpoint") or keywords.get("name")):
         raise RobenchError("`checkpoint=` and `name=` fit one model. Give each its own weights as MODEL@PATH.")
-    loaded = [model for each in arguments for model in _load(each, ModelSpec.parse(each, keywords), workspace, data)]
+    loaded = [
+        model for each in arguments for model in _load(each, ModelSpec.parse(each, keywords), workspace, data, places)
+    ]
     if keywords.get("budget") is not None and not any(model.info.budget == keywords["budget"] for model in loaded):
         raise RobenchError(
             f"`budget=` chooses among trained runs with gates, and none of these has {keywords['budget']}."
         )
     if keywords.get("tinted") and not any(model.info.tinted for model in loaded):
         raise RobenchError("`tinted=True` chooses among trained runs, and none of these was trained with a tint.")
-    return list({model.info: model for model in loaded}.values())
+    # No digest covers all of a module that was passed, so two objects are two models.
+    distinct = {id(model.network) if model.is_passed else model.info: model for model in loaded}
+    return _named_apart(list(distinct.values()))
+
+
+def _named_apart(models: list[Model]) -> list[Model]:
+    """Modules are named after their class, so those that share one are numbered."""
+    namesakes = group_by([model for model in models if model.is_passed], lambda model: model.info.name)
+    numbers = {id(model): n for same in namesakes.values() if len(same) > 1 for n, model in enumerate(same, start=1)}
+    return [
+        replace(model, info=replace(model.info, model=f"{model.info.model} ({numbers[id(model)]})"))
+        if id(model) in numbers
+        else model
+        for model in models
+    ]
 
 
 def names_runs(models: Models, workspace: Workspace) -> bool:
@@ -66,20 +86,21 @@ def as_list(models: Models) -> list[ModelArgument]:
     return [models] if isinstance(models, nn.Module | str) or not isinstance(models, Sequence) else list(models)
 
 
-def _load(argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet]) -> list[Model]:
+def _load(
+    argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet], places: Places
+) -> list[Model]:
     if isinstance(argument, nn.Module) and spec.checkpoint:
         raise RobenchError("`checkpoint=` would change the module that you passed. Load it with load_state_dict first.")
     if isinstance(argument, LoadedModel):
         return [_as_loaded(argument, spec)]
     if isinstance(argument, nn.Module):
-        return [
-            customize(replace(wrap(argument, type(argument).__name__, network_digest(argument)), users_code=True), spec)
-        ]
+        model = wrap(argument, type(argument).__name__, network_digest(argument))
+        sources = sorted(source_files({type(module) for module in argument.modules()}))
+        return [customize(replace(model, users_code=True, files=tuple(("code", file) for file in sources)), spec)]
     if spec.model is None:
         raise RobenchError(f"A {type(argument).__name__} is no model. Pass a name, a path or a torch.nn.Module.")
     source, spec = resolve(spec, workspace)
-    checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
-    models = source.load(Request(str(spec.model), spec, checkpoint, workspace, data))
+    models = load(source, spec, workspace, data, places)
     if spec.name and len(models) > 1:
         raise RobenchError(f"`name=` fits one model, but '{spec.model}' matches {len(models)} runs.")
     # A source that chose among several gives each the name that means it alone.
@@ -91,7 +112,11 @@ def _as_loaded(loaded: LoadedModel, spec: ModelSpec) -> Model:
     model, now = replace(loaded._model, network=loaded.network, users_code=True), network_digest(loaded.network)
     if now != loaded._digest_when_loaded:  # trained or edited since, so it is no longer what its name stands for
         model = replace(
-            model, info=ModelInfo(f"{model.info.name} (changed)", digest=now), spec=None, weights="as they were passed"
+            model,
+            info=ModelInfo(f"{model.info.name} (changed)", digest=now),
+            spec=None,
+            weights="as they were passed",
+            files=(),
         )
     elif not spec.keywords():
         return model

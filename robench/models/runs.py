@@ -60,9 +60,9 @@ def load_trained(path: Path) -> Model:
             f"Use `model=file.py:factory` with `checkpoint={shlex.quote(str(path))}`."
         )
     if description.code:
-        network = call_factory(description.factory_from(path.parent), **arguments)
+        network, imports = call_factory(description.factory_from(path.parent), **arguments)
     else:
-        network = timm.create_model(description.architecture, **arguments)
+        network, imports = timm.create_model(description.architecture, **arguments), None
     weights.load_into(network, tensors, path)
     info = ModelInfo(
         **asdict(description.run),
@@ -77,6 +77,9 @@ def load_trained(path: Path) -> Model:
         (*description.classes,),
         weights=str(path),
         users_code=bool(description.code),
+        imports=imports,
+        files=(("weights", path.absolute()),),
+        trained_as_stated=True,
     )
 
 

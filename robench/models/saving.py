@@ -1,30 +1,27 @@
 """From what a user says about a model to a saved one, and back to its networks."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
 from robench.core.errors import RobenchError
 from robench.core.model_spec import ModelSpec
+from robench.core.places import map_paths
 from robench.core.saved_models import SavedModel
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName
 from robench.data.labels import read_class_list
-from robench.models.checkpoint import read_checkpoint
 from robench.models.model import Model, customize
-from robench.models.source import Request, resolve
+from robench.models.source import load, resolve
 from robench.results.identity import ModelInfo
 
 
 def describe(name: str, spec: ModelSpec, checkpoints: Sequence[str], workspace: Workspace) -> SavedModel:
     """It works from any folder, and still after the workspace has moved with the files in it."""
-    root = Path(os.path.abspath(workspace.root))  # noqa: PTH100 - resolve() would follow links
+    places = workspace.places()
 
     def from_workspace(text: str) -> str:
-        path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
-        return f"./{path.relative_to(root)}" if path.is_relative_to(root) else str(path)
+        return f"./{map_paths(text, places.place_of)}"
 
     source, spec = resolve(replace(spec, checkpoint=next(iter(checkpoints), None)), workspace)
     if source.moved is None:
@@ -41,16 +38,17 @@ def describe(name: str, spec: ModelSpec, checkpoints: Sequence[str], workspace: 
 
 
 def load_run(saved: SavedModel, run: RunName, workspace: Workspace) -> Model:
+    places = workspace.places()
+
     def here(text: str) -> str:
-        return str((workspace.root / text).absolute())
+        return map_paths(text.removeprefix("./"), lambda place: str(places.path_of(place)))
 
     source, spec = resolve(saved.runs[run], workspace)
     assert source.moved is not None
     spec = replace(
         spec, model=source.moved(str(spec.model), here), checkpoint=spec.checkpoint and here(spec.checkpoint)
     )
-    checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
-    (model,) = source.load(Request(str(spec.model), spec, checkpoint, workspace, _no_data))
+    (model,) = load(source, spec, workspace, _no_data, places)
     model = customize(model, spec)
     return replace(model, info=ModelInfo(saved.name, seed=run.seed, digest=model.info.digest))
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from robench.core.errors import RobenchError
 from robench.core.model_spec import ModelSpec
+from robench.core.places import Places
 from robench.core.registry import Registry
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
-from robench.models.checkpoint import Checkpoint
+from robench.models.checkpoint import Checkpoint, read_checkpoint
 from robench.models.model import Model
 
 
@@ -21,10 +22,13 @@ class Request:
     workspace: Workspace
     data: Callable[[], DataSet]
     """Opens the data set, for a source that needs to know it."""
+    places: Places
 
     @property
     def name(self) -> str:
-        return f"{self.model}@{self.spec.checkpoint}" if self.spec.checkpoint else self.model
+        """What the model is called by default. It holds no private path."""
+        parts = filter(None, (self.model, self.spec.checkpoint))
+        return "@".join(map(self.places.shareable, parts))
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,15 @@ class Source:
 
 
 SOURCES: Registry[Source] = Registry("model source", "robench.models.sources")
+
+
+def load(
+    source: Source, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet], places: Places
+) -> list[Model]:
+    """The models of a resolved spec, with its checkpoint among their files."""
+    checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
+    models = source.load(Request(str(spec.model), spec, checkpoint, workspace, data, places))
+    return [replace(each, files=(*each.files, ("weights", checkpoint.file))) if checkpoint else each for each in models]
 
 
 def resolve(spec: ModelSpec, workspace: Workspace) -> tuple[Source, ModelSpec]:

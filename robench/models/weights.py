@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,10 +22,12 @@ WRAPPER_NAMES = ("module", "_orig_mod")
 def tensor_digest(tensors: Mapping[str, Any]) -> str:
     sha = hashlib.sha256()
     for name, value in sorted(tensors.items()):
-        if isinstance(value, Tensor):
-            value = value.dequantize() if value.is_quantized else value
-            sha.update(f"{name}{tuple(value.shape)}{value.dtype}".encode())
-            sha.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        # A quantised layer keeps its weight and bias as a tuple.
+        for part in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(part, Tensor):
+                part = part.dequantize() if part.is_quantized else part
+                sha.update(f"{name}{tuple(part.shape)}{part.dtype}".encode())
+                sha.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return sha.hexdigest()[:16]
 
 
@@ -69,4 +72,6 @@ def load_into(network: nn.Module, tensors: Mapping[str, Tensor], source: object)
     if any(problems.values()):
         details = "; ".join(f"{kind}: {some(names, 2)}" for kind, names in problems.items() if names)
         raise RobenchError(f"{source} does not fit the model. Weights {details}.")
-    network.load_state_dict({own_names[name]: value for name, value in given.items()})
+    state: Any = OrderedDict((own_names[name], value) for name, value in given.items())
+    state._metadata = getattr(expected, "_metadata", None)  # quantised layers read their keys by its versions
+    network.load_state_dict(state)

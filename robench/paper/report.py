@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pandas as pd
 
 from robench.core.data_names import is_imagenet100
-from robench.core.files import write_text
+from robench.core.derived_files import write_derived
 from robench.core.workspace import Workspace
 from robench.paper.difficulty import add_difficulty
 from robench.paper.figures import PAPER_FIGURES
@@ -46,7 +46,7 @@ def write_published(workspace: Workspace) -> Report:
     grid, folder = published_grid(), workspace.reports / "published"
     checked = agreements(grid)
     grid.notes = agreement_notes(checked)
-    write_text(
+    write_derived(
         folder / "agreement.csv", safe_csv(pd.DataFrame([asdict(each) | {"holds": each.holds} for each in checked]))
     )
     return write_report(grid, workspace, folder, PAPER_TABLES, PAPER, method=METHOD)

@@ -115,7 +115,7 @@ def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
             if cell and cell.sources and len(keys) == 1:
                 table.remark_title, table.remarks[name,] = (
                     "Settings",
-                    attack_settings(cell.sources[0].identity.condition.settings),
+                    attack_settings(cell.sources[0]),
                 )
     return table
 

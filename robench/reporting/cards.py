@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from robench.core.files import slug, write_text
+from robench.core.derived_files import write_derived
+from robench.core.files import slug
 from robench.core.threat import Threat
 from robench.core.workspace import Workspace
 from robench.core.zoo import METHOD_TITLES
@@ -38,14 +39,15 @@ def write_cards(workspace: Workspace, runs: Sequence[Trained]) -> Iterator[Path]
             if sum(other == name for other, _ in groups) > 1:
                 name += f"-recipe-{str(recipe)[:6]}"
             path = workspace.cards / slug(data) / f"{slug(name)}.md"
-            write_text(path, _card(name, data, seeds, measured))
+            write_derived(path, _card(name, data, seeds, measured))
             yield path
 
 
 def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | None) -> str:
     info, stored = seeds[0].info, seeds[0].description
+    architecture = Path(stored.architecture).name if stored.code else stored.architecture
     about = (
-        f"{stored.architecture} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
+        f"{architecture} with {seeds[0].parameters / 1e6:.2f} M parameters, trained "
         f"{'from given weights' if stored.init else 'from scratch'} on the {len(stored.classes)} classes of "
         f"{data} at {max(stored.preprocessing['size'])} px. "
     ) + _hardening(seeds)

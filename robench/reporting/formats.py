@@ -8,10 +8,12 @@ from itertools import groupby
 import pandas as pd
 
 from robench.core.condition import ABOUT_THE_RUN, Settings
-from robench.core.threat import exact_eps
+from robench.core.threat import format_eps
 from robench.reporting.table import Column, Contrast, Row, Table
 from robench.results.flags import plain_flag
 from robench.results.grid import Cell
+from robench.results.norms import norm_of
+from robench.results.store import Result
 
 FLAG, MARK = "†", "*"
 LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -220,8 +222,11 @@ def settings_text(settings: Settings) -> str:
     )
 
 
-def attack_settings(settings: Settings) -> str:
+def attack_settings(result: Result) -> str:
     """Those that decide the accuracy, the bound first."""
+    settings, norm = result.identity.condition.settings, norm_of(result)
     shown = {key: value for key, value in settings.items() if key not in ABOUT_THE_RUN}
-    lengths = {key: exact_eps(float(shown[key])) for key in ("eps", "alpha") if isinstance(shown.get(key), int | float)}
+    lengths = {
+        key: format_eps(float(shown[key]), norm) for key in ("eps", "alpha") if isinstance(shown.get(key), int | float)
+    }
     return settings_text(lengths | {key: value for key, value in shown.items() if key not in lengths})

@@ -7,6 +7,7 @@ from robench.core.commands import command_line
 from robench.core.files import slug
 from robench.core.grouping import group_by
 from robench.core.model_spec import ModelSpec
+from robench.core.places import Places
 from robench.core.suites import FLAVOR_NAMES, PRESETS
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO, RunName, size_of
@@ -40,6 +41,8 @@ def missing_commands(selection: Selection, supplement: Supplement, workspace: Wo
     grid, results = selection.grid, selection.grid.results()
     uncorrupted = [result for result in results if "files" not in result.identity.condition.settings]
     data = newest(uncorrupted).details.provenance.data if uncorrupted else None if results else grid.data
+    places = workspace.places()
+    data = data and places.runnable(data)
     measured = {model.run for model, _ in selection.configs}
     known = {model.run for model, _ in selection.configs if model.trained_on == grid.data} | {
         each.run for each in grid.trainings
@@ -50,13 +53,16 @@ def missing_commands(selection: Selection, supplement: Supplement, workspace: Wo
         for run in untrained
     ]
 
-    specs = {run_key(result): _spec(result) for result in sorted(results, key=lambda result: result.last_used)}
+    specs = {run_key(result): _spec(result, places) for result in sorted(results, key=lambda result: result.last_used)}
     for need in NEEDS:
         footing, keys, source = selection.footings.get(need.kind), need.keys, data
         if built := [
             r for r in results if r.identity.condition.kind == need.kind and "files" in r.identity.condition.settings
         ]:
-            keys, source = [key_of(result.identity.condition) for result in built], built[0].details.provenance.data
+            keys, source = (
+                [key_of(result.identity.condition) for result in built],
+                places.runnable(built[0].details.provenance.data or ""),
+            )
         lacking = [
             (spec, run[1])
             for run, config in selection.configs.items()
@@ -82,11 +88,11 @@ def missing_commands(selection: Selection, supplement: Supplement, workspace: Wo
     return commands
 
 
-def _spec(result: Result) -> ModelSpec | None:
+def _spec(result: Result, places: Places) -> ModelSpec | None:
     spec, model = result.details.spec, result.identity.model
     if spec is None:  # from before specs were stored, when only a run's name says all
         return ModelSpec(model.name) if model.trained_on == result.identity.sample.data and model.model in ZOO else None
-    return spec if spec.model and not isinstance(spec.class_list, tuple) else None
+    return spec.with_paths(places.runnable) if spec.model and not isinstance(spec.class_list, tuple) else None
 
 
 def _neighbour(run: RunName, known: set[RunName], workspace: Workspace, data: str) -> str | None:

@@ -17,6 +17,7 @@ from robench.results.columns import Quantity, everything_in, quantities
 from robench.results.comparison import one_configuration, why_unpaired
 from robench.results.footing import Footing
 from robench.results.grid import Average, Config, Grid
+from robench.results.norms import norm_of
 from robench.results.query import Choice, Selection, query
 from robench.results.statistics import ALPHA, holm, paired_difference, seed_difference, significant
 from robench.results.stock import Stock, require_results, results_of
@@ -90,6 +91,8 @@ def _rows(stocks: Sequence[Stock], models: Sequence[str]) -> list[str]:
     """A name that fits several configurations, such as fdt-s, gives a row for each."""
     current = [result for stock in stocks for result in stock.current]
     if not current and not models:
+        if notes := [note for stock in stocks for note in stock.notes()]:
+            raise RobenchError(f"{notes[0]}\nMeasure again.")
         raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")
     rows: list[str] = []
     for name in models or [""]:
@@ -164,7 +167,10 @@ def _method(selection: Selection, kind: str, quantity: Quantity) -> str:
     parts = [selection.grid.protocols[kind]]
     if kind == "attack" and len(quantity.keys) == 1:
         settings = {key: value for key, value in identity.condition.settings.items() if key not in ABOUT_THE_RUN}
-        bounds = {key: format_eps(settings[key], "linf") for key in ("eps", "alpha") if 0 < settings.get(key, 0) < 0.1}
+        norm = norm_of(results[0])
+        bounds = {
+            key: format_eps(settings[key], norm) for key in ("eps", "alpha") if isinstance(settings.get(key), float)
+        }
         parts.append(settings_text(settings | bounds))
     if any(result.identity.restricted for result in results):
         parts.append(f"{identity.outputs} classes compete")

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
-from pathlib import Path
 
 from robench.core.commands import command_line
 from robench.core.condition import STOP_EARLY, Settings
@@ -19,6 +18,7 @@ from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.grouping import group_by
 from robench.core.model_spec import ModelSpec
+from robench.core.places import map_paths
 from robench.core.saved_models import find_saved
 from robench.core.set_registry import NamedSet, read_named_sets
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FLAVOR_NAMES, SEVERITIES
@@ -28,6 +28,7 @@ from robench.results.store import Result
 from robench.results.trainings import WEIGHTS_FILE, describe_weights, run_folder
 
 COMMANDS = {"clean": "evaluate", "corruption": "corrupt"}
+FILE_FLAGS = ("--model", "--checkpoint", "--data", "--labels", "--class-list", "--plugin", "--init", "--transfer-from")
 
 
 class _NoCommand(Exception):
@@ -58,6 +59,7 @@ class _Step:
 class Reproduction:
     def __init__(self, workspace: Workspace, results: Sequence[Result]) -> None:
         self._workspace, self._by_digest = workspace, {result.identity.model.digest: result for result in results}
+        self._places = workspace.places()
         self._steps: dict[str, _Step | str] = {}
         self._sources: dict[object, _Source] = {}
         self._sets: dict[str, NamedSet] = {}
@@ -79,6 +81,8 @@ class Reproduction:
                 models.setdefault(shared, (words, {**more, **keywords}, []))[2].append(model)
         measuring = [command_line(*words, model=names, **keywords) for words, keywords, names in models.values()]
         comments = [f"# {' '.join(reason.splitlines())}" for reason in lost]
+        if files := self._files_in([*preparation, *measuring]):
+            comments.append(f"# First put these here: {' '.join(shlex.join(files).splitlines())}")
         return [*comments, *preparation, *measuring, *["robench report"] * bool(measuring)]
 
     def _step(self, result: Result) -> _Step | str:
@@ -130,9 +134,11 @@ class Reproduction:
             return _Source((), {"data": name if name == "demo" else self._located(name)})
         if entry == NamedSet(f"datasets/{name}", None, None, None) and name.lower().replace("-", "") in DOWNLOADABLE:
             return _Source((command_line("data", "get", name),), {"data": name})
-        path, labels = (each and _absolute(self._workspace.root / each) for each in (entry.path, entry.labels))
+        path, labels = (each and self._located(each) for each in (entry.path, entry.labels))
         classes = entry.classes and f"{name}-classes.txt"
-        add = command_line("data", "add", name, path, classes=classes, labels=labels, first_label=entry.first_label)
+        add = command_line(
+            "data", "add", name, path, classes=classes, labels=labels, first_label=entry.first_label, bits=entry.bits
+        )
         return _Source((*_writing(classes, entry.classes), add), {"data": name})
 
     def _model(self, result: Result) -> _Source:
@@ -158,7 +164,7 @@ class Reproduction:
         lines = (
             *data.lines,
             *_writing(recipe, settings),
-            run.train_command(weights.parent, **data.keywords, **options),
+            run.train_command(weights.parent, self._places, **data.keywords, **options),
         )
         name = info.name if own_data else f"model_zoo/runs/{slug(run.data)}/{slug(info.name)}"
         flags = self._flags(replace(spec, model=None), info.name)
@@ -172,31 +178,42 @@ class Reproduction:
             raise _NoCommand(f"the weights of {name}, which hold its recipe, are not in this workspace.")
         own, lines = self._flags(spec, name), tuple[str, ...]()
         if saved := find_saved(self._workspace, spec.model):
-            stored = self._flags(saved.spec, saved.name, self._workspace.root)
+            stored = self._flags(saved.spec, saved.name)
             keywords = {
                 **stored.keywords,
-                "checkpoint": [self._located(p, self._workspace.root) for p in saved.checkpoints],
+                "checkpoint": [self._located(p) for p in saved.checkpoints],
             }
             lines = (*stored.lines, command_line("models", "add", saved.name, keywords.pop("model"), **keywords))
         return _Source(lines + own.lines, {**own.keywords, **({"model": spec.model} if saved else {})})
 
-    def _flags(self, spec: ModelSpec, name: str, start: Path | None = None) -> _Source:
+    def _flags(self, spec: ModelSpec, name: str) -> _Source:
         keywords, listed = spec.keywords(), spec.class_list if isinstance(spec.class_list, tuple) else None
         for key in keywords.keys() & {"model", "checkpoint", "class_list"}:
             if isinstance(value := keywords[key], str):
-                keywords[key] = self._located(value, start)
+                keywords[key] = self._located(value)
         if listed:
             keywords["class_list"] = f"{slug(name)}-classes.txt"
         return _Source(_writing(f"{slug(name)}-classes.txt", listed), keywords)
 
-    def _located(self, text: str, start: Path | None = None) -> str:
-        """With each file in it, as in net.py:build@best.pt, given in full."""
+    def _located(self, text: str) -> str:
+        return self._places.shareable(text)
 
-        def in_full(part: re.Match[str]) -> str:
-            places = (folder / os.path.expanduser(part[0]) for folder in (start or Path(), self._workspace.root))  # noqa: PTH111
-            return next((_absolute(path) for path in places if os.path.exists(path)), part[0])  # noqa: PTH110
+    def _files_in(self, lines: Iterable[str]) -> list[str]:
+        found: dict[str, None] = {}
 
-        return re.sub(r"^.+(?=:\w+(@|$))|(?<=@).+$|^[^@]+$", in_full, text)
+        def note(place: str) -> str:
+            is_made = place in ("", ".") or place.startswith(("model_zoo/runs/", "-")) or place in written
+            if not is_made and os.path.exists(self._places.runnable(place)):  # noqa: PTH110 - any text
+                found[place] = None
+            return place
+
+        commands = [shlex.split(line) for line in lines]
+        written = {words[-1] for words in commands if words[0] == "printf"}
+        for words in commands:
+            for before, word in pairwise(words if words[0] == "robench" else ()):
+                if (before in FILE_FLAGS and word not in self._sets) or (words[2:3] == ["add"] and word is words[4]):
+                    map_paths(word, note)
+        return list(found)
 
 
 def _conditions(results: Sequence[Result]) -> Iterator[tuple[list[str], Settings]]:
@@ -235,7 +252,3 @@ def _values_of(flag: str, command: str) -> list[str]:
 
 def _writing(file: object, lines: Sequence[str] | None) -> tuple[str, ...]:
     return (f"printf '%s\\n' {shlex.join(lines)} > {shlex.quote(str(file))}",) if lines else ()
-
-
-def _absolute(path: Path) -> str:
-    return os.path.abspath(path)  # noqa: PTH100 - resolve() would follow a link to another name

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from robench.core.files import write_bytes, write_text
+from robench.core.derived_files import write_derived
 from robench.reporting.formats import safe_csv
 
 Style = dict[str, Any]  # keywords of matplotlib
@@ -89,8 +89,8 @@ class Chart:
     def save(self, folder: Path) -> None:
         """As PNG, PDF and CSV."""
         for suffix in ("png", "pdf"):
-            write_bytes(folder / f"{self.name}.{suffix}", self.render(suffix))
-        write_text(folder / f"{self.name}.csv", safe_csv(self.data))
+            write_derived(folder / f"{self.name}.{suffix}", self.render(suffix))
+        write_derived(folder / f"{self.name}.csv", safe_csv(self.data))
 
     def render(self, suffix: str) -> bytes:
         if suffix not in self._rendered:

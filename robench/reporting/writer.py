@@ -1,14 +1,14 @@
 """Writing a data set's report to its folder."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 import pandas as pd
 
+from robench.core.derived_files import remove_derived, write_derived
 from robench.core.errors import RobenchError
-from robench.core.files import write_text
 from robench.core.workspace import PathLike, Workspace
 from robench.reporting.figure import FIGURES, FigureKind
 from robench.reporting.formats import safe_csv, settings_text, to_frame
@@ -56,7 +56,7 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
             }
             for summary, used in selection.summaries
         ]
-        write_text(folder / "results.csv", safe_csv(pd.DataFrame(rows)))
+        write_derived(folder / "results.csv", safe_csv(pd.DataFrame(rows)))
         kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement, workspace)
         reports.append(write_report(selection.grid, workspace, folder, kinds, supplement, missing))
     if not reports:
@@ -82,7 +82,7 @@ def write_report(
         frames[name] = to_frame(table, grid.source, published.get(name))
         exported = Exported.of(name, table, frames[name], published.get(name))
         for suffix, text in exported.texts.items():
-            write_text(folder / f"{name}.{suffix}", text)
+            write_derived(folder / f"{name}.{suffix}", text)
         return exported
 
     tables, board = (
@@ -101,11 +101,19 @@ def write_report(
     absent = [f"{each.table.title}. {kind.why_empty}" for kind, each in tables if not each.table.cells]
     absent += [kind.why_absent for kind, chart in figures if kind.why_absent and not chart and not grid.published]
     filled = [(kind, each) for kind, each in tables if each.table.cells]
+    places = workspace.places()
     page = Page(
-        *(grid, supplement, Reproduction(workspace, grid.results()), board, compared),
-        *([each for _, each in filled], [chart for _, chart in figures if chart], absent, missing, method),
+        *(
+            replace(grid, notes=list(map(places.shareable_text, grid.notes))),
+            supplement,
+            Reproduction(workspace, grid.results()),
+            board,
+            compared,
+        ),
+        *([each for _, each in filled], [chart for _, chart in figures if chart], absent),
+        *([places.shareable_command(command) for command in missing], method),
     )
-    write_text(folder / "index.html", page.render())
+    write_derived(folder / "index.html", page.render())
     summary = "\n".join(each.texts["md"] for kind, each in filled if kind.headline)
     return Report(grid.data, folder / "index.html", frames, summary, grid.notes, list(missing))
 
@@ -118,5 +126,5 @@ def _draw(grid: Grid, folder: Path, kinds: Sequence[FigureKind]) -> Iterator[tup
             chart.save(folder)
         else:  # a figure from earlier results must not outlive them
             for suffix in ("png", "pdf", "csv"):
-                (folder / f"{kind.name}.{suffix}").unlink(missing_ok=True)
+                remove_derived(folder / f"{kind.name}.{suffix}")
         yield kind, chart

@@ -27,7 +27,9 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     The row of `radius` is in the norm's own units.
     Each name is a run, a configuration with all its seeds (`fdt-s-b0.5`), or a model as its results name it.
     """
-    stock = _stock_with(Workspace.at(root), data, (first, second))
+    workspace = Workspace.at(root)
+    first, second = map(workspace.places(remember=False).shareable, (first, second))
+    stock = _stock_with(workspace, data, (first, second))
     a, b = (one_configuration(name, stock.current) for name in (first, second))
     models = {first: {r.identity.model for r in a}, second: {r.identity.model for r in b}}
     if first == second or models[first] & models[second]:

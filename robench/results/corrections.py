@@ -8,6 +8,9 @@ REACH = {"bim": 1, "mifgsm": 1, "tpgd": 1, "eotpgd": 1.75, "pgd": 1.75, "pgdl2":
 
 def correction_of(result: Result) -> str | None:
     condition, settings = result.identity.condition, result.identity.condition.settings
+    is_attacked = condition.kind in ("attack", "audit", "radius")
+    if is_attacked and "random outputs" in result.details.flags and not result.details.fresh_draws:
+        return "the random model was scored on draws that its attack had seen"
     scaled = (
         condition.kind == "attack"
         and condition.name in REACH

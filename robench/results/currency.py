@@ -1,11 +1,14 @@
-"""Which stored results a later measurement or a correction has outdated."""
+"""Which stored results a change to their files, a later measurement or a correction has outdated."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from robench.core.grouping import group_by
-from robench.core.hashing import digest
+from robench.core.hashing import digest, files_digest
 from robench.results.corrections import correction_of
+from robench.results.inputs import DATA_CHANGED, Inputs
 from robench.results.store import Result
 
 
@@ -13,7 +16,7 @@ def newest(results: Iterable[Result]) -> Result:
     return max(results, key=lambda result: result.last_used)
 
 
-def outdated(results: list[Result]) -> dict[str, str]:
+def outdated(results: list[Result], files: Inputs) -> dict[str, str]:
     """The reason for each such result, by its key."""
     reasons = {result.identity.key: reason for result in results if (reason := correction_of(result))}
     for rule in RULES:
@@ -22,6 +25,14 @@ def outdated(results: list[Result]) -> dict[str, str]:
             if scope is not None:
                 latest = rule.version(newest(group))
                 reasons |= {result.identity.key: rule.reason for result in group if rule.version(result) != latest}
+    # Last, so that an older model of the same name does not come back in place of one whose files have changed.
+    digest_of = cache(files_digest)
+    for result in results:
+        state = result.details.data_state
+        if changed := files.changed(result.details.inputs):
+            reasons.setdefault(result.identity.key, changed.change)
+        elif state and state.paths and all(map(os.path.exists, state.paths)) and digest_of(state.paths) != state.files:
+            reasons.setdefault(result.identity.key, DATA_CHANGED)
     return reasons
 
 
@@ -50,7 +61,6 @@ def _is_of_files(result: Result) -> bool:
     return result.details.provenance.data is not None and "files" not in result.identity.condition.settings
 
 
-DATA_CHANGED = "the images or labels have changed since"
 RULES = (
     Rule(
         lambda r: _is_of_files(r) or None,
@@ -74,7 +84,7 @@ RULES = (
         "the images have reached the model in another way since",
     ),
     Rule(
-        lambda r: r.identity.condition.settings.get("source"),
+        lambda r: r.identity.condition.settings.get("source_digest") and r.identity.condition.settings["source"],
         lambda r: r.identity.condition.settings["source_digest"],
         "the model that the attack was made on has changed since",
     ),

@@ -7,9 +7,12 @@ from typing import Literal, Self
 
 from robench.core.files import parse_stored
 from robench.core.model_spec import ModelSpec
+from robench.results.inputs import Input
 from robench.results.provenance import Provenance
 
 UNKNOWN = "no gradient works, so this is only an upper bound"
+EXPECTED_LOSS = "expected loss"
+"""The one stage of a random model's audit."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Audit:
     @property
     def remarks(self) -> list[str]:
         found = [f"Repair: the attacks went through {self.repair}."] if self.repair else []
+        if any(stage.stage == EXPECTED_LOSS for stage in self.stages):
+            found.append("The model is random. This is its expected accuracy, on draws that no attack had seen.")
         if check := self.self_check:
             widened = f" It widened, as {' and '.join(check.widened_because)}." if check.widened_because else ""
             found.append(
@@ -93,11 +98,8 @@ class Radii:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a user's own model, attack or corruption was when it made a result."""
+    """What a user's own model, attack or corruption answered to fixed inputs when it made a result."""
 
-    python: str
-    code: str
-    values: dict[str, str]
     circumstances: str
     """Of the `responses`, which can be compared only under the same."""
     responses: list[float]
@@ -109,9 +111,11 @@ class DataState:
 
     edition: str | None
     """Changes with its images and labels."""
-    paths: tuple[str, ...]
-    files: str
-    """Changes with any file under `paths`, which can be seen without opening the data set."""
+    paths: tuple[str, ...] = ()
+    """This and `files`, a digest of what they held, stand for `Details.inputs` in results of earlier releases."""
+    files: str = ""
+    training_copies: int = 0
+    """How many of its files were left out, being copies of training images."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +129,16 @@ class Details:
     spec: ModelSpec | None = None
     """What loads the model again."""
     model_fingerprint: Fingerprint | None = None
+    """On a fixed pattern."""
+    image_fingerprint: Fingerprint | None = None
+    """On a few of the result's images."""
     plugin_fingerprint: Fingerprint | None = None
     data_state: DataState | None = None
+    inputs: tuple[Input, ...] = ()
+    norm: str | None = None
+    """That bounds an attack."""
+    fresh_draws: bool = True
+    """Whether a random model was scored on draws that no attack had seen."""
 
     def stored(self) -> dict[str, object]:
         """An audit's fields stand beside the others."""
@@ -135,4 +147,6 @@ class Details:
 
     @classmethod
     def from_stored(cls, content: Mapping[str, object], path: Path) -> Self:
-        return parse_stored({**content, "audit": content if "stages" in content else None}, cls, path)
+        return parse_stored(
+            {"fresh_draws": False, **content, "audit": content if "stages" in content else None}, cls, path
+        )

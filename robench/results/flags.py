@@ -8,6 +8,9 @@ from robench.results.details import UNKNOWN
 MIN_GAIN = 0.03
 MAX_P = 0.05
 BY = f"by at least {MIN_GAIN:.0%} of the images, with p < {MAX_P} in a sign test"
+MISSES = "the gradient misses part of the model"
+TIED = "tied logits"
+COLLAPSED = "it predicts one class for nearly all images"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ MEANINGS = {
     ),
     "random outputs": Meaning(
         "Any repeated pass over the same images differs.",
-        "Fix the noise or average over it, because attacks understate, and the worst case overstates, the damage.",
+        "Single attacks understate the damage; report the audit, which attacks the expected loss.",
     ),
     "probabilities": Meaning(
         "The outputs are non-negative and sum to 1.", "Remove the final softmax, because attacks apply their own."
@@ -47,6 +50,14 @@ MEANINGS = {
     "hard steps hide the gradient": Meaning(
         "The gradient explains under half of the logits' change on the median broken image.",
         "A hard gate or a rounding step makes most of the decision; attack it with straight-through gradients.",
+    ),
+    MISSES: Meaning(
+        "Between two images, the gradient integrates to under 70% of the change in the logits (median of eight).",
+        "Rounding, a hard gate or a step outside torch decides; report the audit, or design an attack for this model.",
+    ),
+    TIED: Meaning(
+        "The two largest logits are equal in over 1% of Square's queries, and an image survives.",
+        "Scores that are rounded or whole numbers cannot guide Square; give it the logits from before that step.",
     ),
     "one step beats many": Meaning(
         f"One step beats 20 {BY}.", "The loss is too rough for iterative attacks; report the worst case, not PGD."
@@ -84,6 +95,10 @@ MEANINGS = {
     "accuracy near chance": Meaning(
         "Clean accuracy is within 15% of the way from guessing to no error, and at most three times guessing.",
         "Check the labels, the preprocessing and the weights.",
+    ),
+    COLLAPSED: Meaning(
+        "One class is predicted for 80% of the clean images, and for 80% of those that belong to other classes.",
+        "Its accuracy is that class's share of the data, which no attack lowers; look at the accuracy per class.",
     ),
     "the labels look mismatched": Meaning(
         "Another order of the classes would gain at least 10 points, and a sign test rules out luck.",

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from robench.core.condition import Condition, Settings
 from robench.core.hashing import digest
+from robench.core.suites import SMALL_FLAVORS
 from robench.core.zoo import RunName
 
 
@@ -55,6 +56,16 @@ class Identity:
     precision: str
     batch_size: int | None = None
     """Set where the result depends on it, as for attacks."""
+
+    def same_input_as(self, other: "Identity") -> bool:
+        """Whether, from the same clean images, its model gets the same pixels and has the same outputs."""
+
+        def inputs(identity: Identity) -> str:
+            condition = identity.condition
+            crop = condition.variant if condition.variant in SMALL_FLAVORS else condition.kind == "corruption"
+            return digest(identity.preprocessing, identity.outputs, identity.precision, crop)
+
+        return inputs(self) == inputs(other)
 
     @cached_property
     def key(self) -> str:

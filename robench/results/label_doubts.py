@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from robench.core.errors import some
+from robench.results.flags import COLLAPSED
 from robench.results.statistics import sign_test
 
 MIN_IMAGES = 6
 NEAR_CHANCE = 0.15  # of the way from chance to no error
 MIN_GAIN = 0.1
 MAX_P = 0.001
+COLLAPSED_SHARE = 0.8
 
 
 def label_doubts(labels: np.ndarray, predictions: np.ndarray, outputs: int) -> list[str]:
@@ -36,6 +38,16 @@ def label_doubts(labels: np.ndarray, predictions: np.ndarray, outputs: int) -> l
     return doubts
 
 
+def collapse_flags(labels: np.ndarray, predictions: np.ndarray) -> list[str]:
+    """On unbalanced data, a model that names one class whatever it sees looks both accurate and robust."""
+    if len(labels) < MIN_IMAGES or predictions.min() < 0:
+        return []
+    favourite = np.bincount(predictions).argmax()
+    others = predictions[labels != favourite]
+    shares = (predictions == favourite).mean(), (others == favourite).mean() if len(others) else 0
+    return [COLLAPSED] if min(shares) >= COLLAPSED_SHARE else []
+
+
 def _repairs(labels: np.ndarray, predictions: np.ndarray, size: int) -> Iterator[tuple[str, np.ndarray]]:
     """The simplest first, which wins a tie."""
     shift = int(np.bincount((predictions - labels) % size).argmax())
@@ -55,11 +67,15 @@ def _repairs(labels: np.ndarray, predictions: np.ndarray, size: int) -> Iterator
 
 
 def _best_order(labels: np.ndarray, predictions: np.ndarray, size: int) -> np.ndarray:
-    from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
+    from scipy.sparse import coo_array, eye_array  # slow to import, and seldom needed
+    from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
     used, places = np.unique(np.concatenate([labels, predictions]), return_inverse=True)
-    agreement = np.eye(len(used)) / 2  # a tie leaves a class where it is
-    np.add.at(agreement, tuple(places.reshape(2, -1)), 1)
+    # Sparse, since there may be 21,000 classes. Pairs that never occur cannot be chosen, so a label that is to
+    # move gets a way back to each label that it is mistaken for. A tie leaves a class where it is.
+    counts = coo_array((np.ones(len(labels)), tuple(places.reshape(2, -1))), shape=(len(used),) * 2).tocsr()
+    # The weights are small whole numbers, because the solver outbids in steps of their smallest difference.
+    agreement = 8 * counts + 4 * eye_array(len(used)) + (counts.T > 0)
     order = np.arange(size)
-    order[used] = used[linear_sum_assignment(agreement, maximize=True)[1]]
+    order[used] = used[min_weight_full_bipartite_matching(agreement.tocsr(), maximize=True)[1]]
     return order

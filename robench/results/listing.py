@@ -9,9 +9,9 @@ import pandas as pd
 
 from robench.core.errors import unknown
 from robench.core.workspace import PathLike, Workspace
-from robench.results.stock import Stock, read_named_stocks, results_of
+from robench.results.stock import Stock, measured_on, read_named_stocks, results_of
 from robench.results.store import Result
-from robench.results.summary import audit_flags, summarize
+from robench.results.summary import inherited_flags, summarize
 from robench.results.wanted import Wanted
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Found:
 
     def frame(self) -> pd.DataFrame:
         outdated = {key: reason for stock in self.stocks for key, reason in stock.outdated.items()}
-        audited, rows = {stock.data: audit_flags(stock.current) for stock in self.stocks}, []
+        audited, rows = {stock.data: inherited_flags(stock.current) for stock in self.stocks}, []
         for result in self.results:
             identity, made = result.identity, result.details.provenance
             summary = summarize(result, audited[identity.sample.data])[0]
@@ -56,7 +56,13 @@ def find_results(
     stocks = read_named_stocks(workspace, data)
     for problem in (problem for stock in stocks for problem in stock.problems):
         log.warning("%s", problem)
-    everything = [result for stock in stocks for result in (stock.current if current else stock.stored)]
+    everything = [
+        result
+        for stock in stocks
+        for result in (stock.current if current else stock.stored)
+        if not data or any(measured_on(each, result, workspace) for each in data)
+    ]
+    models = [workspace.places(remember=False).shareable(name) for name in models]
     passing = [
         _passing(everything, models, "measured model", results_of, lambda r: r.identity.model.run.configuration),
         _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.name),
@@ -67,7 +73,9 @@ def find_results(
 
 def _under(condition: str, results: Iterable[Result]) -> list[Result]:
     wanted = Wanted.parse(condition)
-    return [result for result in results if wanted.matches(result.identity.condition)]
+    found = [result for result in results if wanted.matches(result.identity.condition)]
+    # A plug-in attack may have the name of a family of corruptions, and is then meant alone.
+    return [result for result in found if result.identity.condition.name == wanted.name] or found
 
 
 def _with_key(key: str, results: Iterable[Result]) -> list[Result]:

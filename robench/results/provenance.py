@@ -4,11 +4,14 @@ import platform
 import shlex
 import sys
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Self
+
+from robench.core.places import Places
 
 PACKAGES = (
     "robench",
@@ -36,6 +39,11 @@ class Provenance:
     batch_size: int | None = None
     data: str | None = None
     """What opens the data set again."""
+
+    def shareable(self, places: Places) -> Self:
+        """Without private paths."""
+        data = self.data and places.shareable(self.data)
+        return replace(self, command=places.shareable_command(self.command), data=data)
 
 
 stated_command: ContextVar[str | None] = ContextVar("stated_command", default=None)

@@ -30,7 +30,7 @@ from robench.results.identity import ModelInfo
 from robench.results.radii import radii_of
 from robench.results.stock import Stock
 from robench.results.store import Result
-from robench.results.summary import Summary, audit_flags, summarize
+from robench.results.summary import Summary, inherited_flags, summarize
 
 RunKey = tuple[ModelInfo, bool]  # with whether its classes were restricted
 
@@ -70,7 +70,7 @@ def input_size(result: Result) -> str | None:
 
 def query(stock: Stock, choice: Choice) -> Selection:
     grid = Grid(stock.data, notes=stock.problems + stock.notes(), trainings=stock.trainings)
-    selection, audited = Selection(grid, _configs(stock.current, stock.data)), audit_flags(stock.current)
+    selection, audited = Selection(grid, _configs(stock.current, stock.data)), inherited_flags(stock.current)
     keys: dict[int, list[Key]] = {}
     for key, result in _choose(list(filter(choice.only, stock.current)), choice, selection):
         keys.setdefault(id(result), []).append(key)
@@ -184,7 +184,7 @@ def _one_per_cell(results: Iterable[Result]) -> list[Result]:
 
 def _audit_key(result: Result) -> Key:
     identity = result.identity
-    return identity.condition.kind, identity.condition.changes, str(Footing.of(identity)), identity.sample.digest
+    return identity.condition.kind, identity.condition.shown_changes, str(Footing.of(identity)), identity.sample.digest
 
 
 def _describe(footing: Footing, example: Result) -> str:
@@ -192,6 +192,8 @@ def _describe(footing: Footing, example: Result) -> str:
     text = str(footing).replace(
         " images", f" of {sample.available} images" if sample.count < sample.available else " images", 1
     )
+    if (state := example.details.data_state) and state.training_copies:
+        text += f", {state.training_copies} copies of training images left out"
     return text + (f", {sample.skipped} unreadable images skipped" if sample.skipped else "")
 
 

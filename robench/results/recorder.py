@@ -14,10 +14,11 @@ import pyarrow as pa
 from filelock import FileLock
 
 from robench.core.errors import RobenchError
+from robench.core.files import write_bytes
 from robench.results.details import Details
 from robench.results.identity import Identity
 from robench.results.provenance import provenance
-from robench.results.store import METADATA_KEY, Result, Store, read_result, read_table, write_result
+from robench.results.store import METADATA_KEY, OUTDATED_SUFFIX, Result, Store, read_result, read_table, write_result
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,9 @@ def joined(parts: Sequence[Rows]) -> Rows:
 class Recorder:
     """Collects one result's rows. Any number of processes may add to it, and each image counts once."""
 
-    def __init__(self, store: Store, identity: Identity, details: Details) -> None:
-        """`details` go with each piece, to say what made it."""
+    def __init__(self, store: Store, identity: Identity, details: Details, *, replaces: bool = False) -> None:
+        """`details` go with each piece, to say what made it. A result that it `replaces` stays until this is whole."""
+        self._replaces = replaces
         self.identity, self.path, self._details = identity, store.path(identity), details
         self._unsaved: list[pa.Table] = []
         self._saved_at = time.monotonic()
@@ -72,7 +74,7 @@ class Recorder:
     def save(self) -> None:
         if self.path and self._unsaved:
             with self._lock():
-                if not self.path.exists():
+                if self._replaces or not self.path.exists():
                     write_result(
                         self._pieces / f"{uuid.uuid4().hex}.piece",
                         self.identity,
@@ -92,10 +94,12 @@ class Recorder:
             table = self._join(unsaved).append_column("class", classes)
             return write_result(None, self.identity, table, describe(table))
         with self._lock():
-            if self.path.exists():  # another process was faster
+            if self.path.exists() and not self._replaces:  # another process was faster
                 result = read_result(self.path)
             else:
                 table = self._join([*_read_tables(self._pieces), *unsaved]).append_column("class", classes)
+                if self.path.exists():
+                    write_bytes(self.path.with_suffix(OUTDATED_SUFFIX), self.path.read_bytes())
                 result = write_result(self.path, self.identity, table, describe(table))
             shutil.rmtree(self._pieces, ignore_errors=True)
         return result

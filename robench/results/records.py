@@ -28,9 +28,12 @@ def records(
     found = find_results(
         Workspace.at(root), one_or_more(model), one_or_more(data), one_or_more(condition), current=True
     )
-    if not (results := found.results):
-        raise RobenchError("There are no such stored results. A measurement stores its own when it is given `root=`.")
     stocks = found.stocks
+    if not (results := found.results):
+        notes = " ".join(note for stock in stocks for note in stock.notes())
+        raise RobenchError(
+            f"There are no such stored results. {notes or 'A measurement stores its own when it is given `root=`.'}"
+        )
     used = {summary.key for stock in stocks for summary, in_tables in query(stock, Choice()).summaries if in_tables}
     return pd.concat([_rows(result, result.identity.key in used) for result in results], ignore_index=True).astype(
         {"severity": "Int64"}
@@ -48,7 +51,7 @@ def _rows(result: Result, in_tables: bool) -> pd.DataFrame:
     more = {
         "severity": condition.severity,
         "variant": condition.variant,
-        "changes": condition.changes,
+        "changes": condition.shown_changes,
         "key": identity.key,
         "in_tables": in_tables,
     }

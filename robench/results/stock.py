@@ -1,7 +1,6 @@
 """Everything that is stored on one data set, and which of it is current."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +8,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from robench.core.data_names import name_of_path, source_of_corrupted
 from robench.core.errors import RobenchError, unknown
-from robench.core.files import read_json, write_json
-from robench.core.hashing import files_digest
+from robench.core.files import read_json, slug, write_json
+from robench.core.places import Places
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.results.currency import newest, outdated
-from robench.results.details import DataState
+from robench.results.currency import outdated
+from robench.results.details import DataState, Details
+from robench.results.inputs import DATA_CHANGED, Input, Inputs
+from robench.results.private_names import without_private_paths
 from robench.results.provenance import now
 from robench.results.store import Result, Store
 from robench.results.trainings import Training, read_trainings
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 USES_FILE = "uses.json"
 USES_FORMAT = 1
+LISTING_ROLES = ("labels", "registration")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Stock:
     trainings: list[Training]
     problems: list[str]
     """A message for each file that cannot be read."""
+    places: Places
 
     @property
     def current(self) -> list[Result]:
@@ -47,20 +51,14 @@ class Stock:
             for r in self.stored
             if r.identity.key in self.outdated
         )
-        notes = [f"{name}: {count} results are left out, as {reason}." for (name, reason), count in left_out.items()]
-        stated = [result for result in self.current if result.details.data_state]
-        state = newest(stated).details.data_state if stated else None
-        if state and all(map(os.path.exists, state.paths)) and files_digest(state.paths) != state.files:
-            notes.append(
-                f"The files of {self.data} have changed since its images and labels were measured. Measure again."
-            )
-        return notes
+        return [f"{name}: {count} results are left out, as {reason}." for (name, reason), count in left_out.items()]
 
 
 @dataclass(frozen=True)
 class _Use:
     at: str
     data_state: DataState | None
+    inputs: tuple[Input, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,30 @@ class _Uses:
 
 def read_stocks(workspace: Workspace, data: PathLike | None = None) -> Iterator[Stock]:
     """One for each data set with results, or for `data` alone."""
-    yield from filter(None, map(read_stock, Store(workspace.results).data_folders(data)))
+    folders = {folder.name: folder for folder in Store(workspace.results).data_folders()}
+    if data is None or not folders:
+        yield from filter(None, map(read_stock, folders.values()))
+        return
+    own_name = name_of_path(Path(data))
+    for name in (str(data), own_name, source_of_corrupted(own_name)):
+        if (stock := slug(name) in folders and read_stock(folders[slug(name)])) and (
+            name == str(data) or any(measured_on(data, result, workspace) for result in stock.stored)
+        ):
+            yield stock
+            return
+    raise unknown("data set with results", str(data), folders)
+
+
+def measured_on(data: PathLike, result: Result, workspace: Workspace) -> bool:
+    """Whether `data`, as a name or a path, means this result's images and not only others that are filed with them."""
+    name, own_name = result.identity.sample.data, name_of_path(Path(data))
+    if slug(str(data)) == slug(name):
+        return True
+    if slug(own_name) != slug(name):  # it is a corrupted version of that set
+        return slug(source_of_corrupted(own_name)) == slug(name) and "files" in result.identity.condition.settings
+    places, asked = workspace.places(), Path(data).expanduser().resolve()
+    used = [places.path_of(each.place).resolve() for each in result.details.inputs if each.role in ("images", "labels")]
+    return not any(path.exists() for path in used) or any(path.is_relative_to(asked) for path in used)
 
 
 def read_named_stocks(workspace: Workspace, names: Sequence[PathLike]) -> list[Stock]:
@@ -90,25 +111,46 @@ def read_stock(folder: Path) -> Stock | None:
         stored = _as_last_used(stored, _read_uses(folder))
     except RobenchError as error:
         problems.append(str(error))
-    return Stock(
-        stored[0].identity.sample.data if stored else trainings[0].data, stored, outdated(stored), trainings, problems
-    )
+    with Inputs(Workspace(folder.absolute().parents[2])) as files:
+        stored = [without_private_paths(result, files.places) for result in stored]
+        data = stored[0].identity.sample.data if stored else trainings[0].data
+        return Stock(data, stored, outdated(stored, files), trainings, problems, files.places)
 
 
-def make_current(reused: Sequence[Result], data_state: DataState | None) -> None:
-    """Notes their use, if that changes what a report would show."""
-    folder = Path(str(reused[0].source)).parents[1]
-    stock, keys = read_stock(folder), {result.identity.key for result in reused}
+def make_current(folder: Path, reused: Mapping[str, Details]) -> None:
+    """Notes the use of the results with these keys, and where their files are today, if a report would differ."""
+    stock = read_stock(folder)
     assert stock is not None
-    states = {result.details.data_state for result in stock.stored if result.identity.key in keys}
-    if keys & stock.outdated.keys() or not states <= {None, data_state}:
+    changes = {
+        result.identity.key: _Use(now(), today.data_state, today.inputs)
+        for result in stock.stored
+        if (today := reused.get(result.identity.key))
+        and (result.identity.key in stock.outdated or _origin(result.details) != _origin(today))
+    }
+    changes |= {key: use for key, use in _with_todays_listing(stock, next(iter(reused.values()))) if key not in reused}
+    if changes:
         with FileLock(folder / ".uses.lock"):
             try:
                 uses = _read_uses(folder)
             except RobenchError as error:
                 log.warning("%s It is started afresh.", error)
                 uses = {}
-            write_json(folder / USES_FILE, _Uses(uses | dict.fromkeys(keys, _Use(now(), data_state))), USES_FORMAT)
+            write_json(folder / USES_FILE, _Uses(uses | changes), USES_FORMAT)
+
+
+def _origin(details: Details) -> object:
+    return details.data_state, details.inputs
+
+
+def _with_todays_listing(stock: Stock, today: Details) -> Iterator[tuple[str, _Use]]:
+    """A new stray file changes a listing too. Other results of the same images and labels need no new command."""
+    listing = [each for each in today.inputs if each.role in LISTING_ROLES]
+    for result in stock.stored:
+        state = result.details.data_state
+        same_images = state and today.data_state and state.edition and state.edition == today.data_state.edition
+        if same_images and stock.outdated.get(result.identity.key) == DATA_CHANGED:
+            inputs = (*(each for each in result.details.inputs if each.role not in LISTING_ROLES), *listing)
+            yield result.identity.key, _Use(result.last_used, today.data_state, inputs)
 
 
 def _read_uses(folder: Path) -> dict[str, _Use]:
@@ -117,11 +159,15 @@ def _read_uses(folder: Path) -> dict[str, _Use]:
 
 def _as_last_used(results: list[Result], uses: Mapping[str, _Use]) -> list[Result]:
     return [
-        replace(result, reused_at=use.at, details=replace(result.details, data_state=use.data_state))
-        if (use := uses.get(result.identity.key)) and use.at > result.created
+        replace(result, reused_at=use.at, details=_with_use(result.details, use))
+        if (use := uses.get(result.identity.key)) and use.at >= result.created
         else result
         for result in results
     ]
+
+
+def _with_use(details: Details, use: _Use) -> Details:
+    return replace(details, data_state=use.data_state, inputs=details.inputs if use.inputs is None else use.inputs)
 
 
 def results_of(name: str, results: Iterable[Result]) -> list[Result]:
@@ -130,7 +176,12 @@ def results_of(name: str, results: Iterable[Result]) -> list[Result]:
     spellings = {r.identity.model.model for r in results if r.identity.model.model.lower() == wanted.model.lower()}
     model = spellings.pop() if len(spellings) == 1 else wanted.model
     wanted = replace(wanted, model=model, tinted=bool(wanted.tinted))
-    return [r for r in results if name == r.identity.model.name or wanted.matches(r.identity.model.run)]
+    return [
+        r
+        for r in results
+        if name == r.identity.model.name
+        or (wanted.matches(r.identity.model.run) and wanted.budget in (None, r.identity.model.budget))
+    ]
 
 
 def require_results(name: str, stocks: Sequence[Stock]) -> list[Result]:

@@ -13,16 +13,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robench.core.data_names import name_of_path, source_of_corrupted
-from robench.core.errors import RobenchError, first_line, unknown
+from robench.core.errors import RobenchError, first_line
 from robench.core.files import atomic, check_format, parse_stored, slug
-from robench.core.workspace import PathLike
 from robench.results.details import Details
 from robench.results.identity import Identity
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+OUTDATED_SUFFIX = ".outdated"
 METADATA_KEY = b"PANDAS_ATTRS"  # pandas.read_parquet shows it as DataFrame.attrs
 
 
@@ -68,35 +67,33 @@ class Store:
         path = self.path(identity)
         return read_result(path) if path and path.exists() else None
 
-    def forget(self, identity: Identity) -> None:
+    def drop_pieces(self, identity: Identity) -> None:
+        """Of an unfinished result."""
         if path := self.path(identity):
-            _set_aside(path)
             shutil.rmtree(path.with_suffix(".pieces"), ignore_errors=True)
 
-    def set_aside(self, results: Iterable[Result], pieces: str) -> None:
+    def set_aside(self, results: Iterable[Result], pieces: str | None = None) -> None:
         """The files stay, under a name that nothing reads. Unfinished results that match `pieces` are dropped."""
         assert self.folder is not None
-        for result in results:
-            _set_aside(Path(str(result.source)))
-        for folder in self.folder.glob(f"{pieces}.pieces"):
+        for path in (result.source for result in results if isinstance(result.source, Path)):
+            with suppress(FileNotFoundError):
+                path.replace(path.with_suffix(OUTDATED_SUFFIX))
+        for folder in self.folder.glob(f"{pieces}.pieces") if pieces else ():
             shutil.rmtree(folder, ignore_errors=True)
 
-    def data_folders(self, data: PathLike | None = None) -> list[Path]:
-        """The folder of each data set with results, or only that of `data`, which is a name or the set's path."""
-        folders = {path.name: path for path in sorted(self.folder.glob("*")) if path.is_dir()} if self.folder else {}
-        if data is None or not folders:
-            return list(folders.values())
-        for name in (str(data), name_of_path(Path(data)), source_of_corrupted(name_of_path(Path(data)))):
-            if slug(name) in folders:
-                return [folders[slug(name)]]
-        raise unknown("data set with results", str(data), folders)
+    def data_folders(self) -> list[Path]:
+        """The folder of each data set with results."""
+        return [path for path in sorted(self.folder.glob("*")) if path.is_dir()] if self.folder else []
+
+    def latest(self, data: str) -> Result | None:
+        """The one that was written last."""
+        paths = (self.folder / slug(data)).glob("*/[!.]*.parquet") if self.folder else ()
+        with suppress(ValueError, OSError, RobenchError):  # there is none, or it is damaged
+            return read_result(max(paths, key=lambda path: path.stat().st_mtime_ns))
+        return None
 
     def scan(self, data: str, pattern: str = "*/*") -> list[Result]:
         return self.scan_folder(self.folder / slug(data), pattern)[0] if self.folder else []
-
-    def by_keys(self, keys: Iterable[str]) -> list[Result]:
-        wanted, paths = set(keys), self.folder.glob("*/*/*.parquet") if self.folder else ()
-        return [read_result(path) for path in paths if path.stem.rpartition("-")[2] in wanted]
 
     @staticmethod
     def scan_folder(folder: Path, pattern: str = "*/*") -> tuple[list[Result], list[str]]:
@@ -109,11 +106,6 @@ class Store:
             except RobenchError as error:
                 problems.append(str(error))
         return results, problems
-
-
-def _set_aside(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        path.replace(path.with_suffix(".outdated"))
 
 
 def read_result(path: Path) -> Result:

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import pandas as pd
 
 from robench.core.condition import Condition, Settings
+from robench.core.errors import RobenchError
 from robench.core.files import slug
+from robench.results.corrections import correction_of
 from robench.results.details import UNKNOWN
 from robench.results.grid import Config, Entry, Grid, key_of
-from robench.results.label_doubts import label_doubts
+from robench.results.identity import Identity
+from robench.results.label_doubts import collapse_flags, label_doubts
 from robench.results.radii import summarize_radii
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
@@ -45,17 +49,26 @@ class Summary:
     preprocessing: Settings
 
 
-def audit_flags(results: Iterable[Result]) -> dict[str, list[str]]:
-    """What audits found wrong with each model, by its digest. That taints every attack on it."""
-    flags: dict[str, list[str]] = {}
+def inherited_flags(results: Iterable[Result]) -> dict[object, list[str]]:
+    """What taints other results: what an audit found, by the model's digest, and what its clean predictions show,
+    by that and the images."""
+    flags: dict[object, list[str]] = {}
     for result in results:
-        if result.identity.condition.kind == "audit":
-            digest = result.identity.model.digest
+        identity = result.identity
+        if identity.condition.kind == "audit":
+            digest = identity.model.digest
             flags[digest] = list(dict.fromkeys([*flags.get(digest, []), *result.details.flags]))
+        elif identity.condition.kind == "clean" or identity.condition.severity == 0:
+            with suppress(RobenchError):  # a damaged file is reported where it is read for its own sake
+                flags[_same_predictions(identity)] = _label_flags(result)
     return flags
 
 
-def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary, np.ndarray]:
+def _same_predictions(identity: Identity) -> tuple[object, ...]:
+    return identity.model.digest, identity.sample.digest, identity.outputs, identity.condition.kind == "corruption"
+
+
+def summarize(result: Result, audited: Mapping[object, list[str]]) -> tuple[Summary, np.ndarray]:
     """Its row, and whether each image was right."""
     identity, condition, columns = (
         result.identity,
@@ -71,6 +84,8 @@ def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary
         flags += [f"audit: {flag}" for flag in doubts if flag not in flags]
     if condition.kind != "attack" and not condition.severity:
         flags += _label_flags(result)
+    else:
+        flags += audited.get(_same_predictions(identity), [])
     low, high = interval(correct) if len(correct) else (None, None)
     summary = Summary(
         model=identity.model.name,
@@ -87,7 +102,7 @@ def summarize(result: Result, audited: Mapping[str, list[str]]) -> tuple[Summary
         flags=flags,
         kind=condition.kind,
         variant=condition.variant,
-        changes=condition.changes,
+        changes=condition.shown_changes,
         settings=condition.settings,
         classes=identity.sample.classes,
         outputs=identity.outputs,
@@ -106,7 +121,7 @@ def _label_flags(result: Result) -> list[str]:
     labels, predictions = columns["label"].astype(int), columns["prediction"].astype(int)
     if "broken_by" in columns:  # an audit keeps the clean prediction only where that was wrong
         predictions = np.where(columns["broken_by"] == "clean", predictions, labels)
-    return label_doubts(labels, predictions, result.identity.outputs)
+    return label_doubts(labels, predictions, result.identity.outputs) + collapse_flags(labels, predictions)
 
 
 def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:
@@ -115,7 +130,8 @@ def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:
         for r in results
         if r.identity.condition.kind in ("attack", "radius")
     }
-    audited = audit_flags(found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*"))
+    audits = [found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*")]
+    audited = inherited_flags([*(audit for audit in audits if not correction_of(audit)), *results])
     rows = [vars(summarize(result, audited)[0]) | _particulars(result) for result in results]
     return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float, "gmacs": float, "fixation": float})
 

@@ -1,7 +1,6 @@
 """What is stored about a training: beside its results, and with its weights."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from robench.core.condition import Settings
 from robench.core.errors import RobenchError, first_line
 from robench.core.files import check_format, parse_stored, read_json, slug, write_json
 from robench.core.hashing import digest
+from robench.core.places import Places, absolute
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName, split_method
 from robench.results.provenance import Provenance
@@ -61,13 +61,17 @@ class RunDescription(Training):
         return digest(self.recipe, self.init, self.images)
 
     def factory_from(self, folder: Path) -> str:
-        """Within the workspace, its file is stored relative to the run's folder."""
-        return os.path.normpath(folder.absolute() / self.architecture)
+        """Where its file is on this machine. `folder` is the run's, in model_zoo/runs/DATA."""
+        places, (file, _, function) = Places(folder.absolute().parents[3]), self.architecture.rpartition(":")
+        path = absolute(folder / file)
+        place = path.relative_to(places.root).as_posix() if path.is_relative_to(places.root) else str(path)
+        return f"{places.path_of(place)}:{function}"
 
-    def train_command(self, folder: Path, **settings: object) -> str:
+    def train_command(self, folder: Path, places: Places, **settings: object) -> str:
+        """It holds no private path."""
         if not self.code:
             return self.run.train_command(**settings)
-        return replace(self.run, model=self.factory_from(folder)).train_command(
+        return replace(self.run, model=places.shareable(self.factory_from(folder))).train_command(
             name=split_method(self.run.model)[0], **settings
         )
 

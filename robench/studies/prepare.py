@@ -7,6 +7,7 @@ from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
+from robench.results.inputs import Inputs
 from robench.results.trainings import WEIGHTS_FILE, run_folder
 from robench.studies.job import Job
 from robench.studies.ledger import Ledger
@@ -18,7 +19,9 @@ from robench.studies.task import Task, Tasks
 def tasks_for(workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Study, device: str | None) -> Tasks:
     """Also records them as the study's plan."""
     chains = plan(workspace, study, str(dataset.argument), dataset.name)
-    images = [dataset.split("val").digest]
+    with Inputs(workspace) as files:  # a job that is done must run again to vouch for files that have changed
+        listed = [*files.of_files("labels", dataset.paths("val")), *files.of_registration(dataset.name)]
+    images = [dataset.split("val").digest, *(each.digest for each in listed)]
     if any(chain.recipe for chain in chains):
         images.append(dataset.split("train").stamp)
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from robench.core.hashing import derive_seed
-from robench.models.classifier import extract_logits
 from robench.models.fdt import FDT
 from robench.models.fdt.block import logistic_noise
+from robench.models.outputs import extract_logits
 from robench.runtime.devices import Runtime, autocast
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.runtime.seeds import seeded

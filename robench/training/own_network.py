@@ -47,9 +47,9 @@ def find_factory(model: str, name: str | None, workspace: Workspace) -> tuple[st
 
 
 def as_stored(factory: str, workspace: Workspace, folder: Path) -> str:
+    """With the place of its file, seen from the run's folder."""
     file, _, function = factory.rpartition(":")
-    path, root = (Path(os.path.abspath(each.expanduser())) for each in (Path(file), workspace.root))  # noqa: PTH100
-    return f"{os.path.relpath(path, folder) if path.is_relative_to(root) else path}:{function}"
+    return f"{os.path.relpath(workspace.root / workspace.places().place_of(file), folder)}:{function}"
 
 
 def build_own(
@@ -57,7 +57,7 @@ def build_own(
 ) -> tuple[nn.Module, Settings, Preprocessing]:
     """Like any measurement of a factory, it gets pixels in [0, 1], unless it is a timm model."""
     arguments = {"num_classes": len(images.classes)}
-    network = call_factory(factory, **arguments)
+    network, _ = call_factory(factory, **arguments)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise RobenchError(f"{factory} has no weights to train.")
     crop = {"size": input_size or (recipe.img_size,) * 2, "crop_pct": recipe.crop_pct, "crop_mode": "center"}

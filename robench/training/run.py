@@ -132,7 +132,7 @@ def train(
         recipe=settings.model_dump(),
         init=weights.tensor_digest(initial) if initial else None,
         precision=runtime.precision,
-        provenance=provenance(runtime.device_name),
+        provenance=provenance(runtime.device_name).shareable(workspace.places()),
         code=network_digest(network) if factory else None,
     )
     if initial:

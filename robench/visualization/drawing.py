@@ -83,7 +83,7 @@ def draw(
     conditions, count = attack_conditions(attacks, "standard", eps, None), count or scene.count
     setup = Setup(models, data, options)
     if files:
-        images, source = unlabelled(files), "own images"
+        images, source = unlabelled(files, setup.places.shareable), "own images"
     else:
         limit = options.get("limit") if scene.searches else count
         images, source = setup.dataset.split("val").sample(limit, setup.seed), setup.dataset.name

@@ -46,7 +46,8 @@ def test_each_attack_gives_the_images_of_plain_torchattacks(positive, name, pres
 
 
 @pytest.mark.parametrize("name", ["apgd", "apgdt"])
-def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(positive, name):
+def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(positive, name, monkeypatch):
+    monkeypatch.setattr("robench.evaluation.subject.gradient_misses", lambda *_: False)  # its passes are no attack's
     images, labels = labelled_by(positive, 40)
     labels[0] = (labels[0] + 1) % 10
     passes = []

@@ -77,7 +77,7 @@ def test_clutter_is_ignored_and_labels_never_shift():
 
 def test_a_class_missing_from_val_keeps_the_indices():
     for path in ("Train/a/1.png", "Train/b/1.png", "Train/c/1.png", "Validation/a/1.png", "Validation/c/1.png"):
-        picture(f"d/{path}")
+        picture(f"d/{path}", seed=len(path))
     assert split("d").labels.tolist() == [0, 2]
     assert split("d", "train").classes == split("d").classes
 

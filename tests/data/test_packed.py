@@ -122,7 +122,7 @@ def test_classes_of_a_parquet_file_meet_the_model_by_name():
 
 def test_grey_oblong_arrays_go_through_training_and_every_measurement():
     grey = IMAGES[:, :16, :24, 0]
-    np.savez("grey.npz", images=grey, labels=LABELS, train_images=grey, train_labels=LABELS)
+    np.savez("grey.npz", images=grey, labels=LABELS, train_images=255 - grey, train_labels=LABELS)
     robench_cli("train", "deit-nano", "--data", "grey.npz", "--epochs", 1)
     Path("net.py").write_text("from tests.data.test_packed import linear\ndef build(): return linear(16, 24)")
     options = "--model", "deit-nano", "--model", "net.py:build", "--data", "grey.npz"

@@ -26,6 +26,7 @@ from robench.core.threat import Threat
 from robench.data.preprocessing import Preprocessing
 from robench.evaluation.audit.cascade import Cascade
 from robench.models.classifier import Classifier
+from robench.results.flags import MISSES
 from tests.evaluation.disguises import DISGUISES, disguised
 from tests.helpers import Around, assert_same_records, json_of, records, robench_cli
 
@@ -331,7 +332,7 @@ def test_a_long_search_of_the_audit_shows_life_in_a_log(monkeypatch, caplog):
 def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():
     data, masked = task(48, 2), DeclaredHardGate(trained_network())
     options = {"root": ".", "batch_size": 48, "eps": EPS}
-    assert robench.attack(masked, data, "pgd", name="masked", **options)["flags"][1] == []
+    assert robench.attack(masked, data, "pgd", name="masked", **options)["flags"][1] == [MISSES]
     robench.attack(trained_network(), data, "pgd", name="plain", **options)
     robench.audit(masked, data, name="masked", **options)
     assert (

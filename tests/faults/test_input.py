@@ -15,7 +15,7 @@ import robench
 from robench.core.errors import RobenchError
 from robench.data.imagenet import imagenet_classes
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatch_tensors, swatches
-from tests.helpers import as_batch, robench_cli
+from tests.helpers import Around, as_batch, robench_cli
 
 
 def seen_by_the_model(data, accepts=lambda images: True, outputs=3, **options):
@@ -47,8 +47,17 @@ def test_other_images_and_a_crop_that_was_asked_for_are_cropped():
     expected = textured((64, 64))
     assert not torch.equal(seen_by_the_model("set", input_size=64, crop_pct=0.875), expected)
     assert seen_by_the_model("set", accepts=lambda images: images.shape[-1] == 224).shape[-1] == 224
-    swatch("set/c-blue/1.png", 2, size=(70, 64))
+    for name in NAMES:
+        swatch(f"set/{name}/1.png", 2, size=(70, 64))
     assert not torch.equal(seen_by_the_model("set", input_size=64), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"input_size": 32}])
+def test_a_stray_image_of_another_size_changes_no_other(options):
+    swatches(each=4)
+    expected = textured((32, 32))
+    swatch("set/c-blue/1.png", 2, size=(70, 64))
+    assert torch.equal(seen_by_the_model("set", **options), expected)
 
 
 def test_a_network_for_imagenet_gets_224_px():
@@ -61,21 +70,22 @@ def test_a_run_states_its_weights_and_preprocessing(trained):
     assert "deit-nano-seed0/model.safetensors. Images: 16x16 px, center crop of 87.5%" in said and "mean 0.485" in said
 
 
-def test_a_torchvision_model_without_normalisation_gets_a_warning(caplog):
-    network = torchvision.models.squeezenet1_1(num_classes=3)
-    robench.evaluate(network, swatch_tensors(2), mean=[0.5] * 3)
-    assert "no normalisation" not in caplog.text
-    robench.evaluate(network, swatch_tensors(2))
-    assert "gets no normalisation" in caplog.text
+@pytest.mark.parametrize("wrapped", [lambda network: network, nn.Sequential, Around])
+def test_a_librarys_network_without_normalisation_is_asked_about(wrapped):
+    network = wrapped(torchvision.models.squeezenet1_1(num_classes=3))
+    with pytest.raises(RobenchError, match=r"(?s)Nothing normalises.*0\.485"):
+        robench.evaluate(network, swatch_tensors(2))
+    for options in ({"mean": [0.5] * 3}, {"mean": 0, "std": 1}):
+        assert robench.evaluate(network, swatch_tensors(2), **options)["n"][0] == 2
+    assert robench.evaluate(Around(network, before=lambda x: 2 * x - 1), swatch_tensors(2))["n"][0] == 2
 
 
 @pytest.mark.parametrize("layer", [torchvision.transforms.Normalize, v2.Normalize])
-def test_a_model_with_its_own_normalisation_is_warned_only_of_a_second(layer, caplog):
+def test_a_model_with_its_own_normalisation_gets_no_second(layer):
     network = torch.nn.Sequential(layer([0.5] * 3, [0.2] * 3), torchvision.models.squeezenet1_1(num_classes=3))
-    robench.evaluate(network, swatch_tensors(2))
-    assert "normalis" not in " ".join(each.message for each in caplog.records if each.levelname == "WARNING")
-    robench.evaluate(network, swatch_tensors(2), mean=[0.5] * 3)
-    assert "gets normalised images too" in caplog.text
+    assert robench.evaluate(network, swatch_tensors(2))["n"][0] == 2
+    with pytest.raises(RobenchError, match="would get normalised images too"):
+        robench.evaluate(network, swatch_tensors(2), mean=[0.5] * 3)
 
 
 def linear(order):
@@ -104,11 +114,13 @@ PLAIN, EMA = linear([2, 1, 0]), linear([0, 1, 2])
         ),
     ],
 )
-def test_averaged_weights_are_named_and_can_be_chosen(content, key, caplog):
+def test_averaged_weights_are_asked_about_and_can_be_chosen(content, key):
     Path("net.py").write_text(NET)
     torch.save(content, "best.pt")
-    assert robench.evaluate("net.py:build@best.pt", swatch_tensors())["correct"][0] == 4
-    assert f"best.pt#{key}" in caplog.text
+    with pytest.raises(RobenchError, match=f"best.pt#{key} or") as error:
+        robench.evaluate("net.py:build@best.pt", swatch_tensors())
+    plain = str(error.value).split()[-1].rstrip(".")
+    assert robench.evaluate(f"net.py:build@{plain}", swatch_tensors())["correct"][0] == 4
     assert robench.evaluate(f"net.py:build@best.pt#{key}", swatch_tensors())["correct"][0] == 12
     with pytest.raises(RobenchError, match="Unknown key"):
         robench.evaluate("net.py:build@best.pt#nothing", swatch_tensors())

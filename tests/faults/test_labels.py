@@ -51,7 +51,7 @@ def test_joined_data_sets_must_share_their_classes():
 @pytest.mark.parametrize("spelling", ["A-RED", "a-\u200bred", "a-red ", "\uff41-red"])
 def test_another_spelling_is_the_same_class(spelling):
     swatches("set/train")
-    swatches("set/val", (spelling, *NAMES[1:]))
+    swatches("set/val", (spelling, *NAMES[1:]), size=(24, 24))
     assert robench.evaluate(Function(channel_logits), "set")["accuracy"][0] == 100
     assert (
         robench.evaluate(Function(channel_logits), "set/train", class_list=[spelling, *NAMES[1:]])["accuracy"][0] == 100

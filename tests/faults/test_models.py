@@ -77,7 +77,7 @@ def test_the_audit_breaks_a_model_without_a_gradient_by_square():
         (nn.Sequential(nn.Flatten(), nn.Linear(10, 3)), "input_size", "channels"),
         (nn.Conv2d(5, 3, 32), "number of channels", "input_size"),
         (Function(lambda x: {}["weights"]), r"line \d+ of .*test_models", "input_size"),
-        (Function(lambda x: channel_logits(x)[:, :1]), "single logit", "sigmoid"),
+        (Function(lambda x: channel_logits(x)[:, :1]), "outputs 0 to 1", "input_size"),
     ],
 )
 def test_a_hint_follows_the_real_cause(model, hint, no_hint):

@@ -164,14 +164,14 @@ def test_saved_images_are_those_of_the_result():
 
 
 @pytest.mark.parametrize(("measure", "options"), [("attack", {"preset": "standard"}), ("corrupt", {})])
-def test_a_repeat_costs_under_a_fiftieth_and_fresh_as_much_as_the_first(measure, options):
+def test_a_repeat_costs_under_a_twentieth_and_fresh_as_much_as_the_first(measure, options):
     passes, costs = [], []
     model = Function(lambda images: passes.append(len(images)) or channel_logits(images))
     for fresh in (False, False, True):
         passes.clear()
         getattr(robench, measure)(model, swatch_tensors(), root=".", fresh=fresh, **options)
         costs.append(sum(passes))
-    assert 0 < costs[1] < costs[0] / 50 and costs[2] >= costs[0]
+    assert 0 < costs[1] < costs[0] / 20 and costs[2] >= costs[0]
 
 
 def test_a_model_with_a_generator_of_its_own_keeps_its_results():

@@ -91,7 +91,7 @@ def test_mean_and_std_normalise_inside_the_model():
     "after",
     [
         lambda z: (z, None),
-        lambda z: (z, z[:, :, None]),
+        lambda z: (z, z[:, :, None].expand(-1, -1, 2)),
         lambda z: {"logits": z, "features": z},
         lambda z: SimpleNamespace(logits=z),
     ],
@@ -102,7 +102,7 @@ def test_logits_are_taken_from_containers(after):
 
 
 @pytest.mark.parametrize(
-    ("after", "message"), [(lambda z: (z, -z), "cannot single out"), (lambda z: z[:, :1], "one logit")]
+    ("after", "message"), [(lambda z: (z, -z), "cannot single out"), (lambda z: z[:, :1], "outputs 0 to 1")]
 )
 def test_ambiguous_outputs_are_refused(after, message):
     with pytest.raises(RobenchError, match=message):

@@ -13,6 +13,7 @@ import torch
 from playwright.sync_api import sync_playwright
 
 import robench
+from robench.core.workspace import Workspace
 from robench.reporting.figure import FIGURES, Looks
 from robench.reporting.style import styled
 from robench.results.query import Choice, query
@@ -227,6 +228,10 @@ def test_a_cells_commands_make_that_cell_in_an_empty_folder(visit, trained, monk
         page.keyboard.press("Escape")
         (trained / table).mkdir()
         monkeypatch.chdir(trained / table)
+        (wanted,) = (line.partition(": ")[2] for line in commands if line.startswith("# First put these here"))
+        for place in shlex.split(wanted):
+            Path(place).parent.mkdir(exist_ok=True)
+            Path(place).symlink_to(Workspace.at(trained).places().path_of(place))
         for line in commands:
             robench_cli(*shlex.split(line)[1:]) if line.startswith("robench") else subprocess.run(
                 ["sh", "-c", line], check=True

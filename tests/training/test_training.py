@@ -99,7 +99,7 @@ def test_the_whole_paper_recipe_is_the_same_for_any_worker_count(photos):
 
 def test_repeats_are_decoded_once_and_augmented_each_in_its_own_way(photos, monkeypatch):
     images, decoded = open_data(photos, Workspace.at()).split("train"), []
-    monkeypatch.setattr("robench.data.images.decode", lambda path: decoded.append(path) or decode(path))
+    monkeypatch.setattr("robench.data.images.decode", lambda path, **_: decoded.append(path) or decode(path))
     changes = {"batch_size": 12, "img_size": 16, "mixup": 0, "cutmix": 0, "random_erasing": 0}
     feed = Feed(images, recipe_for("paper").model_copy(update=changes), Preprocessing((16, 16)), 0, False)
     batch, targets = next(feed.batches(0, Runtime.choose(workers=0)))

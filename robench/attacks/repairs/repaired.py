@@ -66,6 +66,7 @@ def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tens
     def typical_radius(guide: nn.Module | None) -> float:
         search = SmallestSearch(target(guide), norm, images, labels)
         search.first_look(1, TRIAL)
+        search.overshoot()
         return float(search.radius.clamp(1e-9, 2 * norm.of_ones(images[0].numel())).log().mean().exp())
 
     logits = target(None).logits(images)

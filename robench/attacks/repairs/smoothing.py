@@ -17,8 +17,8 @@ UNRELATED = ("new_", "is", "arg", "sort", "eq", "ne", "len", "bool", "item", "to
 
 
 def _step(excess: Tensor) -> Tensor:
-    """As wide as the values are spread, so that it reaches them all."""
-    return torch.sigmoid(excess / (excess.detach().std().nan_to_num(1) + 1e-6))
+    """As wide as the values lie from the threshold, so that it reaches them all."""
+    return torch.sigmoid(excess / (excess.detach().square().mean().sqrt().nan_to_num(1) + 1e-6))
 
 
 def _blend(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:

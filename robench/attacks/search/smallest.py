@@ -84,6 +84,15 @@ class SmallestSearch:
             eps = torch.minimum(guesses[:, rank], self.radius).clamp(max=self._largest / 4)
             self._run(torch.full_like(self._all, rank), eps, plan, most_change=5)
 
+    def overshoot(self) -> None:
+        """Follow the gradient at each unbroken image far out. A descent can stall on a step short of the boundary."""
+        unbroken, ends = self._all[self.radius.isinf()], self._images.clone()
+        for part in unbroken.split(self._target.batch_size) if len(unbroken) else ():
+            ball = Ball(self._norm, self._images[part], self._largest / 4)
+            gradient = self._target.slope(ball.centres, self._weights(part, self._rivals[part, 0]))[1]
+            ends[part] = ball.step(ball.centres, gradient, 1)
+        self._bisect(unbroken, ends)
+
     def press(self) -> None:
         unbroken = self.radius.isinf()
         self._cross_to_other_classes()

@@ -7,12 +7,9 @@ from typing import Any
 import click
 import pandas as pd
 
-from robench.cli.output.columns import as_records, figure, print_columns, print_json
-from robench.core.workspace import Workspace
-from robench.results.classes import accuracy_per_class
+from robench.cli.output.columns import figure, print_columns, print_json
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Config
 from robench.results.mce import mce_of, why_no_mce
-from robench.results.store import Store
 from robench.results.summary import grid_of
 
 SCORES = ("correct", "accuracy", "95% interval", "GMACs", "fixation")
@@ -104,15 +101,12 @@ def print_corruptions(table: pd.DataFrame) -> None:
             click.echo(f"FLAGGED: {'; '.join(flags)}")
 
 
-def print_measured(
-    table: pd.DataFrame, printer: Callable[[pd.DataFrame], None], root: str, as_json: bool, per_class: bool
-) -> None:
-    classes = accuracy_per_class(Store(Workspace.at(root).results).by_keys(table["key"])) if per_class else {}
+def print_measured(table: pd.DataFrame, printer: Callable[[pd.DataFrame], None], as_json: bool) -> None:
     if as_json:
-        print_json(table.assign(per_class=[as_records(classes[key]) for key in table["key"]]) if per_class else table)
+        print_json(table)
         return
     printer(table)
-    for model, own in table.groupby("model", sort=False) if per_class else ():
+    for model, own in table.groupby("model", sort=False) if "per_class" in table else ():
         click.echo(f"\n{model}: accuracy (%) per class")
         labels = (
             " ".join(
@@ -122,7 +116,7 @@ def print_measured(
             )
             for row in own.itertuples()
         )
-        print_classes({label: classes[key] for label, key in zip(labels, own["key"], strict=True)})
+        print_classes({label: pd.DataFrame(rows) for label, rows in zip(labels, own["per_class"], strict=True)})
 
 
 def print_classes(columns: Mapping[str, pd.DataFrame]) -> None:

@@ -89,7 +89,7 @@ def _open(location: Location) -> DataSet | None:
     for folder, release in product((location.path, *(location.path / inner for inner in INNER)), RELEASES):
         files = {"train": [folder / name for name in release.train], "val": [folder / release.val]}
         if files := {split: paths for split, paths in files.items() if any(map(Path.is_file, paths))}:
-            return ArraySet(location, files, partial(_read, files, release, location.cache))
+            return ArraySet(location, files, partial(_read, files, release, location.cache), is_standard=True)
     return None
 
 

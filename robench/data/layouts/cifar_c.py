@@ -31,6 +31,9 @@ class CifarC(CorruptedSet):
     def splits(self) -> list[str]:
         return [f"{name}/{level}" for name in self._names for level in SEVERITIES]
 
+    def paths(self, split: str) -> list[Path]:
+        return [self._folder / f"{split.partition('/')[0]}.npy", self._folder / "labels.npy"]
+
     def _open(self, split: str) -> ImageSet:
         name, level = split.split("/")
         path, label_file = self._folder / f"{name}.npy", self._folder / "labels.npy"

@@ -30,6 +30,9 @@ class CorruptedTree(CorruptedSet):
     def splits(self) -> list[str]:
         return list(self._cells)
 
+    def paths(self, split: str) -> list[Path]:
+        return [self._cells[split]]
+
     def _open(self, split: str) -> ImageSet:
         cell = FolderSet(self.name, {"val": SplitFolder((self._cells[split],), None)}, self._selection, None)
         images = cell.split("val")

@@ -45,7 +45,7 @@ def _open(location: Location) -> DataSet | None:
             )
         return Part(reader, values, shape[0])
 
-    return ArraySet(location, files, read)
+    return ArraySet(location, files, read, is_standard=True)
 
 
 def _unpacked(path: Path, cache: Path) -> tuple[Path, int, tuple[int, ...]]:

@@ -24,8 +24,14 @@ class FolderSet(DataSet):
     """Image files. Only the split that is asked for gets listed."""
 
     def __init__(
-        self, name: str, folders: dict[str, SplitFolder], selection: Sequence[str] | None, first_label: int | None
+        self,
+        name: str,
+        folders: dict[str, SplitFolder],
+        selection: Sequence[str] | None,
+        first_label: int | None,
+        bits: int | None = None,
     ) -> None:
+        self._bits = bits
         self.name, self._folders, self._selection, self._first_label = name, folders, selection, first_label
 
     @property
@@ -113,7 +119,7 @@ class FolderSet(DataSet):
             )
         if not ids:
             raise RobenchError(f"The {split} split of {self.name} has no image of the listed classes.")
-        return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(), self._indexed)
+        return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(self._bits), self._indexed)
 
 
 def _open(location: Location) -> DataSet | None:
@@ -121,7 +127,7 @@ def _open(location: Location) -> DataSet | None:
         return None
     manifest, splits = finished_manifest(location.path), find_splits(location.path, location.label_file)
     dataset = FolderSet(
-        manifest.source if manifest else location.name, splits, location.selection, location.first_label
+        manifest.source if manifest else location.name, splits, location.selection, location.first_label, location.bits
     )
     dataset.tinted = manifest is not None and manifest.kind == "tinted"
     return dataset

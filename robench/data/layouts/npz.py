@@ -3,6 +3,7 @@
 import logging
 import shutil
 import zipfile
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +14,37 @@ from robench.core.hashing import digest
 from robench.data.arrays import ArraySet, Part, RawImages, read_npy_header, reading
 from robench.data.dataset import DataSet
 from robench.data.layout import LAYOUTS, Layout, Location
+from robench.data.split_column import may_tell_splits, rows_by_split
 
 log = logging.getLogger(__name__)
 
 
-# The names of each split's two arrays: ours, then those of Keras and of MedMNIST.
+# The names of each split's two arrays, the likeliest first: ours, then those of Keras and of MedMNIST.
 NAMES = {
-    "train": (("train_images", "train_labels"), ("x_train", "y_train")),
-    "val": (
-        ("images", "labels"),
-        ("x", "y"),
-        ("test_images", "test_labels"),
-        ("x_test", "y_test"),
-        ("val_images", "val_labels"),
+    "train": (("train_images", "train_labels"), ("x_train", "y_train"), ("train_x", "train_y")),
+    "val": tuple(
+        pair
+        for word in ("test", "val", "valid", "validation")
+        for pair in ((f"{word}_images", f"{word}_labels"), (f"x_{word}", f"y_{word}"), (f"{word}_x", f"{word}_y"))
     ),
 }
+UNSPLIT_NAMES = (("images", "labels"), ("x", "y"))
+
+
+def _pairs(path: Path, members: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Arrays that name no split are the one that is lacking."""
+
+    def first(names: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
+        return next((pair for pair in names if set(pair) <= set(members)), None)
+
+    pairs = {split: found for split, names in NAMES.items() if (found := first(names))}
+    if unsplit := first(UNSPLIT_NAMES):
+        if len(pairs) == 2:
+            raise RobenchError(f"{path} has both {unsplit[0]} and {pairs['val'][0]} to evaluate on. Keep one.")
+        pairs["train" if "val" in pairs else "val"] = unsplit
+    if not pairs:
+        raise RobenchError(f"{path} needs arrays called images and labels, and has {some(members, 6) or 'none'}.")
+    return dict(sorted(pairs.items()))
 
 
 def _open(location: Location) -> DataSet | None:
@@ -36,13 +53,12 @@ def _open(location: Location) -> DataSet | None:
         return None
     with reading(path), zipfile.ZipFile(path) as archive:
         members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-    pairs = {
-        split: found[0]
-        for split, names in NAMES.items()
-        if (found := [pair for pair in names if set(pair) <= members.keys()])
-    }
-    if not pairs:
-        raise RobenchError(f"{path} needs arrays called images and labels, and has {some(members, 6) or 'none'}.")
+    pairs, rows = _pairs(path, members), None
+    if len(pairs) == 1 and (column := next(filter(may_tell_splits, members), None)):
+        with reading(path), np.load(path) as arrays:
+            values = arrays[members[column]].astype(str).ravel()
+        if rows := rows_by_split(column, list(values), path):
+            pairs = dict.fromkeys(rows, *pairs.values())
 
     def read(split: str) -> Part:
         images, labels = (members[name] for name in pairs[split])
@@ -63,7 +79,7 @@ def _open(location: Location) -> DataSet | None:
             shape, dtype = read_npy_header(file, path)
             reader = RawImages(raw, file.tell(), shape, dtype, path)
         with reading(path), np.load(path) as arrays:
-            return Part(reader, arrays[labels], shape[0])
+            return Part(reader, arrays[labels], shape[0], rows=rows[split] if rows else None)
 
     return ArraySet(location, dict.fromkeys(pairs, (path,)), read)
 

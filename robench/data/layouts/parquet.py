@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from robench.data.dataset import DataSet
 from robench.data.decoding import decode
 from robench.data.layout import LAYOUTS, Layout, Location
 from robench.data.listing import images_under, subfolders
+from robench.data.split_column import may_tell_splits, rows_by_split
 
 # Of the files of each split, the likeliest first. The hub's test splits often have no labels.
 PREFIXES = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
@@ -33,6 +34,7 @@ class EncodedImages:
     path: Path
     ends: np.ndarray
     origin: Path
+    bits: int | None
 
     def content(self, source: int) -> bytes:
         start = int(self.ends[source - 1]) if source else 0
@@ -41,7 +43,7 @@ class EncodedImages:
             return file.read(int(self.ends[source]) - start)
 
     def read(self, source: int) -> Image.Image:
-        return decode(f"row {source} of {self.origin}", io.BytesIO(self.content(source)))
+        return decode(f"row {source} of {self.origin}", io.BytesIO(self.content(source)), bits=self.bits)
 
 
 def _open(location: Location) -> DataSet | None:
@@ -50,7 +52,25 @@ def _open(location: Location) -> DataSet | None:
         files = {"val": [path]} if path.suffix.lower() == ".parquet" else {}
     else:
         files = _split_files(path) if path.is_dir() else {}
-    return ArraySet(location, files, lambda split: _read(files[split], location.cache)) if files else None
+    if not files:
+        return None
+    rows = _rows_by_split(files["val"]) if list(files) == ["val"] else None
+    if rows:
+        files = dict.fromkeys(rows, files["val"])
+
+    def read(split: str) -> Part:
+        return replace(_read(files[split], location.cache, location.bits), rows=rows[split] if rows else None)
+
+    return ArraySet(location, files, read)
+
+
+def _rows_by_split(paths: Sequence[Path]) -> dict[str, np.ndarray] | None:
+    with reading(paths[0]):
+        for column in filter(may_tell_splits, pq.read_schema(paths[0]).names):
+            values = [value for path in paths for value in pq.read_table(path, columns=[column])[column].to_pylist()]
+            if rows := rows_by_split(column, values, paths[0]):
+                return rows
+    return None
 
 
 def _split_files(root: Path) -> dict[str, list[Path]]:
@@ -103,7 +123,7 @@ def _columns(path: Path) -> tuple[str, str, list[str]]:
     return images[0], labels[0], features.get(labels[0], {}).get("names", [])
 
 
-def _read(paths: Sequence[Path], cache: Path) -> Part:
+def _read(paths: Sequence[Path], cache: Path, bits: int | None) -> Part:
     image, label, names = columns = _columns(paths[0])
     if odd := [path for path in paths if _columns(path) != columns]:
         raise RobenchError(f"{odd[0]} has other columns or classes than {paths[0].name}.")
@@ -136,7 +156,9 @@ def _read(paths: Sequence[Path], cache: Path) -> Part:
         )
     labels, raw = np.concatenate(parts), cached(cache / f"{stamp_of(*paths)}.images", unpack)
     ends = np.fromfile(raw, np.int64, offset=raw.stat().st_size - 8 * len(labels))
-    return Part(EncodedImages(raw, ends, paths[0] if len(paths) == 1 else paths[0].parent), labels, len(labels), names)
+    return Part(
+        EncodedImages(raw, ends, paths[0] if len(paths) == 1 else paths[0].parent, bits), labels, len(labels), names
+    )
 
 
 LAYOUTS.add(Layout("parquet", _open))

@@ -24,7 +24,6 @@ from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
 TRANSFER_STEPS = 100
-EOT_SAMPLES = 20
 MISCLASSIFIED, SURVIVED = "clean", ""
 SQUARE_PROBE = "short square"
 
@@ -72,10 +71,8 @@ class Cascade:
         return stages | {name: partial(self._transfer, lead) for name, lead in transfers.items()}
 
     def autoattack(self) -> dict[str, Proposer]:
-        parts = {f"autoattack {name}": (name, 1) for name in autoattack.parts_for(self.subject.outputs)}
-        if not self.subject.traits.deterministic:
-            parts = {"autoattack apgd-ce with EOT": ("apgd-ce", EOT_SAMPLES), **parts}
-        return {stage: partial(self._autoattack, *part) for stage, part in parts.items()}
+        parts = autoattack.parts_for(self.subject.outputs)
+        return {f"autoattack {part}": partial(self._autoattack, part) for part in parts}
 
     def square_probe(self, queries: int) -> dict[str, Proposer]:
         def probe(images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
@@ -138,8 +135,8 @@ class Cascade:
             search.adversarial, {"distance": search.distance, "scale": search.scale} if is_comparable else {}
         )
 
-    def _autoattack(self, part: str, eot: int, images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
+    def _autoattack(self, part: str, images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
         problem = Problem(
             self.guides.model(self.guides.best), images, self.subject.targets(labels), self.subject.outputs, seed
         )
-        return Proposal(autoattack.run_parts(problem, self.threat, [part], eot=eot))
+        return Proposal(autoattack.run_parts(problem, self.threat, [part]))

@@ -6,7 +6,7 @@ import pandas as pd
 
 from robench.evaluation.traits import Traits
 from robench.results.details import Check
-from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN
+from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES
 from robench.results.statistics import sign_test
 
 MIN_PATHS = 3
@@ -22,7 +22,9 @@ def is_unknown(rows: pd.DataFrame) -> bool:
     return bool(rows["correct"].any() and (lost or _broken_by_square(rows) >= max(3, 0.05 * len(rows))))
 
 
-def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, traits: Traits) -> list[Check]:
+def run_checks(
+    rows: pd.DataFrame, guides: Sequence[str], curve_points: int, traits: Traits, gradient_flags: Sequence[str]
+) -> list[Check]:
     probed = rows[rows["attacked"]]
     count = len(probed)
 
@@ -107,6 +109,13 @@ def run_checks(rows: pd.DataFrame, guides: Sequence[str], curve_points: int, tra
             if len(explained) >= MIN_PATHS
             else "too few images were broken, or the gradient is random or not finite",
             MEANINGS["hard steps hide the gradient"].advice,
+        ),
+        check(
+            MISSES,
+            MISSES in gradient_flags and flat < count,
+            "between two images, the gradient "
+            + ("falls short of" if gradient_flags else "is not seen to miss any of")
+            + " the logits' change",
         ),
         check(
             "one step beats many",

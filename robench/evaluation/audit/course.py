@@ -14,11 +14,12 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import SQUARE_PROBE, SURVIVED, Cascade, Lead, Proposer
 from robench.evaluation.audit.checks import is_unknown, run_checks
 from robench.evaluation.audit.probes import curve_epsilons, explained_by_gradient, probe
+from robench.evaluation.audit.random_models import expected_worst_case
 from robench.evaluation.guides import OWN
 from robench.evaluation.phases import Phases, pool_size, shuffled
 from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch
-from robench.results.details import Check, SelfCheck
+from robench.results.details import EXPECTED_LOSS, Check, SelfCheck
 from robench.results.recorder import Rows
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,13 @@ class Course:
         count = min(PROBED_IF_FAST if cascade.fast else PROBED, len(runner.images))
         self._probed = set(runner.images.sample(count, runner.seed).ids)
 
-        self.rows = self._attack(
-            "search", cascade.searches(transfers), shuffled(runner), pool_size(runner, subject)
-        ).sort_index()
+        self.is_random, stages = not subject.traits.deterministic, cascade.searches(transfers)
+        if self.is_random:  # every stage only proposes, so they all run before anything is scored
+            stages |= cascade.square_probe(SQUARE_QUERIES) if cascade.fast else cascade.autoattack()
+        unit = runner.batch_size if self.is_random else pool_size(runner, subject)
+        self.rows = self._attack("search", stages, shuffled(runner), unit).sort_index()
+        if self.is_random:
+            self.stages = [EXPECTED_LOSS]
         self.rows["probed"] = self.rows["image"].isin(self._probed)
         evidence = phases.run(
             self._name("probes"),
@@ -62,9 +67,8 @@ class Course:
 
     def checks(self) -> list[Check]:
         cascade, subject = self._cascade, self._cascade.subject
-        return run_checks(
-            self.rows, list(self._leads), len(curve_epsilons(cascade.threat, subject.values)), subject.traits
-        )
+        curve_points = len(curve_epsilons(cascade.threat, subject.values))
+        return run_checks(self.rows, list(self._leads), curve_points, subject.traits, subject.gradient_flags)
 
     def autoattack(self, indices: Sequence[int]) -> int:
         """Returns how many it broke."""
@@ -119,6 +123,8 @@ class Course:
 
         def score(batch: Batch) -> Rows:
             rows, worst = self._cascade.run(stages, batch, known_correct=not is_first)
+            if self.is_random:
+                rows, worst = expected_worst_case(self._cascade, batch, worst)
             probed, explained = np.array([name in self._probed for name in batch.ids]), np.full(len(worst), np.nan)
             for span in (slice(start, start + size) for start in range(0, len(worst), size)):
                 explained[span] = explained_by_gradient(

@@ -1,6 +1,6 @@
 """An audit as a stored result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,15 +11,14 @@ from robench.core.files import slug
 from robench.core.threat import Threat
 from robench.evaluation.audit.cascade import MISCLASSIFIED, Cascade, transfer_leads
 from robench.evaluation.audit.checks import is_unknown
-from robench.evaluation.audit.course import Course, logit_ranges
+from robench.evaluation.audit.course import Course
 from robench.evaluation.audit.probes import curve_epsilons
 from robench.evaluation.guides import adaptive_gradients
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases
 from robench.evaluation.runner import Runner
 from robench.evaluation.subject import Subject
-from robench.evaluation.trial import Assessor, Batch, Trial
+from robench.evaluation.trial import Assessor, Trial
 from robench.results.details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
-from robench.results.recorder import Rows
 from robench.results.store import Result
 
 VERSION = 2
@@ -31,8 +30,9 @@ def measure_audit(
 ) -> Result:
     sources = [other.model.info.digest for other in surrogates]
     settings = {"norm": threat.norm, "eps": threat.eps, "sources": sources, **({"fast": True} if fast else {})}
-    changes = f"{threat}, fast" if fast else str(threat)
-    trial = Trial(subject, Condition("audit", "worst_case", settings=settings, changes=changes, version=VERSION))
+    changes = f"{threat.keyed}, fast" if fast else threat.keyed
+    condition = Condition("audit", "worst_case", settings=settings, changes=changes, version=VERSION)
+    trial = Trial(subject, condition, surrogates=surrogates)
     for each in (subject, *surrogates):
         each.prepare_gradients()
     if not fast and (earlier := _of_version_1(runner, trial)):
@@ -44,8 +44,8 @@ def measure_audit(
         before, guides = subject.classifier.passes, adaptive_gradients(runner, subject, threat.norm)
         choosing = subject.classifier.passes - before
         course = Course(phases, Cascade(guides, threat, runner.batch_size, fast), transfer_leads(surrogates))
-        self_check = course.self_check() if fast else None
-        if not fast:
+        self_check = course.self_check() if fast and not course.is_random else None
+        if not fast and not course.is_random:
             course.autoattack(course.survivors())
         rows, checks = course.rows.drop(columns=["scale", "square_lead"]), course.checks()
         rows["passes"] += choosing / len(rows)
@@ -69,7 +69,7 @@ def measure_audit(
         )
         return rows, lambda _, __, details: replace(details, audit=audit, flags=(*flags, *[UNKNOWN] * unknown))
 
-    return in_phases(runner, trial, _logit_ranges, work)
+    return in_phases(runner, trial, work)
 
 
 def _of_version_1(runner: Runner, trial: Trial) -> Result | None:
@@ -80,14 +80,9 @@ def _of_version_1(runner: Runner, trial: Trial) -> Result | None:
         same = condition.version == 1 and all(condition.settings.get(key) == value for key, value in wanted.items())
         if same and not (subject.model.users_code and result.details.flags):
             as_then = replace(runner, batch_size=batch_size)
-            if found := as_then.find(Trial(subject, condition), subject.preprocessing.crop, _logit_ranges):
+            if found := as_then.find(Trial(subject, condition), subject.preprocessing.crop):
                 return found
     return None
-
-
-def _logit_ranges(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
-    """The one column that every image has from before it was attacked."""
-    yield trials[0], {"logit_range": logit_ranges(trials[0].subject, batch, len(batch.ids))}
 
 
 def _stage_counts(rows: pd.DataFrame, stages: list[str]) -> list[Stage]:

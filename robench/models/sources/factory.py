@@ -13,15 +13,14 @@ from robench.models.source import SOURCES, Request, Source
 
 def _load(request: Request) -> Model:
     spec = request.model
-    network, (file, _, function) = call_factory(spec), spec.rpartition(":")
+    (network, imports), (file, _, function) = call_factory(spec), spec.rpartition(":")
     stored = request.checkpoint.load_into(network) if request.checkpoint else {}
-    model = wrap(
-        network,
-        request.name,
-        network_digest(network, function, Path(file).expanduser().read_bytes().hex()),
-        stored=stored,
+    with imports.active():  # the digest looks up the source of its classes
+        identity = network_digest(network, function, Path(file).expanduser().read_bytes().hex())
+    model = wrap(network, request.name, identity, stored=stored)
+    return replace(
+        model, users_code=True, imports=imports, weights=request.spec.checkpoint or f"those that {spec} returns"
     )
-    return replace(model, users_code=True, weights=request.spec.checkpoint or f"those that {spec} returns")
 
 
 def _claims(text: str, _: Workspace) -> bool:

@@ -34,7 +34,7 @@ def create_timm(name: str, **arguments: Any) -> nn.Module:
 
 def _load(request: Request) -> Model:
     architecture, checkpoint = request.model.removeprefix("timm/"), request.checkpoint
-    arguments: dict[str, int] = {}
+    arguments: dict[str, Any] = {}
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if request.spec.input_size and config and config.fixed_input_size:
         arguments["img_size"] = request.spec.input_size
@@ -53,7 +53,9 @@ def _load(request: Request) -> Model:
     model = wrap(
         network, request.name, digest(architecture, weights.tensor_digest(network.state_dict())), classes, stored
     )
-    return replace(model, weights=checkpoint.source if checkpoint else "timm's pretrained ones")
+    return replace(
+        model, weights=checkpoint.source if checkpoint else "timm's pretrained ones", trained_as_stated=not checkpoint
+    )
 
 
 SOURCES.add(

@@ -1,6 +1,5 @@
 """torchvision's classifiers, pretrained or with a checkpoint."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +16,6 @@ from robench.models.model import Model, wrap
 from robench.models.source import SOURCES, Request, Source
 from robench.models.weights import tensor_digest
 
-log = logging.getLogger(__name__)
-
 
 def _load(request: Request) -> Model:
     architecture, _, tag = request.model.removeprefix("torchvision/").lower().partition(".")
@@ -33,9 +30,10 @@ def _load(request: Request) -> Model:
     if checkpoint:
         network = get_model(architecture, num_classes=checkpoint.outputs)
         stored = dict(checkpoint.load_into(network))
-        if hasattr(network, "transform_input"):
-            log.warning(
-                "%s is built with transform_input=False. If it was trained with True, use a factory.", architecture
+        if hasattr(network, "transform_input") and request.spec.mean is None and not stored:
+            raise RobenchError(
+                f"{request.name} may have been trained with or without transform_input, which its weights do not say.\n"
+                "Give `mean=0.5` `std=0.5` if with, and `mean=0.485,0.456,0.406` `std=0.229,0.224,0.225` if without."
             )
     else:
         network, classes = _pretrained(architecture, chosen), as_wordnet_ids(chosen.meta["categories"])
@@ -49,7 +47,12 @@ def _load(request: Request) -> Model:
     }
     identity = digest("torchvision", architecture, tensor_digest(network.state_dict()))
     model = wrap(network, request.name, identity, classes, preprocessing | stored)
-    return replace(model, knows_size=True, weights=checkpoint.source if checkpoint else f"torchvision's {chosen.name}")
+    return replace(
+        model,
+        knows_size=True,
+        trained_as_stated=not checkpoint,
+        weights=checkpoint.source if checkpoint else f"torchvision's {chosen.name}",
+    )
 
 
 def _pretrained(architecture: str, weights: Any) -> nn.Module:

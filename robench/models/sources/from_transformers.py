@@ -20,6 +20,7 @@ from robench.models.weights import tensor_digest
 from robench.results.identity import ModelInfo
 
 PREFIX = "hf/"
+MODEL_FILES = (".json", ".safetensors", ".bin")
 UNSTABLE = ("_name_or_path", "transformers_version")
 
 
@@ -40,12 +41,15 @@ def _load(request: Request) -> Model:
     unnamed = request.checkpoint or names[0] == "LABEL_0"
     settings = {key: value for key, value in network.config.to_dict().items() if key not in UNSTABLE}
     identity = digest(repr(sorted(settings.items())), processor.to_json_string(), tensor_digest(network.state_dict()))
+    folder = Path(request.model.removeprefix(PREFIX)).expanduser().absolute()  # unless it is on the hub
     return Model(
         network.eval(),
         ModelInfo(request.name, digest=identity),
         _preprocessing(processor, request.model),
         None if unnamed else as_wordnet_ids(names),
         weights=request.checkpoint.source if request.checkpoint else f"those of {request.model.removeprefix(PREFIX)}",
+        trained_as_stated=not request.checkpoint,
+        files=tuple(("weights", file) for file in sorted(folder.glob("*")) if file.suffix in MODEL_FILES),
     )
 
 

@@ -24,7 +24,7 @@ def _sweeps(grid: Grid) -> dict[str, dict[float, Key]]:
     for condition in (result.identity.condition for result in grid.results()):
         if condition.kind == "attack" and "eps" in condition.settings:
             name = " ".join(
-                [condition.name, *(part for part in condition.changes.split() if not part.startswith("eps="))]
+                [condition.name, *(part for part in condition.shown_changes.split() if not part.startswith("eps="))]
             )
             sweeps.setdefault(name, {})[condition.settings["eps"]] = key_of(condition)
     return {

@@ -51,15 +51,19 @@ def images(results: Sequence[Result]) -> Iterator[str]:
 
 
 def settings(results: Sequence[Result]) -> Iterator[str]:
-    conditions = {(each.label, each.variant): each for each in (result.identity.condition for result in results)}
-    for (kind, variant), same in group_by(conditions.values(), lambda each: (each.kind, each.variant)).items():
+    examples = {(result.identity.condition.label, result.identity.condition.variant): result for result in results}
+    for (kind, variant), same in group_by(
+        (each.identity.condition for each in examples.values()), lambda each: (each.kind, each.variant)
+    ).items():
         if same == [UNCORRUPTED]:
             yield "clean, on the crop that the corruptions start from"
         elif kind == "corruption":
             names = dict.fromkeys(each.label if len(same) < MOST_SPELT_OUT else each.name for each in same)
             yield some(names, 20) + (f", in the {variant} flavor" if variant else "")
         elif kind == "attack":
-            yield from (f"{each.label}, {variant} preset: {attack_settings(each.settings)}" for each in same)
+            yield from (
+                f"{each.label}, {variant} preset: {attack_settings(examples[each.label, variant])}" for each in same
+            )
         else:
             yield from (each.label for each in same)
 

@@ -1,0 +1,79 @@
+"""Asking about a user's own network that would get no normalisation where it likely needs one, or two."""
+
+import re
+from contextlib import ExitStack, suppress
+
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from robench.core.errors import RobenchError
+from robench.models.classifier import Classifier
+from robench.models.model import Model
+from robench.runtime.seeds import seeded
+
+LIBRARIES = ("torchvision.models.", "timm.models.", "transformers.")
+
+
+def check_normalisation(model: Model, classifier: Classifier, probe: Tensor) -> None:
+    """Weights do not say how their images were normalised, and a wrong guess costs a plausible ten points."""
+    if not model.users_code or model.trained_as_stated:
+        return
+    name, modules = model.info.name, list(model.network.modules())
+    if model.preprocessing.normalises:
+        if any(_is_normaliser(layer) for layer, _ in _up_to_the_first_weights(model.network, classifier, probe)):
+            raise RobenchError(
+                f"{name} normalises its input itself, and would get normalised images too.\n"
+                "Give `mean=0` `std=1`, or take that layer out."
+            )
+    elif not model.overridden & {"mean", "std"} and (inner := next(filter(_is_a_librarys, modules), None)):
+        black_and_white = torch.stack([torch.zeros_like(probe[0]), torch.ones_like(probe[0])])
+        path = _up_to_the_first_weights(model.network, classifier, black_and_white)
+        if path and not any(_is_normaliser(layer) for layer, _ in path) and path[-1][1]:
+            config = getattr(inner, "pretrained_cfg", None) or {}
+            mean, std = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
+            raise RobenchError(
+                f"Nothing normalises the input of {name}, which a {type(inner).__name__} mostly needs.\n"
+                f"Give that of its training, likely `mean={_listed(mean)}` `std={_listed(std)}`, "
+                "or `mean=0` `std=1` for none."
+            )
+
+
+def _up_to_the_first_weights(
+    network: nn.Module, classifier: Classifier, images: Tensor
+) -> list[tuple[nn.Module, bool]]:
+    """The layers that the images pass, each with whether its input is still within [0, 1]."""
+    path: list[tuple[nn.Module, bool]] = []
+
+    def note(layer: nn.Module, inputs: tuple[object, ...]) -> None:
+        is_done = path and _has_weights(path[-1][0])
+        if not is_done and inputs and isinstance(values := inputs[0], Tensor):
+            path.append((layer, bool(values.min() >= 0 and values.max() <= 1 + 1e-3)))
+
+    with ExitStack() as hooks, torch.no_grad(), seeded(0, images.device):
+        for layer in network.modules():
+            if (
+                not isinstance(layer, torch.jit.ScriptModule)
+                and (_has_weights(layer) or _is_normaliser(layer))
+                and not any(layer.children())
+            ):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        with suppress(RobenchError):  # it checks its input, and what was noted until then still holds
+            classifier(images)
+    return path
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return not _is_normaliser(layer) and next(layer.parameters(recurse=False), None) is not None
+
+
+def _is_normaliser(layer: nn.Module) -> bool:
+    return bool(re.search("normali[sz]e", type(layer).__name__, re.IGNORECASE))
+
+
+def _is_a_librarys(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith(LIBRARIES) for kind in type(module).__mro__)
+
+
+def _listed(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:g}" for value in values)

@@ -1,0 +1,40 @@
+"""Finding the logits in what a network returns."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robench.core.errors import RobenchError
+
+SMALLEST_PROBABILITY = 1e-7
+
+
+def extract_logits(output: Any, widths: Collection[int] = ()) -> Tensor:
+    """[batch, outputs]. Among several tensors, it is the one whose width is among `widths`, the likely class counts."""
+    if hasattr(output, "logits"):
+        output = output.logits
+    elif isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
+    tensors = [part for part in parts if isinstance(part, Tensor) and part.is_floating_point()]
+    # A convolutional head leaves [batch, classes, 1, 1].
+    candidates = [part.flatten(1) for part in tensors if part.ndim >= 2 and part.shape[2:].numel() == 1]
+    if not candidates and len(tensors) == 1 and tensors[0].ndim <= 1:  # one logit, squeezed
+        return tensors[0].reshape(-1, 1)
+    if len(candidates) > 1:
+        candidates = [part for part in candidates if part.shape[1] in widths]
+    if len(candidates) != 1:
+        shapes = [list(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        raise RobenchError(
+            f"The model returns {shapes}, in which robench cannot single out logits of shape [batch, classes]. "
+            "Wrap it so that it returns the logits alone."
+        )
+    return candidates[0]
+
+
+def as_two_logits(output: Tensor, is_probability: bool) -> Tensor:
+    """From [batch, 1], which speaks for the second class, as under binary cross-entropy."""
+    logit = output.float().logit(SMALLEST_PROBABILITY) if is_probability else output
+    return torch.cat([-logit, logit], dim=1) / 2
