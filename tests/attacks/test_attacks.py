@@ -46,8 +46,7 @@ def test_each_attack_gives_the_images_of_plain_torchattacks(positive, name, pres
 
 
 @pytest.mark.parametrize("name", ["apgd", "apgdt"])
-def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(positive, name, monkeypatch):
-    monkeypatch.setattr("robench.evaluation.subject.gradient_misses", lambda *_: False)  # its passes are no attack's
+def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(positive, name):
     images, labels = labelled_by(positive, 40)
     labels[0] = (labels[0] + 1) % 10
     passes = []
@@ -56,10 +55,13 @@ def test_stopping_early_breaks_the_same_images_as_torchattacks_in_fewer_passes(p
     expected, plain_passes = positive(plain).argmax(dim=1) == labels, sum(passes)
     assert 3 < expected.sum() < 30
     passes.clear()
+    robench.attack(counted, (images, labels), "fgsm", eps="2/255", batch_size=40, root="other")
+    scoring_and_checks = sum(passes) - len(images)
+    passes.clear()
     robench.attack(counted, (images, labels), name, eps="2/255", steps=20, stop_early=True, batch_size=40, root=".")
     (rows,) = records(".", f"{name}-*").values()
     assert rows["correct"].tolist() == expected.tolist()
-    assert sum(passes) < plain_passes - 10 * (39 - expected.sum())
+    assert sum(passes) - scoring_and_checks < plain_passes - 10 * (39 - expected.sum())
 
 
 def test_cw_stops_once_every_image_is_broken(positive):

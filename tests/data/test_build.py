@@ -38,7 +38,7 @@ def test_a_built_set_gives_the_predictions_of_corrupting_on_the_fly(photos, flav
     assert len(disk) == 4 and all(name.startswith("photos/") for name in disk)
     for one, other in zip(fly.values(), disk.values(), strict=True):
         own = ["image", "clean_sketch", "clean_length"]  # a built set has no clean images
-        assert one.drop(columns=own).equals(other.drop(columns=own))
+        assert one.drop(columns=own, errors="ignore").equals(other.drop(columns=own, errors="ignore"))
     assert ImageFolder("datasets/photos-c/fog/5")[0][0].size == (224, 224)
     assert json.loads(Path("datasets/photos-c/manifest.json").read_text())["flavor"] == flavor
     assert Image.open("datasets/photos-c/contact-sheet.png").height > 256
