@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from robench.core.errors import RobenchError
+from robench.core.opened_files import OpenedFiles
 from robench.core.user_code import blamed_on, is_users_file
 
 
@@ -30,6 +31,7 @@ class Imports:
         self._hidden: dict[str, ModuleType] = {}
         """Those of the calling program that have the name of one in this folder."""
         self._files: set[Path] = set()
+        self._opened = OpenedFiles()
         self._seen: set[str] = set()
         self._paths_before: list[str] = []
         self._added_paths: list[str] = []
@@ -43,6 +45,11 @@ class Imports:
     def files(self) -> list[Path]:
         """The file itself, and the user's other source files that it has used so far."""
         return [self._absolute, *sorted(self._files)]
+
+    @property
+    def other_files(self) -> list[Path]:
+        """That its code has read so far."""
+        return self._opened.inputs(self.files)
 
     def run(self) -> dict[str, Any]:
         """Run the file, and return what it defines."""
@@ -62,7 +69,8 @@ class Imports:
         if len(self._seen) != len(sys.modules):  # the calling program has imported since
             self._seen, self._paths_before = set(sys.modules), list(sys.path)
         try:
-            yield
+            with self._opened.watching():
+                yield
         finally:
             Imports._running, sys.dont_write_bytecode = outer, writes_no_bytecode
             self._collect()

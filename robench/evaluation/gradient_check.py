@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 LEAST_EXPLAINED = 0.7
 POINTS = (12, 96)
-"""On the path. The finer sum is taken only where the coarse one falls short, which a wavy model's can."""
+"""On the path. The finer sum is taken only where the coarse one is off, which a wavy model's can."""
 
 
 def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
@@ -31,7 +31,8 @@ def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
     for points in POINTS:
         parts = zip(*(each.split(batch_size) for each in (images, paths, change)), strict=True)
         shares = torch.cat([_share_explained(model, points, *part) for part in parts])
-        if not shares.nanmedian() < LEAST_EXPLAINED:  # NaN gradients have a flag of their own
+        median = shares.nanmedian().item()
+        if not (median < LEAST_EXPLAINED or median > 1 / LEAST_EXPLAINED):  # NaN gradients have a flag of their own
             return False
     return True
 

@@ -30,7 +30,7 @@ def refuse_taken_model_name(model: Model, data: str, store: Store, files: Inputs
                 "Give this one a `name=`. Under a name that you give, newer results replace older ones."
             )
         ours = {files.places.place_of(path) for _, path in model.all_files()}
-        if other := _elsewhere(newest(stored), ("weights", "code"), ours, files):
+        if other := _elsewhere(newest(stored), ("weights", "code", "read by code"), ours, files):
             raise RobenchError(f"On {data}, {name} stands for the model in {other}.\nGive this one another `name=`.")
     own_digests.add(model.info.digest)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
 from robench.models.classifier import Classifier
+from robench.models.exported import class_names, is_captured
 from robench.models.model import Model
 from robench.runtime.seeds import seeded
 
@@ -26,17 +27,27 @@ def check_normalisation(model: Model, classifier: Classifier, probe: Tensor) -> 
                 f"{name} normalises its input itself, and would get normalised images too.\n"
                 "Give `mean=0` `std=1`, or take that layer out."
             )
-    elif not model.overridden & {"mean", "std"} and (inner := next(filter(_is_a_librarys, modules), None)):
-        black_and_white = torch.stack([torch.zeros_like(probe[0]), torch.ones_like(probe[0])])
-        path = _up_to_the_first_weights(model.network, classifier, black_and_white)
-        if path and not any(_is_normaliser(layer) for layer, _ in path) and path[-1][1]:
-            config = getattr(inner, "pretrained_cfg", None) or {}
-            mean, std = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
+    elif not model.overridden & {"mean", "std"} and (inner := next(filter(_library_class, modules), None)):
+        if any(map(is_captured, modules)):  # no hook sees into it
+            gets_pixels = not any(map(_is_normaliser, modules))
+        else:
+            black_and_white = torch.stack([torch.zeros_like(probe[0]), torch.ones_like(probe[0])])
+            path = _up_to_the_first_weights(model.network, classifier, black_and_white)
+            gets_pixels = bool(path) and not any(_is_normaliser(layer) for layer, _ in path) and path[-1][1]
+        if gets_pixels:
             raise RobenchError(
-                f"Nothing normalises the input of {name}, which a {type(inner).__name__} mostly needs.\n"
-                f"Give that of its training, likely `mean={_listed(mean)}` `std={_listed(std)}`, "
-                "or `mean=0` `std=1` for none."
+                f"Nothing normalises the input of {name}, as far as robench sees, and networks of "
+                f"{_library_class(inner).partition('.')[0]} mostly need that.\n"
+                f"Give that of its training, {_likely(inner)}, or `mean=0` `std=1` for none."
             )
+
+
+def _likely(network: nn.Module) -> str:
+    if _library_class(network).startswith("transformers."):
+        return "as `mean=` and `std=` from its image processor"
+    config = getattr(network, "pretrained_cfg", None) or {}
+    mean, std = config.get("mean", IMAGENET_DEFAULT_MEAN), config.get("std", IMAGENET_DEFAULT_STD)
+    return f"likely `mean={_listed(mean)}` `std={_listed(std)}`"
 
 
 def _up_to_the_first_weights(
@@ -68,11 +79,12 @@ def _has_weights(layer: nn.Module) -> bool:
 
 
 def _is_normaliser(layer: nn.Module) -> bool:
-    return bool(re.search("normali[sz]e", type(layer).__name__, re.IGNORECASE))
+    return any(re.search("normali[sz]e", name.rpartition(".")[2], re.IGNORECASE) for name in class_names(layer))
 
 
-def _is_a_librarys(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith(LIBRARIES) for kind in type(module).__mro__)
+def _library_class(module: nn.Module) -> str:
+    """Empty for a class of the user's own."""
+    return next((name for name in class_names(module) if name.startswith(LIBRARIES)), "")
 
 
 def _listed(values: tuple[float, ...]) -> str:

@@ -90,6 +90,11 @@ def read_checkpoint(source: str) -> Checkpoint:
         parts = _parts(content)
         averaged = [name for name in parts if AVERAGED.search(name)]
         nested = [name for name in NESTING_KEYS if isinstance(content.get(name), Mapping)]
+        if not has_key and nested and (unnamed := [name for name in content if _is_unnamed_average(name, content)]):
+            raise RobenchError(
+                f"{file} also holds averaged (EMA) weights under '{unnamed[0]}', without their names.\n"
+                f"Copy them into the model and save its state_dict, or name the plain ones: {file}#{nested[0]}."
+            )
         if key in parts:
             content, key, passed_over = content[key] if key in content else _under(key, content), "", []
         elif nested or (averaged and len(parts) == 1 and averaged[0] in content):
@@ -144,6 +149,16 @@ def _parts(content: Mapping[Any, object]) -> list[str]:
     flat = (plain_name(str(name)) for name, value in content.items() if isinstance(value, Tensor))
     prefixes = (name.partition(".")[0] for name in flat if "." in name)
     return list(dict.fromkeys([*(str(name) for name, value in content.items() if has_weights(value)), *prefixes]))
+
+
+def _is_unnamed_average(key: object, content: Mapping[Any, object]) -> bool:
+    """torch_ema and diffusers keep a list in the order of the parameters."""
+    value = content[key]
+    lists = value.values() if isinstance(value, Mapping) else [value]
+    return bool(AVERAGED.search(str(key))) and any(
+        isinstance(each, list | tuple) and any(isinstance(part, Tensor) and part.ndim for part in each)
+        for each in lists
+    )
 
 
 def _under(prefix: str, tensors: Mapping[str, Any]) -> dict[str, Tensor]:

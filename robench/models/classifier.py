@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robench.core.user_code import blamed_on
 from robench.core.user_imports import Imports
 from robench.data.preprocessing import Preprocessing
+from robench.models.exported import fixed_batch_size, in_batches_of
 from robench.models.gating import Gated, GateMode
 from robench.models.outputs import as_two_logits, extract_logits
 from robench.runtime.devices import autocast
@@ -50,6 +51,7 @@ class Classifier(nn.Module):
         self._passes = 0  # private, because a network's digest covers its public attributes
         self._widths, self._imports, self._draws = widths, imports, 1
         self._one_output: str | None = None
+        self._fixed_batch_size = fixed_batch_size(network)
         # torchattacks calls train() afterwards on a wrapper that it found in train mode.
         self.training = False
 
@@ -99,6 +101,11 @@ class Classifier(nn.Module):
             yield
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._fixed_batch_size:
+            return in_batches_of(self._fixed_batch_size, self._forward, images)
+        return self._forward(images)
+
+    def _forward(self, images: Tensor) -> Tensor:
         return self._run(images, lambda pixels: (self.network(pixels), None))[0]
 
     def gated_forward(self, images: Tensor, mode: GateMode) -> tuple[Tensor, Tensor]:

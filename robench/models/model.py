@@ -48,8 +48,11 @@ class Model:
         return self.spec is None or self.spec.model is None
 
     def all_files(self) -> list[tuple[Role, Path]]:
-        code: list[tuple[Role, Path]] = [("code", file) for file in self.imports.files] if self.imports else []
-        return [*self.files, *code]
+        found = list(self.files)
+        if self.imports:
+            found += [("code", file) for file in self.imports.files]
+            found += [("read by code", file) for file in self.imports.other_files]
+        return found
 
 
 def wrap(

@@ -52,7 +52,7 @@ MEANINGS = {
         "A hard gate or a rounding step makes most of the decision; attack it with straight-through gradients.",
     ),
     MISSES: Meaning(
-        "Between two images, the gradient integrates to under 70% of the change in the logits (median of eight).",
+        "Between two images, the gradient integrates to under 70% or over 143% of the logits' change (median of 8).",
         "Rounding, a hard gate or a step outside torch decides; report the audit, or design an attack for this model.",
     ),
     TIED: Meaning(

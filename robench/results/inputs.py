@@ -7,6 +7,7 @@ private folder. A file that is absent, as on a co-author's machine, is no change
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -22,8 +23,10 @@ from robench.core.suffixes import IMAGE_SUFFIXES, LABEL_SUFFIXES
 from robench.core.workspace import Workspace
 
 FORMAT = 1
+CLOCK_TICK = 2
+"""Seconds, on the coarsest file systems. A file that is younger could change again without new times."""
 DATA_CHANGED = "the images or labels have changed since"
-Role = Literal["weights", "code", "class list", "labels", "images", "registration"]
+Role = Literal["weights", "code", "read by code", "class list", "labels", "images", "registration"]
 
 
 @dataclass(frozen=True)
@@ -125,11 +128,15 @@ class Inputs:
 
     def _content(self, name: str, files: Sequence[str]) -> str:
         # A copy can be given the old modification time, but not the old time of change.
-        stamp = digest([(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, files)])
+        statuses = list(map(os.stat, files))
+        stamp = digest([(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses])
         if (known := self._known.get(name)) and known[0] == stamp:
             return known[1]
-        self._learnt[name] = stamp, digest(list(map(file_digest, files)))
-        return self._learnt[name][1]
+        is_settled = all(abs(time.time() - each.st_ctime) > CLOCK_TICK for each in statuses)
+        content = digest(list(map(file_digest, files)))
+        if is_settled:
+            self._learnt[name] = stamp, content
+        return content
 
     def _members_file(self, name: str) -> Path:
         return self.places.private_folder / "samples" / f"{name}.json"

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from robench.core.errors import RobenchError
 from robench.core.files import read_json, slug, write_json
+from robench.core.places import make_private
 
 FORMAT = 1
 STATES = ("done", "running", "queued", "waiting", "interrupted", "failed")
@@ -55,7 +56,8 @@ class Ledger:
         write_json(self.folder / "jobs" / f"{slug(job)}.json", JobRecord(state, fingerprint, keys), FORMAT)
 
     def write_plan(self, jobs: Sequence[str]) -> None:
-        write_json(self.folder / "study.json", _Plan(list(jobs)), FORMAT)
+        # Logs and the names of jobs have paths as they were typed.
+        write_json(make_private(self.folder) / "study.json", _Plan(list(jobs)), FORMAT)
 
     def planned(self) -> list[str]:
         return read_json(self.folder / "study.json", _Plan, FORMAT).jobs

@@ -54,9 +54,9 @@ def test_one_logit_or_probability_speaks_for_the_second_class(function):
     assert under_fgsm(Function(function), classes=2) == [100, 50]
 
 
-def test_a_module_from_torch_export_runs():
-    batch = ({0: torch.export.Dim("batch")},)
-    exported = torch.export.export(linear(RIGHT).eval(), (torch.rand(2, 3, 8, 8),), dynamic_shapes=batch)
+@pytest.mark.parametrize(("size", "dynamic"), [(2, ({0: torch.export.Dim("batch")},)), (1, None), (4, None)])
+def test_a_module_from_torch_export_runs(size, dynamic):
+    exported = torch.export.export(linear(RIGHT).eval(), (torch.rand(size, 3, 8, 8),), dynamic_shapes=dynamic)
     assert under_fgsm(exported.module()) == [100, 50]
 
 

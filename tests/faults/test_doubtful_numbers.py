@@ -18,6 +18,7 @@ MISLEADING = {
     "floor": lambda x: channel_logits((64 * x).floor() / 64) + faint(x),
     "detach": lambda x: channel_logits(x.detach()) + faint(x),
     "table": lambda x: channel_logits(torch.linspace(0, 1, 256)[(255 * x).long()]) + faint(x),
+    "made up": lambda x: channel_logits(x.detach()) + 50 * (x - x.detach())[:, :, 0, 0],
     "mostly detached": lambda x: 0.7 * channel_logits(x.detach()) + 0.3 * channel_logits(x[:, :, :1, :1]),
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import robench
@@ -69,7 +70,8 @@ def measure_from_files():
 
 
 @pytest.fixture
-def measured():
+def measured(monkeypatch):
+    monkeypatch.setattr("robench.results.inputs.CLOCK_TICK", 0)  # so that sizes and times are relied on
     write_factory("code", RIGHT), swatches()
     torch.save(linear(RIGHT).state_dict(), "best.pt")
     Path("classes.txt").write_text("\n".join(NAMES))
@@ -96,6 +98,26 @@ def test_a_file_that_is_touched_put_back_or_absent_is_no_change():
     assert shown() == {("set", "mine"): 100}
     shutil.copytree("reports", "co-author/reports")
     assert robench.records(root="co-author")["correct"].all()
+
+
+@pytest.mark.parametrize(
+    ("file", "save", "load"),
+    [
+        ("w.pt", torch.save, "torch.load"),
+        ("w.safetensors", save_file, "__import__('safetensors.torch').torch.load_file"),
+    ],
+)
+def test_weights_that_a_factory_loads_itself_are_watched_and_its_log_is_not(file, save, load):
+    factory = write_factory("code", RIGHT)
+    loading = f"    open('log', 'a').write(open('log').read() + '.')\n    network.load_state_dict({load}('{file}'))\n"
+    Path("code/net.py").write_text(FACTORY.replace("    return", f"{loading}    return"))
+    save(linear(RIGHT).state_dict(), file)
+    robench.evaluate(factory, swatches(), root=".")
+    Path("log").write_text("more")
+    assert list(shown().values()) == [100]
+    save(linear(WRONG).state_dict(), file)
+    with pytest.raises(RobenchError, match=f"{file} has changed since"):
+        shown()
 
 
 def test_an_overwritten_array_file_hides_the_number():

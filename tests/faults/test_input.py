@@ -80,6 +80,16 @@ def test_a_librarys_network_without_normalisation_is_asked_about(wrapped):
     assert robench.evaluate(Around(network, before=lambda x: 2 * x - 1), swatch_tensors(2))["n"][0] == 2
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "capture", [torch.jit.trace, lambda network, example: torch.export.export(network, (example,)).module()]
+)
+def test_a_librarys_network_is_known_after_it_was_captured(capture):
+    network = capture(torchvision.models.squeezenet1_1(num_classes=3).eval(), swatch_tensors(2)[0])
+    with pytest.raises(RobenchError, match="networks of torchvision"):
+        robench.evaluate(network, swatch_tensors(2))
+
+
 @pytest.mark.parametrize("layer", [torchvision.transforms.Normalize, v2.Normalize])
 def test_a_model_with_its_own_normalisation_gets_no_second(layer):
     network = torch.nn.Sequential(layer([0.5] * 3, [0.2] * 3), torchvision.models.squeezenet1_1(num_classes=3))
@@ -124,6 +134,14 @@ def test_averaged_weights_are_asked_about_and_can_be_chosen(content, key):
     assert robench.evaluate(f"net.py:build@best.pt#{key}", swatch_tensors())["correct"][0] == 12
     with pytest.raises(RobenchError, match="Unknown key"):
         robench.evaluate("net.py:build@best.pt#nothing", swatch_tensors())
+
+
+def test_averaged_weights_without_names_are_asked_about():
+    Path("net.py").write_text(NET)
+    torch.save({"model": PLAIN, "ema": {"decay": 0.99, "shadow_params": list(EMA.values())}}, "best.pt")
+    with pytest.raises(RobenchError, match="without their names"):
+        robench.evaluate("net.py:build@best.pt", swatch_tensors())
+    assert robench.evaluate("net.py:build@best.pt#model", swatch_tensors())["correct"][0] == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
