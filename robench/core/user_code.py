@@ -5,6 +5,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from robench.core.device_errors import is_out_of_memory
@@ -26,6 +27,7 @@ def blamed_on(culprit: str) -> Iterator[None]:
         raise RobenchError(f"{culprit} failed with {type(error).__name__}: {first_line(error)}{place}") from error
 
 
+@cache
 def is_users_file(file: str) -> bool:
     """As opposed to a file of Python, of robench or of an installed package."""
     ours = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep, "<frozen")

@@ -60,9 +60,10 @@ class Reuse:
 
     def _is_outdated(self, trial: Trial, result: Result) -> bool:
         """By a correction, or by an edit to a source file. A file that has only moved has one of today's digests."""
-        known = {each.digest for each in self.inputs_of(trial)}
-        code = [each for each in result.details.inputs if each.role == "code" and each.digest not in known]
-        return bool(correction_of(result) or self.files.changed(code))
+        if edited := [each for each in result.details.inputs if each.role == "code" and self.files.changed([each])]:
+            known = {each.digest for each in self.inputs_of(trial)}
+            edited = [each for each in edited if each.digest not in known]
+        return bool(correction_of(result) or edited)
 
     def _check_model(self, subject: Subject, stored: Stored) -> None:
         asked = [(trial, result) for trial, work in stored.items() for result in work]
@@ -129,7 +130,8 @@ class Reuse:
             return False
         if not (before := _clean_columns(result)):
             return True
-        made, indices = result.details.provenance, result.columns("index").get("index", slice(None))
+        made, is_finished = result.details.provenance, isinstance(result.source, Path)
+        indices = slice(None) if is_finished else result.columns("index")["index"]
         alike = (made.device, made.batch_size, made.versions.get("torch")) == (
             self.today.device,
             self.today.batch_size,
@@ -152,11 +154,9 @@ def _still_there(result: Result) -> bool:
 def _clean_columns(result: Result) -> Rows:
     """What its rows say about the logits on the clean images. Earlier releases stored less."""
     condition = result.identity.condition
-    if sketched := result.columns(SKETCH, SKETCH_SCALE):
-        return sketched
-    if condition.kind in ("clean", "radius") or condition.severity == 0:
-        return result.columns("confidence")
-    return result.columns("logit_range")
+    is_clean = condition.kind in ("clean", "radius") or condition.severity == 0
+    found = result.columns(SKETCH, SKETCH_SCALE, "confidence" if is_clean else "logit_range")
+    return {name: found[name] for name in (SKETCH, SKETCH_SCALE)} if SKETCH in found else found
 
 
 def _share_differing(now: Rows, before: Rows, full_precision: bool) -> float:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,4 +48,4 @@ class Witness:
 
 
 def _agree(first: list[float], second: list[float]) -> bool:
-    return len(first) == len(second) and np.allclose(first, second, rtol=0, atol=TOLERANCE)
+    return len(first) == len(second) and all(abs(a - b) <= TOLERANCE for a, b in zip(first, second, strict=True))

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +110,14 @@ class Store:
 
 
 def read_result(path: Path) -> Result:
+    with _reading(path):
+        status = path.stat()
+    return _parsed(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _parsed(path: Path, _stamp: object) -> Result:
+    """One command looks at each result several times."""
     with _reading(path):
         content = json.loads(pq.read_metadata(path).metadata[METADATA_KEY])
         check_format(content, FORMAT, path)
