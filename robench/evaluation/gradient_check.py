@@ -28,13 +28,23 @@ def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
     if not (usable := change.isfinite().all(dim=1) & change.any(dim=1)).any():
         return False
     images, paths, change = images[usable], paths[usable], change[usable]
-    for points in POINTS:
-        parts = zip(*(each.split(batch_size) for each in (images, paths, change)), strict=True)
-        shares = torch.cat([_share_explained(model, points, *part) for part in parts])
-        median = shares.nanmedian().item()
-        if not (median < LEAST_EXPLAINED or median > 1 / LEAST_EXPLAINED):  # NaN gradients have a flag of their own
-            return False
-    return True
+
+    def shares(points: int, chosen: slice) -> Tensor:
+        parts = zip(*(each[chosen].split(batch_size) for each in (images, paths, change)), strict=True)
+        return torch.cat([_share_explained(model, points, *part) for part in parts])
+
+    # The median can be off only if half of the paths are, so a sound model seldom needs the second half.
+    coarse, fine = POINTS
+    first = shares(coarse, slice(0, None, 2))
+    if not _is_off(first).any():
+        return False
+    found = torch.cat([first, shares(coarse, slice(1, None, 2))]) if len(images) > 1 else first
+    return bool(_is_off(found.nanmedian()) and _is_off(shares(fine, slice(None)).nanmedian()))
+
+
+def _is_off(shares: Tensor) -> Tensor:
+    """NaN is not, since such gradients have a flag of their own."""
+    return (shares < LEAST_EXPLAINED) | (shares > 1 / LEAST_EXPLAINED)
 
 
 def _share_explained(model: nn.Module, points: int, starts: Tensor, paths: Tensor, change: Tensor) -> Tensor:
