@@ -119,11 +119,14 @@ class Runner:
         # With `fresh` too, since a change outdates the results that are not measured now.
         reuse = Reuse(self.store, self.sample, self.images, today, self.files, self._inputs_of, clean_rows)
         reuse.set_aside_what_changed(stored)
+        inputs: dict[object, tuple[Input, ...]] = {}
         for trial, identity in identities.items():
             if self.fresh:
                 self.store.drop_pieces(identity)
             elif (path := self.store.path(identity)) and path.exists():
-                self.reused[identity.key] = Details(today, data_state=self.data_state, inputs=self._inputs_of(trial))
+                if (origin := (trial.subject, *trial.surrogates, *trial.plugin_files())) not in inputs:
+                    inputs[origin] = self._inputs_of(trial)
+                self.reused[identity.key] = Details(today, data_state=self.data_state, inputs=inputs[origin])
 
     def _is_sketched(self, trial: Trial) -> bool:
         return self.sketches and self.store.folder is not None and trial.subject.model.users_code
