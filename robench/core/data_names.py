@@ -1,19 +1,20 @@
 """The names that data sets are filed under."""
 
-import os
 import re
 from pathlib import Path
+
+from robench.core.places import absolute
 
 DOWNLOADABLE = ("imagenette", "mnist", "cifar10", "cifar100")
 
 
 def name_of_path(path: Path) -> str:
     """The name of a data set that was given by its path."""
-    absolute = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - resolve() would follow links to another name
-    name = absolute.stem if absolute.suffix.lower() in (".npz", ".parquet", ".mat") else absolute.name
+    path = absolute(path)
+    name = path.stem if path.suffix.lower() in (".npz", ".parquet", ".mat") else path.name
     if name.lower() not in ("val", "test", "train", "images", "demo"):
         return name
-    return f"{'home' if absolute.parent == Path.home() else absolute.parent.name}-{name}"  # that names its user
+    return f"{'home' if path.parent == Path.home() else path.parent.name}-{name}"  # that names its user
 
 
 def source_of_corrupted(name: str) -> str:

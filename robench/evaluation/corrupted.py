@@ -39,16 +39,13 @@ def measure_corruptions(
 ) -> list[Result]:
     """Without a `flavor`, the runner's images are one cell of a corrupted set and are scored as they are."""
     prebuilt = flavor is None
-    witnesses = [
-        None if prebuilt else _witness(runner, condition, crop_for(str(flavor), runner.whole))
-        for condition in conditions
-    ]
+    crop, device = crop_for(flavor, runner.whole) if flavor else as_stored, runner.runtime.device
+    witnesses = [None if prebuilt else _witness(runner, condition, crop) for condition in conditions]
     trials = [
         Trial(subject, condition, plugin=witness, plugin_files=CORRUPTIONS[condition.name].files if witness else tuple)
         for condition, witness in zip(conditions, witnesses, strict=True)
         for subject in subjects
     ]
-    crop, device = crop_for(flavor, runner.whole) if flavor else as_stored, runner.runtime.device
     scorer = partial(_score, runner.seed, prebuilt)
     # On a CPU, the threads would only take cores from the model.
     with DrawsAhead(runner.seed, device) if device.type == "cuda" and not prebuilt else nullcontext() as ahead:

@@ -77,7 +77,12 @@ class Phases:
 
         trial = replace(self.trial, condition=replace(self.trial.condition, name=name))
         (result,) = part.run_once([trial], subject.preprocessing.crop, scorer)
-        return result.rows().drop(columns=["class", SKETCH, SKETCH_SCALE], errors="ignore").set_axis(list(indices))
+        return scorers_rows(result).set_axis(list(indices))
+
+
+def scorers_rows(result: Result) -> pd.DataFrame:
+    """Without the columns that the runner has added."""
+    return result.rows().drop(columns=["class", SKETCH, SKETCH_SCALE], errors="ignore")
 
 
 def in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]) -> Result:

@@ -14,9 +14,9 @@ from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.data.preprocessing import to_unit
 from robench.evaluation.guides import OWN, Guides, adaptive_gradients, own_gradient
-from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, shuffled
+from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, scorers_rows, shuffled
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import SKETCH, SKETCH_SCALE, Subject
+from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Assessor, Batch, Trial
 from robench.results.details import UNKNOWN, Radii
 from robench.results.recorder import Rows
@@ -46,11 +46,7 @@ def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: b
         # Without a repair, the search with the model's own gradient comes first and need not be repeated.
         starts_alike = not (own_gradients or guides.repair or runner.fresh)
         own = starts_alike and runner.find(_trial(subject, norm, True), subject.preprocessing.crop)
-        rows = (
-            own.rows().drop(columns=["class", SKETCH, SKETCH_SCALE], errors="ignore")
-            if own
-            else _search(phases, guides, [guides.best], NORMS[norm], None)
-        )
+        rows = scorers_rows(own) if own else _search(phases, guides, [guides.best], NORMS[norm], None)
         names = list(guides.by_name)
         for count in range(2, len(names) + 1):
             rows = _search(phases, guides, names[:count], NORMS[norm], rows)

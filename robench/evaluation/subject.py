@@ -24,7 +24,6 @@ from robench.evaluation.gradient_check import gradient_misses
 from robench.evaluation.traits import FEW_CALLS, Traits, examine, repeats, sum_to_one
 from robench.evaluation.witness import Witness
 from robench.models.class_mapping import map_classes
-from robench.models.classifier import Classifier
 from robench.models.macs import count_macs
 from robench.models.model import Model
 from robench.results.flags import MISSES
@@ -64,7 +63,7 @@ class Subject:
         )
         self._sums_to_one, outputs = sum_to_one(found.logits), found.logits.shape[1]
         self.values, self.all_outputs = self._probe[0].numel(), outputs
-        self._unrestricted = self._twin(runtime.precision)
+        self._unrestricted = self.classifier.unrestricted(runtime.precision)
 
         mapped = map_classes(
             images.classes, images.indexed, model.classes, outputs, self.name, all_classes=images.all_classes
@@ -115,16 +114,12 @@ class Subject:
         log.warning("%s has no gradient (%s), so attacks that need one stand still.", self.name, reason)
         self.classifier.differentiable = False
 
-    def _twin(self, precision: str) -> Classifier:
-        """The classifier with no output left out."""
-        return self.classifier.unrestricted(precision)
-
     @cached_property
     def static_macs(self) -> float:
         """NaN where it uses no operation that is counted, or cannot run under the counter."""
         for images in (self._probe[:1], self._probe):  # some normalisation needs two
             with suppress(RobenchError), seeded(0, self.runtime.device):
-                return count_macs(self._twin("fp32"), images) / len(images) or float("nan")
+                return count_macs(self.classifier.unrestricted("fp32"), images) / len(images) or float("nan")
         return float("nan")
 
     @cached_property

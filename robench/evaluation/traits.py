@@ -56,9 +56,7 @@ def examine(classifier: Classifier, probe: Tensor, full_precision: bool, users_c
         logits, draws = classifier(probe), generator_states(probe.device) != before
         noise = torch.rand(BATCH_MATES, *probe.shape[1:], device=probe.device) ** 3
     calls = MANY_CALLS if draws else FEW_CALLS if users_code else 1
-    deterministic = all(
-        torch.allclose(logits, run(probe, seed), 1e-5, 1e-6, equal_nan=True) for seed in range(1, 1 + calls)
-    )
+    deterministic = _gives_again(classifier, probe, logits, calls)
     if not users_code:
         return Traits(deterministic, outputs=_kind_of_outputs(logits, lambda: logits), draws=draws)
 
@@ -85,7 +83,11 @@ def repeats(classifier: Classifier, images: Tensor, calls: int) -> bool:
     with seeded(0, images.device):
         before = generator_states(images.device)
         logits, draws = classifier(images), generator_states(images.device) != before
-    for seed in range(1, 1 + max(calls, FEW_CALLS * draws)):
+    return _gives_again(classifier, images, logits, max(calls, FEW_CALLS * draws))
+
+
+def _gives_again(classifier: Classifier, images: Tensor, logits: Tensor, calls: int) -> bool:
+    for seed in range(1, 1 + calls):
         with seeded(seed, images.device):
             if not torch.allclose(logits, classifier(images), 1e-5, 1e-6, equal_nan=True):
                 return False

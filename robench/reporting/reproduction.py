@@ -118,7 +118,7 @@ class Reproduction:
             "preset": condition.variant if condition.kind == "attack" else None,
             "flavor": condition.variant if condition.variant in FLAVOR_NAMES else None,
             "targeted": condition.settings.get("targeted"),
-            "plugin": [self._located(each) for each in plugins],
+            "plugin": [self._places.shareable(each) for each in plugins],
             "limit": asked if asked < sample.available or (sample.data, condition.kind) == ("demo", "attack") else None,
             "batch_size": identity.batch_size,
             "eval_seed": identity.seed or None,
@@ -131,10 +131,10 @@ class Reproduction:
         if name is None:
             raise _NoCommand("its images were passed from Python.")
         if (entry := self._sets.get(name)) is None:
-            return _Source((), {"data": name if name == "demo" else self._located(name)})
+            return _Source((), {"data": name if name == "demo" else self._places.shareable(name)})
         if entry == NamedSet(f"datasets/{name}", None, None, None) and name.lower().replace("-", "") in DOWNLOADABLE:
             return _Source((command_line("data", "get", name),), {"data": name})
-        path, labels = (each and self._located(each) for each in (entry.path, entry.labels))
+        path, labels = (each and self._places.shareable(each) for each in (entry.path, entry.labels))
         classes = entry.classes and f"{name}-classes.txt"
         add = command_line(
             "data", "add", name, path, classes=classes, labels=labels, first_label=entry.first_label, bits=entry.bits
@@ -155,7 +155,9 @@ class Reproduction:
         own_data = run.data == result.identity.sample.data
         opened_as = next(iter(_values_of("--data", run.provenance.command)), run.data)
         data = self._data(run.data if run.data in self._sets else opened_as)
-        init = [self._located(each) for each in _values_of("--init", run.provenance.command)] if run.init else []
+        init = (
+            [self._places.shareable(each) for each in _values_of("--init", run.provenance.command)] if run.init else []
+        )
         if run.init and not init:
             raise _NoCommand(f"{info.name} was started from weights that were given in Python.")
         recipe = f"recipe-{info.recipe[:6]}.toml"
@@ -181,7 +183,7 @@ class Reproduction:
             stored = self._flags(saved.spec, saved.name)
             keywords = {
                 **stored.keywords,
-                "checkpoint": [self._located(p) for p in saved.checkpoints],
+                "checkpoint": [self._places.shareable(p) for p in saved.checkpoints],
             }
             lines = (*stored.lines, command_line("models", "add", saved.name, keywords.pop("model"), **keywords))
         return _Source(lines + own.lines, {**own.keywords, **({"model": spec.model} if saved else {})})
@@ -190,13 +192,10 @@ class Reproduction:
         keywords, listed = spec.keywords(), spec.class_list if isinstance(spec.class_list, tuple) else None
         for key in keywords.keys() & {"model", "checkpoint", "class_list"}:
             if isinstance(value := keywords[key], str):
-                keywords[key] = self._located(value)
+                keywords[key] = self._places.shareable(value)
         if listed:
             keywords["class_list"] = f"{slug(name)}-classes.txt"
         return _Source(_writing(f"{slug(name)}-classes.txt", listed), keywords)
-
-    def _located(self, text: str) -> str:
-        return self._places.shareable(text)
 
     def _files_in(self, lines: Iterable[str]) -> list[str]:
         found: dict[str, None] = {}

@@ -60,9 +60,9 @@ def find_results(
         result
         for stock in stocks
         for result in (stock.current if current else stock.stored)
-        if not data or any(measured_on(each, result, workspace) for each in data)
+        if not data or any(measured_on(each, result, stock.places) for each in data)
     ]
-    models = [workspace.places(remember=False).shareable(name) for name in models]
+    models = list(map(workspace.places(remember=False).shareable, models))
     passing = [
         _passing(everything, models, "measured model", results_of, lambda r: r.identity.model.run.configuration),
         _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.name),

@@ -75,21 +75,21 @@ def read_stocks(workspace: Workspace, data: PathLike | None = None) -> Iterator[
     own_name = name_of_path(Path(data))
     for name in (str(data), own_name, source_of_corrupted(own_name)):
         if (stock := slug(name) in folders and read_stock(folders[slug(name)])) and (
-            name == str(data) or any(measured_on(data, result, workspace) for result in stock.stored)
+            name == str(data) or any(measured_on(data, result, stock.places) for result in stock.stored)
         ):
             yield stock
             return
     raise unknown("data set with results", str(data), folders)
 
 
-def measured_on(data: PathLike, result: Result, workspace: Workspace) -> bool:
+def measured_on(data: PathLike, result: Result, places: Places) -> bool:
     """Whether `data`, as a name or a path, means this result's images and not only others that are filed with them."""
     name, own_name = result.identity.sample.data, name_of_path(Path(data))
     if slug(str(data)) == slug(name):
         return True
     if slug(own_name) != slug(name):  # it is a corrupted version of that set
         return slug(source_of_corrupted(own_name)) == slug(name) and "files" in result.identity.condition.settings
-    places, asked = workspace.places(), Path(data).expanduser().resolve()
+    asked = Path(data).expanduser().resolve()
     used = [places.path_of(each.place).resolve() for each in result.details.inputs if each.role in ("images", "labels")]
     return not any(path.exists() for path in used) or any(path.is_relative_to(asked) for path in used)
 
