@@ -25,8 +25,8 @@ from robench.evaluation.audit.cascade import MISCLASSIFIED
 from robench.evaluation.guides import OWN
 from robench.results.radii import radii_of
 from robench.results.statistics import Z95, Difference, mean_difference, seed_difference
-from robench.results.stock import read_stocks, require_results
 from robench.results.store import Result
+from robench.results.stored_results import read_all_sets, require_results
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 PGD_FDT, PGD_DEIT = "fdt-nano-pgd-b0.5", "deit-nano-pgd"
@@ -118,7 +118,7 @@ def compared(root: Path, first: str, second: str) -> pd.DataFrame:
 
 @cache
 def results_of(root: Path, configuration: str) -> list[Result]:
-    return require_results(configuration, list(read_stocks(Workspace.at(root), DATA)))
+    return require_results(configuration, list(read_all_sets(Workspace.at(root), DATA)))
 
 
 def millions_of_macs(root: Path, configuration: str = FDT) -> Effect:

@@ -32,7 +32,7 @@ from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.core.threat import Threat
 from robench.core.workspace import Workspace
 from robench.data.demo import DemoSet
-from robench.diagnosis.specimens import small_task
+from robench.diagnosis.examples import small_task
 from robench.runtime.devices import Runtime
 from robench.training.feed import Feed
 from robench.training.loop import Trainer

@@ -24,8 +24,8 @@ import robench
 from robench.api.models import write_model_cards
 from robench.core.model_spec import ModelSpec
 from robench.core.workspace import Workspace
-from robench.results.stock import read_stocks, require_results
 from robench.results.store import Result, Store, read_table, write_result
+from robench.results.stored_results import read_all_sets, require_results
 
 DATA = "imagenette"
 CLONE = Path(__file__).parents[1]
@@ -37,9 +37,9 @@ KEPT_FROM_REPORT = ("table[1-8].md", "figure[56].png", "radius.png")
 
 
 def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
-    stocks, finished = list(read_stocks(workspace, DATA)), []
+    stored_sets, finished = list(read_all_sets(workspace, DATA)), []
     for configuration in configurations:
-        results = require_results(configuration, stocks)
+        results = require_results(configuration, stored_sets)
         waiting = UNFINISHED / f"{configuration}.tar.xz"
         if has_every_seed(results):
             pack(workspace, results, RECORDS / waiting.name)

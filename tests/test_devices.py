@@ -20,7 +20,7 @@ from robench.corruptions.definition import CORRUPTIONS
 from robench.corruptions.draws import Draws, image_seeds
 from robench.corruptions.flavors import FLAVORS
 from robench.data import batches
-from robench.diagnosis.specimens import pictures
+from robench.diagnosis.examples import pictures
 from robench.runtime.exactness import tensor_float32, true_float32
 from robench.runtime.workers import can_start_workers
 from robench.studies.local import slots

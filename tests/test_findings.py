@@ -10,7 +10,7 @@ from scipy import stats
 from benchmarks.findings import DETECTABLE, FINDINGS, Effect, verdict_on_gain, verdict_on_saving
 from benchmarks.study_records import has_every_seed, unpacked
 from robench.core.workspace import Workspace
-from robench.results.stock import read_stocks, require_results
+from robench.results.stored_results import read_all_sets, require_results
 from tests.helpers import REPOSITORY
 
 
@@ -26,23 +26,25 @@ def test_the_docs_quote_the_records(study, find):
 
 
 def test_every_measured_condition_has_three_seeds(study):
-    (stock,) = read_stocks(Workspace.at(study))
+    (stored_set,) = read_all_sets(Workspace.at(study))
     seeds = {}
-    for identity in (result.identity for result in stock.stored):
+    for identity in (result.identity for result in stored_set.results):
         cell = identity.model.run.configuration, identity.condition.label, identity.sample.digest
         seeds.setdefault(cell, set()).add(identity.model.seed)
     assert set(map(frozenset, seeds.values())) == {frozenset({0, 1, 2})}
 
 
 def test_one_missing_result_leaves_a_configuration_unfinished(study):
-    results = require_results("deit-nano", list(read_stocks(Workspace.at(study))))
+    results = require_results("deit-nano", list(read_all_sets(Workspace.at(study))))
     assert has_every_seed(results)
     assert not has_every_seed(results[1:])
 
 
 def test_the_records_hold_no_local_path(study):
-    (stock,) = read_stocks(Workspace.at(study))
-    assert not [result.source for result in stock.stored if re.search(r"""[ '"]/\w""", str(result.details.stored()))]
+    (stored_set,) = read_all_sets(Workspace.at(study))
+    assert not [
+        result.source for result in stored_set.results if re.search(r"""[ '"]/\w""", str(result.details.stored()))
+    ]
 
 
 def test_the_two_intervals_add_in_quadrature():

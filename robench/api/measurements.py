@@ -31,8 +31,8 @@ def evaluate(model: Models, data: Any = None, **options: Unpack[Options]) -> pd.
     """Clean accuracy, GMACs and effective fixation."""
     setup = Setup(model, data, options)
     runner = setup.runner()
-    with setup.subjects(runner) as subjects:
-        return setup.summary(measure_clean(runner, subjects))
+    with setup.models_under_test(runner) as models_under_test:
+        return setup.summary(measure_clean(runner, models_under_test))
 
 
 def attack(
@@ -66,14 +66,14 @@ def attack(
     if sources := setup.load(transfer_from, {}):
         if len({source.info.name for source in sources}) < len(sources):
             raise RobenchError("Two models of `transfer_from=` have one name. Save them, or attack from one at a time.")
-        with setup.subjects(runner, [*setup.models, *sources]) as ready:
-            results += measure_clean(runner, subjects := ready[: len(setup.models)])
-            for source in ready[len(subjects) :]:
-                results += measure_transfers(runner, source, subjects, conditions, folder)
+        with setup.models_under_test(runner, [*setup.models, *sources]) as ready:
+            results += measure_clean(runner, models_under_test := ready[: len(setup.models)])
+            for source in ready[len(models_under_test) :]:
+                results += measure_transfers(runner, source, models_under_test, conditions, folder)
     for loaded in () if sources else setup.models:
-        with setup.subjects(runner, [loaded]) as (subject,):
-            results += measure_clean(runner, [subject])
-            results += measure_attacks(runner, subject, conditions, folder)
+        with setup.models_under_test(runner, [loaded]) as (under_test,):
+            results += measure_clean(runner, [under_test])
+            results += measure_attacks(runner, under_test, conditions, folder)
     return setup.summary(_by_model(setup, results))
 
 
@@ -99,8 +99,8 @@ def corrupt(
     else:
         flavor = flavor_for(setup.dataset.split("val"), flavor)
         conditions, runner = corruption_conditions(names, levels, flavor, setup.runtime.device.type), setup.runner()
-        with setup.subjects(runner) as subjects:
-            results = measure_corruptions(runner, subjects, conditions, flavor)
+        with setup.models_under_test(runner) as models_under_test:
+            results = measure_corruptions(runner, models_under_test, conditions, flavor)
     return setup.summary(_by_model(setup, results))
 
 
@@ -135,8 +135,8 @@ def audit(
         others = [source for source in sources if source.info.digest != loaded.info.digest]
         if len(others) < len(sources) and len(setup.models) == 1:
             log.warning("`transfer_from=` names %s itself, which adds nothing.", loaded.info.name)
-        with setup.subjects(runner, [loaded, *others]) as (subject, *surrogates):
-            results.append(measure_audit(runner, subject, threat, surrogates, bool(fast)))
+        with setup.models_under_test(runner, [loaded, *others]) as (under_test, *surrogates):
+            results.append(measure_audit(runner, under_test, threat, surrogates, bool(fast)))
     return setup.summary(results)
 
 
@@ -154,6 +154,6 @@ def radius(
     norm, setup = Threat.parse(norm, None).norm, Setup(model, data, options)
     runner, results = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit), []
     for loaded in setup.models:
-        with setup.subjects(runner, [loaded]) as (subject,):
-            results.append(measure_radius(runner, subject, norm, bool(own_gradients)))
+        with setup.models_under_test(runner, [loaded]) as (under_test,):
+            results.append(measure_radius(runner, under_test, norm, bool(own_gradients)))
     return setup.summary(results)

@@ -12,7 +12,7 @@ from robench.reporting.formats import safe_csv, to_frame, to_latex, to_markdown
 from robench.reporting.own_table import own_table
 from robench.reporting.table import Table
 from robench.results.query import checked_choice
-from robench.results.stock import read_named_stocks
+from robench.results.stored_results import read_named_sets
 
 Names = str | Iterable[str] | None
 Paths = PathLike | Iterable[PathLike] | None
@@ -66,7 +66,7 @@ def table(
         raise unknown("format", format, FORMATS)
     choice = checked_choice(options.get("preset"), options.get("flavor"), options.get("limit"))
     workspace = Workspace.at(options.get("root"))
-    stocks, named = read_named_stocks(workspace, one_or_more(data)), workspace.places(remember=False).shareable
+    stored_sets, named = read_named_sets(workspace, one_or_more(data)), workspace.places(remember=False).shareable
     models, baseline = [named(str(each)) for each in one_or_more(model)], options.get("baseline")
-    built = own_table(stocks, models, one_or_more(condition), baseline and named(baseline), choice)
+    built = own_table(stored_sets, models, one_or_more(condition), baseline and named(baseline), choice)
     return FORMATS[format](*built) if format else to_frame(*built)

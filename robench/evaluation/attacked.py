@@ -22,11 +22,11 @@ from robench.core.grouping import group_by
 from robench.core.hashing import derive_seed, digest
 from robench.data.batches import load_batch
 from robench.data.preprocessing import to_unit
+from robench.evaluation.fingerprints import Fingerprinter
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
 from robench.evaluation.saving import Saver
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch, Trial
-from robench.evaluation.witness import Witness
 from robench.results.details import Details
 from robench.results.flags import TIED
 from robench.results.recorder import Rows, joined
@@ -42,42 +42,53 @@ FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
 
 
 def measure_attacks(
-    runner: Runner, subject: Subject, conditions: Sequence[Condition], save: Path | None
+    runner: Runner, under_test: ModelUnderTest, conditions: Sequence[Condition], save: Path | None
 ) -> list[Result]:
-    return _measure(runner, subject, [subject], conditions, save)
+    return _measure(runner, under_test, [under_test], conditions, save)
 
 
 def measure_transfers(
-    runner: Runner, source: Subject, subjects: Sequence[Subject], conditions: Sequence[Condition], save: Path | None
+    runner: Runner,
+    source: ModelUnderTest,
+    models_under_test: Sequence[ModelUnderTest],
+    conditions: Sequence[Condition],
+    save: Path | None,
 ) -> list[Result]:
-    """The attacks are made on `source`, once for all the subjects that get the same pixels."""
+    """The attacks are made on `source`, once for all the models_under_test that get the same pixels."""
     named = {"source": source.name, "source_digest": source.model.info.digest}
     conditions = [varied(condition, f"from {source.name}", **named) for condition in conditions]
-    groups = group_by(subjects, lambda each: replace(each.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
+    groups = group_by(models_under_test, lambda each: replace(each.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
     return [result for same in groups.values() for result in _measure(runner, source, same, conditions, save)]
 
 
 def _measure(
-    runner: Runner, source: Subject, subjects: Sequence[Subject], conditions: Sequence[Condition], save: Path | None
+    runner: Runner,
+    source: ModelUnderTest,
+    models_under_test: Sequence[ModelUnderTest],
+    conditions: Sequence[Condition],
+    save: Path | None,
 ) -> list[Result]:
     if any(ATTACKS[condition.name].uses_gradients for condition in conditions):
         source.prepare_gradients()
-    pairs = [(subject, _stored_equal(runner, subject, each)) for subject, each in product(subjects, conditions)]
+    pairs = [
+        (under_test, _stored_equal(runner, under_test, each))
+        for under_test, each in product(models_under_test, conditions)
+    ]
     reasons = [ATTACKS[condition.name].why_skipped(source.outputs) for _, condition in pairs]
     trials = [
         Trial(
-            subject,
+            under_test,
             condition,
-            max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(subjects))),
-            _witness(runner, source, condition),
+            max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(models_under_test))),
+            _fingerprinter(runner, source, condition),
             ATTACKS[condition.name].files,
             [source],
         )
-        for (subject, condition), reason in zip(pairs, reasons, strict=True)
+        for (under_test, condition), reason in zip(pairs, reasons, strict=True)
         if not reason
     ]
     saver = Saver(save, runner) if save else None
-    crop, scorer = subjects[0].preprocessing.crop, partial(_score, runner, source, saver)
+    crop, scorer = models_under_test[0].preprocessing.crop, partial(_score, runner, source, saver)
     pooled = BATCHES_POOLED.get(runner.runtime.device.type)
     if pooled and not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
         runner = replace(runner, batches_at_once=pooled)
@@ -91,40 +102,47 @@ def _measure(
     ]
 
 
-def _is_exact(subject: Subject) -> bool:
-    return subject.traits.per_image and subject.full_precision
+def _is_exact(under_test: ModelUnderTest) -> bool:
+    return under_test.traits.per_image and under_test.full_precision
 
 
-def _stored_equal(runner: Runner, subject: Subject, condition: Condition) -> Condition:
+def _stored_equal(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Condition:
     """A result that did not stop early serves for one that may."""
     if not condition.settings.get(STOP_EARLY) or runner.fresh:
         return condition
     full = replace(condition, settings={key: value for key, value in condition.settings.items() if key != STOP_EARLY})
-    stored = (each for each in (condition, full) if runner.store.find(runner.identity(Trial(subject, each))))
+    stored = (each for each in (condition, full) if runner.store.find(runner.identity(Trial(under_test, each))))
     return next(stored, condition)
 
 
-def _witness(runner: Runner, subject: Subject, condition: Condition) -> Witness | None:
+def _fingerprinter(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Fingerprinter | None:
     if not (attack := ATTACKS[condition.name]).user_code:
-        return subject.pattern_witness if "source" in condition.settings and subject.model.users_code else None
+        return (
+            under_test.pattern_fingerprinter if "source" in condition.settings and under_test.model.users_code else None
+        )
 
     def respond() -> list[Tensor]:
         indices = runner.images.spread(WITNESSED_IMAGES)
-        images = to_unit(load_batch(runner.images, subject.preprocessing.crop, indices).to(subject.runtime.device))
-        model, labels = AttackedModel(subject.classifier, images.device), subject.targets(runner.images.labels[indices])
-        return [attack.propose(Problem(model, images, labels, subject.outputs, 0), condition.settings) - images]
+        images = to_unit(
+            load_batch(runner.images, under_test.preprocessing.crop, indices).to(under_test.runtime.device)
+        )
+        model, labels = (
+            AttackedModel(under_test.classifier, images.device),
+            under_test.targets(runner.images.labels[indices]),
+        )
+        return [attack.propose(Problem(model, images, labels, under_test.outputs, 0), condition.settings) - images]
 
-    return Witness(
+    return Fingerprinter(
         respond,
-        f"{runner.runtime.device_name} {subject.identity(runner.sample, condition, 0, None).key}",
+        f"{runner.runtime.device_name} {under_test.identity(runner.sample, condition, 0, None).key}",
     )
 
 
 def _score(
-    runner: Runner, source: Subject, saver: Saver | None, pool: Batch, trials: list[Trial]
+    runner: Runner, source: ModelUnderTest, saver: Saver | None, pool: Batch, trials: list[Trial]
 ) -> Iterator[tuple[Trial, Rows]]:
     transferred = "source" in trials[0].condition.settings
-    network = source.classifier if trials[0].subject is source and not transferred else source.for_foreign_pixels()
+    network = source.classifier if trials[0].under_test is source and not transferred else source.for_foreign_pixels()
     needs_gradients = any(ATTACKS[trial.condition.name].uses_gradients for trial in trials)
     batches = [_Attacked(runner, source, network, batch, needs_gradients) for batch in pool.parts()]
 
@@ -138,9 +156,9 @@ def _score(
         problems = [batch.problem(attack, settings) for batch in batches]
         found = attack.propose_for_all(problems, settings)
         saw_nan = torch.stack([problem.model.saw_nan for problem in problems]).any()
-        for subject, own in group_by(sharing, lambda trial: trial.subject).items():
+        for under_test, own in group_by(sharing, lambda trial: trial.under_test).items():
             parts = [
-                batch.rows(subject, attack, settings, images, saw_nan)
+                batch.rows(under_test, attack, settings, images, saw_nan)
                 for batch, images in zip(batches, found, strict=True)
             ]
             rows = joined(parts)
@@ -156,7 +174,7 @@ class _Attacked:
     """One batch, with what all the attacks on it share."""
 
     def __init__(
-        self, runner: Runner, source: Subject, network: nn.Module, batch: Batch, needs_gradients: bool
+        self, runner: Runner, source: ModelUnderTest, network: nn.Module, batch: Batch, needs_gradients: bool
     ) -> None:
         self.runner, self.source, self.network, self.batch = runner, source, network, batch
         self.images, self.labels = to_unit(batch.pixels), source.targets(batch.labels)
@@ -174,11 +192,13 @@ class _Attacked:
         targets = self.source.targets(_aims(self.runner, self.batch)) if settings.get("targeted") else None
         return Problem(model, self.images, self.labels, self.source.outputs, self.batch.seed, targets)
 
-    def rows(self, subject: Subject, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor) -> Rows:
+    def rows(
+        self, under_test: ModelUnderTest, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor
+    ) -> Rows:
         batch, uses_gradients = self.batch, attack.uses_gradients and settings.get("eps") != 0
         # On the draws that the attack has seen, a random model would look weaker than it is.
-        seed = batch.seed if subject.traits.deterministic else derive_seed(batch.seed, "score")
-        rows = subject.score(adversarial, batch.ids, batch.labels, seed)
+        seed = batch.seed if under_test.traits.deterministic else derive_seed(batch.seed, "score")
+        rows = under_test.score(adversarial, batch.ids, batch.labels, seed)
         change = adversarial - self.images
         rows |= to_host(
             **{key: norm.length(change) for key, norm in NORMS.items()},
@@ -186,7 +206,7 @@ class _Attacked:
             nan_gradient=(self.nan | saw_nan) & uses_gradients,
         )
         if settings.get("targeted"):
-            rows["target"] = subject.class_outputs[_aims(self.runner, batch)].astype(np.int32)
+            rows["target"] = under_test.class_outputs[_aims(self.runner, batch)].astype(np.int32)
         return rows
 
 
@@ -198,7 +218,7 @@ def _aims(runner: Runner, batch: Batch) -> np.ndarray:
     return (batch.labels + 1 + offsets) % classes
 
 
-def _assess(source: Subject, trial: Trial, table: pa.Table, details: Details) -> Details:
+def _assess(source: ModelUnderTest, trial: Trial, table: pa.Table, details: Details) -> Details:
     """A faulty gradient matters where the image then counted as robust."""
     survived = table["correct"].to_numpy()
     flags = [flag for column, flag in FAULTS.items() if (table[column].to_numpy() & survived).any()]
@@ -212,9 +232,9 @@ def _assess(source: Subject, trial: Trial, table: pa.Table, details: Details) ->
     return replace(details, flags=tuple(flags), norm=attack.norm)
 
 
-def _skip(runner: Runner, subject: Subject, condition: Condition, reason: str) -> Result:
+def _skip(runner: Runner, under_test: ModelUnderTest, condition: Condition, reason: str) -> Result:
     """A result without rows, so that a report can tell an attack that cannot run from one that has not."""
-    identity = subject.identity(runner.sample, condition, runner.seed, runner.batch_size)
-    details = replace(runner.details(Trial(subject, condition)), skipped_because=reason)
+    identity = under_test.identity(runner.sample, condition, runner.seed, runner.batch_size)
+    details = replace(runner.details(Trial(under_test, condition)), skipped_because=reason)
     empty = pa.table({"image": pa.array([], pa.string()), "correct": pa.array([], pa.bool_())})
     return runner.store.find(identity) or write_result(runner.store.path(identity), identity, empty, details)

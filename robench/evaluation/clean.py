@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from robench.core.condition import CLEAN, Condition
 from robench.data.preprocessing import Preprocessing, to_unit
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch, Trial
 from robench.results.recorder import Rows
 from robench.results.store import Result
 
 
-def measure_clean(runner: Runner, subjects: Sequence[Subject], condition: Condition = CLEAN) -> list[Result]:
+def measure_clean(
+    runner: Runner, models_under_test: Sequence[ModelUnderTest], condition: Condition = CLEAN
+) -> list[Result]:
     groups: dict[Preprocessing, list[Trial]] = {}
-    for subject in subjects:
-        groups.setdefault(subject.preprocessing, []).append(Trial(subject, condition))
+    for under_test in models_under_test:
+        groups.setdefault(under_test.preprocessing, []).append(Trial(under_test, condition))
     return [
         result for preprocessing, trials in groups.items() for result in runner.run(trials, preprocessing.crop, _score)
     ]
@@ -25,5 +27,7 @@ def _score(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
     for trial in trials:
         yield (
             trial,
-            trial.subject.score(pixels, batch.ids, batch.labels, batch.seed, sketch=trial.subject.model.users_code),
+            trial.under_test.score(
+                pixels, batch.ids, batch.labels, batch.seed, sketch=trial.under_test.model.users_code
+            ),
         )

@@ -21,11 +21,11 @@ from robench.data.batches import Crop, load_batch
 from robench.data.corruptible import as_stored, crop_for
 from robench.data.dataset import CorruptedSet
 from robench.data.preprocessing import resize, to_unit
+from robench.evaluation.fingerprints import Fingerprinter
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
 from robench.evaluation.setup import Setup
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch, Trial
-from robench.evaluation.witness import Witness
 from robench.results.recorder import Rows
 from robench.results.store import Result
 
@@ -35,16 +35,21 @@ WITNESSED_IMAGES = 8
 
 
 def measure_corruptions(
-    runner: Runner, subjects: Sequence[Subject], conditions: Sequence[Condition], flavor: str | None
+    runner: Runner, models_under_test: Sequence[ModelUnderTest], conditions: Sequence[Condition], flavor: str | None
 ) -> list[Result]:
     """Without a `flavor`, the runner's images are one cell of a corrupted set and are scored as they are."""
     prebuilt = flavor is None
     crop, device = crop_for(flavor, runner.whole) if flavor else as_stored, runner.runtime.device
-    witnesses = [None if prebuilt else _witness(runner, condition, crop) for condition in conditions]
+    fingerprinters = [None if prebuilt else _fingerprinter(runner, condition, crop) for condition in conditions]
     trials = [
-        Trial(subject, condition, plugin=witness, plugin_files=CORRUPTIONS[condition.name].files if witness else tuple)
-        for condition, witness in zip(conditions, witnesses, strict=True)
-        for subject in subjects
+        Trial(
+            under_test,
+            condition,
+            plugin=fingerprinter,
+            plugin_files=CORRUPTIONS[condition.name].files if fingerprinter else tuple,
+        )
+        for condition, fingerprinter in zip(conditions, fingerprinters, strict=True)
+        for under_test in models_under_test
     ]
     scorer = partial(_score, runner.seed, prebuilt)
     # On a CPU, the threads would only take cores from the model.
@@ -52,7 +57,7 @@ def measure_corruptions(
         return runner.run(trials, crop, partial(scorer, ahead=ahead))
 
 
-def _witness(runner: Runner, condition: Condition, crop: Crop) -> Witness | None:
+def _fingerprinter(runner: Runner, condition: Condition, crop: Crop) -> Fingerprinter | None:
     if "code" not in condition.settings:
         return None
 
@@ -61,7 +66,7 @@ def _witness(runner: Runner, condition: Condition, crop: Crop) -> Witness | None
         pixels, ids = load_batch(runner.images, crop, indices).to(runner.runtime.device), list(map(str, indices))
         return list(apply_condition(pixels, condition, 0, ids, jpeg=False).float() - pixels)
 
-    return Witness(
+    return Fingerprinter(
         respond, f"{runner.runtime.device_name} {condition.label} {condition.variant} {runner.sample.digest}"
     )
 
@@ -69,25 +74,25 @@ def _witness(runner: Runner, condition: Condition, crop: Crop) -> Witness | None
 def _score(
     seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], ahead: DrawsAhead | None = None
 ) -> Iterator[tuple[Trial, Rows]]:
-    def form(subject: Subject) -> tuple[tuple[int, int], torch.memory_format]:
-        return subject.size, subject.fastest_layout
+    def form(under_test: ModelUnderTest) -> tuple[tuple[int, int], torch.memory_format]:
+        return under_test.size, under_test.fastest_layout
 
     if ahead:
         batches = [batch.ids, batch.next_ids] if batch.next_ids else [batch.ids]
         ahead.expect([Cell.of(trial.condition, ids) for ids in batches for trial in trials], *batch.pixels.shape[2:])
     for (condition, grey), group in groupby(
-        trials, key=lambda trial: (trial.condition, trial.subject.preprocessing.grey)
+        trials, key=lambda trial: (trial.condition, trial.under_test.preprocessing.grey)
     ):
         sharing, pixels = list(group), batch.pixels[:, :1] if grey else batch.pixels
         draws = ahead.take(Cell.of(condition, batch.ids)) if ahead else None
         corrupted = pixels if prebuilt else apply_condition(pixels, condition, seed, batch.ids, draws=draws)
         inputs = {
             (size, layout): to_unit(resize(corrupted, size), layout)
-            for size, layout in {form(trial.subject) for trial in sharing}
+            for size, layout in {form(trial.under_test) for trial in sharing}
         }
         for trial in sharing:
-            images = inputs[form(trial.subject)]
-            yield trial, trial.subject.score(images, batch.ids, batch.labels, batch.seed)
+            images = inputs[form(trial.under_test)]
+            yield trial, trial.under_test.score(images, batch.ids, batch.labels, batch.seed)
 
 
 def measure_prebuilt(
@@ -107,7 +112,7 @@ def measure_prebuilt(
             raise RobenchError(f"This corrupted set lacks {some(absent)}.")
         log.warning("This corrupted set lacks %d of the %d cells: %s.", len(absent), len(cells), some(absent))
     results = []
-    with setup.subjects(setup.runner(present[0])) as subjects:
+    with setup.models_under_test(setup.runner(present[0])) as models_under_test:
         classes = dataset.split(present[0]).classes
         for cell in present:
             runner = setup.runner(cell)
@@ -122,5 +127,5 @@ def measure_prebuilt(
                 sketches=cell == present[0],
             )
             condition = replace(cells[cell], variant=f"{built_as} files", settings=settings)
-            results += measure_corruptions(runner, subjects, [condition], None)
+            results += measure_corruptions(runner, models_under_test, [condition], None)
     return results

@@ -24,13 +24,13 @@ from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.evaluation.audit.cascade import Cascade
 from robench.evaluation.guides import adaptive_gradients
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch
 from robench.results.columns import MEANS
-from robench.results.currency import newest
+from robench.results.selector import ConditionSelector
+from robench.results.staleness import newest
 from robench.results.store import Result
-from robench.results.wanted import Wanted
 
 BATCH = 16
 ELSEWHERE = {"files", "source", "targeted"}  # settings of conditions that need more than the model and the image
@@ -47,17 +47,19 @@ class Failure:
     confidences: tuple[float, float]
 
 
-def condition_for(wanted: Wanted, runner: Runner, subject: Subject) -> tuple[Condition, Result | None]:
+def condition_for(
+    wanted: ConditionSelector, runner: Runner, under_test: ModelUnderTest
+) -> tuple[Condition, Result | None]:
     """The one that was last measured on this model, with its result, or else what the commands would run."""
     if wanted.name in MEANS:
         raise RobenchError(f"'{wanted}' is a mean. Name one condition, such as pgd or fog:3.")
-    own = runner.store.scan(runner.sample.data, f"{slug(subject.name)}/*")
-    own = [r for r in own if r.identity.model == subject.model.info and r.identity.condition.severity != 0]
+    own = runner.store.scan(runner.sample.data, f"{slug(under_test.name)}/*")
+    own = [r for r in own if r.identity.model == under_test.model.info and r.identity.condition.severity != 0]
     own = [
         r for r in own if r.identity.condition.kind in VERSIONS and not ELSEWHERE & r.identity.condition.settings.keys()
     ]
     if wanted.name in CORRUPTIONS and not wanted.detail:
-        wanted = Wanted(wanted.name, "3")
+        wanted = ConditionSelector(wanted.name, "3")
     if stored := [r for r in own if wanted.matches(r.identity.condition) and not r.details.skipped_because]:
         return newest(stored).identity.condition, newest(stored)
     if wanted.name == "clean":
@@ -75,15 +77,17 @@ def condition_for(wanted: Wanted, runner: Runner, subject: Subject) -> tuple[Con
 
 
 def find_failures(
-    runner: Runner, subject: Subject, condition: Condition, stored: Result | None, count: int
+    runner: Runner, under_test: ModelUnderTest, condition: Condition, stored: Result | None, count: int
 ) -> list[Failure]:
     """The first `count` of them."""
     return replace(runner, batch_size=BATCH).within_memory(
-        lambda fitting: list(islice(_failures(fitting, subject, condition, stored), count))
+        lambda fitting: list(islice(_failures(fitting, under_test, condition, stored), count))
     )
 
 
-def _failures(runner: Runner, subject: Subject, condition: Condition, stored: Result | None) -> Iterator[Failure]:
+def _failures(
+    runner: Runner, under_test: ModelUnderTest, condition: Condition, stored: Result | None
+) -> Iterator[Failure]:
     """In a seeded order that starts with the images that `stored` got wrong. Under `clean`, the misclassified ones."""
     images, columns = runner.images, stored.columns("image", "correct") if stored else None
     wrong = set(columns["image"][~columns["correct"]]) if columns else set()
@@ -91,8 +95,8 @@ def _failures(runner: Runner, subject: Subject, condition: Condition, stored: Re
     seed = stored.identity.seed if stored else runner.seed
     for span in batch_ranges(len(order), runner.batch_size):
         chosen = images.take(order[span.start : span.stop])
-        pixels = VERSIONS[condition.kind](runner, subject, chosen, condition, seed)
-        before, after = (subject.score(each, chosen.ids, chosen.labels, seed) for each in pixels)
+        pixels = VERSIONS[condition.kind](runner, under_test, chosen, condition, seed)
+        before, after = (under_test.score(each, chosen.ids, chosen.labels, seed) for each in pixels)
         for i in np.flatnonzero((before["correct"] | (condition.kind == "clean")) & ~after["correct"]).tolist():
             yield Failure(
                 chosen.ids[i],
@@ -103,43 +107,48 @@ def _failures(runner: Runner, subject: Subject, condition: Condition, stored: Re
             )
 
 
-def _clean(_: Runner, subject: Subject, images: ImageSet, *__: object) -> tuple[Tensor, Tensor]:
-    pixels = to_unit(load_batch(images, subject.preprocessing.crop, range(len(images))).to(subject.runtime.device))
+def _clean(_: Runner, under_test: ModelUnderTest, images: ImageSet, *__: object) -> tuple[Tensor, Tensor]:
+    pixels = to_unit(
+        load_batch(images, under_test.preprocessing.crop, range(len(images))).to(under_test.runtime.device)
+    )
     return pixels, pixels
 
 
 def _attacked(
-    runner: Runner, subject: Subject, images: ImageSet, condition: Condition, seed: int
+    runner: Runner, under_test: ModelUnderTest, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
-    attack, pixels = ATTACKS[condition.name], _clean(runner, subject, images)[0]
-    if reason := attack.why_skipped(subject.outputs):
+    attack, pixels = ATTACKS[condition.name], _clean(runner, under_test, images)[0]
+    if reason := attack.why_skipped(under_test.outputs):
         raise RobenchError(f"{condition.name} cannot run, as {reason}.")
-    subject.prepare_gradients()
-    model, labels = AttackedModel(subject.classifier, pixels.device), subject.targets(images.labels)
-    return pixels, attack.propose(Problem(model, pixels, labels, subject.outputs, seed), condition.settings)
+    under_test.prepare_gradients()
+    model, labels = AttackedModel(under_test.classifier, pixels.device), under_test.targets(images.labels)
+    return pixels, attack.propose(Problem(model, pixels, labels, under_test.outputs, seed), condition.settings)
 
 
 def _corrupted(
-    runner: Runner, subject: Subject, images: ImageSet, condition: Condition, seed: int
+    runner: Runner, under_test: ModelUnderTest, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
     crop = crop_for(str(condition.variant), runner.whole)
-    pixels = load_batch(images, crop, range(len(images))).to(subject.runtime.device)
-    pixels = pixels[:, :1] if subject.preprocessing.grey else pixels
+    pixels = load_batch(images, crop, range(len(images))).to(under_test.runtime.device)
+    pixels = pixels[:, :1] if under_test.preprocessing.grey else pixels
     corrupted = apply_condition(pixels, condition, seed, images.ids)
-    return to_unit(resize(pixels, subject.size)), to_unit(resize(corrupted, subject.size))
+    return to_unit(resize(pixels, under_test.size)), to_unit(resize(corrupted, under_test.size))
 
 
 def _searched(
-    runner: Runner, subject: Subject, images: ImageSet, condition: Condition, seed: int
+    runner: Runner, under_test: ModelUnderTest, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
-    threat, pixels = Threat(condition.settings["norm"], condition.settings["eps"]), _clean(runner, subject, images)[0]
-    cascade = Cascade(adaptive_gradients(runner, subject, threat.norm), threat, runner.batch_size)
+    threat, pixels = (
+        Threat(condition.settings["norm"], condition.settings["eps"]),
+        _clean(runner, under_test, images)[0],
+    )
+    cascade = Cascade(adaptive_gradients(runner, under_test, threat.norm), threat, runner.batch_size)
     return pixels, cascade.run(
         cascade.searches({}), Batch(pixels, images.ids, images.labels, range(len(images)), seed)
     )[1]
 
 
-VERSIONS: dict[str, Callable[[Runner, Subject, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {
+VERSIONS: dict[str, Callable[[Runner, ModelUnderTest, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {
     "clean": _clean,
     "attack": _attacked,
     "audit": _searched,

@@ -12,8 +12,8 @@ from robench.attacks.repairs.repaired import Repaired, choose_repair
 from robench.attacks.search.target import Target
 from robench.data.batches import load_batch
 from robench.data.preprocessing import to_unit
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
 from robench.runtime.ranks import gather_from_ranks
 from robench.runtime.seeds import seeded
 
@@ -25,7 +25,7 @@ TRIED_IMAGES = 24
 
 @dataclass(frozen=True)
 class Guides:
-    subject: Subject
+    under_test: ModelUnderTest
     by_name: dict[str, nn.Module]
     """Each ranks the classes as the model does. The first is the one to rely on."""
     repair: str | None = None
@@ -35,38 +35,38 @@ class Guides:
         return next(iter(self.by_name))
 
     def model(self, name: str = OWN) -> AttackedModel:
-        return AttackedModel(self.by_name.get(name, self.subject.classifier), self.subject.runtime.device)
+        return AttackedModel(self.by_name.get(name, self.under_test.classifier), self.under_test.runtime.device)
 
     def target(self, name: str, batch_size: int) -> Target:
         real = self.model()
         return Target(real, real if name == OWN else self.model(name), batch_size)
 
 
-def own_gradient(subject: Subject) -> Guides:
-    subject.prepare_gradients()
-    return Guides(subject, {OWN: subject.classifier})
+def own_gradient(under_test: ModelUnderTest) -> Guides:
+    under_test.prepare_gradients()
+    return Guides(under_test, {OWN: under_test.classifier})
 
 
-def adaptive_gradients(runner: Runner, subject: Subject, norm: str) -> Guides:
+def adaptive_gradients(runner: Runner, under_test: ModelUnderTest, norm: str) -> Guides:
     """Its own, those through the gates that it declares and, for a user's code, the best repair."""
-    classifier, guides = subject.classifier, own_gradient(subject).by_name
+    classifier, guides = under_test.classifier, own_gradient(under_test).by_name
     if classifier.is_gated:
         guides["straight-through"] = Ungated(classifier, "straight_through")
         guides["open gates"] = Steered(classifier, Ungated(classifier, "open"))
-    if not subject.model.users_code or (repair := _repair(runner, subject, norm)) is None:
-        return Guides(subject, guides)
-    log.info("%s hides part of its gradient. It is attacked through %s.", subject.name, repair.name)
-    return Guides(subject, {f"repair: {repair.name}": repair, **guides}, repair.name)
+    if not under_test.model.users_code or (repair := _repair(runner, under_test, norm)) is None:
+        return Guides(under_test, guides)
+    log.info("%s hides part of its gradient. It is attacked through %s.", under_test.name, repair.name)
+    return Guides(under_test, {f"repair: {repair.name}": repair, **guides}, repair.name)
 
 
-def _repair(runner: Runner, subject: Subject, norm: str) -> Repaired | None:
-    device, indices = subject.runtime.device, runner.images.spread(min(TRIED_IMAGES, runner.batch_size))
-    images = to_unit(load_batch(runner.images, subject.preprocessing.crop, indices).to(device))
+def _repair(runner: Runner, under_test: ModelUnderTest, norm: str) -> Repaired | None:
+    device, indices = under_test.runtime.device, runner.images.spread(min(TRIED_IMAGES, runner.batch_size))
+    images = to_unit(load_batch(runner.images, under_test.preprocessing.crop, indices).to(device))
     # Against its own predictions, so that every image counts.
-    predictions = subject.run(images, runner.seed)[0].argmax(dim=1)
+    predictions = under_test.run(images, runner.seed)[0].argmax(dim=1)
     with seeded(runner.seed, device):
-        found = choose_repair(subject.classifier, subject.all_outputs, NORMS[norm], images, predictions)
+        found = choose_repair(under_test.classifier, under_test.all_outputs, NORMS[norm], images, predictions)
     # A GPU's sums vary, and the ranks must agree.
     if (chosen := gather_from_ranks(found and (found.tracing, found.unsquash, found.name))[0]) is None:
         return None
-    return Repaired(subject.classifier, subject.all_outputs, *chosen)
+    return Repaired(under_test.classifier, under_test.all_outputs, *chosen)

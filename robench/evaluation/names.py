@@ -10,8 +10,8 @@ from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.data.images import ImageSet
 from robench.models.model import Model, customize
-from robench.results.currency import newest
 from robench.results.inputs import Input, Inputs
+from robench.results.staleness import newest
 from robench.results.store import Result, Store
 
 _digests_of: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()

@@ -15,8 +15,8 @@ import pandas as pd
 from filelock import FileLock
 
 from robench.core.hashing import digest
+from robench.evaluation.model_under_test import SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import SKETCH, SKETCH_SCALE, Subject
 from robench.evaluation.trial import Assessor, Batch, Trial
 from robench.results.recorder import Rows
 from robench.results.store import Result, Store
@@ -28,18 +28,18 @@ FULL_MACS, MOST_FOLD, MOST_VALUES = 3e8, 16, 2**22
 FEWEST_POOLED, BATCHES_POOLED, MOST_POOLED_VALUES = 256, 4, 2**27
 
 
-def for_thousands_of_steps(runner: Runner, subject: Subject) -> Runner:
+def for_thousands_of_steps(runner: Runner, under_test: ModelUnderTest) -> Runner:
     """On a small model a step's overhead outweighs its passes, unless the default batch grows."""
-    if runner.chosen_batch_size or math.isnan(subject.static_macs):
+    if runner.chosen_batch_size or math.isnan(under_test.static_macs):
         return runner
-    room = min(FULL_MACS / subject.static_macs, MOST_VALUES / (runner.batch_size * subject.values), MOST_FOLD)
+    room = min(FULL_MACS / under_test.static_macs, MOST_VALUES / (runner.batch_size * under_test.values), MOST_FOLD)
     return replace(runner, batch_size=runner.batch_size * 2 ** max(0, math.floor(math.log2(room))))
 
 
-def pool_size(runner: Runner, subject: Subject) -> int:
+def pool_size(runner: Runner, under_test: ModelUnderTest) -> int:
     """How many images a search holds at a time, and shares its effort among."""
     wanted = max(FEWEST_POOLED // runner.shrunk_by, BATCHES_POOLED * runner.batch_size)
-    return max(runner.batch_size, min(wanted, MOST_POOLED_VALUES // runner.shrunk_by // subject.values))
+    return max(runner.batch_size, min(wanted, MOST_POOLED_VALUES // runner.shrunk_by // under_test.values))
 
 
 def shuffled(runner: Runner) -> list[int]:
@@ -55,7 +55,7 @@ class Phases:
 
     def run(self, name: str, indices: Sequence[int], unit: int, score: Callable[[Batch], Rows]) -> pd.DataFrame:
         """The rows of those images, by their index, with the `passes` that they took. `score` gets `unit` at a time."""
-        runner, subject = self.runner, self.trial.subject
+        runner, under_test = self.runner, self.trial.under_test
         sample = replace(runner.sample, digest=digest(runner.sample.digest, list(indices)), count=len(indices))
         part = replace(
             runner,
@@ -69,14 +69,14 @@ class Phases:
         )
 
         def scorer(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
-            before, rows = subject.classifier.passes, score(batch)
+            before, rows = under_test.classifier.passes, score(batch)
             yield (
                 trials[0],
-                rows | {"passes": np.full(len(batch.ids), (subject.classifier.passes - before) / len(batch.ids))},
+                rows | {"passes": np.full(len(batch.ids), (under_test.classifier.passes - before) / len(batch.ids))},
             )
 
         trial = replace(self.trial, condition=replace(self.trial.condition, name=name))
-        (result,) = part.run_once([trial], subject.preprocessing.crop, scorer)
+        (result,) = part.run_once([trial], under_test.preprocessing.crop, scorer)
         return scorers_rows(result).set_axis(list(indices))
 
 
@@ -95,7 +95,7 @@ def in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.Da
 
 
 def _in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]) -> Result:
-    crop = trial.subject.preprocessing.crop
+    crop = trial.under_test.preprocessing.crop
     with _scratch(runner, trial) as scratch:
         if stored := runner.find(trial, crop):
             log.info("The result is stored already.")

@@ -14,11 +14,11 @@ from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.data.preprocessing import to_unit
 from robench.evaluation.guides import OWN, Guides, adaptive_gradients, own_gradient
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, scorers_rows, shuffled
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Assessor, Batch, Trial
-from robench.results.details import UNKNOWN, Radii
+from robench.results.audit_details import UNKNOWN, Radii
 from robench.results.recorder import Rows
 from robench.results.store import Result
 from robench.runtime.seeds import seeded
@@ -29,52 +29,54 @@ MOST_LOST = 0.25
 DRAWS_AVERAGED = 16
 
 
-def _trial(subject: Subject, norm: str, own_gradients: bool) -> Trial:
+def _trial(under_test: ModelUnderTest, norm: str, own_gradients: bool) -> Trial:
     settings = {"norm": norm, "own_gradients": own_gradients}
     changes = f"{norm}, own gradients" if own_gradients else norm
-    return Trial(subject, Condition("radius", "radius", settings=settings, changes=changes))
+    return Trial(under_test, Condition("radius", "radius", settings=settings, changes=changes))
 
 
-def measure_radius(runner: Runner, subject: Subject, norm: str, own_gradients: bool) -> Result:
-    runner = for_thousands_of_steps(runner, subject)
-    subject.prepare_gradients()
+def measure_radius(runner: Runner, under_test: ModelUnderTest, norm: str, own_gradients: bool) -> Result:
+    runner = for_thousands_of_steps(runner, under_test)
+    under_test.prepare_gradients()
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
-        runner, before = phases.runner, subject.classifier.passes
-        guides = own_gradient(subject) if own_gradients else adaptive_gradients(runner, subject, norm)
-        choosing = subject.classifier.passes - before
+        runner, before = phases.runner, under_test.classifier.passes
+        guides = own_gradient(under_test) if own_gradients else adaptive_gradients(runner, under_test, norm)
+        choosing = under_test.classifier.passes - before
         # Without a repair, the search with the model's own gradient comes first and need not be repeated.
         starts_alike = not (own_gradients or guides.repair or runner.fresh)
-        own = starts_alike and runner.find(_trial(subject, norm, True), subject.preprocessing.crop)
+        own = starts_alike and runner.find(_trial(under_test, norm, True), under_test.preprocessing.crop)
         rows = scorers_rows(own) if own else _search(phases, guides, [guides.best], NORMS[norm], None)
         names = list(guides.by_name)
         for count in range(2, len(names) + 1):
             rows = _search(phases, guides, names[:count], NORMS[norm], rows)
-        radii = Radii(NORMS[norm].of_ones(subject.values), round(rows["passes"].sum() + choosing), names, guides.repair)
+        radii = Radii(
+            NORMS[norm].of_ones(under_test.values), round(rows["passes"].sum() + choosing), names, guides.repair
+        )
         lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
-        doubts = [] if guides.repair or lost else subject.gradient_flags
+        doubts = [] if guides.repair or lost else under_test.gradient_flags
         return rows, lambda _, __, details: replace(details, radii=radii, flags=(*[UNKNOWN] * int(lost), *doubts))
 
     def averaged(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
         """The smallest change that any one draw of a random model gets wrong is 0."""
-        with subject.classifier.averaging(1 if subject.traits.deterministic else DRAWS_AVERAGED):
+        with under_test.classifier.averaging(1 if under_test.traits.deterministic else DRAWS_AVERAGED):
             return work(phases)
 
-    return in_phases(runner, _trial(subject, norm, own_gradients), averaged)
+    return in_phases(runner, _trial(under_test, norm, own_gradients), averaged)
 
 
 def _search(phases: Phases, guides: Guides, names: list[str], norm: Norm, earlier: pd.DataFrame | None) -> pd.DataFrame:
     """The last of `names`, after the others gave `earlier`. Each is a phase, so that an interruption costs only one."""
     runner = phases.runner
     score = partial(_score, guides, names[-1], earlier, norm, runner.batch_size)
-    rows = phases.run(f"search-{digest(names)[:6]}", shuffled(runner), pool_size(runner, guides.subject), score)
+    rows = phases.run(f"search-{digest(names)[:6]}", shuffled(runner), pool_size(runner, guides.under_test), score)
     return rows if earlier is None else rows.assign(passes=rows["passes"] + earlier["passes"])
 
 
 def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, batch_size: int, batch: Batch) -> Rows:
     """The clean records, with the radius of the smallest version that the real model, scored anew, gets wrong."""
-    subject, images = guides.subject, to_unit(batch.pixels)
-    score = partial(subject.score_in_batches, seed=batch.seed, size=batch_size)
+    under_test, images = guides.under_test, to_unit(batch.pixels)
+    score = partial(under_test.score_in_batches, seed=batch.seed, size=batch_size)
     rows = score(images, batch.ids, batch.labels)
     right, radius = np.flatnonzero(rows["correct"]), np.where(rows["correct"], np.inf, 0)
     fell_to, lost = rows["prediction"].copy(), rows["correct"].copy()
@@ -83,10 +85,10 @@ def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, 
         radius, fell_to, lost = (found[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost"))
     if len(right):
         pressed, target = name != OWN or not guides.repair, guides.target(name, batch_size)
-        steps = len(right) * planned_steps(subject.outputs, pressed)
+        steps = len(right) * planned_steps(under_test.outputs, pressed)
         # One pool can take many minutes, in which the runner's bar stands still.
         with seeded(batch.seed, images.device), progress(steps, f"{name}, {len(right)} images", "step") as bar:
-            search = SmallestSearch(target, norm, images[right], subject.targets(batch.labels[right]), bar.update)
+            search = SmallestSearch(target, norm, images[right], under_test.targets(batch.labels[right]), bar.update)
             search.first_look()
             if pressed:
                 search.press()

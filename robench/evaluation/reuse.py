@@ -14,9 +14,9 @@ import numpy as np
 from robench.core.files import slug
 from robench.core.grouping import group_by
 from robench.data.images import ImageSet
-from robench.evaluation.subject import SKETCH, SKETCH_SCALE, Subject
+from robench.evaluation.fingerprints import Fingerprinter
+from robench.evaluation.model_under_test import SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.trial import Trial
-from robench.evaluation.witness import Witness
 from robench.results.corrections import correction_of
 from robench.results.flags import MISSES
 from robench.results.identity import Sample
@@ -44,7 +44,7 @@ class Reuse:
     files: Inputs
     inputs_of: Callable[[Trial], tuple[Input, ...]]
     clean_rows: Callable[[Trial, bool], Rows]
-    """`Subject.describe_clean` of all the images, as that trial's model gets them. With True, from a second pass."""
+    """`ModelUnderTest.describe_clean` of all the images, as that model gets them. True asks for a second pass."""
 
     def set_aside_what_changed(self, stored: Stored) -> None:
         for trial, work in stored.items():
@@ -52,8 +52,8 @@ class Reuse:
                 self.store.set_aside(outdated)
                 self.store.drop_pieces(outdated[0].identity)
         stored = {trial: list(filter(_still_there, work)) for trial, work in stored.items()}
-        for subject, trials in group_by(stored, lambda trial: trial.subject).items():
-            self._check_model(subject, {trial: stored[trial] for trial in trials})
+        for under_test, trials in group_by(stored, lambda trial: trial.under_test).items():
+            self._check_model(under_test, {trial: stored[trial] for trial in trials})
         for trial in stored:
             if trial.plugin:
                 self._check_plugin(trial, trial.plugin, stored[trial])
@@ -65,18 +65,18 @@ class Reuse:
             edited = [each for each in edited if each.digest not in known]
         return bool(correction_of(result) or edited)
 
-    def _check_model(self, subject: Subject, stored: Stored) -> None:
+    def _check_model(self, under_test: ModelUnderTest, stored: Stored) -> None:
         asked = [(trial, result) for trial, work in stored.items() for result in work]
-        same_labels = self._same_labels(subject, [result for _, result in asked])
-        if same_labels and not subject.model.users_code:
+        same_labels = self._same_labels(under_test, [result for _, result in asked])
+        if same_labels and not under_test.model.users_code:
             return
-        info = subject.model.info
+        info = under_test.model.info
         everything = [r for r in self.store.scan(self.sample.data, f"{slug(info.name)}/*") if r.identity.model == info]
         # Results that are not asked for now, but that one pass over these images can vouch for too.
         trial, keys = next(iter(stored)), {result.identity.key for _, result in asked}
         asked += [(trial, r) for r in everything if r.identity.key not in keys and self._is_like(r, trial)]
         failed = [result for trial, result in asked if not (same_labels and self._agrees(trial, result))]
-        if not failed and not any(self._contradicts(subject, result) for result in everything):
+        if not failed and not any(self._contradicts(under_test, result) for result in everything):
             return
         vouched = {result.identity.key for _, result in asked if SKETCH in result.columns(SKETCH)}
         vouched -= {result.identity.key for result in failed}
@@ -84,49 +84,52 @@ class Reuse:
         log.warning("%s has changed since it was measured. %d of its results are set aside.", info.name, len(changed))
         self.store.set_aside(changed, pieces=f"{slug(self.sample.data)}/{slug(info.name)}/*")
 
-    def _check_plugin(self, trial: Trial, witness: Witness, stored: list[Result]) -> None:
+    def _check_plugin(self, trial: Trial, fingerprinter: Fingerprinter, stored: list[Result]) -> None:
         name, settings = trial.condition.name, trial.condition.settings
         everything = [
             r
             for r in self.store.scan(self.sample.data, f"*/{name}-*")
             if all(r.identity.condition.settings.get(key) == settings.get(key) for key in ("code", "source_digest"))
         ]
-        if any(witness.contradicts(r.details.plugin_fingerprint) for r in [*everything, *filter(_still_there, stored)]):
+        if any(
+            fingerprinter.contradicts(r.details.plugin_fingerprint)
+            for r in [*everything, *filter(_still_there, stored)]
+        ):
             log.warning("%s has changed since it was measured. %d of its results are set aside.", name, len(everything))
             self.store.set_aside(everything, pieces=f"{slug(self.sample.data)}/*/{name}-*")
 
     def _is_like(self, result: Result, trial: Trial) -> bool:
         """Whether its model got these very images, as it does in `trial`."""
-        theirs, ours = result.identity, trial.subject.identity(self.sample, trial.condition, 0, None)
+        theirs, ours = result.identity, trial.under_test.identity(self.sample, trial.condition, 0, None)
         return (
             theirs.sample == ours.sample
             and theirs.same_input_as(ours)
-            and theirs.seed == trial.subject.seed
+            and theirs.seed == trial.under_test.seed
             and "files" not in {*theirs.condition.settings, *ours.condition.settings}
         )
 
-    def _same_labels(self, subject: Subject, work: list[Result]) -> bool:
+    def _same_labels(self, under_test: ModelUnderTest, work: list[Result]) -> bool:
         finished = (result for result in work if isinstance(result.source, Path) and not result.details.skipped_because)
         first = next(finished, None)
         return first is None or np.array_equal(
-            first.columns("label")["label"], subject.class_outputs[self.images.labels]
+            first.columns("label")["label"], under_test.class_outputs[self.images.labels]
         )
 
-    def _contradicts(self, subject: Subject, result: Result) -> bool:
+    def _contradicts(self, under_test: ModelUnderTest, result: Result) -> bool:
         details = result.details
-        if subject.pattern_witness.contradicts(details.model_fingerprint):
+        if under_test.pattern_fingerprinter.contradicts(details.model_fingerprint):
             return True
         if details.image_fingerprint or not isinstance(result.source, Path) or details.skipped_because:
-            return subject.image_witness.contradicts(details.image_fingerprint)
+            return under_test.image_fingerprinter.contradicts(details.image_fingerprint)
         # An earlier release examined the model less closely.
         uses_gradients = result.identity.condition.kind in ("attack", "audit", "radius") and not details.flags
-        return not set(subject.traits.flags) <= set(details.flags) or (
-            uses_gradients and MISSES in subject.gradient_flags
+        return not set(under_test.traits.flags) <= set(details.flags) or (
+            uses_gradients and MISSES in under_test.gradient_flags
         )
 
     def _agrees(self, trial: Trial, result: Result) -> bool:
-        subject = trial.subject
-        if self._contradicts(subject, result):
+        under_test = trial.under_test
+        if self._contradicts(under_test, result):
             return False
         if not (before := _clean_columns(result)):
             return True
@@ -138,13 +141,13 @@ class Reuse:
             self.today.versions["torch"],
         )
         now = {name: values[indices] for name, values in self.clean_rows(trial, False).items()}
-        if _share_differing(now, before, subject.full_precision) <= (0 if alike else SHARE_FLIPPED):
+        if _share_differing(now, before, under_test.full_precision) <= (0 if alike else SHARE_FLIPPED):
             return True
-        if subject.traits.per_image:
+        if under_test.traits.per_image:
             return False
         # Its logits repeat only in the same batches, and with a generator of its own not even then.
         again = self.clean_rows(trial, True)
-        return not alike or _share_differing(self.clean_rows(trial, False), again, subject.full_precision) > 0
+        return not alike or _share_differing(self.clean_rows(trial, False), again, under_test.full_precision) > 0
 
 
 def _still_there(result: Result) -> bool:

@@ -17,8 +17,8 @@ from robench.data.batches import Crop, batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.data.spelling import as_text
+from robench.evaluation.model_under_test import NO_PREDICTION, SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.reuse import Reuse
-from robench.evaluation.subject import NO_PREDICTION, SKETCH, SKETCH_SCALE, Subject
 from robench.evaluation.trial import Assessor, Batch, Scorer, Trial, later_seed
 from robench.results.details import DataState, Details
 from robench.results.identity import Identity, Sample
@@ -91,15 +91,15 @@ class Runner:
 
     def identity(self, trial: Trial) -> Identity:
         """The batch size is part of it where the rows depend on the batches."""
-        subject, condition = trial.subject, trial.condition
+        under_test, condition = trial.under_test, trial.condition
         if condition.kind in ("clean", "corruption"):
-            alone = subject.identity(self.sample, condition, self.seed, None)
+            alone = under_test.identity(self.sample, condition, self.seed, None)
             # A result with a fingerprint was made after the model was examined, and that need not be repeated.
             if (
                 not self.fresh and (stored := self.store.find(alone)) and stored.details.image_fingerprint
-            ) or subject.traits.per_image:
+            ) or under_test.traits.per_image:
                 return alone
-        return subject.identity(self.sample, condition, self.seed, self.batch_size)
+        return under_test.identity(self.sample, condition, self.seed, self.batch_size)
 
     def _stored(self, identity: Identity) -> Result | None:
         return None if self.fresh else self.store.find(identity)
@@ -124,16 +124,16 @@ class Runner:
             if self.fresh:
                 self.store.drop_pieces(identity)
             elif (path := self.store.path(identity)) and path.exists():
-                if (origin := (trial.subject, *trial.surrogates, *trial.plugin_files())) not in inputs:
+                if (origin := (trial.under_test, *trial.surrogates, *trial.plugin_files())) not in inputs:
                     inputs[origin] = self._inputs_of(trial)
                 self.reused[identity.key] = Details(today, data_state=self.data_state, inputs=inputs[origin])
 
     def _is_sketched(self, trial: Trial) -> bool:
-        return self.sketches and self.store.folder is not None and trial.subject.model.users_code
+        return self.sketches and self.store.folder is not None and trial.under_test.model.users_code
 
     def _clean_rows(self, crop: Crop, trial: Trial, again: bool) -> Rows:
         """For all the images, in the batches and with the draws of a measurement. The model goes over them once."""
-        known = trial.subject.clean_rows
+        known = trial.under_test.clean_rows
         key = (self.sample.digest, trial.condition.kind == "corruption", self.batch_size)
         if again or key not in known:
             ranges, parts = batch_ranges(len(self.images), self.batch_size), []
@@ -148,11 +148,11 @@ class Runner:
         return known[key]
 
     def _describe_clean(self, trial: Trial, pixels: Tensor, seed: int) -> Rows:
-        subject = trial.subject
+        under_test = trial.under_test
         if trial.condition.kind == "corruption":  # which starts from a crop of its own
-            pixels = resize(pixels[:, :1] if subject.preprocessing.grey else pixels, subject.size)
+            pixels = resize(pixels[:, :1] if under_test.preprocessing.grey else pixels, under_test.size)
         parts = pixels.split(self.images_per_pass or self.batch_size)
-        return joined([subject.describe_clean(to_unit(part), seed) for part in parts])
+        return joined([under_test.describe_clean(to_unit(part), seed) for part in parts])
 
     def run_once(
         self,
@@ -197,14 +197,14 @@ class Runner:
                         later_seed(self.seed, indices.start),
                     )
                     batch = Batch(pixels, own_ids, labels, indices, seed, batch_size, next_ids)
-                    sketches: dict[Subject, Rows] = {}
+                    sketches: dict[ModelUnderTest, Rows] = {}
                     for trial, rows in scorer(batch, due):
                         if trial in recorders:
                             if SKETCH not in rows and self._is_sketched(trial):
-                                if trial.subject not in sketches:
+                                if trial.under_test not in sketches:
                                     clean = self._describe_clean(trial, batch.pixels, batch.seed)
-                                    sketches[trial.subject] = {name: clean[name] for name in (SKETCH, SKETCH_SCALE)}
-                                rows = rows | sketches[trial.subject]
+                                    sketches[trial.under_test] = {name: clean[name] for name in (SKETCH, SKETCH_SCALE)}
+                                rows = rows | sketches[trial.under_test]
                             recorders[trial].add(indices, rows)
                         bar.update(len(indices) * trial.passes)
                     release_freed_memory()
@@ -222,24 +222,24 @@ class Runner:
         return [results[trial] for trial in trials]
 
     def details(self, trial: Trial, batch_size: int | None = None) -> Details:
-        subject, places = trial.subject, self.files.places
+        under_test, places = trial.under_test, self.files.places
         details = Details(
             provenance(self.runtime.device_name, batch_size, self.data_argument).shareable(places),
-            spec=subject.model.spec and subject.model.spec.with_paths(places.shareable),
+            spec=under_test.model.spec and under_test.model.spec.with_paths(places.shareable),
         )
         if self.store.folder is None:
             return details
-        if subject.model.users_code:
+        if under_test.model.users_code:
             details = replace(
                 details,
-                model_fingerprint=subject.pattern_witness.fingerprint,
-                image_fingerprint=subject.image_witness.fingerprint,
+                model_fingerprint=under_test.pattern_fingerprinter.fingerprint,
+                image_fingerprint=under_test.image_fingerprinter.fingerprint,
             )
         plugin = trial.plugin.fingerprint if trial.plugin else None
         return replace(details, plugin_fingerprint=plugin, data_state=self.data_state, inputs=self._inputs_of(trial))
 
     def _inputs_of(self, trial: Trial) -> tuple[Input, ...]:
-        files = [pair for subject in (trial.subject, *trial.surrogates) for pair in subject.model.all_files()]
+        files = [pair for under_test in (trial.under_test, *trial.surrogates) for pair in under_test.model.all_files()]
         files += [("code", path) for path in trial.plugin_files()]
         return (
             *self.data_inputs,
@@ -249,7 +249,7 @@ class Runner:
     def _describe(self, trial: Trial, assess: Assessor | None, table: pa.Table) -> Details:
         details = self.details(trial, self.batch_size)
         details = assess(trial, table, details) if assess else details
-        flags = [*details.flags, *trial.subject.traits.flags]
+        flags = [*details.flags, *trial.under_test.traits.flags]
         if (table["prediction"].to_numpy() == NO_PREDICTION).any():
             flags.append("non-finite logits")
         return replace(details, flags=tuple(dict.fromkeys(flags)))

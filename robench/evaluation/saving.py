@@ -26,9 +26,11 @@ class Saver:
         self._stored: dict[Trial, np.ndarray | None] = {}
 
     def _path(self, trial: Trial, indices: range) -> Path:
-        key = trial.subject.identity(self.runner.sample, trial.condition, self.runner.seed, self.runner.batch_size).key
+        key = trial.under_test.identity(
+            self.runner.sample, trial.condition, self.runner.seed, self.runner.batch_size
+        ).key
         name = f"{indices.start:07}-{indices.stop - 1:07}.safetensors"
-        return self.folder / slug(trial.subject.name) / f"{trial.condition.name}-{key}" / name
+        return self.folder / slug(trial.under_test.name) / f"{trial.condition.name}-{key}" / name
 
     def lacks(self, trial: Trial, indices: range) -> bool:
         """Also where the file is damaged, or is left from a result that has been measured again since."""

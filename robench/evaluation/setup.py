@@ -17,10 +17,10 @@ from robench.core.workspace import Workspace
 from robench.data.dataset import CorruptedSet
 from robench.data.images import FileReader, ImageSet
 from robench.data.named_sets import open_data
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.names import refuse_taken_data_name, refuse_taken_model_name
 from robench.evaluation.options import Options
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
 from robench.models.classifier import frozen
 from robench.models.loading import Models, load_models, names_runs
 from robench.models.model import Model
@@ -28,8 +28,8 @@ from robench.results.classes import accuracy_per_class
 from robench.results.details import DataState, Details
 from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
-from robench.results.stock import make_current
 from robench.results.store import Result, Store
+from robench.results.stored_results import make_current
 from robench.results.summary import summary_frame
 from robench.runtime.devices import Runtime, made_current
 from robench.runtime.memory import explaining_out_of_memory
@@ -136,7 +136,12 @@ class Setup:
             yield
 
     @contextmanager
-    def subjects(self, runner: Runner, models: Sequence[Model] | None = None) -> Iterator[list[Subject]]:
+    def models_under_test(
+        self, runner: Runner, models: Sequence[Model] | None = None
+    ) -> Iterator[list[ModelUnderTest]]:
         models, restrict = self.models if models is None else models, self.options.get("restrict_classes", False)
         with self.running(models):
-            yield [Subject(model, runner.images, runner.whole, self.runtime, restrict, self.seed) for model in models]
+            yield [
+                ModelUnderTest(model, runner.images, runner.whole, self.runtime, restrict, self.seed)
+                for model in models
+            ]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from robench.core.condition import Condition
 from robench.data.batches import batch_ranges
-from robench.evaluation.subject import Subject
-from robench.evaluation.witness import Witness
+from robench.evaluation.fingerprints import Fingerprinter
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.results.details import Details
 from robench.results.recorder import Rows
 
@@ -22,15 +22,15 @@ SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no
 class Trial:
     """One model under one condition, which makes one result."""
 
-    subject: Subject
+    under_test: ModelUnderTest
     condition: Condition
     passes: int = 1
     """Per image, roughly, for the estimate of the time left."""
-    plugin: Witness | None = None
+    plugin: Fingerprinter | None = None
     """Where the condition is a user's own code, or is made on a user's own model."""
     plugin_files: Callable[[], Sequence[Path]] = tuple
     """The source files of that code."""
-    surrogates: Sequence[Subject] = ()
+    surrogates: Sequence[ModelUnderTest] = ()
     """Other models that its attacks are made on."""
 
 

@@ -15,7 +15,7 @@ from robench.reporting.table import COST, PERCENT, RATIO, Table
 from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, FIXATION, GMACS
 from robench.results.identity import ModelInfo
 from robench.results.query import Choice, Selection, query
-from robench.results.stock import read_stock
+from robench.results.stored_results import read_set
 from robench.results.trainings import RunDescription, kept_epoch
 
 
@@ -33,8 +33,8 @@ def write_cards(workspace: Workspace, runs: Sequence[Trained]) -> Iterator[Path]
         groups = by_data.setdefault(str(run.info.trained_on), {})
         groups.setdefault((run.info.run.configuration, run.info.recipe), []).append(run)
     for data, groups in by_data.items():
-        stock = read_stock(workspace.results / slug(data))
-        measured = query(stock, Choice()) if stock else None
+        stored_set = read_set(workspace.results / slug(data))
+        measured = query(stored_set, Choice()) if stored_set else None
         for (name, recipe), seeds in sorted(groups.items()):
             if sum(other == name for other, _ in groups) > 1:
                 name += f"-recipe-{str(recipe)[:6]}"

@@ -16,7 +16,7 @@ from robench.reporting.formats import FLAG
 from robench.reporting.style import GREY, Chart, Style, bar_style, line_style, styled
 from robench.results.grid import Cell, Config, Grid
 from robench.results.query import Choice, query
-from robench.results.stock import read_stocks
+from robench.results.stored_results import read_all_sets
 
 BANDS = "Bands: 95% interval over images."
 ERROR_BARS = "Error bars: 95% interval over images."
@@ -116,7 +116,7 @@ def draw_band(axes: Axes, x: pd.Series, rows: pd.DataFrame, style: Style) -> Lin
 
 def write_figure(name: str, workspace: Workspace, data: str, keys: Collection[str]) -> Path | None:
     """One figure alone, of the stored results with these keys. Returns its PNG."""
-    grid = query(next(read_stocks(workspace, data)), Choice(only=lambda result: result.identity.key in keys)).grid
+    grid = query(next(read_all_sets(workspace, data)), Choice(only=lambda result: result.identity.key in keys)).grid
     with styled():
         chart = FIGURES[name].draw(grid)
     if chart is None:

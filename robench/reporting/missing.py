@@ -12,10 +12,10 @@ from robench.core.suites import FLAVOR_NAMES, PRESETS
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO, RunName, size_of
 from robench.reporting.supplement import Supplement
-from robench.results.currency import newest
-from robench.results.footing import Footing
+from robench.results.comparability import Footing
 from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, Key, key_of
 from robench.results.query import Selection, run_key
+from robench.results.staleness import newest
 from robench.results.store import Result
 
 

@@ -14,15 +14,15 @@ from robench.core.zoo import RunName
 from robench.reporting.formats import MARK, settings_text
 from robench.reporting.table import Column, Contrast, Row, Table
 from robench.results.columns import Quantity, everything_in, quantities
+from robench.results.comparability import Footing
 from robench.results.comparison import one_configuration, why_unpaired
-from robench.results.footing import Footing
 from robench.results.grid import Average, Config, Grid
 from robench.results.norms import norm_of
 from robench.results.query import Choice, Selection, query
+from robench.results.selector import ConditionSelector
 from robench.results.statistics import ALPHA, holm, paired_difference, seed_difference, significant
-from robench.results.stock import Stock, require_results, results_of
 from robench.results.store import Result
-from robench.results.wanted import Wanted
+from robench.results.stored_results import StoredResults, require_results, results_of
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +45,25 @@ class _Measured:
 
 
 def own_table(
-    stocks: Sequence[Stock], models: Sequence[str], conditions: Sequence[str], baseline: str | None, choice: Choice
+    stored_sets: Sequence[StoredResults],
+    models: Sequence[str],
+    conditions: Sequence[str],
+    baseline: str | None,
+    choice: Choice,
 ) -> tuple[Table, str]:
     """With the names of its data sets."""
-    rows = _rows(stocks, models)
-    for stock in stocks:
-        named = [result for name in models for result in results_of(name, stock.stored)] if models else stock.stored
-        for note in stock.problems + replace(stock, stored=named).notes():
+    rows = _rows(stored_sets, models)
+    for stored_set in stored_sets:
+        named = (
+            [result for name in models for result in results_of(name, stored_set.results)]
+            if models
+            else stored_set.results
+        )
+        for note in stored_set.problems + replace(stored_set, results=named).notes():
             log.warning("%s", note)
-    base = rows[0] if baseline is None else _baseline(stocks, baseline)
+    base = rows[0] if baseline is None else _baseline(stored_sets, baseline)
     rows = list(dict.fromkeys([base, *rows])) if base not in rows else rows
-    columns = list(_columns(stocks, rows, list(map(Wanted.parse, conditions)), choice))
+    columns = list(_columns(stored_sets, rows, list(map(ConditionSelector.parse, conditions)), choice))
     data = list(dict.fromkeys(column.data for column in columns))
     table = Table(f"Accuracy (%) on {', '.join(data)}", "", ("Model",), counts_images=True)
     methods: dict[str, list[str]] = {}
@@ -87,34 +95,34 @@ def own_table(
     return table, ", ".join(data)
 
 
-def _rows(stocks: Sequence[Stock], models: Sequence[str]) -> list[str]:
+def _rows(stored_sets: Sequence[StoredResults], models: Sequence[str]) -> list[str]:
     """A name that fits several configurations, such as fdt-s, gives a row for each."""
-    current = [result for stock in stocks for result in stock.current]
+    current = [result for stored_set in stored_sets for result in stored_set.current]
     if not current and not models:
-        if notes := [note for stock in stocks for note in stock.notes()]:
+        if notes := [note for stored_set in stored_sets for note in stored_set.notes()]:
             raise RobenchError(f"{notes[0]}\nMeasure again.")
         raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")
     rows: list[str] = []
     for name in models or [""]:
-        found = require_results(name, stocks) if models else current
+        found = require_results(name, stored_sets) if models else current
         runs = sorted({r.identity.model.run for r in found}, key=lambda run: (Config.of(run).order, str(run)))
         one_seed = RunName.parse(name).seed is not None
         rows += [str(run) if one_seed else run.configuration for run in runs]
     return list(dict.fromkeys(rows))
 
 
-def _baseline(stocks: Sequence[Stock], name: str) -> str:
-    if len(rows := _rows(stocks, [name])) > 1:
+def _baseline(stored_sets: Sequence[StoredResults], name: str) -> str:
+    if len(rows := _rows(stored_sets, [name])) > 1:
         raise RobenchError(f"`baseline={name}` could be {some(rows, 9)}. Name one of them.")
     return rows[0]
 
 
 def _columns(
-    stocks: Sequence[Stock], rows: Sequence[str], wanted: Sequence[Wanted], choice: Choice
+    stored_sets: Sequence[StoredResults], rows: Sequence[str], wanted: Sequence[ConditionSelector], choice: Choice
 ) -> Iterator[_Measured]:
     unmeasured, notes, names = dict.fromkeys(wanted), [], set()
-    for stock in stocks:
-        sides = {row: one_configuration(row, own) for row in rows if (own := _own(row, stock.current))}
+    for stored_set in stored_sets:
+        sides = {row: one_configuration(row, own) for row in rows if (own := _own(row, stored_set.current))}
         measured = list(
             {r.identity.condition.comparable: r.identity.condition for side in sides.values() for r in side}.values()
         )
@@ -122,7 +130,7 @@ def _columns(
         found = {each: quantities(each, measured) for each in wanted or everything_in(measured)}
         unmeasured = {each: None for each in unmeasured if not found[each]}
         for quantity in {quantity.title: quantity for group in found.values() for quantity in group}.values():
-            yield (column := _measure(stock, sides, quantity, choice))
+            yield (column := _measure(stored_set, sides, quantity, choice))
             notes += [f"{quantity.title}: {note}" for note in column.grid.notes]
     if unmeasured:
         raise unknown("condition with results for these models", str(next(iter(unmeasured))), sorted(names))
@@ -134,22 +142,22 @@ def _own(row: str, results: list[Result]) -> list[Result]:
     return [r for r in results if row in (r.identity.model.name, r.identity.model.run.configuration)]
 
 
-def _measure(stock: Stock, sides: Sides, quantity: Quantity, choice: Choice) -> _Measured:
+def _measure(stored_set: StoredResults, sides: Sides, quantity: Quantity, choice: Choice) -> _Measured:
     covered = {
         row: own for row, side in sides.items() if (own := [r for r in side if quantity.covers(r.identity.condition)])
     }
     keys, kind = {r.identity.key for own in covered.values() for r in own}, str(quantity.keys[0][0])
     models = {row: {r.identity.model for r in own} for row, own in covered.items()}
-    selection = query(stock, replace(choice, sides=models, only=lambda result: result.identity.key in keys))
-    notes = [note for note in selection.grid.notes if note not in stock.problems + stock.notes()]
+    selection = query(stored_set, replace(choice, sides=models, only=lambda result: result.identity.key in keys))
+    notes = [note for note in selection.grid.notes if note not in stored_set.problems + stored_set.notes()]
     if kind not in selection.footings:
         raise RobenchError(notes[0]) if notes else _unpaired(kind, covered)
-    grid = Grid(stock.data, notes=notes)
+    grid = Grid(stored_set.data, notes=notes)
     for (model, _), config in selection.configs.items():
         for key, entry in selection.grid.entries.get(config, {}).get(model.seed, {}).items():
             for row in (row for row in models if model in models[row] and entry.result):
                 grid.put(Config(row), model.seed, key, entry)
-    return _Measured(grid, quantity, stock.data, _method(selection, kind, quantity))
+    return _Measured(grid, quantity, stored_set.data, _method(selection, kind, quantity))
 
 
 def _unpaired(kind: str, sides: Sides) -> RobenchError:

@@ -23,7 +23,7 @@ from robench.reporting.supplement import Supplement
 from robench.reporting.table import TABLES, Table, TableKind
 from robench.results.grid import Grid
 from robench.results.query import Choice, query
-from robench.results.stock import read_stocks
+from robench.results.stored_results import read_all_sets
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Report:
 def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, supplement: Supplement) -> list[Report]:
     """One for each data set with results, or for `data` alone."""
     reports = []
-    for stock in read_stocks(workspace, data):
-        selection, folder = query(stock, choice), workspace.report_folder(stock.data)
+    for stored_set in read_all_sets(workspace, data):
+        selection, folder = query(stored_set, choice), workspace.report_folder(stored_set.data)
         supplement.prepare(selection)
         rows = [
             vars(summary)

@@ -7,7 +7,7 @@ from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
 from robench.core.suites import FAMILIES, SEVERITIES
 from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, Key, key_of
-from robench.results.wanted import Wanted
+from robench.results.selector import ConditionSelector
 
 MEANS: dict[str, list[Key]] = {
     "attacks": ALL_ATTACKS,
@@ -30,7 +30,7 @@ class Quantity:
         return key_of(condition) in self.keys and self.eps in (None, condition.settings.get("eps"))
 
 
-def quantities(wanted: Wanted, measured: Iterable[Condition]) -> list[Quantity]:
+def quantities(wanted: ConditionSelector, measured: Iterable[Condition]) -> list[Quantity]:
     """An attack that was measured with several settings gives one for each. None, if it was not measured."""
     found = [condition for condition in measured if wanted.matches(condition)]
     if not found or (wanted.name == "clean" and not any(condition.kind == "clean" for condition in found)):
@@ -54,7 +54,7 @@ def quantities(wanted: Wanted, measured: Iterable[Condition]) -> list[Quantity]:
     ]
 
 
-def _mean(wanted: Wanted, found: Sequence[Condition]) -> Quantity:
+def _mean(wanted: ConditionSelector, found: Sequence[Condition]) -> Quantity:
     keys, title = MEANS[wanted.name], wanted.name.capitalize()
     if wanted.detail and wanted.name == "attacks":
         raise RobenchError("The mean of the 13 attacks is of their presets' own bounds, so it takes none.")
@@ -65,11 +65,11 @@ def _mean(wanted: Wanted, found: Sequence[Condition]) -> Quantity:
     return Quantity(title, tuple(keys))
 
 
-def everything_in(measured: Sequence[Condition]) -> list[Wanted]:
+def everything_in(measured: Sequence[Condition]) -> list[ConditionSelector]:
     """Each mean that is complete, and by name what no such mean covers."""
     keys, names = set(map(key_of, measured)), ["clean"]
     for kind in ("attack", "corruption", "audit"):
         covered = mean if (mean := MEANS.get(f"{kind}s", [])) and set(mean) <= keys else []
         names += [f"{kind}s"] if covered else []
         names += sorted(c.name for c in measured if c.kind == kind and c.severity != 0 and key_of(c) not in covered)
-    return [Wanted(name) for name in dict.fromkeys(names)]
+    return [ConditionSelector(name) for name in dict.fromkeys(names)]

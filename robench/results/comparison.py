@@ -11,12 +11,12 @@ import pandas as pd
 from robench.core.errors import RobenchError, some
 from robench.core.suites import FAMILIES, SEVERITIES
 from robench.core.workspace import PathLike, Workspace
-from robench.results.footing import Footing
+from robench.results.comparability import Footing
 from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, BEFORE_CORRUPTION, Config, Grid, Key
 from robench.results.query import KINDS, Choice, Selection, input_size, query
 from robench.results.statistics import holm, mean_difference, paired_difference, seed_difference, significant
-from robench.results.stock import Stock, read_stocks, require_results, results_of
 from robench.results.store import Result
+from robench.results.stored_results import StoredResults, read_all_sets, require_results, results_of
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +29,15 @@ def compare(first: str, second: str, data: PathLike | None = None, *, root: Path
     """
     workspace = Workspace.at(root)
     first, second = map(workspace.places(remember=False).shareable, (first, second))
-    stock = _stock_with(workspace, data, (first, second))
-    a, b = (one_configuration(name, stock.current) for name in (first, second))
+    stored_set = _set_with(workspace, data, (first, second))
+    a, b = (one_configuration(name, stored_set.current) for name in (first, second))
     models = {first: {r.identity.model for r in a}, second: {r.identity.model for r in b}}
     if first == second or models[first] & models[second]:
         raise RobenchError(f"'{first}' and '{second}' name the same run.")
-    selection = query(replace(stock, stored=a + b), Choice(sides=models))
-    for note in replace(stock, stored=results_of(first, stock.stored) + results_of(second, stock.stored)).notes():
+    selection = query(replace(stored_set, results=a + b), Choice(sides=models))
+    for note in replace(
+        stored_set, results=results_of(first, stored_set.results) + results_of(second, stored_set.results)
+    ).notes():
         log.warning("%s", note)
     configs = [
         {config for (model, _), config in selection.configs.items() if model in side} for side in models.values()
@@ -75,19 +77,19 @@ def _counts(result: Result) -> bool:
     return result.identity.condition.severity != 0 and not result.details.skipped_because
 
 
-def _stock_with(workspace: Workspace, data: PathLike | None, names: tuple[str, str]) -> Stock:
-    stocks = list(read_stocks(workspace, data))
-    for problem in (problem for stock in stocks for problem in stock.problems):
+def _set_with(workspace: Workspace, data: PathLike | None, names: tuple[str, str]) -> StoredResults:
+    stored_sets = list(read_all_sets(workspace, data))
+    for problem in (problem for stored_set in stored_sets for problem in stored_set.problems):
         log.warning("%s", problem)
-    having = [stock for stock in stocks if all(results_of(name, stock.current) for name in names)]
+    having = [stored_set for stored_set in stored_sets if all(results_of(name, stored_set.current) for name in names)]
     if len(having) > 1:
         raise RobenchError(
-            f"Both models have results on {some(stock.data for stock in having)}. Choose one with `data=`."
+            f"Both models have results on {some(stored_set.data for stored_set in having)}. Choose one with `data=`."
         )
     if having:
         return having[0]
     for name in names:
-        require_results(name, stocks)
+        require_results(name, stored_sets)
     raise RobenchError(f"{names[0]} and {names[1]} were measured on different data sets.")
 
 

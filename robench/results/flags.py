@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from robench.results.details import UNKNOWN
+from robench.results.audit_details import UNKNOWN
 
 # One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
 MIN_GAIN = 0.03

@@ -9,10 +9,10 @@ import pandas as pd
 
 from robench.core.errors import unknown
 from robench.core.workspace import PathLike, Workspace
-from robench.results.stock import Stock, measured_on, read_named_stocks, results_of
+from robench.results.selector import ConditionSelector
 from robench.results.store import Result
+from robench.results.stored_results import StoredResults, measured_on, read_named_sets, results_of
 from robench.results.summary import inherited_flags, summarize
-from robench.results.wanted import Wanted
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Found:
     results: list[Result]
-    stocks: list[Stock]
+    stored_sets: list[StoredResults]
     """That they come from."""
 
     def frame(self) -> pd.DataFrame:
-        outdated = {key: reason for stock in self.stocks for key, reason in stock.outdated.items()}
-        audited, rows = {stock.data: inherited_flags(stock.current) for stock in self.stocks}, []
+        outdated = {key: reason for stored_set in self.stored_sets for key, reason in stored_set.outdated.items()}
+        audited, rows = {stored_set.data: inherited_flags(stored_set.current) for stored_set in self.stored_sets}, []
         for result in self.results:
             identity, made = result.identity, result.details.provenance
             summary = summarize(result, audited[identity.sample.data])[0]
@@ -53,14 +53,14 @@ def find_results(
     current: bool = False,
 ) -> Found:
     """Those that pass every filter. A name that matches no result at all is an error."""
-    stocks = read_named_stocks(workspace, data)
-    for problem in (problem for stock in stocks for problem in stock.problems):
+    stored_sets = read_named_sets(workspace, data)
+    for problem in (problem for stored_set in stored_sets for problem in stored_set.problems):
         log.warning("%s", problem)
     everything = [
         result
-        for stock in stocks
-        for result in (stock.current if current else stock.stored)
-        if not data or any(measured_on(each, result, stock.places) for each in data)
+        for stored_set in stored_sets
+        for result in (stored_set.current if current else stored_set.results)
+        if not data or any(measured_on(each, result, stored_set.places) for each in data)
     ]
     models = list(map(workspace.places(remember=False).shareable, models))
     passing = [
@@ -68,11 +68,11 @@ def find_results(
         _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.name),
         _passing(everything, keys, "key", _with_key, lambda r: r.identity.key),
     ]
-    return Found([result for result in everything if all(result.identity.key in each for each in passing)], stocks)
+    return Found([result for result in everything if all(result.identity.key in each for each in passing)], stored_sets)
 
 
 def _under(condition: str, results: Iterable[Result]) -> list[Result]:
-    wanted = Wanted.parse(condition)
+    wanted = ConditionSelector.parse(condition)
     found = [result for result in results if wanted.matches(result.identity.condition)]
     # A plug-in attack may have the name of a family of corruptions, and is then meant alone.
     return [result for result in found if result.identity.condition.name == wanted.name] or found

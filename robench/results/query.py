@@ -12,8 +12,7 @@ from robench.core.errors import RobenchError, some, unknown
 from robench.core.grouping import group_by
 from robench.core.suites import FLAVOR_NAMES, PRESETS, SMALL_FLAVORS
 from robench.core.zoo import in_zoo
-from robench.results.currency import newest
-from robench.results.footing import Footing
+from robench.results.comparability import Footing
 from robench.results.grid import (
     ACCURACY,
     BEFORE_ATTACK,
@@ -28,8 +27,9 @@ from robench.results.grid import (
 )
 from robench.results.identity import ModelInfo
 from robench.results.radii import radii_of
-from robench.results.stock import Stock
+from robench.results.staleness import newest
 from robench.results.store import Result
+from robench.results.stored_results import StoredResults
 from robench.results.summary import Summary, inherited_flags, summarize
 
 RunKey = tuple[ModelInfo, bool]  # with whether its classes were restricted
@@ -68,13 +68,16 @@ def input_size(result: Result) -> str | None:
     return f"{size[0]}x{size[1]} px" if size else None
 
 
-def query(stock: Stock, choice: Choice) -> Selection:
-    grid = Grid(stock.data, notes=stock.problems + stock.notes(), trainings=stock.trainings)
-    selection, audited = Selection(grid, _configs(stock.current, stock.data)), inherited_flags(stock.current)
+def query(stored_set: StoredResults, choice: Choice) -> Selection:
+    grid = Grid(stored_set.data, notes=stored_set.problems + stored_set.notes(), trainings=stored_set.trainings)
+    selection, audited = (
+        Selection(grid, _configs(stored_set.current, stored_set.data)),
+        inherited_flags(stored_set.current),
+    )
     keys: dict[int, list[Key]] = {}
-    for key, result in _choose(list(filter(choice.only, stock.current)), choice, selection):
+    for key, result in _choose(list(filter(choice.only, stored_set.current)), choice, selection):
         keys.setdefault(id(result), []).append(key)
-    for result in chain.from_iterable(group_by(filter(choice.only, stock.stored), run_key).values()):
+    for result in chain.from_iterable(group_by(filter(choice.only, stored_set.results), run_key).values()):
         try:
             summary, correct = summarize(result, audited)
         except RobenchError as error:
@@ -82,7 +85,7 @@ def query(stock: Stock, choice: Choice) -> Selection:
                 raise
             grid.notes.append(str(error))
             continue
-        if reason := stock.outdated.get(result.identity.key):
+        if reason := stored_set.outdated.get(result.identity.key):
             summary.flags.append(f"outdated: {reason}")
         selection.summaries.append((summary, id(result) in keys))
         value, scores = summary.accuracy, correct

@@ -28,13 +28,18 @@ def records(
     found = find_results(
         Workspace.at(root), one_or_more(model), one_or_more(data), one_or_more(condition), current=True
     )
-    stocks = found.stocks
+    stored_sets = found.stored_sets
     if not (results := found.results):
-        notes = " ".join(note for stock in stocks for note in stock.notes())
+        notes = " ".join(note for stored_set in stored_sets for note in stored_set.notes())
         raise RobenchError(
             f"There are no such stored results. {notes or 'A measurement stores its own when it is given `root=`.'}"
         )
-    used = {summary.key for stock in stocks for summary, in_tables in query(stock, Choice()).summaries if in_tables}
+    used = {
+        summary.key
+        for stored_set in stored_sets
+        for summary, in_tables in query(stored_set, Choice()).summaries
+        if in_tables
+    }
     return pd.concat([_rows(result, result.identity.key in used) for result in results], ignore_index=True).astype(
         {"severity": "Int64"}
     )

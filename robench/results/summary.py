@@ -11,11 +11,11 @@ import pandas as pd
 from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError
 from robench.core.files import slug
+from robench.results.audit_details import UNKNOWN
 from robench.results.corrections import correction_of
-from robench.results.details import UNKNOWN
 from robench.results.grid import Config, Entry, Grid, key_of
 from robench.results.identity import Identity
-from robench.results.label_doubts import collapse_flags, label_doubts
+from robench.results.label_checks import collapse_flags, label_flags
 from robench.results.radii import summarize_radii
 from robench.results.statistics import interval
 from robench.results.store import Result, Store
@@ -121,7 +121,7 @@ def _label_flags(result: Result) -> list[str]:
     labels, predictions = columns["label"].astype(int), columns["prediction"].astype(int)
     if "broken_by" in columns:  # an audit keeps the clean prediction only where that was wrong
         predictions = np.where(columns["broken_by"] == "clean", predictions, labels)
-    return label_doubts(labels, predictions, result.identity.outputs) + collapse_flags(labels, predictions)
+    return label_flags(labels, predictions, result.identity.outputs) + collapse_flags(labels, predictions)
 
 
 def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:

@@ -16,12 +16,12 @@ from robench.core.workspace import PathLike
 from robench.data.imagenet import imagenet_classes
 from robench.data.images import ImageSet
 from robench.evaluation.failures import Failure, condition_for, find_failures
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
-from robench.evaluation.subject import Subject
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
-from robench.results.wanted import Wanted
+from robench.results.selector import ConditionSelector
 from robench.visualization.panels import as_array, picture_grid, show
 
 log = logging.getLogger(__name__)
@@ -42,34 +42,36 @@ def draw_failures(
     """Each model's PNG. The predictions are those for the very pixels that it shows."""
     if count > MOST:
         raise RobenchError(f"One figure shows at most {MOST} images.")
-    wanted, setup = Wanted.parse(condition), Setup(models, data, options)
+    wanted, setup = ConditionSelector.parse(condition), Setup(models, data, options)
     runner, folder = setup.runner(), out or setup.workspace.reports / "visualizations"
     for model in setup.models:
-        with setup.subjects(runner, [model]) as (subject,):
-            chosen, stored = condition_for(wanted, runner, subject)
-            found = find_failures(runner, subject, chosen, stored, count)
+        with setup.models_under_test(runner, [model]) as (under_test,):
+            chosen, stored = condition_for(wanted, runner, under_test)
+            found = find_failures(runner, under_test, chosen, stored, count)
         if not found:
             log.warning(
-                "%s gets none of %d images wrong because of %s.", subject.name, len(runner.images), chosen.label
+                "%s gets none of %d images wrong because of %s.", under_test.name, len(runner.images), chosen.label
             )
             continue
         with styled():
-            chart = _chart(found, subject, runner.images, chosen, runner.sample.data)
+            chart = _chart(found, under_test, runner.images, chosen, runner.sample.data)
         chart.save(folder)
         yield folder / f"{chart.name}.png"
 
 
-def _chart(found: Sequence[Failure], subject: Subject, images: ImageSet, condition: Condition, data: str) -> Chart:
-    is_imagenet = set(images.classes) <= set(imagenet_classes()) and subject.outputs == len(imagenet_classes())
-    names = dict(zip(subject.class_outputs.tolist(), images.classes, strict=True))
-    names |= dict(enumerate(subject.model.classes or (imagenet_classes() if is_imagenet else ())))
+def _chart(
+    found: Sequence[Failure], under_test: ModelUnderTest, images: ImageSet, condition: Condition, data: str
+) -> Chart:
+    is_imagenet = set(images.classes) <= set(imagenet_classes()) and under_test.outputs == len(imagenet_classes())
+    names = dict(zip(under_test.class_outputs.tolist(), images.classes, strict=True))
+    names |= dict(enumerate(under_test.model.classes or (imagenet_classes() if is_imagenet else ())))
 
     def name_of(output: int) -> str:
         return describe_class(names.get(output, f"output {output}"))
 
     label, is_clean = condition.label.replace("_", " "), condition.kind == "clean"
     sides = ["Image"] if is_clean else ["Before", "After"]
-    title = f"Images that {subject.name} gets wrong" + ("" if is_clean else f" after {label}") + f" ({data})"
+    title = f"Images that {under_test.name} gets wrong" + ("" if is_clean else f" after {label}") + f" ({data})"
     columns, blocks = min(len(found), IN_A_ROW), -(-len(found) // IN_A_ROW)
     figure, rows = picture_grid(title, sides * blocks, columns, blocks * (0.2 + 0.3 * len(sides)))
     records = []
@@ -84,7 +86,7 @@ def _chart(found: Sequence[Failure], subject: Subject, images: ImageSet, conditi
             panel.set_xlabel(f"{name_of(output)[:20]}\n{confidence:.0%}", fontsize=6.5, labelpad=2, color=colour)
         records.append(
             (
-                subject.name,
+                under_test.name,
                 condition.label,
                 failure.image,
                 *map(name_of, (failure.label, *failure.predictions)),
@@ -96,7 +98,6 @@ def _chart(found: Sequence[Failure], subject: Subject, images: ImageSet, conditi
         columns=["model", "condition", "image", "class", "before", "after", "confidence_before", "confidence_after"],
     )
     # Other images or weights get another file, and so replace nothing.
-    name = (
-        f"failures-{slug(subject.name)}-{slug(condition.name)}-{digest(subject.model.info.digest, table.to_csv())[:6]}"
-    )
+    contents = digest(under_test.model.info.digest, table.to_csv())[:6]
+    name = f"failures-{slug(under_test.name)}-{slug(condition.name)}-{contents}"
     return Chart(name, title, figure, table)

@@ -11,7 +11,7 @@ from torchvision import transforms
 import robench
 from robench.corruptions import apply
 from robench.corruptions.definition import Corruption
-from robench.evaluation.subject import Subject
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.results import recorder
 from tests.helpers import Around, as_array, as_batch, assert_same_records, labelled_by, records, small_cnn
 
@@ -19,9 +19,9 @@ from tests.helpers import Around, as_array, as_batch, assert_same_records, label
 @pytest.fixture
 def scored(monkeypatch):
     """The size of each batch that gets scored."""
-    sizes, score = [], Subject.score
+    sizes, score = [], ModelUnderTest.score
     monkeypatch.setattr(
-        Subject, "score", lambda self, pixels, *rest: sizes.append(len(pixels)) or score(self, pixels, *rest)
+        ModelUnderTest, "score", lambda self, pixels, *rest: sizes.append(len(pixels)) or score(self, pixels, *rest)
     )
     return sizes
 

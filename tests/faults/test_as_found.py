@@ -12,7 +12,7 @@ from PIL import Image
 import robench
 from robench.core.errors import RobenchError
 from robench.data.decoding import decode
-from robench.results.label_doubts import label_doubts
+from robench.results.label_checks import label_flags
 from tests.faults.colours import Function, channel_logits, swatch_tensors, swatches
 from tests.faults.test_identity import RIGHT, WRONG, linear, write_factory
 from tests.helpers import json_of, robench_cli
@@ -94,7 +94,7 @@ def test_the_l2_audit_takes_tiny_images(size):
 def test_labels_of_many_classes_are_checked_in_little_memory():
     labels = np.tile(np.arange(21_000), 2)
     tracemalloc.start()
-    doubts = label_doubts(labels, np.random.default_rng(0).permutation(21_000)[labels], 21_000)
+    doubts = label_flags(labels, np.random.default_rng(0).permutation(21_000)[labels], 21_000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert "near chance" in " ".join(doubts) and peak < 100e6

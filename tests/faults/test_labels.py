@@ -15,7 +15,7 @@ from torchvision.transforms import ToTensor
 import robench
 from robench.core.errors import RobenchError
 from robench.data.imagenet import imagenet_classes
-from robench.results.label_doubts import label_doubts
+from robench.results.label_checks import label_flags
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatches
 from tests.helpers import error_of
 
@@ -113,5 +113,5 @@ def test_a_model_that_is_merely_imperfect_raises_no_doubt(classes, count, skill,
     random = np.random.default_rng(seed)
     labels = random.integers(classes, size=count)
     predictions = np.where(random.random(count) < skill, labels, random.integers(classes, size=count))
-    assert label_doubts(labels, predictions, classes) == []
-    assert label_doubts(labels, np.zeros_like(labels), classes) == ["accuracy near chance"]
+    assert label_flags(labels, predictions, classes) == []
+    assert label_flags(labels, np.zeros_like(labels), classes) == ["accuracy near chance"]

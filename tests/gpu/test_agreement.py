@@ -13,7 +13,7 @@ import robench
 from robench.corruptions import apply, definition
 from robench.data.preprocessing import Preprocessing, resize, to_unit
 from robench.diagnosis.check import CHECKS
-from robench.diagnosis.specimens import nano, pictures
+from robench.diagnosis.examples import nano, pictures
 from robench.models.classifier import Classifier
 from robench.runtime.devices import Runtime
 from tests.helpers import Around, json_of, labelled_by, records, robench_cli, small_cnn

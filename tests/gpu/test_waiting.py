@@ -9,7 +9,7 @@ import robench
 from benchmarks import launches
 from robench.corruptions import ahead
 from robench.data import batches
-from robench.diagnosis.specimens import pictures
+from robench.diagnosis.examples import pictures
 from robench.evaluation import runner
 from tests.helpers import Around, small_cnn
 

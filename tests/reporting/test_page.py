@@ -17,7 +17,7 @@ from robench.core.workspace import Workspace
 from robench.reporting.figure import FIGURES, Looks
 from robench.reporting.style import styled
 from robench.results.query import Choice, query
-from robench.results.stock import read_stock
+from robench.results.stored_results import read_set
 from tests.helpers import assert_same_records, attack_condition, first_right, records, robench_cli, store_result
 from tests.reporting.made_up import EVIDENCE, NAMES, store_partial, store_study
 
@@ -194,7 +194,7 @@ def test_names_stay_text_and_the_leaderboard_sorts(visit, report):
 
 
 def test_a_configuration_keeps_its_colour_and_a_flag_marks_its_points_alone(study):
-    grid = query(read_stock(study.parents[1] / "results/set"), Choice()).grid
+    grid = query(read_set(study.parents[1] / "results/set"), Choice()).grid
     with styled():
         figures = {kind.name: chart.figure for kind in FIGURES if (chart := kind.draw(grid))}
     for name in ("severity", "compute", "radius", "per_class"):

@@ -5,9 +5,9 @@ import pytest
 
 from robench.reporting.figure import FIGURES
 from robench.reporting.style import styled
-from robench.results.details import Radii
+from robench.results.audit_details import Radii
 from robench.results.query import Choice, query
-from robench.results.stock import read_stock
+from robench.results.stored_results import read_set
 from tests.helpers import store_result
 from tests.reporting.made_up import RADIUS
 
@@ -19,7 +19,7 @@ def test_a_weak_models_curve_stays_readable_and_true_beside_a_robust_one(tmp_pat
         radii = np.linspace(0, radius, 500)
         store_result(tmp_path, name, RADIUS, radii > 0, radius=radii, more={"radii": Radii(1, 1, [], None)})
     with styled():
-        chart = FIGURES["radius"].draw(query(read_stock(tmp_path / "reports/results/set"), Choice()).grid)
+        chart = FIGURES["radius"].draw(query(read_set(tmp_path / "reports/results/set"), Choice()).grid)
     (axes,) = chart.figure.axes
     assert axes.get_xscale() == scale and ("square-root" in axes.get_xlabel()) == (scale == "function")
     for line, radius in zip(axes.lines, largest.values(), strict=False):

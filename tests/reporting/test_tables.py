@@ -10,7 +10,7 @@ from robench.core.condition import CLEAN
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
 from robench.paper.report import PAPER
 from robench.results.query import Choice, query
-from robench.results.stock import read_stock
+from robench.results.stored_results import read_set
 from tests.helpers import (
     attack_condition,
     corruption_condition,
@@ -23,7 +23,7 @@ from tests.helpers import (
 
 
 def tables(**choice):
-    selection = query(read_stock(Path("reports/results/set")), Choice(**choice))
+    selection = query(read_set(Path("reports/results/set")), Choice(**choice))
     PAPER.prepare(selection)
     return {
         number: kind.build(selection.grid) for number, kind in enumerate(PAPER.tables, start=1)

@@ -17,7 +17,7 @@ from robench.core.threat import Threat
 from robench.core.workspace import Workspace
 from robench.data.preprocessing import Preprocessing
 from robench.data.tint import tint
-from robench.diagnosis.specimens import nano
+from robench.diagnosis.examples import nano
 from robench.models.classifier import Classifier
 from robench.training.adversary import Adversary
 from robench.training.hardening import Hardening

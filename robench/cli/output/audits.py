@@ -9,7 +9,7 @@ import pandas as pd
 
 from robench.cli.output.columns import print_columns
 from robench.core.threat import in_levels, radius_in_words
-from robench.results.details import UNKNOWN
+from robench.results.audit_details import UNKNOWN
 
 AT_MOST = "unknown, at most "
 

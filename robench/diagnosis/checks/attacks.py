@@ -13,7 +13,7 @@ from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS
 from robench.core.suites import ATTACK_SUITE
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap
-from robench.diagnosis.specimens import small_task
+from robench.diagnosis.examples import small_task
 
 # Each leaves about half of the images, where a weak attack shows.
 BOUNDS = {"pgdl2": 0.07}

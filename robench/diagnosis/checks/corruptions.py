@@ -9,7 +9,7 @@ from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply, jpeg
 from robench.corruptions.definition import CORRUPTIONS
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap
-from robench.diagnosis.specimens import pictures
+from robench.diagnosis.examples import pictures
 
 SIDES = {"imagenet-c": 224, "tiny-imagenet-c": 64, "cifar-10-c": 32}
 IDS = ("a", "b", "c")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap, relative_gap
-from robench.diagnosis.specimens import nano, pictures
+from robench.diagnosis.examples import nano, pictures
 
 
 def _slope(logits: Tensor, images: Tensor) -> Tensor:

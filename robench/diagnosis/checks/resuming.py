@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from robench.api.measurements import attack
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap, relative_gap
-from robench.diagnosis.specimens import pictures, small_task
+from robench.diagnosis.examples import pictures, small_task
 from robench.models import weights
 from robench.results.records import records
 from robench.runtime.cores import cpu_count

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap, relative_gap
-from robench.diagnosis.specimens import CLASSES, CPU, nano, pictures
+from robench.diagnosis.examples import CLASSES, CPU, nano, pictures
 from robench.runtime.devices import Runtime
 from robench.training.objective import Objective
 

@@ -18,7 +18,7 @@ from robench.core.progress import progress
 from robench.core.threat import Threat
 from robench.data.preprocessing import to_unit
 from robench.evaluation.guides import OWN, Guides
-from robench.evaluation.subject import Subject
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
@@ -44,10 +44,10 @@ class Lead:
     """A model whose cross-entropy an attack climbs, and what turns the data's labels into its own."""
 
     model: nn.Module
-    subject: Subject
+    under_test: ModelUnderTest
 
 
-def transfer_leads(surrogates: Sequence[Subject]) -> dict[str, Lead]:
+def transfer_leads(surrogates: Sequence[ModelUnderTest]) -> dict[str, Lead]:
     leads: dict[str, Lead] = {}
     for other in surrogates:
         name = f"transfer from {other.name}"
@@ -63,20 +63,20 @@ class Cascade:
     fast: bool = False
 
     @property
-    def subject(self) -> Subject:
-        return self.guides.subject
+    def under_test(self) -> ModelUnderTest:
+        return self.guides.under_test
 
     def searches(self, transfers: Mapping[str, Lead]) -> dict[str, Proposer]:
         stages: dict[str, Proposer] = {name: partial(self._search, name) for name in self.guides.by_name}
         return stages | {name: partial(self._transfer, lead) for name, lead in transfers.items()}
 
     def autoattack(self) -> dict[str, Proposer]:
-        parts = autoattack.parts_for(self.subject.outputs)
+        parts = autoattack.parts_for(self.under_test.outputs)
         return {f"autoattack {part}": partial(self._autoattack, part) for part in parts}
 
     def square_probe(self, queries: int) -> dict[str, Proposer]:
         def probe(images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
-            model, targets = self.guides.model(self.guides.best), self.subject.targets(labels)
+            model, targets = self.guides.model(self.guides.best), self.under_test.targets(labels)
             proposed = autoattack.short_square(model, images, targets, self.threat, queries)
             return Proposal(proposed, {"square_lead": margin(model(proposed), targets)})
 
@@ -84,7 +84,7 @@ class Cascade:
 
     def run(self, stages: Mapping[str, Proposer], batch: Batch, *, known_correct: bool = False) -> tuple[Rows, Tensor]:
         """Each image's record and pixels at the stage that broke it, or its clean ones if none did."""
-        score = partial(self.subject.score_in_batches, seed=batch.seed, size=self.batch_size)
+        score = partial(self.under_test.score_in_batches, seed=batch.seed, size=self.batch_size)
         images = to_unit(batch.pixels)
         rows, worst = score(images, batch.ids, batch.labels), images.clone()
         broken_by = np.where(rows["correct"] | known_correct, SURVIVED, MISCLASSIFIED).astype(object)
@@ -107,8 +107,10 @@ class Cascade:
     def follow(self, lead: Lead | None, threat: Threat, steps: int, images: Tensor, labels: np.ndarray) -> Tensor:
         """One and the same attack, on the gradient of `lead` or else of the model itself."""
         real = self.guides.model()
-        source, their = (AttackedModel(lead.model, images.device), lead.subject) if lead else (real, self.subject)
-        parts = (each.split(self.batch_size) for each in (images, self.subject.targets(labels), their.targets(labels)))
+        source, their = (AttackedModel(lead.model, images.device), lead.under_test) if lead else (real, self.under_test)
+        parts = (
+            each.split(self.batch_size) for each in (images, self.under_test.targets(labels), their.targets(labels))
+        )
         return torch.cat(
             [
                 guided_attack(real, ours, source, theirs, part, threat, steps)
@@ -123,7 +125,7 @@ class Cascade:
         target = self.guides.target(guide, self.batch_size)
         # Images leave as they fall, so the number of steps is not known.
         with progress(None, f"{guide}, {len(images)} images", "step") as bar:
-            search = BoundedSearch(target, self.threat, images, self.subject.targets(labels), bar.update)
+            search = BoundedSearch(target, self.threat, images, self.under_test.targets(labels), bar.update)
             search.first_look()
             # A repair has beaten the model's own gradient already, which so gets a first look only.
             if guide != OWN or not self.guides.repair:
@@ -137,6 +139,6 @@ class Cascade:
 
     def _autoattack(self, part: str, images: Tensor, labels: np.ndarray, seed: int) -> Proposal:
         problem = Problem(
-            self.guides.model(self.guides.best), images, self.subject.targets(labels), self.subject.outputs, seed
+            self.guides.model(self.guides.best), images, self.under_test.targets(labels), self.under_test.outputs, seed
         )
         return Proposal(autoattack.run_parts(problem, self.threat, [part]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from robench.evaluation.traits import Traits
-from robench.results.details import Check
+from robench.results.audit_details import Check
 from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES
 from robench.results.statistics import sign_test
 

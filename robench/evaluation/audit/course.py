@@ -16,10 +16,10 @@ from robench.evaluation.audit.checks import is_unknown, run_checks
 from robench.evaluation.audit.probes import curve_epsilons, explained_by_gradient, probe
 from robench.evaluation.audit.random_models import expected_worst_case
 from robench.evaluation.guides import OWN
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, pool_size, shuffled
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Batch
-from robench.results.details import EXPECTED_LOSS, Check, SelfCheck
+from robench.results.audit_details import EXPECTED_LOSS, Check, SelfCheck
 from robench.results.recorder import Rows
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ NOTES = ("distance", "scale", "square_lead")
 SCORES = ("prediction", "correct", "confidence", "macs", "fixation", "broken_by", "explained")
 
 
-def logit_ranges(subject: Subject, batch: Batch, size: int) -> np.ndarray:
-    logits = torch.cat([subject.run(to_unit(part), batch.seed)[0] for part in batch.pixels.split(size)])
+def logit_ranges(under_test: ModelUnderTest, batch: Batch, size: int) -> np.ndarray:
+    logits = torch.cat([under_test.run(to_unit(part), batch.seed)[0] for part in batch.pixels.split(size)])
     return (logits.amax(dim=1) - logits.amin(dim=1)).cpu().numpy()
 
 
@@ -40,16 +40,16 @@ class Course:
     """`rows` has each image's record so far."""
 
     def __init__(self, phases: Phases, cascade: Cascade, transfers: Mapping[str, Lead]) -> None:
-        self._phases, self._cascade, runner, subject = phases, cascade, phases.runner, cascade.subject
-        adaptive = {name: Lead(model, subject) for name, model in cascade.guides.by_name.items() if name != OWN}
+        self._phases, self._cascade, runner, under_test = phases, cascade, phases.runner, cascade.under_test
+        adaptive = {name: Lead(model, under_test) for name, model in cascade.guides.by_name.items() if name != OWN}
         self._leads, self.stages = {**adaptive, **transfers}, list[str]()
         count = min(PROBED_IF_FAST if cascade.fast else PROBED, len(runner.images))
         self._probed = set(runner.images.sample(count, runner.seed).ids)
 
-        self.is_random, stages = not subject.traits.deterministic, cascade.searches(transfers)
+        self.is_random, stages = not under_test.traits.deterministic, cascade.searches(transfers)
         if self.is_random:  # every stage only proposes, so they all run before anything is scored
             stages |= cascade.square_probe(SQUARE_QUERIES) if cascade.fast else cascade.autoattack()
-        unit = runner.batch_size if self.is_random else pool_size(runner, subject)
+        unit = runner.batch_size if self.is_random else pool_size(runner, under_test)
         self.rows = self._attack("search", stages, shuffled(runner), unit).sort_index()
         if self.is_random:
             self.stages = [EXPECTED_LOSS]
@@ -66,9 +66,9 @@ class Course:
             self.rows[name] = evidence[name].reindex(self.rows.index, fill_value=absent)
 
     def checks(self) -> list[Check]:
-        cascade, subject = self._cascade, self._cascade.subject
-        curve_points = len(curve_epsilons(cascade.threat, subject.values))
-        return run_checks(self.rows, list(self._leads), curve_points, subject.traits, subject.gradient_flags)
+        cascade, under_test = self._cascade, self._cascade.under_test
+        curve_points = len(curve_epsilons(cascade.threat, under_test.values))
+        return run_checks(self.rows, list(self._leads), curve_points, under_test.traits, under_test.gradient_flags)
 
     def autoattack(self, indices: Sequence[int]) -> int:
         """Returns how many it broke."""
@@ -94,7 +94,7 @@ class Course:
                 squared += rest
             waiting = self._survivors_but(checked)
             # Then nearness to falling says nothing.
-            blind = is_unknown(self.rows) or not self._cascade.subject.traits.per_image
+            blind = is_unknown(self.rows) or not self._cascade.under_test.traits.per_image
             checked += (chosen := waiting if blind else waiting[:size])
             if not self.autoattack(chosen):
                 break
@@ -118,7 +118,7 @@ class Course:
         return f"{phase}-{digest(list(self._cascade.guides.by_name))[:6]}"
 
     def _attack(self, phase: str, stages: Mapping[str, Proposer], indices: Sequence[int], unit: int) -> pd.DataFrame:
-        subject, size, is_first = self._cascade.subject, self._cascade.batch_size, not self.stages
+        under_test, size, is_first = self._cascade.under_test, self._cascade.batch_size, not self.stages
         self.stages += [name for name in stages if name not in self.stages]
 
         def score(batch: Batch) -> Rows:
@@ -128,10 +128,10 @@ class Course:
             probed, explained = np.array([name in self._probed for name in batch.ids]), np.full(len(worst), np.nan)
             for span in (slice(start, start + size) for start in range(0, len(worst), size)):
                 explained[span] = explained_by_gradient(
-                    subject, to_unit(batch.pixels[span]), worst[span], batch.labels[span], probed[span]
+                    under_test, to_unit(batch.pixels[span]), worst[span], batch.labels[span], probed[span]
                 )
             notes = {name: rows.pop(name, np.full(len(worst), np.nan)) for name in NOTES}
-            return rows | notes | {"explained": explained, "logit_range": logit_ranges(subject, batch, size)}
+            return rows | notes | {"explained": explained, "logit_range": logit_ranges(under_test, batch, size)}
 
         return self._phases.run(self._name(phase), indices, unit, score)
 

@@ -14,11 +14,11 @@ from robench.evaluation.audit.checks import is_unknown
 from robench.evaluation.audit.course import Course
 from robench.evaluation.audit.probes import curve_epsilons
 from robench.evaluation.guides import adaptive_gradients
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases
 from robench.evaluation.runner import Runner
-from robench.evaluation.subject import Subject
 from robench.evaluation.trial import Assessor, Trial
-from robench.results.details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
+from robench.results.audit_details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
 from robench.results.store import Result
 
 VERSION = 2
@@ -26,23 +26,23 @@ BY_THE_MARGIN = "the margin of the logits, which no scale saturates"
 
 
 def measure_audit(
-    runner: Runner, subject: Subject, threat: Threat, surrogates: Sequence[Subject], fast: bool
+    runner: Runner, under_test: ModelUnderTest, threat: Threat, surrogates: Sequence[ModelUnderTest], fast: bool
 ) -> Result:
     sources = [other.model.info.digest for other in surrogates]
     settings = {"norm": threat.norm, "eps": threat.eps, "sources": sources, **({"fast": True} if fast else {})}
     changes = f"{threat.keyed}, fast" if fast else threat.keyed
     condition = Condition("audit", "worst_case", settings=settings, changes=changes, version=VERSION)
-    trial = Trial(subject, condition, surrogates=surrogates)
-    for each in (subject, *surrogates):
+    trial = Trial(under_test, condition, surrogates=surrogates)
+    for each in (under_test, *surrogates):
         each.prepare_gradients()
     if not fast and (earlier := _of_version_1(runner, trial)):
         return earlier
-    runner = for_thousands_of_steps(runner, subject)
+    runner = for_thousands_of_steps(runner, under_test)
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
         runner = phases.runner
-        before, guides = subject.classifier.passes, adaptive_gradients(runner, subject, threat.norm)
-        choosing = subject.classifier.passes - before
+        before, guides = under_test.classifier.passes, adaptive_gradients(runner, under_test, threat.norm)
+        choosing = under_test.classifier.passes - before
         course = Course(phases, Cascade(guides, threat, runner.batch_size, fast), transfer_leads(surrogates))
         self_check = course.self_check() if fast and not course.is_random else None
         if not fast and not course.is_random:
@@ -51,7 +51,7 @@ def measure_audit(
         rows["passes"] += choosing / len(rows)
         flags, probed = [check.name for check in checks if check.verdict == "flag"], rows[rows["probed"]]
         points = {0.0: "attacked"} | {
-            eps: f"survives curve {index}" for index, eps in enumerate(curve_epsilons(threat, subject.values))
+            eps: f"survives curve {index}" for index, eps in enumerate(curve_epsilons(threat, under_test.values))
         }
         unknown = is_unknown(rows)
         audit = Audit(
@@ -74,13 +74,15 @@ def measure_audit(
 
 def _of_version_1(runner: Runner, trial: Trial) -> Result | None:
     """Such an audit ran AutoAttack on every survivor too, so it stands unless a repair might now do better."""
-    subject, wanted = trial.subject, trial.condition.settings
-    for result in [] if runner.fresh else runner.store.scan(runner.sample.data, f"{slug(subject.name)}/worst_case-*"):
+    under_test, wanted = trial.under_test, trial.condition.settings
+    for result in (
+        [] if runner.fresh else runner.store.scan(runner.sample.data, f"{slug(under_test.name)}/worst_case-*")
+    ):
         condition, batch_size = result.identity.condition, result.identity.batch_size or runner.batch_size
         same = condition.version == 1 and all(condition.settings.get(key) == value for key, value in wanted.items())
-        if same and not (subject.model.users_code and result.details.flags):
+        if same and not (under_test.model.users_code and result.details.flags):
             as_then = replace(runner, batch_size=batch_size)
-            if found := as_then.find(Trial(subject, condition), subject.preprocessing.crop):
+            if found := as_then.find(Trial(under_test, condition), under_test.preprocessing.crop):
                 return found
     return None
 

@@ -14,7 +14,7 @@ from robench.attacks.search.bounded import BoundedSearch
 from robench.core.threat import Threat
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import Cascade, Lead
-from robench.evaluation.subject import Subject
+from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
@@ -35,10 +35,10 @@ def curve_epsilons(threat: Threat, values: int) -> list[float]:
 
 def probe(cascade: Cascade, leads: Mapping[str, Lead], batch: Batch) -> Rows:
     """Only images that start out correct are attacked; the rest read False."""
-    subject, threat, images, seed = cascade.subject, cascade.threat, to_unit(batch.pixels), batch.seed
-    rows = subject.score(images, batch.ids, batch.labels, seed)
+    under_test, threat, images, seed = cascade.under_test, cascade.threat, to_unit(batch.pixels), batch.seed
+    rows = under_test.score(images, batch.ids, batch.labels, seed)
     attacked = rows["correct"]
-    some, labels, targets = images[attacked], batch.labels[attacked], subject.targets(batch.labels[attacked])
+    some, labels, targets = images[attacked], batch.labels[attacked], under_test.targets(batch.labels[attacked])
 
     def column(of_attacked: Callable[[], Tensor]) -> np.ndarray:
         values = np.zeros(len(images), dtype=bool)
@@ -48,7 +48,7 @@ def probe(cascade: Cascade, leads: Mapping[str, Lead], batch: Batch) -> Rows:
 
     def survives(bound: Threat, steps: int, lead: Lead | None = None) -> np.ndarray:
         return column(
-            lambda: subject.run(cascade.follow(lead, bound, steps, some, labels), seed)[0].argmax(dim=1) == targets
+            lambda: under_test.run(cascade.follow(lead, bound, steps, some, labels), seed)[0].argmax(dim=1) == targets
         )
 
     def resists_every_search() -> Tensor:
@@ -72,19 +72,19 @@ def probe(cascade: Cascade, leads: Mapping[str, Lead], batch: Batch) -> Rows:
             "survives unbounded": survives(UNBOUNDED, UNBOUNDED_STEPS),
             "survives every unbounded search": column(resists_every_search),
         }
-        for index, eps in enumerate(curve_epsilons(threat, subject.values)):
+        for index, eps in enumerate(curve_epsilons(threat, under_test.values)):
             same = eps == threat.eps
             columns[f"survives curve {index}"] = (
                 columns["survives many steps"] if same else survives(Threat(threat.norm, eps), STEPS)
             )
         columns |= {f"survives {name}": survives(threat, STEPS, lead) for name, lead in leads.items()}
-        if subject.classifier.is_gated:
-            columns |= _compute_columns(subject, threat, images, seed)
+        if under_test.classifier.is_gated:
+            columns |= _compute_columns(under_test, threat, images, seed)
     return rows | columns
 
 
 def explained_by_gradient(
-    subject: Subject, images: Tensor, worst: Tensor, labels: np.ndarray, probed: np.ndarray
+    under_test: ModelUnderTest, images: Tensor, worst: Tensor, labels: np.ndarray, probed: np.ndarray
 ) -> np.ndarray:
     """The share of the logits' change, from each probed image to the one that broke it, that the gradient accounts for.
 
@@ -92,16 +92,16 @@ def explained_by_gradient(
     """
     shares = np.full(len(images), np.nan)
     broken = probed & (worst != images).flatten(1).any(dim=1).cpu().numpy()
-    if not broken.any() or not subject.traits.deterministic:
+    if not broken.any() or not under_test.traits.deterministic:
         return shares
     start, path = images[broken], (worst - images)[broken]
-    before, after = (subject.run(pixels, 0)[0] for pixels in (start, worst[broken]))
-    classes = torch.stack([subject.targets(labels[broken]), after.argmax(dim=1)], dim=1)
+    before, after = (under_test.run(pixels, 0)[0] for pixels in (start, worst[broken]))
+    classes = torch.stack([under_test.targets(labels[broken]), after.argmax(dim=1)], dim=1)
 
     def lead(logits: Tensor) -> Tensor:
         return logits.gather(1, classes).diff(dim=1)[:, 0]
 
-    target, integral = AttackedModel(subject.classifier, images.device), images.new_zeros(len(start))
+    target, integral = AttackedModel(under_test.classifier, images.device), images.new_zeros(len(start))
     for point in range(PATH_POINTS):
         between = (start + (point + 0.5) / PATH_POINTS * path).requires_grad_()
         with torch.enable_grad():
@@ -110,19 +110,19 @@ def explained_by_gradient(
     return shares
 
 
-def _compute_columns(subject: Subject, threat: Threat, images: Tensor, seed: int) -> Rows:
+def _compute_columns(under_test: ModelUnderTest, threat: Threat, images: Tensor, seed: int) -> Rows:
     def fixation(gates: Tensor) -> Tensor:
         return gates.flatten(1).mean(dim=1)
 
     def cost(gates: Tensor) -> Tensor:
-        macs = subject.macs(gates)
+        macs = under_test.macs(gates)
         return fixation(gates) if macs is None else macs
 
-    before, columns = subject.run(images, seed)[1], {}
+    before, columns = under_test.run(images, seed)[1], {}
     assert before is not None
-    after = compute_attack(subject.classifier, cost, images, threat, COMPUTE_STEPS)
+    after = compute_attack(under_test.classifier, cost, images, threat, COMPUTE_STEPS)
     for when, gates in (("clean", before), ("attacked", after)):
-        macs = subject.macs(gates)
+        macs = under_test.macs(gates)
         columns[f"{when}_fixation"] = fixation(gates).cpu().numpy().astype(float)
         columns[f"{when}_macs"] = np.full(len(images), np.nan) if macs is None else macs.cpu().numpy().astype(float)
     return columns

@@ -19,7 +19,7 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import MISCLASSIFIED, SURVIVED, Cascade
 from robench.evaluation.guides import OWN
 from robench.evaluation.trial import Batch
-from robench.results.details import EXPECTED_LOSS
+from robench.results.audit_details import EXPECTED_LOSS
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
@@ -40,8 +40,8 @@ FAST, DEFAULT = Effort(steps=40, draws_a_step=8), Effort(steps=100, draws_a_step
 
 def expected_worst_case(cascade: Cascade, batch: Batch, searched: Tensor) -> tuple[Rows, Tensor]:
     """Each image's record and pixels. `searched` is what the cascade made of the images, and one more start."""
-    subject, images = cascade.subject, to_unit(batch.pixels)
-    targets, candidates = subject.targets(batch.labels), [images, searched]
+    under_test, images = cascade.under_test, to_unit(batch.pixels)
+    targets, candidates = under_test.targets(batch.labels), [images, searched]
     guides = [name for name in cascade.guides.by_name if name != OWN or not cascade.guides.repair]
     with seeded(batch.seed, images.device):
         for model in map(cascade.guides.model, guides if cascade.threat.eps else []):
@@ -49,7 +49,9 @@ def expected_worst_case(cascade: Cascade, batch: Batch, searched: Tensor) -> tup
                 candidates.append(_ascend(cascade, model, loss, images, targets, start))
 
     def draws(pixels: Tensor, use: str, count: int) -> list[Rows]:
-        return [subject.score(pixels, batch.ids, batch.labels, derive_seed(batch.seed, use, n)) for n in range(count)]
+        return [
+            under_test.score(pixels, batch.ids, batch.labels, derive_seed(batch.seed, use, n)) for n in range(count)
+        ]
 
     # The later candidate wins a tie, since it has been attacked for longer.
     shares = np.stack([_share_correct(draws(each, "choose", DRAWS_TO_CHOOSE)) for each in reversed(candidates)])

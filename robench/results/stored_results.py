@@ -14,11 +14,11 @@ from robench.core.files import read_json, slug, write_json
 from robench.core.places import Places
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.results.currency import outdated
 from robench.results.details import DataState, Details
 from robench.results.inputs import DATA_CHANGED, Input, Inputs
 from robench.results.private_names import without_private_paths
 from robench.results.provenance import now
+from robench.results.staleness import outdated
 from robench.results.store import Result, Store
 from robench.results.trainings import Training, read_trainings
 
@@ -31,9 +31,9 @@ LISTING_ROLES = ("labels", "registration")
 
 
 @dataclass(frozen=True)
-class Stock:
+class StoredResults:
     data: str
-    stored: list[Result]
+    results: list[Result]
     outdated: dict[str, str]
     """The reason for each one that is, by its key."""
     trainings: list[Training]
@@ -43,12 +43,12 @@ class Stock:
 
     @property
     def current(self) -> list[Result]:
-        return [result for result in self.stored if result.identity.key not in self.outdated]
+        return [result for result in self.results if result.identity.key not in self.outdated]
 
     def notes(self) -> list[str]:
         left_out = Counter(
             (r.identity.model.name, self.outdated[r.identity.key])
-            for r in self.stored
+            for r in self.results
             if r.identity.key in self.outdated
         )
         return [f"{name}: {count} results are left out, as {reason}." for (name, reason), count in left_out.items()]
@@ -66,18 +66,18 @@ class _Uses:
     by_key: dict[str, _Use]
 
 
-def read_stocks(workspace: Workspace, data: PathLike | None = None) -> Iterator[Stock]:
+def read_all_sets(workspace: Workspace, data: PathLike | None = None) -> Iterator[StoredResults]:
     """One for each data set with results, or for `data` alone."""
     folders = {folder.name: folder for folder in Store(workspace.results).data_folders()}
     if data is None or not folders:
-        yield from filter(None, map(read_stock, folders.values()))
+        yield from filter(None, map(read_set, folders.values()))
         return
     own_name = name_of_path(Path(data))
     for name in (str(data), own_name, source_of_corrupted(own_name)):
-        if (stock := slug(name) in folders and read_stock(folders[slug(name)])) and (
-            name == str(data) or any(measured_on(data, result, stock.places) for result in stock.stored)
+        if (stored_set := slug(name) in folders and read_set(folders[slug(name)])) and (
+            name == str(data) or any(measured_on(data, result, stored_set.places) for result in stored_set.results)
         ):
-            yield stock
+            yield stored_set
             return
     raise unknown("data set with results", str(data), folders)
 
@@ -94,13 +94,17 @@ def measured_on(data: PathLike, result: Result, places: Places) -> bool:
     return not any(path.exists() for path in used) or any(path.is_relative_to(asked) for path in used)
 
 
-def read_named_stocks(workspace: Workspace, names: Sequence[PathLike]) -> list[Stock]:
+def read_named_sets(workspace: Workspace, names: Sequence[PathLike]) -> list[StoredResults]:
     """Each once, in the order of `names`. With none, all."""
-    stocks = (stock for name in names for stock in read_stocks(workspace, name)) if names else read_stocks(workspace)
-    return list({stock.data: stock for stock in stocks}.values())
+    stored_sets = (
+        (stored_set for name in names for stored_set in read_all_sets(workspace, name))
+        if names
+        else read_all_sets(workspace)
+    )
+    return list({stored_set.data: stored_set for stored_set in stored_sets}.values())
 
 
-def read_stock(folder: Path) -> Stock | None:
+def read_set(folder: Path) -> StoredResults | None:
     (stored, problems), (trainings, more_problems) = Store.scan_folder(folder), read_trainings(folder)
     problems += more_problems
     if not stored and not trainings:
@@ -114,20 +118,22 @@ def read_stock(folder: Path) -> Stock | None:
     with Inputs(Workspace(folder.absolute().parents[2])) as files:
         stored = [without_private_paths(result, files.places) for result in stored]
         data = stored[0].identity.sample.data if stored else trainings[0].data
-        return Stock(data, stored, outdated(stored, files), trainings, problems, files.places)
+        return StoredResults(data, stored, outdated(stored, files), trainings, problems, files.places)
 
 
 def make_current(folder: Path, reused: Mapping[str, Details]) -> None:
     """Notes the use of the results with these keys, and where their files are today, if a report would differ."""
-    stock = read_stock(folder)
-    assert stock is not None
+    stored_set = read_set(folder)
+    assert stored_set is not None
     changes = {
         result.identity.key: _Use(now(), today.data_state, today.inputs)
-        for result in stock.stored
+        for result in stored_set.results
         if (today := reused.get(result.identity.key))
-        and (result.identity.key in stock.outdated or _origin(result.details) != _origin(today))
+        and (result.identity.key in stored_set.outdated or _origin(result.details) != _origin(today))
     }
-    changes |= {key: use for key, use in _with_todays_listing(stock, next(iter(reused.values()))) if key not in reused}
+    changes |= {
+        key: use for key, use in _with_todays_listing(stored_set, next(iter(reused.values()))) if key not in reused
+    }
     if changes:
         with FileLock(folder / ".uses.lock"):
             try:
@@ -142,13 +148,13 @@ def _origin(details: Details) -> object:
     return details.data_state, details.inputs
 
 
-def _with_todays_listing(stock: Stock, today: Details) -> Iterator[tuple[str, _Use]]:
+def _with_todays_listing(stored_set: StoredResults, today: Details) -> Iterator[tuple[str, _Use]]:
     """A new stray file changes a listing too. Other results of the same images and labels need no new command."""
     listing = [each for each in today.inputs if each.role in LISTING_ROLES]
-    for result in stock.stored:
+    for result in stored_set.results:
         state = result.details.data_state
         same_images = state and today.data_state and state.edition and state.edition == today.data_state.edition
-        if same_images and stock.outdated.get(result.identity.key) == DATA_CHANGED:
+        if same_images and stored_set.outdated.get(result.identity.key) == DATA_CHANGED:
             inputs = (*(each for each in result.details.inputs if each.role not in LISTING_ROLES), *listing)
             yield result.identity.key, _Use(result.last_used, today.data_state, inputs)
 
@@ -184,14 +190,14 @@ def results_of(name: str, results: Iterable[Result]) -> list[Result]:
     ]
 
 
-def require_results(name: str, stocks: Sequence[Stock]) -> list[Result]:
+def require_results(name: str, stored_sets: Sequence[StoredResults]) -> list[Result]:
     """The current ones of that model, or an error that says why there are none."""
-    everything = [result for stock in stocks for result in stock.current]
+    everything = [result for stored_set in stored_sets for result in stored_set.current]
     if found := results_of(name, everything):
         return found
-    for stock in stocks:
-        if stale := results_of(name, stock.stored):
-            reason = stock.outdated[stale[0].identity.key]
+    for stored_set in stored_sets:
+        if stale := results_of(name, stored_set.results):
+            reason = stored_set.outdated[stale[0].identity.key]
             raise RobenchError(f"The results of {name} are outdated, as {reason}. Measure it again.")
     if not everything:
         raise RobenchError("There are no stored results. Run `robench evaluate`, `attack` or `corrupt` first.")

@@ -14,7 +14,7 @@ TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
-class Witness:
+class Fingerprinter:
     respond: Callable[[], Sequence[Tensor]]
     """Runs the code on fixed inputs."""
     circumstances: str

@@ -14,7 +14,7 @@ OTHER_NAMES = {"audit": "worst_case", "worst": "worst_case", "attack": "attacks"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ConditionSelector:
     name: str
     detail: str = ""
     """A severity, or a bound."""

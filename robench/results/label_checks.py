@@ -15,7 +15,7 @@ MAX_P = 0.001
 COLLAPSED_SHARE = 0.8
 
 
-def label_doubts(labels: np.ndarray, predictions: np.ndarray, outputs: int) -> list[str]:
+def label_flags(labels: np.ndarray, predictions: np.ndarray, outputs: int) -> list[str]:
     """Flags. Both arrays index the model's outputs, of which `outputs` competed."""
     if len(labels) < MIN_IMAGES or predictions.min() < 0 or (right := labels == predictions).mean() > 1 - MIN_GAIN:
         return []

@@ -19,10 +19,10 @@ from robench.core.hashing import digest
 from robench.data.batches import load_batch
 from robench.data.images import ImageSet
 from robench.data.preprocessing import to_unit
+from robench.evaluation.fingerprints import Fingerprinter
 from robench.evaluation.fitting import fit
 from robench.evaluation.gradient_check import gradient_misses
 from robench.evaluation.traits import FEW_CALLS, Traits, examine, repeats, sum_to_one
-from robench.evaluation.witness import Witness
 from robench.models.class_mapping import map_classes
 from robench.models.macs import count_macs
 from robench.models.model import Model
@@ -44,7 +44,7 @@ WITNESSED_IMAGES, PATHS_CHECKED, MOST_CLASSES_PROBED, PROBED_AT_ONCE = 2, 8, 100
 NUDGES = (2 / 255, 8 / 255)
 
 
-class Subject:
+class ModelUnderTest:
     """The caller keeps the network frozen and on the device while this is in use."""
 
     def __init__(
@@ -133,12 +133,12 @@ class Subject:
         return torch.contiguous_format
 
     @cached_property
-    def pattern_witness(self) -> Witness:
+    def pattern_fingerprinter(self) -> Fingerprinter:
         """It holds for every sample of the data."""
-        return Witness(lambda: self._respond(self._pattern())[0], self._circumstances)
+        return Fingerprinter(lambda: self._respond(self._pattern())[0], self._circumstances)
 
     @cached_property
-    def image_witness(self) -> Witness:
+    def image_fingerprinter(self) -> Fingerprinter:
         """On a few of the images and on attacked versions of them, on which a defence may act alone."""
 
         def respond() -> list[Tensor]:
@@ -148,7 +148,9 @@ class Subject:
                 nudged = [self._unrestricted((images + size * signs).clamp(0, 1)) for size in NUDGES]
             return [*self._respond(images)[0], *nudged]
 
-        return Witness(respond, f"{self._circumstances} {digest(self.preprocessing.as_dict(), self._images.digest)}")
+        return Fingerprinter(
+            respond, f"{self._circumstances} {digest(self.preprocessing.as_dict(), self._images.digest)}"
+        )
 
     @property
     def _circumstances(self) -> str:
