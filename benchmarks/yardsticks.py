@@ -15,17 +15,24 @@ from robench.core.user_imports import Imports
 
 
 class Counted(nn.Module):
-    """A pass is one image, forward or backward."""
+    """Counts a network's work. A pass is one image, forward or backward; a call is one forward of any batch."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network, self._passes = network.eval().requires_grad_(False), np.zeros(1, dtype=int)
+        self.network = network.eval().requires_grad_(False)
+        self._passes = np.zeros(1, dtype=int)
+        self._calls = np.zeros(1, dtype=int)
 
     @property
     def passes(self) -> int:
         return int(self._passes[0])
 
+    @property
+    def calls(self) -> int:
+        return int(self._calls[0])
+
     def forward(self, images: Tensor) -> Tensor:
+        self._calls += 1
         self._passes += len(images)
         logits = self.network(images)
         if logits.requires_grad:
@@ -68,6 +75,7 @@ class Outcome:
     left: list[int]
     """The images that stay correct."""
     passes: int
+    calls: int
     seconds: float
     """Of the processor, so that other work on the machine does not count."""
 
@@ -82,7 +90,7 @@ def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None, *, t
     suite = AutoAttack(model, norm=stick.norm.capitalize(), eps=eps, seed=0, version="standard", device="cpu")
     adversarial = suite.run_standard_evaluation(images, labels, batch_size=count)[0]
     left = (stick.network(adversarial).argmax(dim=1) == labels).nonzero()[:, 0].tolist()
-    outcome = Outcome(left, model.passes, time.process_time() - started)
+    outcome = Outcome(left, model.passes, model.calls, time.process_time() - started)
     if kept:
         kept.write_text(json.dumps(asdict(outcome)))
     return outcome
