@@ -13,7 +13,7 @@ from robench.attacks.definition import ATTACKS, Attack, Problem
 from robench.core.condition import PLUGIN_PREFIX, RESERVED_SETTINGS, Settings
 from robench.core.errors import RobenchError, unknown
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES
-from robench.core.threat import NORM_NAMES, parse_eps
+from robench.core.threat import parse_eps, threat_names
 from robench.core.user_code import blamed_on
 from robench.core.user_imports import Imports, source_files
 from robench.corruptions.definition import CORRUPTIONS, Corruption
@@ -26,8 +26,8 @@ def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | N
     With a `norm`, the settings must include `eps`, and robench checks that bound. "all" keeps meaning the 13.
     """
     _check_name(name, ATTACK_SUITE)
-    if norm is not None and norm not in NORM_NAMES:
-        raise unknown("norm", norm, NORM_NAMES)
+    if norm is not None and norm not in threat_names():
+        raise unknown("norm", norm, threat_names())
     if (norm is None) == ("eps" in settings):
         raise RobenchError(f"Give the attack '{name}' an eps, or norm=None and no eps if it is unbounded.")
 

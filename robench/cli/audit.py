@@ -4,13 +4,13 @@ import click
 
 import robench
 from robench.cli.options import Measuring, given, measurement_options
-from robench.core.threat import NORM_NAMES
+from robench.core.threat import threat_names
 from robench.core.workspace import Workspace
 
 
 @click.command(cls=Measuring)
 @click.option("--eps", help="The bound. Default: 4/255 for linf, 0.5 for l2.")
-@click.option("--norm", type=click.Choice(NORM_NAMES, case_sensitive=False), default="linf", show_default=True)
+@click.option("--norm", type=click.Choice(threat_names(), case_sensitive=False), default="linf", show_default=True)
 @click.option(
     "--transfer-from", metavar="MODEL", multiple=True, help="Also attack with this model's gradients. Repeatable."
 )

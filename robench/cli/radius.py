@@ -4,12 +4,12 @@ import click
 
 import robench
 from robench.cli.options import Measuring, given, measurement_options
-from robench.core.threat import NORM_NAMES
+from robench.core.threat import threat_names
 from robench.core.workspace import Workspace
 
 
 @click.command(cls=Measuring)
-@click.option("--norm", type=click.Choice(NORM_NAMES, case_sensitive=False), default="linf", show_default=True)
+@click.option("--norm", type=click.Choice(threat_names(), case_sensitive=False), default="linf", show_default=True)
 @click.option("--own-gradients", is_flag=True, help="Follow only the model's own gradient, and no adaptive one.")
 @measurement_options
 def radius(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
