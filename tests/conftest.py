@@ -74,14 +74,9 @@ def trained(_trained, tmp_path):
 @pytest.fixture
 def short_autoattack(monkeypatch):
     """A survivor costs standard AutoAttack 10,000 passes. Tiny images need far fewer."""
-    standard = autoattack.new_suite
-
-    def shortened(*arguments):
-        suite = standard(*arguments)
-        suite.square.n_queries, suite.fab.n_iter, suite.apgd.n_iter, suite.apgd_targeted.n_iter = 200, 3, 8, 8
-        return suite
-
-    monkeypatch.setattr(autoattack, "new_suite", shortened)
+    monkeypatch.setattr(autoattack, "QUERIES", 200)
+    monkeypatch.setattr(autoattack, "FAB_STEPS", 3)
+    monkeypatch.setattr(autoattack, "APGD_STEPS", 8)
     monkeypatch.setattr(bounded, "FEWEST_ROUNDS", 3)
     monkeypatch.setattr(smallest, "TRIES", smallest.TRIES[:3])
 

@@ -9,40 +9,47 @@ from torch import Tensor, nn
 from robench.attacks.clean_pass import CleanPass
 from robench.models.classifier import Classifier
 
-TIE_BREAK = 1e-6
+TIE_BREAK = 1e-6  # of the largest logit: a few of float32's last digits
 
 
 class AttackedModel(nn.Module):
-    """Counts backward passes, and notices NaN gradients, which attacks step over."""
+    """Wraps a model for an attack. It counts backward passes, and notices NaN gradients, which attacks step over.
+
+    With `clean`, the first pass is answered from that record instead of by the model.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device, clean: CleanPass | None = None) -> None:
         super().__init__()
-        self.model, self._clean = model, clean
+        self.model = model
+        self._clean = clean
         # torchattacks takes the device from the first parameter, and a model may have none.
         self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)
+        # In a list, so that it is not registered as a submodule a second time.
         self._counted = [each for each in model.modules() if isinstance(each, Classifier)][:1]
         self._sum_of_gradients = torch.zeros((), device=device)
-        self._queries, self._tied = 0, torch.zeros((), device=device)
+        self._queries = 0
+        self._tied_queries = torch.zeros((), device=device)
         self.training = False
 
     def train(self, mode: bool = True) -> Self:
-        """Attacks set the mode. The model is frozen already, and one from torch.export would refuse."""
+        """Do nothing. Attacks set the mode, but the model is frozen already, and one from torch.export would refuse."""
         return self
 
     def untied(self, images: Tensor) -> Tensor:
-        """The logits, with the predicted class ahead of any that it ties with. Square takes a tie for a success."""
+        """Return the logits, with the predicted class ahead of any that it ties with. Square takes a tie for a win."""
         logits = self(images)
         if logits.requires_grad:
             return logits
         top, predicted = logits.max(dim=1, keepdim=True)
         is_tied = (logits == top).sum(dim=1, keepdim=True) > 1
-        self._queries, self._tied = self._queries + len(logits), self._tied + is_tied.sum()
+        self._queries += len(logits)
+        self._tied_queries = self._tied_queries + is_tied.sum()
         return logits.scatter(1, predicted, torch.where(is_tied, top + TIE_BREAK * (1 + top.abs()), top))
 
     @property
     def share_tied(self) -> float:
-        """Of the answers of `untied`."""
-        return float(self._tied) / max(1, self._queries)
+        """The share of the answers of `untied` that had a tie."""
+        return float(self._tied_queries) / max(1, self._queries)
 
     @property
     def saw_nan(self) -> Tensor:
@@ -59,7 +66,8 @@ class AttackedModel(nn.Module):
         return logits if logits.requires_grad else logits + 0 * images.flatten(1).sum(dim=1, keepdim=True)
 
     def _logits(self, images: Tensor) -> Tensor:
-        clean, self._clean = self._clean, None  # it stands for the first pass alone
+        clean = self._clean
+        self._clean = None  # it stands for the first pass alone
         return clean.replay(images) if clean else self.model(images)
 
     def _inspect(self, gradient: Tensor | None) -> Tensor | None:
@@ -72,22 +80,23 @@ class AttackedModel(nn.Module):
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """The true class's lead over the runner-up."""
+    """Return the true class's logit minus the largest other. It is negative where the image is misclassified."""
     others = logits.scatter(1, labels[:, None], -torch.inf)
     return logits.gather(1, labels[:, None])[:, 0] - others.amax(dim=1)
 
 
 def gradient_faults(
-    target: AttackedModel, images: Tensor, labels: Tensor, use_margin: bool = False
+    model: AttackedModel, images: Tensor, labels: Tensor, use_margin: bool = False
 ) -> tuple[Tensor, Tensor]:
+    """Return `faults_of` the gradient of the cross-entropy, or of the margin."""
     images = images.detach().requires_grad_()
     with torch.enable_grad():
-        logits = target(images)
+        logits = model(images)
         loss = margin(logits, labels).sum() if use_margin else F.cross_entropy(logits, labels)
         return faults_of(torch.autograd.grad(loss, images)[0])
 
 
 def faults_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Per image: whether the gradient is all zero, and whether it has a NaN or an infinity."""
+    """Return for each image whether its gradient is all zero, and whether it has a NaN or an infinity."""
     size = gradient.flatten(1).abs().amax(dim=1)
     return size == 0, ~size.isfinite()

@@ -18,7 +18,7 @@ class CleanPass:
         self.logits = logits.detach()
 
     def replay(self, images: Tensor) -> Tensor:
-        """What a deterministic model would return, as the first pass of an attack that `starts_clean`."""
+        """Return what a deterministic model would, as the first pass of an attack that `starts_clean`."""
         return _Replay.apply(images, self)
 
 

@@ -1,7 +1,7 @@
 """From the attacks that a user names to conditions with every setting spelled out."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,20 +13,13 @@ from robench.core.errors import RobenchError, some, unknown
 from robench.core.hashing import code_digest
 from robench.core.keywords import MOST_STEPS, whole_number
 from robench.core.suites import ATTACK_SUITE, PRESETS
-from robench.core.threat import format_eps, keyed_eps, parse_eps
+from robench.core.threat import Threat, format_eps, keyed_eps, parse_eps
 
 log = logging.getLogger(__name__)
 
-
-def with_eps(settings: Settings, eps: float) -> Settings:
-    """The step size keeps its ratio to epsilon."""
-    if eps == settings["eps"]:
-        return dict(settings)
-    step = {"alpha": settings["alpha"] * eps / settings["eps"]} if "alpha" in settings else {}
-    return {**settings, "eps": eps, **step}
-
-
 Eps = float | str
+
+MOST_REPEATS = 10_000  # of restarts, or of draws for one gradient; more can only be a slip
 
 
 def attack_conditions(
@@ -37,97 +30,215 @@ def attack_conditions(
     stop_early: bool = False,
     alpha: Eps | None = None,
     targeted: bool = False,
+    *,
+    restarts: int | None = None,
+    eot: int | None = None,
+    norm: str | None = None,
 ) -> list[Condition]:
-    """One for each attack and each of several `eps`."""
+    """Return a condition for each attack and each of several `eps`.
+
+    A setting applies to those of the attacks that can use it, and is refused if none can. None keeps the preset's.
+
+    Args:
+        names: Registered attacks, or "all" for the standard 13.
+        preset: Whose settings to start from, "paper" or "standard".
+        eps: One bound, or several.
+        steps: The number of steps, or of Square's queries.
+        stop_early: Whether attacks may leave an image once it is misclassified.
+        alpha: The step size.
+        targeted: Whether to aim each image at a random other class.
+        restarts: How many random starts an image must survive.
+        eot: Over how many draws of a random model each gradient is averaged.
+        norm: The kind of threat, which every one of the attacks must serve.
+
+    >>> [each.label for each in attack_conditions(["fgsm", "pgd"], "standard", None, None, restarts=5)]
+    ['fgsm', 'pgd (restarts=5)']
+    """
     if preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
     steps = None if steps is None else whole_number("steps", steps, 1, MOST_STEPS)
-    if not (asked := [name.lower() for name in ([names] if isinstance(names, str) else names)]):
-        raise RobenchError("Name at least one attack.")
-    chosen = dict.fromkeys(member for name in asked for member in (ATTACK_SUITE if name == "all" else [name]))
-    attacks = [ATTACKS[name] for name in chosen]
-    if targeted and (unable := [attack.name for attack in attacks if not attack.can_target]):
-        if set(unable) & set(asked):
-            able = ", ".join(each.name for each in ATTACKS if each.can_target)
-            raise RobenchError(f"`targeted=True` applies to {able}, and not to {some(unable)}.")
-        log.warning("%s cannot be targeted, and are left out.", some(unable, 9))
-        attacks = [attack for attack in attacks if attack.can_target]
+    restarts = None if restarts is None else whole_number("restarts", restarts, 1, MOST_REPEATS)
+    eot = None if eot is None else whole_number("eot", eot, 1, MOST_REPEATS)
+    norm = None if norm is None else _known_norm(norm)
+    attacks = _named_attacks(names, targeted)
     bounds: list[Any] = list(eps) if isinstance(eps, list | tuple | range) or np.ndim(eps) else [eps]  # type: ignore[arg-type]
+
+    listed = ", ".join(attack.name for attack in attacks)
     moves = any(bound is not None and parse_eps(bound, "l2") for bound in bounds)
     for keyword, is_given in {"eps": moves, "steps": steps is not None, "alpha": alpha is not None}.items():
         if is_given and not any(keyword in attack.settings for attack in attacks):
-            raise RobenchError(f"`{keyword}=` does not apply to {', '.join(chosen)}.")
+            raise RobenchError(f"`{keyword}=` does not apply to {listed}.")
+    for keyword, count in {"restarts": restarts, "eot": eot}.items():
+        if count is not None and not any(_setting_for(keyword, attack) for attack in attacks):
+            able = ", ".join(each.name for each in ATTACKS if _setting_for(keyword, each))
+            raise RobenchError(f"`{keyword}=` applies to {able}, and not to {listed}.")
+    if norm is not None:
+        _refuse_other_norms(attacks, norm)
     if stop_early and not any(attack.stopping_early for attack in attacks):
-        log.warning("`stop_early=True` changes nothing for %s.", some(chosen))
-    conditions = [
-        _condition(attack, preset, bound, steps, alpha, stop_early) for attack in attacks for bound in bounds or [None]
+        log.warning("`stop_early=True` changes nothing for %s.", some([attack.name for attack in attacks]))
+
+    conditions = {}
+    for attack in attacks:
+        for bound in bounds or [None]:
+            condition = _condition(attack, preset, norm, bound, steps, alpha, stop_early)
+            condition = _repeated(condition, "restarts", restarts)
+            condition = _repeated(condition, "eot", eot)
+            if targeted:
+                condition = varied(condition, "targeted", targeted=True)
+            conditions[condition.label] = condition
+    return list(conditions.values())
+
+
+def conditions_within(names: Iterable[str], threat: Threat) -> list[Condition]:
+    """Return the named attacks with the bound of `threat`, and otherwise their standard settings, for an audit.
+
+    An unbounded attack keeps all its settings. The audit projects its images into the threat.
+    """
+    attacks = _named_attacks(names, targeted=False)
+    if unable := [attack.name for attack in attacks if attack.norm and not attack.serves(threat.norm)]:
+        raise RobenchError(f"{some(unable)} cannot attack in {threat.norm}, which is this audit's `norm=`.")
+    return [
+        _condition(attack, "standard", threat.norm, _exactly(threat.eps))
+        if attack.norm
+        else _condition(attack, "standard", None, None)
+        for attack in attacks
     ]
-    conditions = [varied(each, "targeted", targeted=True) for each in conditions] if targeted else conditions
-    return list({condition.label: condition for condition in conditions}.values())
+
+
+def _exactly(eps: float) -> str:
+    """As a fraction, since a bare 1 is refused in L-infinity."""
+    return f"{eps!r}/1"
 
 
 def varied(condition: Condition, in_words: str, **settings: object) -> Condition:
+    """Return `condition` with further settings, and with `in_words` added to its label."""
     return replace(
         condition, settings={**condition.settings, **settings}, changes=f"{condition.changes} {in_words}".strip()
     )
 
 
+def with_eps(settings: Settings, eps: float) -> Settings:
+    """Return `settings` with another bound. The step size keeps its ratio to it."""
+    if eps == settings["eps"]:
+        return dict(settings)
+    step = {"alpha": settings["alpha"] * eps / settings["eps"]} if "alpha" in settings else {}
+    return {**settings, "eps": eps, **step}
+
+
+def _known_norm(norm: str) -> str:
+    return Threat.parse(norm, 0).norm
+
+
+def _named_attacks(names: str | Iterable[str], targeted: bool) -> list[Attack]:
+    asked = [name.lower() for name in ([names] if isinstance(names, str) else names)]
+    if not asked:
+        raise RobenchError("Name at least one attack.")
+    chosen = dict.fromkeys(member for name in asked for member in (ATTACK_SUITE if name == "all" else [name]))
+    attacks = [ATTACKS[name] for name in chosen]
+    unable = [attack.name for attack in attacks if not attack.can_target]
+    if not (targeted and unable):
+        return attacks
+    if set(unable) & set(asked):
+        able = ", ".join(each.name for each in ATTACKS if each.can_target)
+        raise RobenchError(f"`targeted=True` applies to {able}, and not to {some(unable)}.")
+    log.warning("%s cannot be targeted, and are left out.", some(unable, 9))
+    return [attack for attack in attacks if attack.can_target]
+
+
+def _refuse_other_norms(attacks: Sequence[Attack], norm: str) -> None:
+    if unable := [attack.name for attack in attacks if not attack.serves(norm)]:
+        able = ", ".join(each.name for each in ATTACKS if each.serves(norm)) or "no attack"
+        raise RobenchError(f"`norm={norm}` applies to {able}, and not to {some(unable)}.")
+
+
+def _setting_for(keyword: str, attack: Attack) -> str | None:
+    """Return the attack's setting that `restarts=` or `eot=` sets, or None. A plug-in may have one of its own."""
+    if keyword in attack.settings:
+        return keyword
+    if keyword == "restarts":
+        return "restarts" if attack.can_restart else None
+    return "eot_iter" if attack.can_average or "eot_iter" in attack.settings else None
+
+
+def _repeated(condition: Condition, keyword: str, count: int | None) -> Condition:
+    """Apply `restarts=` or `eot=`. A count that the attack has anyway leaves the condition, and its key, alone."""
+    setting = _setting_for(keyword, ATTACKS[condition.name])
+    if count is None or setting is None or condition.settings.get(setting, 1) == count:
+        return condition
+    return varied(condition, f"{keyword}={count}", **{setting: count})
+
+
 def _condition(
-    attack: Attack, preset: str, eps: Any, steps: int | None, alpha: Eps | None, stop_early: bool
+    attack: Attack,
+    preset: str,
+    norm: str | None,
+    eps: Eps | None,
+    steps: int | None = None,
+    alpha: Eps | None = None,
+    stop_early: bool = False,
 ) -> Condition:
-    settings, changes = dict(attack.settings_in(preset)), []
-    bound = None if eps is None else parse_eps(eps, attack.norm or "l2")
+    settings = dict(attack.settings_in(preset))
+    changes = []
+    if norm is not None and norm != attack.norm:
+        settings |= {"norm": norm, "eps": Threat.parse(norm, eps).eps}
+        changes += [f"norm={norm}", f"eps={keyed_eps(settings['eps'], norm)}"]
+    norm = attack.norm_under(settings)
+
+    bound = None if eps is None else parse_eps(eps, norm or "l2")
     # No attack may move an image when epsilon is 0, not even those that have no bound.
-    if bound is not None and (attack.norm or bound == 0) and bound != settings.get("eps"):
-        settings |= with_eps(settings, bound) if attack.norm else {"eps": 0.0}
-        changes.append(f"eps={keyed_eps(bound, attack.norm)}")
+    if bound is not None and (norm or bound == 0) and bound != settings.get("eps"):
+        settings |= with_eps(settings, bound) if norm else {"eps": 0.0}
+        changes.append(f"eps={keyed_eps(bound, norm)}")
     if steps is not None and settings.get("steps", steps) != steps:
         settings["steps"] = steps
         changes.append(f"steps={steps}")
-    if changes and attack.reach and (settings["steps"] > 1 or steps) and _falls_short(settings, attack.reach):
+    if changes and attack.reach and (settings["steps"] > 1 or steps) and _stops_short(settings, attack.reach):
         settings["alpha"] = attack.reach * settings["eps"] / settings["steps"]
-    if (
-        alpha is not None
-        and "alpha" in settings
-        and (step := parse_eps(alpha, attack.norm or "l2", "alpha")) != settings["alpha"]
-    ):
-        settings["alpha"] = step
-        changes.append(f"alpha={keyed_eps(step, attack.norm)}")
+    if alpha is not None and "alpha" in settings:
+        step_size = parse_eps(alpha, norm or "l2", "alpha")
+        if step_size != settings["alpha"]:
+            settings["alpha"] = step_size
+            changes.append(f"alpha={keyed_eps(step_size, norm)}")
+
     if stop_early and attack.stopping_early:
         settings[STOP_EARLY] = True
     if attack.user_code:
         settings["code"] = code_digest(attack.user_code)
-    return Condition("attack", attack.name, None, preset, settings, " ".join(changes), attack.version)
+    return Condition(
+        "attack", attack.name, variant=preset, settings=settings, changes=" ".join(changes), version=attack.version
+    )
 
 
-def _falls_short(settings: Settings, reach: float) -> bool:
+def _stops_short(settings: Settings, reach: float) -> bool:
     return bool(settings["alpha"] * settings["steps"] < reach * settings["eps"] * (1 - 1e-9))
 
 
 def cannot_reach_its_bound(condition: Condition) -> bool:
-    """Only where the step size is the user's own choice."""
-    settings, is_plugin = condition.settings, ATTACKS[condition.name].user_code is not None
-    if is_plugin:
-        return {"alpha", "eps", "steps"} <= settings.keys() and _falls_short(settings, 1)
-    return "alpha=" in condition.changes and _falls_short({"steps": 1, **settings}, 1)
+    """Return whether a step size that the user chose is too small for the steps to add up to the bound."""
+    settings = condition.settings
+    if ATTACKS[condition.name].user_code is not None:
+        return {"alpha", "eps", "steps"} <= settings.keys() and _stops_short(settings, 1)
+    return "alpha=" in condition.changes and _stops_short({"steps": 1, **settings}, 1)
 
 
 def settings_in_words(name: str, settings: Settings) -> str:
-    norm = ATTACKS[name].norm
+    """Return an attack's settings on one line, such as `linf eps=8/255 steps=10`."""
+    norm = ATTACKS[name].norm_under(settings)
     shown = {
         key: format_eps(value, norm) if key in ("eps", "alpha") else value
         for key, value in settings.items()
-        if key == STOP_EARLY or key not in ABOUT_THE_RUN
+        if key == STOP_EARLY or key not in (*ABOUT_THE_RUN, "norm")
     }
     return " ".join([norm or "unbounded", *(f"{key}={value}" for key, value in shown.items())])
 
 
 def simplest_equivalent(condition: Condition, deterministic: bool, exact: bool) -> tuple[str, Settings]:
-    """The cheapest attack that is sure to give this one's accuracy on such a model.
+    """Return the name and settings of the cheapest attack that is sure to give this one's accuracy on such a model.
 
-    `exact` says that it gives an image the same logits in any batch, to float32's precision.
+    `exact` says that the model gives an image the same logits in any batch, to float32's precision.
     """
-    settings, simpler = dict(condition.settings), ATTACKS[condition.name].if_deterministic
+    settings = dict(condition.settings)
     if not exact:
-        settings.pop(STOP_EARLY, None)  # an image that is only just broken might come out right when it is scored
+        settings.pop(STOP_EARLY, None)  # an image that is only just misclassified might come out right when scored
+    simpler = ATTACKS[condition.name].if_deterministic
     return simpler(settings) if simpler and deterministic else (condition.name, settings)

@@ -1,21 +1,22 @@
 """What an attack is, and the registry of them all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.norms import NORMS
 from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Settings
 from robench.core.errors import RobenchError
+from robench.core.hashing import derive_seed
 from robench.core.registry import Registry
 from robench.core.threat import Threat
 from robench.runtime.seeds import seeded
 
-TOLERANCE = 1e-6
+ABSOLUTE_TOLERANCE = 1e-6  # how far float32's rounding may take a pixel outside [0, 1]
+RELATIVE_TOLERANCE = 1e-4  # how far it may take a distance past its bound, which in L2 sums many roundings
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,17 @@ Search = Callable[[Problem, Settings], Tensor]
 
 @dataclass(frozen=True)
 class Attack:
+    """A named attack. It only proposes images: robench checks their bound, and scores them."""
+
     name: str
     search: Search
     settings: Settings
     presets: Mapping[str, Settings] = field(default_factory=dict)
     """What each preset changes in `settings`."""
     norm: str | None = "linf"
-    """The norm in which the setting `eps` bounds it."""
+    """The kind of threat in which the setting `eps` bounds it. None if it is unbounded."""
+    other_norms: Sequence[str] = ()
+    """Further kinds that it serves, when the setting `norm` names one."""
     version: int = 1
     """Raise it when its images are corrected."""
     reach: float = 0
@@ -53,6 +58,10 @@ class Attack:
     queries_scores: bool = False
     """Whether it follows the logits without a gradient, which ties among them can stall."""
     can_target: bool = False
+    can_restart: bool = False
+    """Whether it starts at random. With the setting `restarts`, it then runs again on the images that are left."""
+    can_average: bool = False
+    """Whether it takes the setting `eot_iter`: the draws of a random model over which each gradient is averaged."""
     starts_clean: bool = False
     """Whether its first pass is over the clean images, and takes no gradient but that of the mean cross-entropy.
 
@@ -61,7 +70,7 @@ class Attack:
     passes_per_step: float = 1
     """Roughly, for estimates of time."""
     stopping_early: Search | None = None
-    """A cheaper search with the same accuracy, which leaves an image once it is broken."""
+    """A cheaper search with the same accuracy, which leaves an image once it is misclassified."""
     pooled: Callable[[Sequence[Problem], Settings], list[Tensor]] | None = None
     """The same search on several batches at once, for one that would otherwise run ever emptier ones."""
     if_deterministic: Callable[[Settings], tuple[str, Settings]] | None = None
@@ -71,51 +80,92 @@ class Attack:
     """The source files of `user_code`."""
 
     def settings_in(self, preset: str) -> Settings:
+        """Return its settings under a preset."""
         return {**self.settings, **self.presets.get(preset, {})}
 
+    def serves(self, norm: str) -> bool:
+        """Return whether it can attack within a threat of that kind."""
+        return norm == self.norm or norm in self.other_norms
+
+    def norm_under(self, settings: Settings) -> str | None:
+        """Return the kind of threat that bounds it under these settings."""
+        return settings.get("norm", self.norm) if self.other_norms else self.norm
+
     def passes(self, settings: Settings) -> float:
-        return float(settings.get("steps", 1)) * self.passes_per_step
+        """Return roughly how many passes it takes for an image."""
+        return float(settings.get("steps", 1)) * self.passes_per_step * self._runs(settings)
 
     def why_skipped(self, classes: int) -> str | None:
+        """Return why it cannot attack a model with so many classes, or None if it can."""
         if classes < self.min_classes:
             return f"its loss needs at least {self.min_classes} classes, and there are {classes}"
         return None
 
     def propose(self, problem: Problem, settings: Settings) -> Tensor:
-        """Valid images within the bound. The caller scores them."""
+        """Return valid images within the bound. The caller scores them."""
         if settings.get("eps") == 0:
             return problem.images
-        search = self.stopping_early if self.stopping_early and settings.get(STOP_EARLY) else self.search
-        with seeded(problem.seed, problem.images.device), torch.enable_grad():
-            proposed = search(problem, {key: value for key, value in settings.items() if key not in ABOUT_THE_RUN})
-        return self._checked(proposed, problem, settings)
+        proposed = self._run_once(problem, settings)
+        for restart in range(1, self._runs(settings)):
+            left = _not_yet_fooled(problem, proposed).nonzero()[:, 0]
+            if not len(left):
+                break
+            again = replace(
+                problem,
+                images=problem.images[left],
+                labels=problem.labels[left],
+                targets=None if problem.targets is None else problem.targets[left],
+                seed=derive_seed(problem.seed, "restart", restart) % 2**32,
+            )
+            proposed[left] = self._run_once(again, settings)
+        return proposed
 
     def propose_for_all(self, problems: Sequence[Problem], settings: Settings) -> list[Tensor]:
-        """For batches of a model that gives an image the same logits in any of them."""
-        if not self.pooled or len(problems) == 1 or settings.get("eps") == 0:
+        """Return what `propose` gives for each batch, of a model that gives an image the same logits in any of them."""
+        if not self.pooled or len(problems) == 1 or settings.get("eps") == 0 or self._runs(settings) > 1:
             return [self.propose(problem, settings) for problem in problems]
         with seeded(problems[0].seed, problems[0].images.device), torch.enable_grad():
             proposed = self.pooled(problems, settings)
-        return [self._checked(*pair, settings) for pair in zip(proposed, problems, strict=True)]
+        return [self._checked(images, problem, settings) for images, problem in zip(proposed, problems, strict=True)]
+
+    def _runs(self, settings: Settings) -> int:
+        return settings.get("restarts", 1) if self.can_restart else 1
+
+    def _run_once(self, problem: Problem, settings: Settings) -> Tensor:
+        search = self.stopping_early if self.stopping_early and settings.get(STOP_EARLY) else self.search
+        handled_here = (*ABOUT_THE_RUN, "restarts") if self.can_restart else ABOUT_THE_RUN
+        with seeded(problem.seed, problem.images.device), torch.enable_grad():
+            proposed = search(problem, {key: value for key, value in settings.items() if key not in handled_here})
+        return self._checked(proposed, problem, settings)
 
     def _checked(self, proposed: Tensor, problem: Problem, settings: Settings) -> Tensor:
-        return checked(proposed, problem.images, Threat(self.norm, settings["eps"]) if self.norm else None, self.name)
+        norm = self.norm_under(settings)
+        return checked(proposed, problem.images, Threat(norm, settings["eps"]) if norm else None, self.name)
 
 
 ATTACKS: Registry[Attack] = Registry("attack", "robench.attacks.built_in")
 
 
+def _not_yet_fooled(problem: Problem, proposed: Tensor) -> Tensor:
+    with seeded(problem.seed, proposed.device), torch.no_grad():
+        predictions = problem.model(proposed).argmax(dim=1)
+    return predictions == problem.labels if problem.targets is None else predictions != problem.targets
+
+
 def checked(proposed: Tensor, images: Tensor, threat: Threat | None, name: str) -> Tensor:
-    """`proposed`, once it is known to hold valid images within the bound. NaNs give back the clean image."""
+    """Return `proposed` if it holds valid images within the threat, and otherwise blame the attack called `name`.
+
+    An image with a NaN or an infinity is replaced by the clean one.
+    """
     if not isinstance(proposed, Tensor) or proposed.shape != images.shape:
         raise RobenchError(f"The attack '{name}' must return a tensor of the shape it was given.")
     proposed = proposed.detach().to(images)
     proposed = torch.where(proposed.flatten(1).isfinite().all(dim=1)[:, None, None, None], proposed, images)
-    size = NORMS[threat.norm].length(proposed - images).max() if threat else proposed.new_zeros(())
-    lowest, highest, furthest = torch.stack([*proposed.aminmax(), size]).tolist()
-    if lowest < -TOLERANCE or highest > 1 + TOLERANCE:
+    distance = threat.distance(proposed, images).max() if threat else proposed.new_zeros(())
+    lowest, highest, furthest = torch.stack([*proposed.aminmax(), distance]).tolist()
+    if lowest < -ABSOLUTE_TOLERANCE or highest > 1 + ABSOLUTE_TOLERANCE:
         raise RobenchError(f"The attack '{name}' returned pixels outside [0, 1].")
-    if threat and furthest > threat.eps * (1 + 1e-4) + 10 * TOLERANCE:
+    if threat and furthest > threat.eps * (1 + RELATIVE_TOLERANCE) + 10 * ABSOLUTE_TOLERANCE:
         raise RobenchError(
             f"The attack '{name}' moved an image by {furthest:.5g} in {threat.norm}, past its eps of {threat.eps:.5g}."
         )

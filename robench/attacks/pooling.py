@@ -1,4 +1,4 @@
-"""APGDT on the images that are left of several batches, so that its later targets run full batches too."""
+"""APGDT on the images that are left of several batches, so that its later target classes run full batches too."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,6 +13,8 @@ from robench.attacks.definition import Problem
 
 
 class _GivenDraw(TorchFunctionMode):
+    """Answers `torch.rand` with a tensor that was drawn beforehand."""
+
     def __init__(self, draw: Tensor) -> None:
         super().__init__()
         self.draw = draw
@@ -22,27 +24,33 @@ class _GivenDraw(TorchFunctionMode):
 
 
 def pooled_apgdt(attack: torchattacks.APGDT, problems: Sequence[Problem]) -> list[Tensor]:
-    """Each image starts from the point that it would get in its own batch, and then follows a path of its own."""
+    """Return for each batch the images that `attack` would give for it alone.
+
+    Each image gets the random start that it would get in its own batch, and from there follows a path of its own.
+    """
     sizes = [len(problem.images) for problem in problems]
-    images, labels = torch.cat([each.images for each in problems]), torch.cat([each.labels for each in problems])
+    images = torch.cat([problem.images for problem in problems])
+    labels = torch.cat([problem.labels for problem in problems])
     with torch.no_grad():
-        holds = torch.cat([each.model(each.images).argmax(dim=1) == each.labels for each in problems])
-    adversarial, generators = images.clone(), [torch.Generator().manual_seed(each.seed) for each in problems]
-    for place in range(2, attack.n_target_classes + 2):
-        if not holds.any():
+        correct = torch.cat([each.model(each.images).argmax(dim=1) == each.labels for each in problems])
+    adversarial = images.clone()
+    generators = [torch.Generator().manual_seed(problem.seed) for problem in problems]
+    for rank in range(2, attack.n_target_classes + 2):  # torchattacks counts the true class as the first
+        if not correct.any():
             break
-        attack.target_class = place
-        counts = [int(own.sum()) for own in holds.split(sizes)]
+        attack.target_class = rank
+        counts = [int(own.sum()) for own in correct.split(sizes)]
         draws = [torch.rand(n, *images.shape[1:], generator=own) for n, own in zip(counts, generators, strict=True)]
-        for chosen, draw in zip(holds.nonzero()[:, 0].split(sizes[0]), torch.cat(draws).split(sizes[0]), strict=True):
-            held, found = _run_from(attack, draw, images[chosen], labels[chosen])
-            holds[chosen], adversarial[chosen[~held]] = held, found[~held]
+        for chosen, draw in zip(correct.nonzero()[:, 0].split(sizes[0]), torch.cat(draws).split(sizes[0]), strict=True):
+            survived, found = _run_from(attack, draw, images[chosen], labels[chosen])
+            correct[chosen] = survived
+            adversarial[chosen[~survived]] = found[~survived]
     return list(adversarial.split(sizes))
 
 
 def _run_from(attack: torchattacks.APGDT, draw: Tensor, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """torchattacks draws the start before its first pass, and takes no other."""
+    """Run the attack from a given draw. torchattacks draws its start before its first pass, and draws nothing else."""
     with ExitStack() as until_first_pass, attack.model.register_forward_pre_hook(lambda *_: until_first_pass.close()):
         until_first_pass.enter_context(_GivenDraw(draw))
-        _, held, _, found = attack.attack_single_run(images, labels)
-    return held, found.detach()
+        _, survived, _, found = attack.attack_single_run(images, labels)
+    return survived, found.detach()

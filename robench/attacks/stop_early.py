@@ -22,16 +22,19 @@ class _Run:
     """One run of APGD over a batch. Each image follows a path of its own, so a broken one needs no more passes."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
-        self.labels, self.adversarial = labels, images.detach().clone()
+        self.labels = labels
+        self.adversarial = images.detach().clone()
         self.alive = torch.arange(len(images), device=images.device)
 
     def logits(self, model: torch.nn.Module, images: Tensor) -> Tensor:
-        """Broken images get zeros, and so no gradient."""
-        alive, logits = self.alive, model(images[self.alive])
-        holds = logits.argmax(dim=1) == self.labels[alive]
-        if not holds.all():
-            self.alive, fell = alive[holds], alive[~holds]
-            self.adversarial[fell] = images.detach()[fell]
+        """Run the model on the images that are left. Broken ones get logits of zero, and so no gradient."""
+        alive = self.alive
+        logits = model(images[alive])
+        correct = logits.argmax(dim=1) == self.labels[alive]
+        if not correct.all():
+            misclassified = alive[~correct]
+            self.alive = alive[correct]
+            self.adversarial[misclassified] = images.detach()[misclassified]
             if not len(self.alive):
                 raise _AllBroken
         return logits.new_zeros(len(images), logits.shape[1]).index_copy(0, alive, logits)
@@ -44,8 +47,9 @@ class _StopsEarly(torchattacks.attack.Attack):
         return self._run.logits(self.model, inputs) if self._run else super().get_logits(inputs, *args, **options)
 
     def attack_single_run(self, images: Tensor, labels: Tensor) -> tuple[None, Tensor, None, Tensor]:
-        """Which images held, and the adversarial ones. The caller ignores the other two places."""
-        self._run = run = _Run(images, labels)
+        """Return which images survived, and the adversarial ones. The caller ignores the other two places."""
+        run = _Run(images, labels)
+        self._run = run
         with suppress(_AllBroken):
             super().attack_single_run(images, labels)
         self._run = None
@@ -64,18 +68,19 @@ class CW(ShiftInvariantCW):
     """Its own stop depends on the whole batch's loss, so every image stays in until all are broken."""
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        self._labels, self._first, self._broken = labels, images.clone(), torch.zeros_like(labels, dtype=torch.bool)
+        self._labels = labels
+        self._first = images.clone()
+        self._broken = torch.zeros_like(labels, dtype=torch.bool)
         with suppress(_AllBroken):
             return super().forward(images, labels)
         return self._first
 
     def get_logits(self, inputs: Tensor, *args: Any, **options: Any) -> Tensor:
         logits = super().get_logits(inputs, *args, **options)
-        fell = ((logits.argmax(dim=1) == self._labels) == self.targeted) & ~self._broken
-        self._first, self._broken = (
-            torch.where(fell[:, None, None, None], inputs.detach(), self._first),
-            self._broken | fell,
-        )
+        matches = logits.argmax(dim=1) == self._labels  # which are the target classes, if it is targeted
+        newly_broken = (matches if self.targeted else ~matches) & ~self._broken
+        self._first = torch.where(newly_broken[:, None, None, None], inputs.detach(), self._first)
+        self._broken = self._broken | newly_broken
         if self._broken.all():
             raise _AllBroken
         return logits

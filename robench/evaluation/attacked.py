@@ -15,11 +15,11 @@ from robench.attacks.attacked_model import AttackedModel, faults_of
 from robench.attacks.clean_pass import CleanPass
 from robench.attacks.conditions import cannot_reach_its_bound, simplest_equivalent, varied
 from robench.attacks.definition import ATTACKS, Attack, Problem
-from robench.attacks.norms import NORMS
 from robench.core.condition import STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError
 from robench.core.grouping import group_by
 from robench.core.hashing import derive_seed, digest
+from robench.core.threat import THREATS
 from robench.data.batches import load_batch
 from robench.data.preprocessing import to_unit
 from robench.evaluation.fingerprints import Fingerprinter
@@ -34,16 +34,17 @@ from robench.results.store import Result, write_result
 from robench.runtime.seeds import seeded
 from robench.runtime.transfers import to_host
 
-WITNESSED_IMAGES = 4
-MOST_TIED = 0.01
-# A CPU gains little from a full batch.
-BATCHES_POOLED = {"cuda": 4, "mps": 4}
+FINGERPRINTED_IMAGES = 4  # on which a plug-in runs again, to show whether it still gives the same images
+MOST_TIED = 0.01  # the share of Square's queries with tied logits above which its result is flagged
+BATCHES_POOLED = {"cuda": 4, "mps": 4}  # by device, for APGDT; a CPU gains little from a full batch
+STORED_DISTANCES = ("linf", "l2")  # the columns that give each perturbation's size
 FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
 
 
 def measure_attacks(
     runner: Runner, under_test: ModelUnderTest, conditions: Sequence[Condition], save: Path | None
 ) -> list[Result]:
+    """Return the model's result under each attack. `save` is a folder for the adversarial images."""
     return _measure(runner, under_test, [under_test], conditions, save)
 
 
@@ -54,7 +55,7 @@ def measure_transfers(
     conditions: Sequence[Condition],
     save: Path | None,
 ) -> list[Result]:
-    """The attacks are made on `source`, once for all the models_under_test that get the same pixels."""
+    """Return each model's result under attacks that are made on `source`, once for all that get the same pixels."""
     named = {"source": source.name, "source_digest": source.model.info.digest}
     conditions = [varied(condition, f"from {source.name}", **named) for condition in conditions]
     groups = group_by(models_under_test, lambda each: replace(each.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
@@ -79,16 +80,17 @@ def _measure(
         Trial(
             under_test,
             condition,
-            max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(models_under_test))),
-            _fingerprinter(runner, source, condition),
-            ATTACKS[condition.name].files,
-            [source],
+            passes=max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(models_under_test))),
+            plugin=attack_fingerprinter(runner, source, condition),
+            plugin_files=ATTACKS[condition.name].files,
+            surrogates=[source],
         )
         for (under_test, condition), reason in zip(pairs, reasons, strict=True)
         if not reason
     ]
     saver = Saver(save, runner) if save else None
-    crop, scorer = models_under_test[0].preprocessing.crop, partial(_score, runner, source, saver)
+    crop = models_under_test[0].preprocessing.crop
+    scorer = partial(_score, runner, source, saver)
     pooled = BATCHES_POOLED.get(runner.runtime.device.type)
     if pooled and not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
         runner = replace(runner, batches_at_once=pooled)
@@ -98,7 +100,8 @@ def _measure(
         else []
     )
     return [
-        _skip(runner, *pair, reason) if reason else next(measured) for pair, reason in zip(pairs, reasons, strict=True)
+        _skip(runner, under_test, condition, reason) if reason else next(measured)
+        for (under_test, condition), reason in zip(pairs, reasons, strict=True)
     ]
 
 
@@ -107,7 +110,7 @@ def _is_exact(under_test: ModelUnderTest) -> bool:
 
 
 def _stored_equal(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Condition:
-    """A result that did not stop early serves for one that may."""
+    """Return the condition to look up or measure. A stored result that did not stop early serves for one that may."""
     if not condition.settings.get(STOP_EARLY) or runner.fresh:
         return condition
     full = replace(condition, settings={key: value for key, value in condition.settings.items() if key != STOP_EARLY})
@@ -115,21 +118,21 @@ def _stored_equal(runner: Runner, under_test: ModelUnderTest, condition: Conditi
     return next(stored, condition)
 
 
-def _fingerprinter(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Fingerprinter | None:
-    if not (attack := ATTACKS[condition.name]).user_code:
+def attack_fingerprinter(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Fingerprinter | None:
+    """Return what notices a change in the user's code behind an attack: a plug-in, or the model that it is made on."""
+    attack = ATTACKS[condition.name]
+    if not attack.user_code:
         return (
             under_test.pattern_fingerprinter if "source" in condition.settings and under_test.model.users_code else None
         )
 
     def respond() -> list[Tensor]:
-        indices = runner.images.spread(WITNESSED_IMAGES)
+        indices = runner.images.spread(FINGERPRINTED_IMAGES)
         images = to_unit(
             load_batch(runner.images, under_test.preprocessing.crop, indices).to(under_test.runtime.device)
         )
-        model, labels = (
-            AttackedModel(under_test.classifier, images.device),
-            under_test.targets(runner.images.labels[indices]),
-        )
+        model = AttackedModel(under_test.classifier, images.device)
+        labels = under_test.targets(runner.images.labels[indices])
         return [attack.propose(Problem(model, images, labels, under_test.outputs, 0), condition.settings) - images]
 
     return Fingerprinter(
@@ -144,13 +147,17 @@ def _score(
     transferred = "source" in trials[0].condition.settings
     network = source.classifier if trials[0].under_test is source and not transferred else source.for_foreign_pixels()
     needs_gradients = any(ATTACKS[trial.condition.name].uses_gradients for trial in trials)
-    batches = [_Attacked(runner, source, network, batch, needs_gradients) for batch in pool.parts()]
+    batches = [_AttackedBatch(runner, source, network, batch) for batch in pool.parts()]
+    if needs_gradients:
+        for batch in batches:
+            batch.take_clean_pass()
 
     equivalents: dict[str, tuple[str, Settings, list[Trial]]] = {}
     for trial in trials:
         exact = _is_exact(source) and not transferred
-        simplest = simplest_equivalent(trial.condition, source.traits.deterministic, exact)
-        equivalents.setdefault(digest(simplest), (*simplest, []))[2].append(trial)
+        name, settings = simplest_equivalent(trial.condition, source.traits.deterministic, exact)
+        _, _, sharing = equivalents.setdefault(digest(name, settings), (name, settings, []))
+        sharing.append(trial)
     for name, settings, sharing in equivalents.values():
         attack = ATTACKS[name]
         problems = [batch.problem(attack, settings) for batch in batches]
@@ -170,48 +177,53 @@ def _score(
                 yield trial, rows
 
 
-class _Attacked:
+class _AttackedBatch:
     """One batch, with what all the attacks on it share."""
 
-    def __init__(
-        self, runner: Runner, source: ModelUnderTest, network: nn.Module, batch: Batch, needs_gradients: bool
-    ) -> None:
-        self.runner, self.source, self.network, self.batch = runner, source, network, batch
-        self.images, self.labels = to_unit(batch.pixels), source.targets(batch.labels)
+    def __init__(self, runner: Runner, source: ModelUnderTest, network: nn.Module, batch: Batch) -> None:
+        self.runner = runner
+        self.source = source
+        self.network = network
+        self.batch = batch
+        self.images = to_unit(batch.pixels)
+        self.labels = source.targets(batch.labels)
         self.clean: CleanPass | None = None
-        self.zero = self.nan = torch.zeros_like(self.labels, dtype=torch.bool)
-        if needs_gradients:
-            with seeded(batch.seed, self.images.device):
-                self.clean = CleanPass(AttackedModel(network, self.images.device), self.images, self.labels)
-            self.zero, self.nan = faults_of(self.clean.gradient)
+        self.zero_gradient = torch.zeros_like(self.labels, dtype=torch.bool)
+        self.nan_gradient = self.zero_gradient
+
+    def take_clean_pass(self) -> None:
+        """Take the gradient at the clean images, which shows its faults and which several attacks begin with."""
+        with seeded(self.batch.seed, self.images.device):
+            self.clean = CleanPass(AttackedModel(self.network, self.images.device), self.images, self.labels)
+        self.zero_gradient, self.nan_gradient = faults_of(self.clean.gradient)
 
     def problem(self, attack: Attack, settings: Settings) -> Problem:
         # A targeted attack begins with the gradient of another loss.
         replays = attack.starts_clean and self.source.traits.deterministic and not settings.get("targeted")
         model = AttackedModel(self.network, self.images.device, self.clean if replays else None)
-        targets = self.source.targets(_aims(self.runner, self.batch)) if settings.get("targeted") else None
+        targets = self.source.targets(_target_classes(self.runner, self.batch)) if settings.get("targeted") else None
         return Problem(model, self.images, self.labels, self.source.outputs, self.batch.seed, targets)
 
     def rows(
         self, under_test: ModelUnderTest, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor
     ) -> Rows:
-        batch, uses_gradients = self.batch, attack.uses_gradients and settings.get("eps") != 0
+        batch = self.batch
+        uses_gradients = attack.uses_gradients and settings.get("eps") != 0
         # On the draws that the attack has seen, a random model would look weaker than it is.
         seed = batch.seed if under_test.traits.deterministic else derive_seed(batch.seed, "score")
         rows = under_test.score(adversarial, batch.ids, batch.labels, seed)
-        change = adversarial - self.images
         rows |= to_host(
-            **{key: norm.length(change) for key, norm in NORMS.items()},
-            zero_gradient=self.zero & uses_gradients,
-            nan_gradient=(self.nan | saw_nan) & uses_gradients,
+            **{norm: THREATS[norm].distance(adversarial, self.images) for norm in STORED_DISTANCES},
+            zero_gradient=self.zero_gradient & uses_gradients,
+            nan_gradient=(self.nan_gradient | saw_nan) & uses_gradients,
         )
         if settings.get("targeted"):
-            rows["target"] = under_test.class_outputs[_aims(self.runner, batch)].astype(np.int32)
+            rows["target"] = under_test.class_outputs[_target_classes(self.runner, batch)].astype(np.int32)
         return rows
 
 
-def _aims(runner: Runner, batch: Batch) -> np.ndarray:
-    """Another of the data's classes for each image, at random, and the same for every model and batch."""
+def _target_classes(runner: Runner, batch: Batch) -> np.ndarray:
+    """Return another of the data's classes for each image, at random, and the same for every model and batch."""
     if (classes := len(runner.images.classes)) < 2:
         raise RobenchError("`targeted=True` needs data of at least two classes.")
     offsets = np.array([derive_seed(runner.seed, "target", name) % (classes - 1) for name in batch.ids])
@@ -219,7 +231,7 @@ def _aims(runner: Runner, batch: Batch) -> np.ndarray:
 
 
 def _assess(source: ModelUnderTest, trial: Trial, table: pa.Table, details: Details) -> Details:
-    """A faulty gradient matters where the image then counted as robust."""
+    """Add the flags. A faulty gradient matters only where the image then counted as robust."""
     survived = table["correct"].to_numpy()
     flags = [flag for column, flag in FAULTS.items() if (table[column].to_numpy() & survived).any()]
     attack = ATTACKS[trial.condition.name]
@@ -229,11 +241,11 @@ def _assess(source: ModelUnderTest, trial: Trial, table: pa.Table, details: Deta
         flags.append(TIED)
     if cannot_reach_its_bound(trial.condition):
         flags.append("its steps cannot reach the bound")
-    return replace(details, flags=tuple(flags), norm=attack.norm)
+    return replace(details, flags=tuple(flags), norm=attack.norm_under(trial.condition.settings))
 
 
 def _skip(runner: Runner, under_test: ModelUnderTest, condition: Condition, reason: str) -> Result:
-    """A result without rows, so that a report can tell an attack that cannot run from one that has not."""
+    """Store a result without rows, so that a report can tell an attack that cannot run from one that has not."""
     identity = under_test.identity(runner.sample, condition, runner.seed, runner.batch_size)
     details = replace(runner.details(Trial(under_test, condition)), skipped_because=reason)
     empty = pa.table({"image": pa.array([], pa.string()), "correct": pa.array([], pa.bool_())})

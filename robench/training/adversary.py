@@ -6,31 +6,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robench.attacks.norms import NORMS, direction, project
 from robench.core.threat import Threat
 from robench.models.classifier import Classifier
 
-REACH, LONGEST_STEP = 2.5, 1.25  # of epsilon
+REACH = 2.5  # how many times epsilon the steps add up to, as in Madry et al. (2018)
+LONGEST_STEP = 1.25  # of epsilon, as in the single step of Wong, Rice and Kolter (2020)
 
 
 @dataclass(frozen=True)
 class Adversary:
+    """PGD against the model that is being trained."""
+
     classifier: Classifier
     threat: Threat
     steps: int
 
     def logits(self, pixels: Tensor) -> Tensor:
-        """Training on a gradient that gates hide would teach the model to hide it."""
+        """Return the logits, with gradients through any gates. A hidden gradient would teach the model to hide it."""
         model = self.classifier
         return model.gated_forward(pixels, "straight_through")[0] if model.is_gated else model(pixels)
 
     def ascend(self, loss: Callable[[Tensor], Tensor], pixels: Tensor, noise: Tensor) -> Tensor:
-        """Projected gradient ascent on a loss of the logits. `noise`, from -1 to 1, gives the start."""
+        """Run projected gradient ascent on a loss of the logits. `noise`, from -1 to 1, gives the start."""
         threat = self.threat
-        size = threat.eps * min(LONGEST_STEP, REACH / self.steps)
-        current = project(threat, pixels + noise * (threat.eps / NORMS[threat.norm].of_ones(pixels[0].numel())), pixels)
+        step_size = threat.eps * min(LONGEST_STEP, REACH / self.steps)
+        current = threat.project(pixels + noise * (threat.eps / threat.kind.diameter(pixels.shape[1:])), pixels)
         for _ in range(self.steps):
             with torch.enable_grad():
                 (gradient,) = torch.autograd.grad(loss(self.logits(current.requires_grad_())), current)
-            current = project(threat, current.detach() + size * direction(threat, gradient), pixels)
+            current = threat.step(current.detach(), gradient, pixels, step_size)
         return current

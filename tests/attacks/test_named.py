@@ -9,6 +9,9 @@ import torchattacks
 from pyautoattack import AutoAttack
 
 import robench
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.conditions import attack_conditions
+from robench.attacks.definition import ATTACKS, Problem
 from tests.helpers import Around, error_of, labelled_by, robench_cli, small_cnn
 
 
@@ -62,3 +65,68 @@ def test_a_changed_source_is_attacked_again():
     first = robench.attack(target, (images, labels), "fgsm", transfer_from=source, **options)["correct"][1]
     sign["of the logits"] = -1
     assert robench.attack(target, (images, labels), "fgsm", transfer_from=source, **options)["correct"][1] > first
+
+
+@pytest.mark.parametrize(("name", "eps", "steps"), [("autoattack", 3, None), ("square", 0.5, 100)])
+def test_autoattack_and_square_in_l2_are_those_of_the_library(name, eps, steps):
+    images, labels = labelled_by(network := small_cnn(10))
+    suite = AutoAttack(network, norm="L2", eps=eps, seed=0)
+    if name == "square":
+        suite.attacks_to_run, suite.square.n_queries = ["square"], steps
+    expected = suite.run_standard_evaluation(images, labels)[0]
+    (condition,) = attack_conditions(name, "paper", eps, steps, norm="L2")
+    assert condition.label.startswith(f"{name} (norm=l2 eps={eps}")
+    assert torch.equal(propose(condition, network, images, labels), expected)
+    assert not torch.equal(expected, images)
+
+
+def propose(condition, network, images, labels):
+    problem = Problem(AttackedModel(network, images.device), images, labels, network(images).shape[1], seed=0)
+    return ATTACKS[condition.name].propose(problem, condition.settings)
+
+
+def test_restarts_keep_what_the_first_start_broke_and_break_more():
+    images, labels = labelled_by(network := small_cnn(10), 100)
+    once, often = (
+        network(
+            propose(*attack_conditions("pgd", "standard", 0.1, 1, alpha=1e-4, restarts=count), network, images, labels)
+        ).argmax(dim=1)
+        == labels
+        for count in (1, 8)
+    )
+    assert not (often & ~once).any() and 0 < often.sum() < once.sum() - 3
+    assert attack_conditions("pgd", "paper", None, None, restarts=1, eot=1) == attack_conditions(
+        "pgd", "paper", None, None
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"), [("pgd", torchattacks.EOTPGD), ("apgd", torchattacks.APGD), ("autoattack", None)]
+)
+def test_eot_is_that_of_the_library(name, plain):
+    images, labels = labelled_by(network := small_cnn(10))
+    noisy = Around(network, lambda x: x + 0.01 * torch.randn_like(x) * x.requires_grad).eval()
+    found = propose(
+        *attack_conditions(name, "standard", 0.2 if plain is None else None, None, eot=20), noisy, images, labels
+    )
+    torch.manual_seed(0)
+    if plain:
+        expected = plain(noisy, eot_iter=20)(images, labels)
+    else:
+        expected = AutoAttack(noisy, eps=0.2, seed=0, version="rand").run_standard_evaluation(images, labels)[0]
+    assert torch.equal(found, expected) and not torch.equal(found, images)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "message"),
+    [
+        ("fgsm", {"restarts": 3}, "applies to .*pgd.* and not to fgsm"),
+        ("cw", {"eot": 3}, "applies to .*apgd.* and not to cw"),
+        ("pgd", {"norm": "l2"}, "applies to .*pgdl2.* and not to pgd"),
+        ("pgd", {"restarts": 0}, "must be from 1"),
+        ("square", {"norm": "l9"}, "norm"),
+    ],
+)
+def test_a_setting_that_the_attack_cannot_use_is_refused(name, setting, message):
+    with pytest.raises(robench.RobenchError, match=message):
+        attack_conditions(name, "paper", None, None, **setting)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 import robench
 from benchmarks.yardsticks import Counted
 from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.built_in.autoattack import PARTS
+from robench.attacks.built_in.autoattack import STANDARD_PARTS
 from robench.attacks.norms import NORMS
 from robench.attacks.repairs.repaired import choose_repair
 from robench.attacks.search.bounded import BoundedSearch
@@ -111,7 +111,7 @@ def test_a_fragile_model_falls_without_a_flag():
 def test_an_adversarially_trained_model_holds_without_a_flag():
     result = audit(trained_network(adversarial=True), transfer_from=trained_network())
     assert result["flags"] == [] and result["accuracy"] > 50
-    assert [stage["stage"] for stage in result["stages"]][-4:] == [f"autoattack {name}" for name in PARTS]
+    assert [stage["stage"] for stage in result["stages"]][-4:] == [f"autoattack {name}" for name in STANDARD_PARTS]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
-"""Standard AutoAttack (Croce and Hein, 2020) and its Square (Andriushchenko et al., 2020), from pyautoattack."""
+"""AutoAttack (Croce and Hein, 2020) and its Square (Andriushchenko et al., 2020), from pyautoattack.
+
+The library's `AutoAttack` class fixes its parts' settings, and assumes ten classes. So the parts are built here through
+their own constructors, with the values of its version "standard", and run in its order.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -11,26 +15,61 @@ from torch import Tensor, nn
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
 from robench.attacks.definition import ATTACKS, Attack, Problem
-from robench.attacks.norms import NORMS
 from robench.core.condition import Settings
 from robench.core.threat import Threat
 
-logging.getLogger("auto-attack").addHandler(logging.NullHandler())  # the audit's own checks replace its warnings
+LIBRARY_LOG = logging.getLogger("auto-attack")
+LIBRARY_LOG.addHandler(logging.NullHandler())  # robench's own flags replace its warnings
 
-# With the fewest classes that each can attack.
-PARTS = {"apgd-ce": 2, "apgd-t": 4, "fab-t": 2, "square": 2}
+LIBRARY_NORMS = {"linf": "Linf", "l2": "L2"}
+"""The kinds of threat that it serves here, as the library spells them."""
+STANDARD_PARTS = ("apgd-ce", "apgd-t", "fab-t", "square")
+RANDOM_PARTS = ("apgd-ce", "apgd-dlr")  # its version "rand", for random models
+FEWEST_CLASSES = {"apgd-dlr": 3, "apgd-t": 4}  # that the DLR loss needs; the other parts need two
+
+APGD_STEPS = 100  # of the version "standard", as are the next two
+FAB_STEPS = 100
 QUERIES = 5000
-TILES = 5
+TILES = 5  # along the height, in the start of the library's Square in L2
 
 
-def parts_for(classes: int) -> list[str]:
-    return [name for name, fewest in PARTS.items() if classes >= fewest]
+def parts_for(classes: int, parts: Sequence[str] = STANDARD_PARTS) -> list[str]:
+    """Return those of `parts` that can attack a model with so many classes."""
+    return [name for name in parts if classes >= FEWEST_CLASSES.get(name, 2)]
 
 
-def new_suite(model: nn.Module, threat: Threat, seed: int, device: torch.device) -> Any:
-    from pyautoattack import AutoAttack  # it is slow to import
+def new_apgd(model: nn.Module, threat: Threat, seed: int, steps: int, loss: str = "ce", eot_iter: int = 1) -> Any:
+    """Return the library's untargeted APGD, which runs on the device of the images that it gets."""
+    from pyautoattack.autopgd_base import APGDAttack  # the library is slow to import
 
-    return AutoAttack(model, norm=NORMS[threat.norm].library_name, eps=threat.eps, seed=seed, device=device)
+    norm = LIBRARY_NORMS[threat.norm]
+    return APGDAttack(
+        model, n_iter=steps, norm=norm, eps=threat.eps, seed=seed, loss=loss, eot_iter=eot_iter, logger=LIBRARY_LOG
+    )
+
+
+def _run_part(part: str, problem: Problem, threat: Threat, queries: int, eot_iter: int) -> Tensor:
+    from pyautoattack.autopgd_base import APGDAttack_targeted
+    from pyautoattack.fab_pt import FABAttack_PT
+    from pyautoattack.square import SquareAttack
+
+    images, labels = problem.images, problem.labels
+    shared = {"norm": LIBRARY_NORMS[threat.norm], "eps": threat.eps, "seed": problem.seed, "device": images.device}
+    targets = min(MAX_TARGETS, problem.classes - 1)
+    if part == "square":
+        height = images.shape[2]
+        square = SquareAttack(_ForSquare(problem.model, height), n_queries=queries, resc_schedule=False, **shared)
+        return square.perturb(_tileable(images, threat), labels)[:, :, :height]
+    if part == "fab-t":
+        attack = FABAttack_PT(problem.model, n_iter=FAB_STEPS, targeted=True, n_target_classes=targets, **shared)
+    elif part == "apgd-t":
+        attack = APGDAttack_targeted(
+            problem.model, n_iter=APGD_STEPS, n_target_classes=targets, logger=LIBRARY_LOG, **shared
+        )
+    else:
+        loss = part.removeprefix("apgd-")
+        attack = new_apgd(problem.model, threat, problem.seed, APGD_STEPS, loss=loss, eot_iter=eot_iter)
+    return attack.perturb(images, labels)
 
 
 class _ForSquare(nn.Module):
@@ -38,59 +77,88 @@ class _ForSquare(nn.Module):
 
     def __init__(self, model: AttackedModel, height: int) -> None:
         super().__init__()
-        self.model, self.height = model, height
+        self.model = model
+        self.height = height
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.untied(images[:, :, : self.height].contiguous())
 
 
 def _tileable(images: Tensor, threat: Threat) -> Tensor:
-    """In L2, Square starts from tiles of a fifth of the height, and fails where those reach past an edge."""
+    """Add grey rows where Square's tiles in L2, each a fifth of the height, would reach past an edge and fail."""
     height, width = images.shape[2:]
-    tile, margin = height // TILES, height % TILES // 2
-    if threat.norm != "l2" or (tile > 1 and all(margin <= side % tile for side in (height, width))):
+    tile = height // TILES
+    border = height % TILES // 2
+    if threat.norm != "l2" or (tile > 1 and all(border <= side % tile for side in (height, width))):
         return images
     return F.pad(images, (0, 0, 0, max(2 * TILES - height, -height % TILES)), value=0.5)
 
 
 @torch.no_grad()
-def run_parts(problem: Problem, threat: Threat, parts: Sequence[str], *, queries: int | None = None) -> Tensor:
-    height = problem.images.shape[2]
-    model = _ForSquare(problem.model, height) if "square" in parts else problem.model
-    images = _tileable(problem.images, threat) if "square" in parts else problem.images
-    suite = new_suite(model, threat, problem.seed, images.device)
-    suite.attacks_to_run = list(parts)
-    suite.square.n_queries = queries or suite.square.n_queries
-    suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(MAX_TARGETS, problem.classes - 1)
-    return suite.run_standard_evaluation(images, problem.labels, batch_size=len(images))[0][:, :, :height]
+def run_parts(
+    problem: Problem, threat: Threat, parts: Sequence[str], *, queries: int | None = None, eot_iter: int = 1
+) -> Tensor:
+    """Run each part on the images that the ones before left correct. An image that none breaks comes back clean."""
+    adversarial = problem.images.clone()
+    correct = problem.model(problem.images).argmax(dim=1) == problem.labels
+    for part in parts:
+        left = correct.nonzero()[:, 0]
+        if not len(left):
+            break
+        remaining = Problem(problem.model, problem.images[left], problem.labels[left], problem.classes, problem.seed)
+        proposed = _run_part(part, remaining, threat, queries or QUERIES, eot_iter).detach().contiguous()
+        misclassified = problem.model(proposed).argmax(dim=1) != remaining.labels
+        adversarial[left[misclassified]] = proposed[misclassified]
+        correct[left] = ~misclassified
+    return adversarial
 
 
-def short_square(model: AttackedModel, images: Tensor, labels: Tensor, threat: Threat, queries: int) -> Tensor:
-    """Its whole schedule of sizes in fewer queries. An image that holds comes back at its smallest margin."""
-    height, images = images.shape[2], _tileable(images, threat)
-    square = new_suite(_ForSquare(model, height), threat, 0, images.device).square
-    square.n_queries, square.rescale_schedule = queries, True
-    square.init_hyperparam(images)
-    return square.attack_single_run(images, labels)[1][:, :, :height].contiguous()
+def _threat(settings: Settings) -> Threat:
+    return Threat(settings.get("norm", "linf"), settings["eps"])
 
 
-def _standard(problem: Problem, settings: Settings) -> Tensor:
-    return run_parts(problem, Threat("linf", settings["eps"]), parts_for(problem.classes))
+def _autoattack(problem: Problem, settings: Settings) -> Tensor:
+    eot_iter = settings.get("eot_iter", 1)
+    parts = parts_for(problem.classes, RANDOM_PARTS if eot_iter > 1 else STANDARD_PARTS)
+    return run_parts(problem, _threat(settings), parts, eot_iter=eot_iter)
 
 
 def _square(problem: Problem, settings: Settings) -> Tensor:
-    return run_parts(problem, Threat("linf", settings["eps"]), ["square"], queries=settings["steps"])
+    return run_parts(problem, _threat(settings), ["square"], queries=settings["steps"])
 
 
-ATTACKS.add(Attack("autoattack", _standard, {"eps": 8 / 255}, passes_per_step=2000))
+ATTACKS.add(
+    Attack(
+        "autoattack",
+        _autoattack,
+        {"eps": 8 / 255},
+        other_norms=("l2",),
+        can_restart=True,
+        can_average=True,
+        passes_per_step=2000,
+    )
+)
 ATTACKS.add(
     Attack(
         "square",
         _square,
         {"eps": 8 / 255, "steps": QUERIES},
+        other_norms=("l2",),
         version=2,
         uses_gradients=False,
         queries_scores=True,
+        can_restart=True,
         passes_per_step=0.2,
     )
 )
+
+
+def short_square(model: AttackedModel, images: Tensor, labels: Tensor, threat: Threat, queries: int) -> Tensor:
+    """Run Square's whole schedule of sizes in fewer queries. A survivor comes back at its smallest margin."""
+    from pyautoattack.square import SquareAttack
+
+    height = images.shape[2]
+    images = _tileable(images, threat)
+    square = SquareAttack(_ForSquare(model, height), LIBRARY_NORMS[threat.norm], n_queries=queries, eps=threat.eps)
+    square.init_hyperparam(images)
+    return square.attack_single_run(images, labels)[1][:, :, :height].contiguous()

@@ -4,7 +4,7 @@
 Table 5, and that paper's epsilon for PGD.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torchattacks
 from torch import Tensor
@@ -15,13 +15,15 @@ from robench.attacks.pooling import pooled_apgdt
 from robench.attacks.shift_invariant import ShiftInvariantCW
 from robench.core.condition import STOP_EARLY, Settings
 
-MAX_TARGETS = 9
+MAX_TARGETS = 9  # target classes for each image, as in AutoAttack
 FROM_RANDOM_START = 1.75  # as in the PGD of Madry et al. (2018): 7 steps of 2/255 for 8/255
 ONE_STEP = {"eps": 8 / 255}
 TEN_STEPS = {"eps": 8 / 255, "alpha": 2 / 255, "steps": 10}
 
 
 def plain(kind: type) -> Search:
+    """Return a search that runs this class of torchattacks as it is."""
+
     def search(problem: Problem, settings: Settings) -> Tensor:
         attack = kind(problem.model, **settings)
         if problem.targets is None:
@@ -33,31 +35,40 @@ def plain(kind: type) -> Search:
 
 
 def reseeding(kind: type) -> Search:
-    """For one that would reseed the global generator with 0."""
+    """Return a search that passes the seed on, for a class that would reseed the global generator with 0."""
     return lambda problem, settings: plain(kind)(problem, {**settings, "seed": problem.seed})
 
 
 def with_targets(kind: type) -> Search:
-    """For one that would assume 10 classes."""
+    """Return a search that also passes the number of classes on, for a class that would assume 10."""
     return lambda problem, settings: reseeding(kind)(
         problem, {**settings, "n_classes": min(MAX_TARGETS + 1, problem.classes)}
     )
 
 
 def apgdt_in_a_pool(problems: Sequence[Problem], settings: Settings) -> list[Tensor]:
-    kind, first = stop_early.APGDT if settings.get(STOP_EARLY) else torchattacks.APGDT, problems[0]
+    kind = stop_early.APGDT if settings.get(STOP_EARLY) else torchattacks.APGDT
+    first = problems[0]
     classes = min(MAX_TARGETS + 1, first.classes)
     return pooled_apgdt(kind(first.model, eps=settings["eps"], steps=settings["steps"], n_classes=classes), problems)
 
 
-def as_pgd(settings: Settings) -> tuple[str, Settings]:
-    return "pgd", {key: value for key, value in settings.items() if key != "eot_iter"}
+def pgd(problem: Problem, settings: Settings) -> Tensor:
+    kind = torchattacks.EOTPGD if "eot_iter" in settings else torchattacks.PGD
+    return plain(kind)(problem, settings)
+
+
+def without_eot(name: str) -> Callable[[Settings], tuple[str, Settings]]:
+    """Return what an attack comes down to on a deterministic model, whose gradients need no averaging."""
+    return lambda settings: (name, {key: value for key, value in settings.items() if key != "eot_iter"})
 
 
 ATTACKS.add(
     Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, can_target=True, starts_clean=True)
 )
-ATTACKS.add(Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, can_target=True))
+ATTACKS.add(
+    Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, can_target=True, can_restart=True)
+)
 ATTACKS.add(
     Attack(
         "bim",
@@ -72,10 +83,13 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "pgd",
-        plain(torchattacks.PGD),
+        pgd,
         TEN_STEPS,
         {"paper": {"eps": 0.1, "steps": 40}},
+        if_deterministic=without_eot("pgd"),
+        can_average=True,
         reach=FROM_RANDOM_START,
+        can_restart=True,
         can_target=True,
     )
 )
@@ -97,6 +111,7 @@ ATTACKS.add(
         TEN_STEPS,
         {"paper": {"eps": 16 / 255, "alpha": 8 / 255, "steps": 1}},
         reach=FROM_RANDOM_START,
+        can_restart=True,
         can_target=True,
     )
 )
@@ -107,11 +122,24 @@ ATTACKS.add(
         ONE_STEP | {"steps": 10},
         {"paper": {"steps": 100}},
         starts_clean=True,
+        can_restart=True,
+        can_average=True,
+        if_deterministic=without_eot("apgd"),
         stopping_early=reseeding(stop_early.APGD),
     )
 )
 ATTACKS.add(Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0))
-ATTACKS.add(Attack("tpgd", plain(torchattacks.TPGD), TEN_STEPS, {"paper": {"steps": 7}}, reach=1, starts_clean=True))
+ATTACKS.add(
+    Attack(
+        "tpgd",
+        plain(torchattacks.TPGD),
+        TEN_STEPS,
+        {"paper": {"steps": 7}},
+        reach=1,
+        can_restart=True,
+        starts_clean=True,
+    )
+)
 ATTACKS.add(
     Attack(
         "pgdl2",
@@ -120,6 +148,7 @@ ATTACKS.add(
         {"paper": {"steps": 40}},
         norm="l2",
         reach=FROM_RANDOM_START,
+        can_restart=True,
         can_target=True,
     )
 )
@@ -129,8 +158,10 @@ ATTACKS.add(
         plain(torchattacks.EOTPGD),
         TEN_STEPS | {"eot_iter": 2},
         {"paper": {"eps": 0.3, "steps": 40, "eot_iter": 10}},
-        if_deterministic=as_pgd,
+        if_deterministic=without_eot("pgd"),
+        can_average=True,
         reach=FROM_RANDOM_START,
+        can_restart=True,
         can_target=True,
     )
 )
@@ -154,7 +185,10 @@ ATTACKS.add(
         {"paper": {"steps": 100}},
         min_classes=4,
         starts_clean=True,
-        passes_per_step=2,  # an image usually falls to the first or second of nine targets
+        can_restart=True,
+        can_average=True,
+        if_deterministic=without_eot("apgdt"),
+        passes_per_step=2,  # the first or second of nine target classes usually succeeds
         stopping_early=with_targets(stop_early.APGDT),
         pooled=apgdt_in_a_pool,
     )

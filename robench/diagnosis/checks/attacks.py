@@ -15,11 +15,10 @@ from robench.core.suites import ATTACK_SUITE
 from robench.diagnosis.check import CHECKS, DeviceCheck, Gap
 from robench.diagnosis.examples import small_task
 
-# Each leaves about half of the images, where a weak attack shows.
-BOUNDS = {"pgdl2": 0.07}
-LINF = 1 / 255
+BOUNDS = {"pgdl2": 0.07}  # leaves about half of the images, where a weak attack shows
+LINF = 1 / 255  # the same for the other attacks
 RANDOM = ("ffgsm", "gn", "tpgd")  # their outcome rests on draws, which the two sides do not share
-COUNT = 512
+COUNT = 512  # images, of which 2% are more than the few that rounding can tip
 
 
 def _attacks(device: torch.device) -> Iterator[Gap]:
@@ -32,17 +31,20 @@ def _attacks(device: torch.device) -> Iterator[Gap]:
         run = partial(attack, network, (images, labels), name, preset="standard", eps=eps, batch_size=COUNT // 2)
         for early in {False, bool(ATTACKS[name].stopping_early)}:
             gap = abs(run(stop_early=early, device=device)["correct"].iloc[-1] - expected)
-            what = f"{name}{', stopping early' * early}, share of images off from torchattacks' count"
+            what = f"{name}{', stopping early' if early else ''}, share of images off from torchattacks' count"
             yield Gap(what, gap / COUNT, 0.11 if name in RANDOM else 0.02)
 
 
 def _searches(device: torch.device) -> Iterator[Gap]:
-    images, layer = 0.4 + 0.2 * torch.rand(24, 3, 6, 6), nn.Linear(108, 3).requires_grad_(False)
+    """On a linear model, an image's radius is its margin over the L1 norm of that margin's gradient."""
+    images = 0.4 + 0.2 * torch.rand(24, 3, 6, 6)
+    layer = nn.Linear(108, 3).requires_grad_(False)
     layer.bias.copy_(-0.5 * layer.weight.sum(dim=1))
     network = nn.Sequential(nn.Flatten(), layer)
-    top, labels = (logits := network(images)).max(dim=1)
-    slopes = (layer.weight[labels, None] - layer.weight).abs().sum(dim=2)
-    radii = ((top[:, None] - logits) / slopes).nan_to_num(torch.inf).amin(dim=1).sort().values
+    logits = network(images)
+    top, labels = logits.max(dim=1)
+    gradient_norms = (layer.weight[labels, None] - layer.weight).abs().sum(dim=2)
+    radii = ((top[:, None] - logits) / gradient_norms).nan_to_num(torch.inf).amin(dim=1).sort().values
     found = radius(network, (images, labels), device=device)["median_radius"][0]
     yield Gap("median radius, off from the closed form", abs(found / float(radii.quantile(0.5)) - 1), 0.01)
     left = audit(network, (images, labels), eps=float(radii[15:17].mean()), fast=True, device=device)["correct"][0]
