@@ -22,7 +22,7 @@ import robench
 from benchmarks.study_records import DATA, FIRST_TINTED, unpacked
 from robench.core.workspace import Workspace
 from robench.evaluation.audit.cascade import MISCLASSIFIED
-from robench.evaluation.guides import OWN
+from robench.evaluation.surrogates import OWN
 from robench.results.radii import radii_of
 from robench.results.statistics import Z95, Difference, mean_difference, seed_difference
 from robench.results.store import Result

@@ -24,12 +24,11 @@ from benchmarks.models import calibrate
 from benchmarks.photos import crops
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.definition import ATTACKS
-from robench.attacks.norms import NORMS
 from robench.attacks.search.bounded import BoundedSearch
+from robench.attacks.search.model import SearchModel
 from robench.attacks.search.smallest import SmallestSearch
-from robench.attacks.search.target import Target
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
-from robench.core.threat import Threat
+from robench.core.threat import THREATS, Threat
 from robench.core.workspace import Workspace
 from robench.data.demo import DemoSet
 from robench.diagnosis.examples import small_task
@@ -115,14 +114,14 @@ def search_step(kind: str, batch: int) -> Cost:
     """The mean over a whole search, with the small model's passes."""
     network, images, labels = (each.to(GPU) for each in small_task(batch))
     model, steps = AttackedModel(network.requires_grad_(False), GPU), count()
-    target = Target(model, model, batch)
+    target = SearchModel(model, batch)
 
     def search() -> None:
         torch.manual_seed(0)
         if kind == "audit":
             searching = BoundedSearch(target, Threat("linf", 1 / 255), images, labels, lambda _: next(steps))
         else:
-            searching = SmallestSearch(target, NORMS["linf"], images, labels, lambda _: next(steps))
+            searching = SmallestSearch(target, THREATS["linf"], images, labels, lambda _: next(steps))
         searching.first_look()
         searching.press()
 

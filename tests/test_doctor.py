@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from robench.attacks import attacked_model
-from robench.attacks.search.target import Target
+from robench.attacks.search.model import SearchModel
 from robench.corruptions import draws, jpeg
 from robench.diagnosis import throughput
 from robench.diagnosis.check import CHECKS
@@ -46,7 +46,11 @@ FAULTS = {
         changing(network.run_packed, lambda pair: (pair[0].bfloat16().float(), pair[1])),
     ),
     "13 attacks": (attacked_model.AttackedModel, "forward", changing(attacked_model.AttackedModel.forward, torch.neg)),
-    "audit and radius": (Target, "slope", changing(Target.slope, lambda pair: (pair[0], pair[1].relu()))),
+    "audit and radius": (
+        SearchModel,
+        "gradient",
+        changing(SearchModel.gradient, lambda pair: (pair[0], pair[1].relu())),
+    ),
     "training step": (objective, "derive_seed", lambda *_: 1 / 0),
     "resumed training": (run, "load_checkpoint", forgetting_the_optimizer),
     "resumed attack": (runner, "later_seed", lambda *_: time.monotonic_ns() % 2**32),

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.attacks.norms import direction, project
 from robench.attacks.repairs.tracing import tied
 from robench.core.threat import Threat
 from robench.data.preprocessing import interpolated
@@ -74,9 +73,7 @@ def guided_attack(
             gradient = torch.autograd.grad(F.cross_entropy(logits, guide_labels[active], reduction="sum"), current)[0]
         with torch.no_grad():
             holding = (logits if guide is model else model(current)).argmax(dim=1) == labels[active]
-            moved = project(
-                threat, current + step_size(threat, step, steps) * direction(threat, gradient), images[active]
-            )
+            moved = threat.step(current, gradient, images[active], step_size(threat, step, steps))
             kept = holding.nonzero()[:, 0]  # the step's one sync, which spares the others their further passes
             active = active[kept]
             best[active] = moved[kept]
@@ -100,7 +97,7 @@ def compute_attack(
                 break
             gradient = torch.autograd.grad(opened, current)[0]
         with torch.no_grad():
-            current = project(threat, current + step_size(threat, step, steps) * direction(threat, gradient), images)
+            current = threat.step(current, gradient, images, step_size(threat, step, steps))
             gates = classifier.gated_forward(current, "hard")[1]
             costlier = cost(gates) > cost(best)
             best = torch.where(costlier.view(-1, *[1] * (gates.ndim - 1)), gates, best)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
 
 import torch
@@ -31,6 +32,48 @@ class Problem:
     """The generators are seeded with it already."""
     targets: Tensor | None = None
     """The classes to reach, for a targeted attack."""
+    batch_size: int | None = None
+    """The most rows for one call of the model, where that is not the number of `images`."""
+
+    @property
+    def rows_a_call(self) -> int:
+        """How many images, targets, restarts or queries an attack may put side by side."""
+        return self.batch_size or len(self.images)
+
+
+class Role(Enum):
+    """Which of an audit's images a stage gets."""
+
+    SEARCH = "search"
+    """All that are left, once for each surrogate that is worth following."""
+    SELF_CHECK = "self-check"
+    """The survivors with the smallest margins, and more of them for as long as it breaks any."""
+    THOROUGH = "thorough"
+    """All survivors, unless the audit is fast and has no doubt."""
+    EXPECTED_LOSS = "expected loss"
+    """All images of a random model. Fresh draws choose among the images that such stages return."""
+
+
+@dataclass(frozen=True)
+class AuditStage:
+    """An attack's part in the audit of each threat that it serves.
+
+    For an image that it fails to break, the attack should return the point with the smallest margin that it reached.
+    The audit ranks its survivors by that.
+    """
+
+    name: str
+    """As the audit's output and its column `broken_by` show it."""
+    role: Role
+    settings: Settings = field(default_factory=dict)
+    """What it changes in the attack's settings. The audit sets `eps` and `norm`."""
+    fast_settings: Settings = field(default_factory=dict)
+    """What a fast audit changes in those."""
+    order: int = 50
+    """Among the stages of its role, the lowest runs first."""
+    replaces: Sequence[str] = ()
+    """The names of more general stages that it makes needless."""
+    min_classes: int = 2
 
 
 Search = Callable[[Problem, Settings], Tensor]
@@ -49,6 +92,11 @@ class Attack:
     """The kind of threat in which the setting `eps` bounds it. None if it is unbounded."""
     other_norms: Sequence[str] = ()
     """Further kinds that it serves, when the setting `norm` names one."""
+    any_norm: bool = False
+    """Whether it serves every kind, as it moves only through the methods of `ThreatKind`."""
+    audit_stages: Sequence[AuditStage] = ()
+    splits_batches: bool = False
+    """Whether it can be given more images than `Problem.batch_size`, and shares its effort among them."""
     version: int = 1
     """Raise it when its images are corrected."""
     reach: float = 0
@@ -85,11 +133,11 @@ class Attack:
 
     def serves(self, norm: str) -> bool:
         """Return whether it can attack within a threat of that kind."""
-        return norm == self.norm or norm in self.other_norms
+        return self.any_norm or norm == self.norm or norm in self.other_norms
 
     def norm_under(self, settings: Settings) -> str | None:
         """Return the kind of threat that bounds it under these settings."""
-        return settings.get("norm", self.norm) if self.other_norms else self.norm
+        return settings.get("norm", self.norm) if self.other_norms or self.any_norm else self.norm
 
     def passes(self, settings: Settings) -> float:
         """Return roughly how many passes it takes for an image."""

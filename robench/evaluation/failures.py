@@ -23,9 +23,9 @@ from robench.data.corruptible import crop_for, flavor_for
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.evaluation.audit.cascade import Cascade
-from robench.evaluation.guides import adaptive_gradients
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
+from robench.evaluation.surrogates import find_surrogates
 from robench.evaluation.trial import Batch
 from robench.results.columns import MEANS
 from robench.results.selector import ConditionSelector
@@ -142,7 +142,7 @@ def _searched(
         Threat(condition.settings["norm"], condition.settings["eps"]),
         _clean(runner, under_test, images)[0],
     )
-    cascade = Cascade(adaptive_gradients(runner, under_test, threat.norm), threat, runner.batch_size)
+    cascade = Cascade(find_surrogates(runner, under_test), threat, runner.batch_size)
     return pixels, cascade.run(
         cascade.searches({}), Batch(pixels, images.ids, images.labels, range(len(images)), seed)
     )[1]

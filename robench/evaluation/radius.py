@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from robench.attacks.norms import NORMS, Norm
 from robench.attacks.search.smallest import SmallestSearch, planned_steps
 from robench.core.condition import Condition
 from robench.core.hashing import digest
 from robench.core.progress import progress
+from robench.core.threat import THREATS, ThreatKind
 from robench.data.preprocessing import to_unit
-from robench.evaluation.guides import OWN, Guides, adaptive_gradients, own_gradient
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases, pool_size, scorers_rows, shuffled
 from robench.evaluation.runner import Runner
+from robench.evaluation.surrogates import OWN, Surrogates, find_surrogates, own_gradient
 from robench.evaluation.trial import Assessor, Batch, Trial
 from robench.results.audit_details import UNKNOWN, Radii
 from robench.results.recorder import Rows
@@ -41,20 +41,23 @@ def measure_radius(runner: Runner, under_test: ModelUnderTest, norm: str, own_gr
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
         runner, before = phases.runner, under_test.classifier.passes
-        guides = own_gradient(under_test) if own_gradients else adaptive_gradients(runner, under_test, norm)
+        guides = own_gradient(under_test) if own_gradients else find_surrogates(runner, under_test)
         choosing = under_test.classifier.passes - before
         # Without a repair, the search with the model's own gradient comes first and need not be repeated.
-        starts_alike = not (own_gradients or guides.repair or runner.fresh)
+        starts_alike = not (own_gradients or guides.adaptation or runner.fresh)
         own = starts_alike and runner.find(_trial(under_test, norm, True), under_test.preprocessing.crop)
-        rows = scorers_rows(own) if own else _search(phases, guides, [guides.best], NORMS[norm], None)
+        rows = scorers_rows(own) if own else _search(phases, guides, [guides.best], THREATS[norm], None)
         names = list(guides.by_name)
         for count in range(2, len(names) + 1):
-            rows = _search(phases, guides, names[:count], NORMS[norm], rows)
+            rows = _search(phases, guides, names[:count], THREATS[norm], rows)
         radii = Radii(
-            NORMS[norm].of_ones(under_test.values), round(rows["passes"].sum() + choosing), names, guides.repair
+            THREATS[norm].diameter((under_test.values, 1, 1)),
+            round(rows["passes"].sum() + choosing),
+            names,
+            guides.adaptation,
         )
         lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
-        doubts = [] if guides.repair or lost else under_test.gradient_flags
+        doubts = [] if guides.adaptation or lost else under_test.gradient_flags
         return rows, lambda _, __, details: replace(details, radii=radii, flags=(*[UNKNOWN] * int(lost), *doubts))
 
     def averaged(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
@@ -65,7 +68,9 @@ def measure_radius(runner: Runner, under_test: ModelUnderTest, norm: str, own_gr
     return in_phases(runner, _trial(under_test, norm, own_gradients), averaged)
 
 
-def _search(phases: Phases, guides: Guides, names: list[str], norm: Norm, earlier: pd.DataFrame | None) -> pd.DataFrame:
+def _search(
+    phases: Phases, guides: Surrogates, names: list[str], norm: ThreatKind, earlier: pd.DataFrame | None
+) -> pd.DataFrame:
     """The last of `names`, after the others gave `earlier`. Each is a phase, so that an interruption costs only one."""
     runner = phases.runner
     score = partial(_score, guides, names[-1], earlier, norm, runner.batch_size)
@@ -73,7 +78,9 @@ def _search(phases: Phases, guides: Guides, names: list[str], norm: Norm, earlie
     return rows if earlier is None else rows.assign(passes=rows["passes"] + earlier["passes"])
 
 
-def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, batch_size: int, batch: Batch) -> Rows:
+def _score(
+    guides: Surrogates, name: str, earlier: pd.DataFrame | None, norm: ThreatKind, batch_size: int, batch: Batch
+) -> Rows:
     """The clean records, with the radius of the smallest version that the real model, scored anew, gets wrong."""
     under_test, images = guides.under_test, to_unit(batch.pixels)
     score = partial(under_test.score_in_batches, seed=batch.seed, size=batch_size)
@@ -84,7 +91,7 @@ def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, 
         found = earlier.set_index("image").loc[list(batch.ids)]
         radius, fell_to, lost = (found[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost"))
     if len(right):
-        pressed, target = name != OWN or not guides.repair, guides.target(name, batch_size)
+        pressed, target = name != OWN or not guides.adaptation, guides.search_model(name, batch_size)
         steps = len(right) * planned_steps(under_test.outputs, pressed)
         # One pool can take many minutes, in which the runner's bar stands still.
         with seeded(batch.seed, images.device), progress(steps, f"{name}, {len(right)} images", "step") as bar:
@@ -98,7 +105,7 @@ def _score(guides: Guides, name: str, earlier: pd.DataFrame | None, norm: Norm, 
             if len(places := right[waiting]):
                 points = torch.lerp(images[places], search.adversarial[waiting], stretch).clamp(0, 1)
                 scored = score(points, [batch.ids[index] for index in places.tolist()], batch.labels[places])
-                length = norm.length(points - images[places]).cpu().numpy()
+                length = norm.distance(points, images[places]).cpu().numpy()
                 better = ~scored["correct"] & (length < radius[places])
                 radius[places[better]], fell_to[places[better]] = length[better], scored["prediction"][better]
                 waiting = waiting[scored["correct"]]

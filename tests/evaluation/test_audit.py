@@ -17,12 +17,11 @@ import robench
 from benchmarks.yardsticks import Counted
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.built_in.autoattack import STANDARD_PARTS
-from robench.attacks.norms import NORMS
 from robench.attacks.repairs.repaired import choose_repair
 from robench.attacks.search.bounded import BoundedSearch
+from robench.attacks.search.model import SearchModel
 from robench.attacks.search.smallest import TRIES, SmallestSearch
-from robench.attacks.search.target import Target
-from robench.core.threat import Threat
+from robench.core.threat import THREATS, Threat
 from robench.data.preprocessing import Preprocessing
 from robench.evaluation.audit.cascade import Cascade
 from robench.models.classifier import Classifier
@@ -207,9 +206,9 @@ def test_the_passes_that_an_audit_reports_are_those_that_the_model_saw():
 def test_a_repair_finds_what_the_undisguised_model_loses(name):
     def broken(network):
         classifier = Classifier(network, Preprocessing())
-        repair = choose_repair(classifier, 4, NORMS["linf"], images[:12], labels[:12])
-        real, guide = (AttackedModel(each, images.device) for each in (classifier, repair or classifier))
-        search = BoundedSearch(Target(real, guide, 100), Threat("linf", 20 / 255), images, labels)
+        repair = choose_repair(classifier, 4, THREATS["linf"], images[:12], labels[:12])
+        guide = AttackedModel(repair or classifier, images.device)
+        search = BoundedSearch(SearchModel(guide, 100), Threat("linf", 20 / 255), images, labels)
         search.first_look()
         return int(search.broken.sum()), repair
 
@@ -275,7 +274,7 @@ def test_radii_are_compared_pair_by_pair_and_reported():
 def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monkeypatch):
     network = DeclaredHardGate(trained_network()) if gated else trained_network()
     measure = functools.partial(robench.radius, network, task(12, 2), name="net")
-    monkeypatch.setattr("robench.evaluation.guides._repair", lambda *_: None)
+    monkeypatch.setattr("robench.evaluation.surrogates._repair", lambda *_: None)
     monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
     searches, press = [], SmallestSearch.press
     monkeypatch.setattr(SmallestSearch, "press", lambda self: searches.append(1) or press(self))
@@ -293,7 +292,7 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
 
 def test_an_interrupted_radius_repeats_no_finished_search(monkeypatch):
     measure = functools.partial(robench.radius, DeclaredHardGate(trained_network()), task(12, 2), name="net")
-    monkeypatch.setattr("robench.evaluation.guides._repair", lambda *_: None)
+    monkeypatch.setattr("robench.evaluation.surrogates._repair", lambda *_: None)
     monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
     searches, press = [], SmallestSearch.press
 

@@ -10,22 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.norms import Norm, to_unit_length
 from robench.attacks.repairs.bridge import Bridge
 from robench.attacks.repairs.smoothing import Smoothing
 from robench.attacks.repairs.tracing import Tracing
+from robench.attacks.search.model import SearchModel, likeliest_targets, margin_weights
 from robench.attacks.search.smallest import SmallestSearch
-from robench.attacks.search.starts import Try, at_the_image
-from robench.attacks.search.target import Target, lead_weights, likeliest_rivals
+from robench.attacks.search.starts import Schedule, at_the_image
 from robench.core.device_errors import is_device_fault, is_out_of_memory
 from robench.core.errors import RobenchError, first_line
+from robench.core.threat import ThreatKind
 from robench.models.classifier import Classifier
+from robench.threats.l2 import to_unit_length
 
 log = logging.getLogger(__name__)
 
 # The plainest first, which wins a tie.
 TRACINGS = (Tracing, Smoothing, Bridge)
-TRIAL = Try(12, 0.8, at_the_image, momentum=0.3, last_size=0.1)
+TRIAL = Schedule(12, 0.8, at_the_image, momentum=0.3, last_size=0.1)
 CLEARLY_SMALLER = 0.95
 SAME_DIRECTION = 0.99
 
@@ -56,26 +57,28 @@ class Repaired(nn.Module):
         return logits
 
 
-def choose_repair(classifier: Classifier, outputs: int, norm: Norm, images: Tensor, labels: Tensor) -> Repaired | None:
+def choose_repair(
+    classifier: Classifier, outputs: int, norm: ThreatKind, images: Tensor, labels: Tensor
+) -> Repaired | None:
     """The one that finds clearly smaller perturbations of these correctly classified images, if any does."""
     real = AttackedModel(classifier, images.device)
 
-    def target(guide: nn.Module | None) -> Target:
-        return Target(real, AttackedModel(guide, images.device) if guide else real, len(images))
+    def target(guide: nn.Module | None) -> SearchModel:
+        return SearchModel(AttackedModel(guide, images.device) if guide else real, len(images))
 
     def typical_radius(guide: nn.Module | None) -> float:
         search = SmallestSearch(target(guide), norm, images, labels)
         search.first_look(1, TRIAL)
         search.overshoot()
-        return float(search.radius.clamp(1e-9, 2 * norm.of_ones(images[0].numel())).log().mean().exp())
+        return float(search.radius.clamp(1e-9, 2 * norm.diameter(images.shape[1:])).log().mean().exp())
 
     logits = target(None).logits(images)
-    weights = lead_weights(labels, likeliest_rivals(logits, labels, 1)[:, 0], logits.shape[1])
-    seen, best, radius = [target(None).slope(images, weights)[1]], None, None
+    weights = margin_weights(labels, likeliest_targets(logits, labels, 1)[:, 0], logits.shape[1])
+    seen, best, radius = [target(None).gradient(images, weights)[1]], None, None
     for tracing, unsquash in product(TRACINGS, (True, False)):
         repair = Repaired(classifier, outputs, tracing, unsquash)
         with _given_up_on_failure(repair, images.device):
-            gradient = target(repair).slope(images, weights)[1] if unsquash or tracing is not Tracing else seen[0]
+            gradient = target(repair).gradient(images, weights)[1] if unsquash or tracing is not Tracing else seen[0]
             if not repair.name or not gradient.any() or (not unsquash and any(_agree(gradient, each) for each in seen)):
                 continue
             seen.append(gradient)

@@ -1,1 +1,1 @@
-"""Searches down the margin between the true class and one rival, which spend most where it is smallest."""
+"""Searches down the margin between the true class and a target class, which spend most where it is smallest."""

@@ -10,19 +10,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from robench.attacks.norms import NORMS
+from robench.attacks.search.model import SearchModel, is_misclassified, likeliest_targets, margin_weights
 from robench.attacks.search.starts import (
     Ball,
-    Origin,
-    Try,
+    Descent,
+    Schedule,
     at_the_image,
     examples_of,
     from_further_out,
-    scattered,
-    towards_the_rival,
+    odi_start,
+    towards_the_target,
 )
-from robench.attacks.search.target import Target, lead_weights, likeliest_rivals
-from robench.core.threat import Threat
+from robench.core.threat import THREATS, Threat
 
 RIVALS = 9
 SHARE_A_ROUND, FEWEST_A_ROUND = 0.1, 12
@@ -33,13 +32,13 @@ OFFSET, PENALTY = 0.03, 1.6
 RESTARTS, SHARE_RESTARTED = 48, 0.03
 
 
-FIRST_LOOK = Try(3, 0.8, towards_the_rival, momentum=0.3, last_size=0.3)
-FIRST_TRY = Try(16, 0.8, at_the_image)
+FIRST_LOOK = Schedule(3, 0.8, towards_the_target, momentum=0.3, last_size=0.3)
+FIRST_TRY = Schedule(16, 0.8, at_the_image)
 LATER_TRIES = (
-    Try(24, 0.8, scattered),
-    Try(24, 0.6, from_further_out),
-    Try(40, 1.5, towards_the_rival),
-    Try(40, 2.0, scattered),
+    Schedule(24, 0.8, odi_start),
+    Schedule(24, 0.6, from_further_out),
+    Schedule(40, 1.5, towards_the_target),
+    Schedule(40, 2.0, odi_start),
 )
 
 
@@ -48,7 +47,7 @@ class BoundedSearch:
 
     def __init__(
         self,
-        target: Target,
+        target: SearchModel,
         threat: Threat,
         images: Tensor,
         labels: Tensor,
@@ -59,7 +58,7 @@ class BoundedSearch:
         self.adversarial = images.clone()
         self.broken = torch.zeros(len(images), dtype=torch.bool, device=images.device)
         logits = target.logits(images)
-        self._classes, self._rivals = logits.shape[1], likeliest_rivals(logits, labels, RIVALS)
+        self._classes, self._rivals = logits.shape[1], likeliest_targets(logits, labels, RIVALS)
         # By image and rival.
         self._first_lead = logits.gather(1, labels[:, None]) - logits.gather(1, self._rivals)
         self._lead, self._tries = self._first_lead.clone(), torch.zeros_like(self._rivals)
@@ -105,23 +104,23 @@ class BoundedSearch:
         pairs = distances.argsort(stable=True)[: math.ceil(SHARE_RESTARTED * len(self._images))].repeat(RESTARTS)
         self._run(pairs // self._rivals.shape[1], pairs % self._rivals.shape[1], LATER_TRIES[-1])
 
-    def _run(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
+    def _run(self, images: Tensor, ranks: Tensor, plan: Schedule) -> None:
         for part in zip(images.split(self._target.batch_size), ranks.split(self._target.batch_size), strict=True):
             if len(alive := (~self.broken[part[0]]).nonzero()[:, 0]):
                 self._descend(part[0][alive], part[1][alive], plan)
 
-    def _descend(self, images: Tensor, ranks: Tensor, plan: Try) -> None:
+    def _descend(self, images: Tensor, ranks: Tensor, plan: Schedule) -> None:
         ball, rivals = (
-            Ball(NORMS[self._threat.norm], self._images[images], self._threat.eps),
+            Ball(THREATS[self._threat.norm], self._images[images], self._threat.eps),
             self._rivals[images, ranks],
         )
-        weights = lead_weights(self._labels[images], rivals, self._classes)
+        weights = margin_weights(self._labels[images], rivals, self._classes)
         current = plan.start(
-            Origin(self._target, ball, weights, lambda: self._images[examples_of(rivals, self._labels)])
+            Descent(self._target, ball, weights, lambda: self._images[examples_of(rivals, self._labels)])
         )
         velocity = torch.zeros_like(current)
         for step in range(plan.steps):
-            logits, gradient = self._target.slope(current, weights)
+            logits, gradient = self._target.gradient(current, weights)
             self._on_step(len(images))
             if self._note(images, current, logits):
                 if not len(alive := (~self.broken[images]).nonzero()[:, 0]):
@@ -130,7 +129,7 @@ class BoundedSearch:
                     each[alive] for each in (images, current, weights, gradient, velocity)
                 )
                 ball = replace(ball, centres=ball.centres[alive])
-            current = ball.step(current, plan.accelerate(velocity, gradient), plan.size(step))
+            current = ball.descend(current, plan.accelerate(velocity, gradient), plan.size(step))
         self._note(images, current, self._target.logits(current))
 
     def _note(self, images: Tensor, points: Tensor, logits: Tensor) -> bool:
@@ -138,7 +137,7 @@ class BoundedSearch:
         labels = self._labels[images]
         leads = (logits.gather(1, labels[:, None]) - logits.gather(1, self._rivals[images])).nan_to_num(torch.inf)
         self._lead.scatter_reduce_(0, images[:, None].expand_as(leads), leads, "amin")
-        if not len(rows := self._target.falls(points, logits, labels).nonzero()[:, 0]):
+        if not len(rows := is_misclassified(logits, labels).nonzero()[:, 0]):
             return False
         # An image may be in the batch twice, and a mix of its two points would be neither. So both rows write the last.
         fallen = images[rows]

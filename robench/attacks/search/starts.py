@@ -1,4 +1,4 @@
-"""Where a descent starts, and how it goes on. A gradient sees nothing of units that are off, so starts matter."""
+"""Where a descent starts, and how its steps shrink. A gradient sees nothing of units that are off, so starts matter."""
 
 import math
 from collections.abc import Callable
@@ -7,81 +7,98 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from robench.attacks.norms import Norm, to_unit_length
-from robench.attacks.search.target import Target
+from robench.attacks.search.model import SearchModel
+from robench.core.threat import ThreatKind
+from robench.threats.l2 import to_unit_length
 
-SCATTERING_STEPS = 2
+ODI_STEPS = 2  # as in Tashiro et al. (2020)
 
 
 @dataclass(frozen=True)
 class Ball:
     """The valid images within `eps` of each of `centres`."""
 
-    norm: Norm
+    kind: ThreatKind
     centres: Tensor
     eps: Tensor | float
 
-    def nearest(self, points: Tensor) -> Tensor:
-        return self.norm.shorten(points - self.centres, self.eps).add_(self.centres).clamp_(0, 1)
+    def project(self, points: Tensor) -> Tensor:
+        """Return a point of the ball near each of `points`."""
+        return self.kind.project(points, self.centres, self.eps)
 
-    def step(self, points: Tensor, gradient: Tensor, share_of_eps: float) -> Tensor:
-        return self.nearest(points - self.norm.steepest(gradient) * (share_of_eps * self.eps))
+    def descend(self, points: Tensor, gradient: Tensor, share_of_eps: Tensor | float) -> Tensor:
+        """Take one projected step against `gradient`."""
+        return self.kind.step(points, -gradient, self.centres, self.eps, share_of_eps * self.eps)
 
 
 @dataclass(frozen=True)
-class Origin:
-    target: Target
+class Descent:
+    """What a start may know of the descent that follows it. Each row is one image and one target class."""
+
+    model: SearchModel
     ball: Ball
     weights: Tensor
-    examples: Callable[[], Tensor]
-    """An image of each one's rival."""
+    """By which the logits sum to the margin."""
+    target_images: Callable[[], Tensor]
+    """Returns an image of each row's target class."""
 
 
-def at_the_image(origin: Origin) -> Tensor:
-    return origin.ball.centres
+def at_the_image(descent: Descent) -> Tensor:
+    """Start at the clean image."""
+    return descent.ball.centres
 
 
-def scattered(origin: Origin) -> Tensor:
-    """At random, and then with the logits moved in a random direction (Tashiro et al., 2020)."""
-    ball, aside = origin.ball, 2 * torch.rand_like(origin.weights) - 1
-    current = ball.nearest(ball.centres + ball.eps * (2 * torch.rand_like(ball.centres) - 1))
-    for _ in range(SCATTERING_STEPS):
-        current = ball.step(current, origin.target.slope(current, aside)[1], 1)
-    return current
+def odi_start(descent: Descent) -> Tensor:
+    """Start at random, and move the logits in a random direction: output-diversified initialisation."""
+    ball = descent.ball
+    random_weights = 2 * torch.rand_like(descent.weights) - 1
+    points = ball.kind.random_point(ball.centres, ball.eps)
+    for _ in range(ODI_STEPS):
+        _, gradient = descent.model.gradient(points, random_weights)
+        points = ball.descend(points, gradient, 1)
+    return points
 
 
-def towards_the_rival(origin: Origin) -> Tensor:
-    """Along the gradient on the way to an image of the rival class, where that class's units are on."""
-    images = origin.ball.centres
-    between = torch.lerp(images, origin.examples(), 0.3 + 0.7 * torch.rand_like(images[:, :1, :1, :1]))
-    return origin.ball.step(images, origin.target.slope(between, origin.weights)[1], 1)
+def towards_the_target(descent: Descent) -> Tensor:
+    """Follow the gradient from part of the way to an image of the target class, where that class's units are on."""
+    images = descent.ball.centres
+    share_of_the_way = 0.3 + 0.7 * torch.rand_like(images[:, :1, :1, :1])
+    between = torch.lerp(images, descent.target_images(), share_of_the_way)
+    _, gradient = descent.model.gradient(between, descent.weights)
+    return descent.ball.descend(images, gradient, 1)
 
 
-def from_further_out(origin: Origin) -> Tensor:
-    """Where a few steps within twice the bound lead."""
-    wider, current = replace(origin.ball, eps=2 * origin.ball.eps), origin.ball.centres
+def from_further_out(descent: Descent) -> Tensor:
+    """Take a few steps within twice the bound, and project back from there."""
+    wider = replace(descent.ball, eps=2 * descent.ball.eps)
+    points = wider.centres
     for size in (1, 0.5, 0.3):
-        current = wider.step(current, origin.target.slope(current, origin.weights)[1], size)
-    return origin.ball.nearest(current)
+        _, gradient = descent.model.gradient(points, descent.weights)
+        points = wider.descend(points, gradient, size)
+    return descent.ball.project(points)
 
 
 def examples_of(classes: Tensor, labels: Tensor) -> Tensor:
-    """For each of `classes` a random place in `labels` that has it, or any place if none does."""
-    return ((labels == classes[:, None]) + torch.rand(len(classes), len(labels), device=labels.device)).argmax(dim=1)
+    """Return for each of `classes` a random place in `labels` that has it, or any place if none does."""
+    has_class = labels == classes[:, None]
+    return (has_class + torch.rand(has_class.shape, device=labels.device)).argmax(dim=1)
 
 
 @dataclass(frozen=True)
-class Try:
+class Schedule:
+    """One descent with momentum, whose steps shrink along a cosine. Sizes are shares of eps."""
+
     steps: int
     first_size: float
-    """Of epsilon. The steps shrink along a cosine."""
-    start: Callable[[Origin], Tensor]
+    start: Callable[[Descent], Tensor]
     momentum: float = 0.6
     last_size: float = 0.02
 
     def size(self, step: int) -> float:
+        """Return the size of that step."""
         wave = (1 + math.cos(math.pi * step / max(1, self.steps - 1))) / 2
         return self.last_size + (self.first_size - self.last_size) * wave
 
     def accelerate(self, velocity: Tensor, gradient: Tensor) -> Tensor:
+        """Add the gradient's direction to `velocity`, in place, and return that."""
         return velocity.mul_(self.momentum).add_(to_unit_length(gradient))

@@ -12,13 +12,12 @@ from robench.attacks.adaptive import guided_attack
 from robench.attacks.attacked_model import AttackedModel, margin
 from robench.attacks.built_in import autoattack
 from robench.attacks.definition import Problem, checked
-from robench.attacks.norms import project
 from robench.attacks.search.bounded import BoundedSearch
 from robench.core.progress import progress
 from robench.core.threat import Threat
 from robench.data.preprocessing import to_unit
-from robench.evaluation.guides import OWN, Guides
 from robench.evaluation.model_under_test import ModelUnderTest
+from robench.evaluation.surrogates import OWN, Surrogates
 from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
@@ -57,7 +56,7 @@ def transfer_leads(surrogates: Sequence[ModelUnderTest]) -> dict[str, Lead]:
 
 @dataclass(frozen=True)
 class Cascade:
-    guides: Guides
+    guides: Surrogates
     threat: Threat
     batch_size: int
     fast: bool = False
@@ -93,7 +92,7 @@ class Cascade:
                 break
             with seeded(batch.seed, images.device):
                 proposal = stage(clean := images[alive], batch.labels[alive], batch.seed)
-            proposed = checked(project(self.threat, proposal.images.detach(), clean), clean, self.threat, name)
+            proposed = checked(self.threat.project(proposal.images.detach(), clean), clean, self.threat, name)
             scored = score(proposed, [batch.ids[index] for index in alive.tolist()], batch.labels[alive])
             fell = ~scored["correct"]
             broken_by[alive[fell]], worst[alive[fell]] = name, proposed[fell]
@@ -122,17 +121,17 @@ class Cascade:
         return Proposal(self.follow(lead, self.threat, TRANSFER_STEPS, images, labels))
 
     def _search(self, guide: str, images: Tensor, labels: np.ndarray, _: int) -> Proposal:
-        target = self.guides.target(guide, self.batch_size)
+        target = self.guides.search_model(guide, self.batch_size)
         # Images leave as they fall, so the number of steps is not known.
         with progress(None, f"{guide}, {len(images)} images", "step") as bar:
             search = BoundedSearch(target, self.threat, images, self.under_test.targets(labels), bar.update)
             search.first_look()
             # A repair has beaten the model's own gradient already, which so gets a first look only.
-            if guide != OWN or not self.guides.repair:
+            if guide != OWN or not self.guides.adaptation:
                 search.press()
                 if not self.fast:
                     search.restart()
-        is_comparable = guide == self.guides.best or not self.guides.repair
+        is_comparable = guide == self.guides.best or not self.guides.adaptation
         return Proposal(
             search.adversarial, {"distance": search.distance, "scale": search.scale} if is_comparable else {}
         )

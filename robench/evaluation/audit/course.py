@@ -15,9 +15,9 @@ from robench.evaluation.audit.cascade import SQUARE_PROBE, SURVIVED, Cascade, Le
 from robench.evaluation.audit.checks import is_unknown, run_checks
 from robench.evaluation.audit.probes import curve_epsilons, explained_by_gradient, probe
 from robench.evaluation.audit.random_models import expected_worst_case
-from robench.evaluation.guides import OWN
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, pool_size, shuffled
+from robench.evaluation.surrogates import OWN
 from robench.evaluation.trial import Batch
 from robench.results.audit_details import EXPECTED_LOSS, Check, SelfCheck
 from robench.results.recorder import Rows

@@ -13,10 +13,10 @@ from robench.evaluation.audit.cascade import MISCLASSIFIED, Cascade, transfer_le
 from robench.evaluation.audit.checks import is_unknown
 from robench.evaluation.audit.course import Course
 from robench.evaluation.audit.probes import curve_epsilons
-from robench.evaluation.guides import adaptive_gradients
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases
 from robench.evaluation.runner import Runner
+from robench.evaluation.surrogates import find_surrogates
 from robench.evaluation.trial import Assessor, Trial
 from robench.results.audit_details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
 from robench.results.store import Result
@@ -41,7 +41,7 @@ def measure_audit(
 
     def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
         runner = phases.runner
-        before, guides = under_test.classifier.passes, adaptive_gradients(runner, under_test, threat.norm)
+        before, guides = under_test.classifier.passes, find_surrogates(runner, under_test)
         choosing = under_test.classifier.passes - before
         course = Course(phases, Cascade(guides, threat, runner.batch_size, fast), transfer_leads(surrogates))
         self_check = course.self_check() if fast and not course.is_random else None
@@ -64,7 +64,7 @@ def measure_audit(
             fast=fast,
             self_check=self_check,
             passes=round(rows["passes"].sum()),
-            repair=None if unknown else guides.repair or (BY_THE_MARGIN if "saturated logits" in flags else None),
+            repair=None if unknown else guides.adaptation or (BY_THE_MARGIN if "saturated logits" in flags else None),
             unknown=unknown,
         )
         return rows, lambda _, __, details: replace(details, audit=audit, flags=(*flags, *[UNKNOWN] * unknown))

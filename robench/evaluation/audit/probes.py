@@ -9,9 +9,8 @@ from torch import Tensor
 
 from robench.attacks.adaptive import compute_attack
 from robench.attacks.attacked_model import AttackedModel, gradient_faults
-from robench.attacks.norms import NORMS
 from robench.attacks.search.bounded import BoundedSearch
-from robench.core.threat import Threat
+from robench.core.threat import THREATS, Threat
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import Cascade, Lead
 from robench.evaluation.model_under_test import ModelUnderTest
@@ -28,7 +27,7 @@ PATH_POINTS = 24
 
 def curve_epsilons(threat: Threat, values: int) -> list[float]:
     """From a quarter of epsilon up to a size at which no honest model keeps its accuracy."""
-    scale = NORMS[threat.norm].of_ones(values)
+    scale = THREATS[threat.norm].diameter((values, 1, 1))
     multiples = [threat.eps * factor for factor in (0.25, 0.5, 1, 2, 4, 8) if 0 < threat.eps * factor < scale]
     return multiples if max(multiples, default=0) >= 0.25 * scale else [*multiples, 0.25 * scale]
 
@@ -55,7 +54,9 @@ def probe(cascade: Cascade, leads: Mapping[str, Lead], batch: Batch) -> Rows:
         holds = torch.ones_like(targets, dtype=torch.bool)
         for name in cascade.guides.by_name:
             if holds.any():
-                search = BoundedSearch(cascade.guides.target(name, len(some)), UNBOUNDED, some[holds], targets[holds])
+                search = BoundedSearch(
+                    cascade.guides.search_model(name, len(some)), UNBOUNDED, some[holds], targets[holds]
+                )
                 search.first_look()
                 holds[holds.clone()] = ~search.broken
         return holds

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from robench.attacks.adaptive import step_size
 from robench.attacks.attacked_model import margin
-from robench.attacks.norms import direction, project, to_unit_length
 from robench.core.hashing import derive_seed
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import MISCLASSIFIED, SURVIVED, Cascade
-from robench.evaluation.guides import OWN
+from robench.evaluation.surrogates import OWN
 from robench.evaluation.trial import Batch
 from robench.results.audit_details import EXPECTED_LOSS
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
+from robench.threats.l2 import to_unit_length
 
 MOMENTUM = 0.5
 DRAWS_TO_CHOOSE, DRAWS_TO_SCORE = 32, 128
@@ -42,7 +42,7 @@ def expected_worst_case(cascade: Cascade, batch: Batch, searched: Tensor) -> tup
     """Each image's record and pixels. `searched` is what the cascade made of the images, and one more start."""
     under_test, images = cascade.under_test, to_unit(batch.pixels)
     targets, candidates = under_test.targets(batch.labels), [images, searched]
-    guides = [name for name in cascade.guides.by_name if name != OWN or not cascade.guides.repair]
+    guides = [name for name in cascade.guides.by_name if name != OWN or not cascade.guides.adaptation]
     with seeded(batch.seed, images.device):
         for model in map(cascade.guides.model, guides if cascade.threat.eps else []):
             for start, loss in ((images, _cross_entropy), (searched, _negative_margin)):
@@ -78,8 +78,7 @@ def _ascend(cascade: Cascade, model: nn.Module, loss: Loss, images: Tensor, targ
             for _ in range(effort.draws_a_step):
                 total += torch.autograd.grad(loss(model(current), targets), current)[0].nan_to_num(0, 0, 0)
         velocity = MOMENTUM * velocity + to_unit_length(total)
-        moved = current.detach() + step_size(threat, step, effort.steps) * direction(threat, velocity)
-        current = project(threat, moved, images)
+        current = threat.step(current.detach(), velocity, images, step_size(threat, step, effort.steps))
     return current
 
 
