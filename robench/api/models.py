@@ -27,7 +27,33 @@ def load_model(
     root: PathLike | None = None,
     **options: Unpack[ModelOptions],
 ) -> LoadedModel:
-    """The one model that `model` names, in eval mode. `data` says on which set a named run was trained."""
+    """Load one model by the name that a measurement would take.
+
+    Args:
+        model: A trained run such as "fdt-s-b0.5-seed1", a saved name, "file.py:factory", "timm/NAME",
+            "torchvision/NAME" or "hf/ORG/NAME".
+        data: The data set that a named run was trained on. By default the workspace's current one.
+        root: The workspace. By default $ROBENCH_ROOT, or the current folder.
+        **options: Any of these.
+            checkpoint: A file of weights for a factory or a library's model. FILE#KEY picks a part of it.
+            name: What results call the model.
+            class_list: The class of each output, as a list or as a file with one a line.
+            input_size: A side, or a height and a width.
+            crop_pct: The share of a picture that the centre crop keeps.
+            mean, std: The normalisation of pixels in [0, 1], as one number or three.
+            budget, seed, tinted: Choose among the trained runs that `model` names.
+
+    Returns:
+        A module in eval mode from pixels in [0, 1] to logits. It has `name`, `classes`, the bare `network`, and
+        `transform(picture)`, which resizes and crops a PIL image for it. Any measurement takes it as its model.
+
+    Example:
+        >>> import robench, torch
+        >>> _ = Path("net.py").write_text("import timm\\nbuild = lambda: timm.create_model('test_vit', num_classes=5)")
+        >>> model = robench.load_model("net.py:build", name="mine")
+        >>> model.name, model(torch.rand(2, 3, 160, 160)).shape
+        ('mine', torch.Size([2, 5]))
+    """
     options = checked_keywords(options, ModelOptions.__annotations__)
     workspace = Workspace.at(root)
     first, *others = load_models(
@@ -41,7 +67,7 @@ def load_model(
 
 
 def train_and_evaluate(model: str, data: PathLike | None = None, **options: Any) -> tuple[Path, pd.DataFrame | None]:
-    """The weights and, where the data has a validation split, their stored clean result."""
+    """Train a model. Return its weights file and, if the data has a validation split, its clean result."""
     dataset: Any = open_data(data, Workspace.at(options["root"]))
     path = train(model, dataset, **options)
     shared: Any = {key: options[key] for key in ("root", "device", "workers", "skip_unreadable") if key in options}
@@ -49,6 +75,7 @@ def train_and_evaluate(model: str, data: PathLike | None = None, **options: Any)
 
 
 def write_model_cards(workspace: Workspace) -> list[Path]:
+    """Write a model card for each trained configuration, and return their paths."""
     runs = []
     for path in finished_runs(workspace):
         model = customize(load_trained(path), ModelSpec(None))  # its digest as results have it

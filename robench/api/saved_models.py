@@ -27,7 +27,11 @@ def add_model(
     workspace: Workspace,
     replace: bool = False,
 ) -> SavedModel:
-    """Every checkpoint is loaded once, so that a mistake shows now."""
+    """Store `model` under `name`, with one checkpoint for each seed, and return the definition.
+
+    Every checkpoint is loaded once, so that a mistake shows now. With `replace`, an earlier definition is overwritten,
+    and its results are set aside.
+    """
     check_name(name)
     if any(RunName.parse(folder.name).model == name.lower() for folder in workspace.runs.glob("*/*/")):
         raise RobenchError(f"'{name}' is the name of a trained run. Choose another.")
@@ -35,10 +39,9 @@ def add_model(
     saved = describe(name, spec, [os.fspath(file) for file in checkpoints], workspace)
     digests: dict[str, RunName] = {}
     for run in saved.runs:  # with the digests that its results get
-        if (
-            twin := digests.setdefault(customize(load_run(saved, run, workspace), ModelSpec(None)).info.digest, run)
-        ) != run:
-            files = (saved.runs[each].checkpoint for each in (twin, run))
+        digest = customize(load_run(saved, run, workspace), ModelSpec(None)).info.digest
+        if (earlier := digests.setdefault(digest, run)) != run:
+            files = (saved.runs[each].checkpoint for each in (earlier, run))
             raise RobenchError("{} and {} hold the same weights, so they are not two seeds.".format(*files))
     path = saved_path(workspace, name)
     if path.exists() and not replace:
@@ -66,7 +69,7 @@ def add_model(
 
 
 def remove_model(name: str, workspace: Workspace) -> None:
-    """Its checkpoints and results stay."""
+    """Forget a saved model. Its checkpoints and results stay."""
     known = {path.stem for path in workspace.saved_models.glob("*.json")}
     if name.lower() not in known:
         raise unknown("saved model", name, known)

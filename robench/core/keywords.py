@@ -1,4 +1,4 @@
-"""Checking settings where they enter."""
+"""Checking the keywords that the measurements share, where they enter."""
 
 import math
 import os
@@ -14,7 +14,7 @@ LARGEST_SIDE = 4096
 
 
 def whole_number(keyword: str, value: Any, least: int, most: float = math.inf) -> int:
-    """10.0 and NumPy's integers count too."""
+    """Return `value` as an int from `least` to `most`, or raise. 10.0 and NumPy's integers are accepted."""
     if isinstance(value, bool) or not isinstance(value, Real | float) or not float(value).is_integer():
         raise RobenchError(f"`{keyword}=` takes a whole number, and not {value!r}.")
     if not least <= (number := int(cast(float, value))) <= most:
@@ -34,7 +34,7 @@ SWITCHES = ("fresh", "per_class", "restrict_classes", "shard", "skip_unreadable"
 
 
 def checked_keywords(given: Mapping[str, object], valid: Collection[str] | None = None) -> Any:
-    """Those that are not None, each of its proper type."""
+    """Return the keywords that are not None, checked and converted. Raise for any that is not in `valid`."""
     for key in given:
         if valid is not None and key not in valid:
             raise unknown("option", key, valid)
@@ -61,7 +61,7 @@ def _checked(key: str, value: Any) -> object:
 
 
 def _input_size(value: Any) -> int | tuple[int, int]:
-    """One side, or a height and a width, also as in "32x48"."""
+    """Parse one side, or a height and a width, which may also be written "32x48"."""
     if isinstance(value, str):
         if not re.fullmatch(r"\s*\d+\s*([xX,]\s*\d+\s*)?", value):
             raise RobenchError(f"`input_size=` takes a side, or a height and a width as in 32x48, and not {value!r}.")
@@ -72,5 +72,5 @@ def _input_size(value: Any) -> int | tuple[int, int]:
 
 
 def one_or_more(value: Any) -> list[Any]:
-    """None is none."""
+    """Return a list, from one name or path, from several, or from None."""
     return [] if value is None else [value] if isinstance(value, str | os.PathLike) else list(value)

@@ -13,7 +13,7 @@ from robench.core.zoo import RUN_LABELS, RunName
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Each field is the keyword and the flag of the same name."""
+    """The options that describe a model. Each field is the keyword and the flag of the same name."""
 
     model: str | None
     """Where the network comes from. None for one that was passed from Python."""
@@ -37,7 +37,7 @@ class ModelSpec:
 
     @classmethod
     def parse(cls, model: object, keywords: Settings) -> Self:
-        """Takes those of `keywords` that describe a model."""
+        """Build it from the `model` argument of a measurement, and those of its `keywords` that describe a model."""
         given: dict[str, Any] = {each.name: _plain(keywords.get(each.name)) for each in fields(cls)}
         given["model"] = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         return cls(**given)
@@ -48,24 +48,26 @@ class ModelSpec:
         return (self.input_size, self.input_size) if isinstance(self.input_size, int) else self.input_size
 
     def with_paths(self, rewrite: Callable[[str], str]) -> Self:
-        """With each field that may name a file rewritten."""
+        """Return a copy with `rewrite` applied to each field that may name a file."""
         named = {key: getattr(self, key) for key in ("model", "checkpoint", "class_list")}
         rewritten: dict[str, Any] = {key: rewrite(value) for key, value in named.items() if isinstance(value, str)}
         return replace(self, **rewritten)
 
     def narrowing(self, run: RunName) -> RunName:
-        """`run`, with those of its labels that this spec sets."""
+        """Return `run` with the budget, tint and seed that this spec asks for."""
         return replace(run, **{label: value for label in RUN_LABELS if (value := getattr(self, label)) is not None})
 
     def without_labels(self) -> Self:
+        """Return a copy without a budget, tint or seed."""
         return replace(self, **dict.fromkeys(RUN_LABELS))
 
     def keywords(self) -> dict[str, object]:
-        """Those that rebuild it. `command_line` spells them as flags."""
+        """Return the keywords that were given, which load the model again."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 def _plain(value: Any) -> Any:
+    """Turn a path into a string, and an array or a list into a tuple, so that it can be stored and compared."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):  # an array or a tensor

@@ -20,13 +20,15 @@ _watcher: ContextVar["OpenedFiles | None"] = ContextVar("watcher", default=None)
 
 
 class OpenedFiles:
+    """The files that some code has opened, as Python's audit hook reports them."""
+
     def __init__(self) -> None:
         self._read: set[str] = set()
         self._written: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """What this thread opens meanwhile."""
+        """Record the files that this thread opens within the block."""
         _listen()
         token = _watcher.set(self)
         try:
@@ -35,7 +37,7 @@ class OpenedFiles:
             _watcher.reset(token)
 
     def inputs(self, sources: Iterable[Path]) -> list[Path]:
-        """The user's files that the code in `sources` has only read. One that it also writes is a log or a cache."""
+        """Return the user's files that the code in `sources` has read but not written, as it would a log or a cache."""
         sources = list(sources)
         paths = {
             Path(file) for file in self._read - self._written if is_users_file(file) and not NOT_INPUTS.search(file)
@@ -52,7 +54,7 @@ class OpenedFiles:
 
 @cache
 def _listen() -> None:
-    """Once, since Python cannot remove an audit hook."""
+    """Install the audit hook. It is cached because Python cannot remove one again."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and (watcher := _watcher.get()) and not isinstance(arguments[0], int):

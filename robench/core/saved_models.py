@@ -15,6 +15,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class SavedModel:
+    """The definition that `robench models add` stores."""
+
     name: str
     spec: ModelSpec
     """Without a checkpoint. A relative path, here and in `checkpoints`, starts at the workspace."""
@@ -22,7 +24,7 @@ class SavedModel:
 
     @property
     def runs(self) -> dict[RunName, ModelSpec]:
-        """Several checkpoints are its seeds, counted from 0."""
+        """The spec of each seed. Several checkpoints are its seeds, counted from 0."""
         if len(self.checkpoints) < 2:
             return {RunName(self.name): replace(self.spec, checkpoint=next(iter(self.checkpoints), None))}
         return {
@@ -39,6 +41,7 @@ def saved_path(workspace: Workspace, name: str) -> Path:
 
 
 def check_name(name: str) -> None:
+    """Raise unless `name` can be told from a file, a zoo model and a run's name."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,79}", name) or re.search(r"\.[A-Za-z]+$", name):
         raise RobenchError(f"'{name}' cannot name a model. Use up to 80 letters, digits and -_.+, with no file ending.")
     if RunName.parse(name.lower()).model != name.lower() or name.lower() in ZOO:
@@ -46,7 +49,7 @@ def check_name(name: str) -> None:
 
 
 def find_saved(workspace: Workspace, text: str) -> SavedModel | None:
-    """The one that `text` names, in any letter case, alone or with a seed."""
+    """Return the saved model that `text` names, in any letter case and with or without a seed, or None."""
     name = RunName.parse(text).model
     if not re.fullmatch(r"[\w.+-]{1,80}", name) or not (path := saved_path(workspace, name)).is_file():
         return None

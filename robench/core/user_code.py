@@ -1,4 +1,4 @@
-"""Failures in the Python code that users bring."""
+"""Reporting failures in the Python code that users bring."""
 
 import os
 import sysconfig
@@ -14,7 +14,7 @@ from robench.core.errors import RobenchError, first_line
 
 @contextmanager
 def blamed_on(culprit: str) -> Iterator[None]:
-    """A failure in a user's code becomes two lines. In Python, the original is the error's cause."""
+    """Turn an exception in the block into a two-line `RobenchError` that names `culprit`, and the user's line."""
     try:
         yield
     except RobenchError:
@@ -29,6 +29,6 @@ def blamed_on(culprit: str) -> Iterator[None]:
 
 @cache
 def is_users_file(file: str) -> bool:
-    """As opposed to a file of Python, of robench or of an installed package."""
+    """Whether `file` is the user's own, and not one of Python, of robench or of an installed package."""
     ours = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep, "<frozen")
     return not file.startswith(ours) and not {"site-packages", "dist-packages"} & set(Path(file).parts)

@@ -1,6 +1,7 @@
-"""Giving each of a user's files the modules that lie beside it.
+"""Running a user's Python file so that it imports the modules that lie beside it.
 
-Python keeps one module for each name. Two folders that both have a `model.py` would otherwise share the first one.
+Python keeps one module for each name, so two folders that both have a `model.py` would share the first one. Each file
+therefore gets an `Imports`, which swaps its own modules into `sys.modules` and its folder into `sys.path`.
 """
 
 import importlib
@@ -22,14 +23,16 @@ class Imports:
     """The modules that one run of a user's file has imported. Its code must run inside `active()`."""
 
     _current: ClassVar["Imports | None"] = None
-    """It stays in place afterwards, so that its classes can be pickled."""
+    """The one whose modules are in place. It stays after its code has run, so that its classes can be pickled."""
     _running: ClassVar["Imports | None"] = None
 
     def __init__(self, file: Path) -> None:
-        self.file, self._absolute, self._folder = file, file.absolute(), str(file.resolve().parent)
+        self.file = file
+        self._absolute = file.absolute()
+        self._folder = str(file.resolve().parent)
         self._modules: dict[str, ModuleType] = {}
         self._hidden: dict[str, ModuleType] = {}
-        """Those of the calling program that have the name of one in this folder."""
+        """The calling program's modules that have the name of one in this folder."""
         self._files: set[Path] = set()
         self._opened = OpenedFiles()
         self._seen: set[str] = set()
@@ -39,6 +42,7 @@ class Imports:
 
     @classmethod
     def running(cls) -> "Imports | None":
+        """Return the one whose code is being run at this moment, if any."""
         return cls._running
 
     @property
@@ -48,7 +52,7 @@ class Imports:
 
     @property
     def other_files(self) -> list[Path]:
-        """That its code has read so far."""
+        """The files other than source files that its code has read so far, such as weights."""
         return self._opened.inputs(self.files)
 
     def run(self) -> dict[str, Any]:
@@ -62,6 +66,7 @@ class Imports:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Within the block, this file's modules are in place, and what it imports and reads is recorded."""
         outer, writes_no_bytecode = Imports._running, sys.dont_write_bytecode
         _switch_to(self)
         # A cached compilation would hide an edit that keeps a file's size within one second.
@@ -78,6 +83,7 @@ class Imports:
                 _switch_to(outer)
 
     def _collect(self) -> None:
+        """Record the modules and `sys.path` entries that have appeared since the last look."""
         if len(self._seen) != len(sys.modules):
             known = {*self._paths_before, self._folder, *self._added_paths}
             self._added_paths += [path for path in sys.path if path not in known and is_users_file(str(path))]
@@ -87,12 +93,13 @@ class Imports:
             self._seen = set(sys.modules)
 
     def _is_own(self, name: str) -> bool:
-        """A package that could be imported anyway, such as one installed from its source, stays one for all."""
+        """Whether the module was found through this file's folder. One that is importable anyway is shared by all."""
         top = sys.modules.get(name.partition(".")[0])
         roots = {_import_root(place) for place in _places_of(top) if is_users_file(place)} if top else set()
         return not roots.isdisjoint([self._folder, *(str(Path(path).resolve()) for path in self._added_paths)])
 
     def _install(self) -> None:
+        """Put this file's folder and modules in place, and hide other modules of the same names."""
         self._paths_before = list(sys.path)
         sys.path[:0] = dict.fromkeys([self._folder, *self._added_paths])
         importlib.invalidate_caches()
@@ -109,6 +116,7 @@ class Imports:
         self._seen = set(sys.modules)
 
     def _remove(self) -> None:
+        """Undo `_install`."""
         if Imports._running is self:
             self._collect()
         for path in {self._folder, *self._added_paths} & set(sys.path):
@@ -130,7 +138,7 @@ def _switch_to(imports: Imports | None) -> None:
 
 
 def source_files(definitions: Iterable[object]) -> set[Path]:
-    """The user's files that define them, and those that these import from. The main script is none of them."""
+    """Return the user's files that define these objects, and all that those import, except the main script."""
     found: set[Path] = set()
     waiting = list(definitions)
     while waiting:
@@ -151,7 +159,7 @@ def _users_file_of(module: ModuleType) -> str | None:
 
 
 def _places_of(module: ModuleType) -> list[str]:
-    """Its file or, for a package without one, its folders."""
+    """Return the module's file or, for a namespace package, its folders."""
     known = getattr(module, "__dict__", {})
     places = [known["__file__"]] if known.get("__file__") else getattr(known.get("__path__"), "_path", [])
     return [place for place in places if isinstance(place, str) and Path(place).is_absolute()]

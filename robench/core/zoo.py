@@ -1,4 +1,4 @@
-"""Names of the zoo's models and of trained runs."""
+"""Names of trained runs, and of the zoo's models: the DeiT and FDT sizes that robench knows by name."""
 
 import re
 from dataclasses import dataclass
@@ -72,6 +72,7 @@ class RunName:
         return f"{self.model}{budget}{'-tinted' if self.tinted else ''}"
 
     def matches(self, run: "RunName") -> bool:
+        """Whether `run` has this model, and the budget, tint and seed that this name gives."""
         return (
             self.model == run.model
             and (self.budget is None or run.budget is None or self.budget == run.budget)
@@ -80,12 +81,13 @@ class RunName:
         )
 
     def train_command(self, **settings: object) -> str:
+        """Return the command that trains this run, with `settings` as further flags."""
         budget = self.budget if has_budget(self.model) else None
         return command_line("train", self.model, budget=budget, tinted=self.tinted, seed=self.seed or None, **settings)
 
 
 def split_method(model: str) -> tuple[str, str]:
-    """deit-s-pgd is deit-s and pgd. Plain training has an empty name."""
+    """Split a name into the model and its training method: "deit-s-pgd" into "deit-s" and "pgd", or "" if plain."""
     plain, _, method = model.rpartition("-")
     return (plain, method) if plain and method in METHOD_TITLES else (model, "")
 
@@ -95,10 +97,12 @@ def with_method(plain: str, method: str) -> str:
 
 
 def in_zoo(model: str) -> ZooModel | None:
+    """Return the zoo's entry for a name, whatever its training method, or None."""
     return ZOO.get(split_method(model)[0])
 
 
 def title_of(model: str) -> str:
+    """Return the name as tables print it, such as DeiT-S-PGD."""
     plain, method = split_method(model)
     return model if plain not in ZOO else with_method(ZOO[plain].title, METHOD_TITLES.get(method, ""))
 
@@ -108,8 +112,10 @@ def size_of(model: str) -> str | None:
 
 
 def architecture_of(model: str) -> str:
+    """Return the name that timm builds the model by."""
     return known.architecture if (known := in_zoo(model)) else split_method(model)[0]
 
 
 def has_budget(model: str) -> bool:
+    """Whether the model has gates, and so is trained for a budget: the share of them that should be open."""
     return architecture_of(model).partition(".")[0] in {each.architecture for each in ZOO.values() if each.gated}

@@ -38,11 +38,13 @@ ELSEWHERE = {"files", "source", "targeted"}  # settings of conditions that need 
 
 @dataclass(frozen=True)
 class Failure:
+    """An image that the model gets wrong under a condition."""
+
     image: str
     label: int
     """This and the predictions index the model's outputs."""
     pixels: tuple[Tensor, Tensor]
-    """Before and after, like the next two."""
+    """Before and after the condition, as are the predictions and confidences."""
     predictions: tuple[int, int]
     confidences: tuple[float, float]
 
@@ -50,7 +52,7 @@ class Failure:
 def condition_for(
     wanted: ConditionSelector, runner: Runner, under_test: ModelUnderTest
 ) -> tuple[Condition, Result | None]:
-    """The one that was last measured on this model, with its result, or else what the commands would run."""
+    """Return the stored condition that `wanted` selects, with its result, or else its default settings and None."""
     if wanted.name in MEANS:
         raise RobenchError(f"'{wanted}' is a mean. Name one condition, such as pgd or fog:3.")
     own = runner.store.scan(runner.sample.data, f"{slug(under_test.name)}/*")
@@ -79,7 +81,7 @@ def condition_for(
 def find_failures(
     runner: Runner, under_test: ModelUnderTest, condition: Condition, stored: Result | None, count: int
 ) -> list[Failure]:
-    """The first `count` of them."""
+    """Return the first `count` images that the condition breaks. `stored` tells where to look first."""
     return replace(runner, batch_size=BATCH).within_memory(
         lambda fitting: list(islice(_failures(fitting, under_test, condition, stored), count))
     )
@@ -88,7 +90,7 @@ def find_failures(
 def _failures(
     runner: Runner, under_test: ModelUnderTest, condition: Condition, stored: Result | None
 ) -> Iterator[Failure]:
-    """In a seeded order that starts with the images that `stored` got wrong. Under `clean`, the misclassified ones."""
+    """Yield failures in a seeded order, those of `stored` first. Under `clean`, they are the misclassified images."""
     images, columns = runner.images, stored.columns("image", "correct") if stored else None
     wrong = set(columns["image"][~columns["correct"]]) if columns else set()
     order = sorted(range(len(images)), key=lambda i: (images.ids[i] not in wrong, digest(runner.seed, images.ids[i])))

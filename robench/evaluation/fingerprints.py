@@ -1,4 +1,7 @@
-"""What a user's own code answers to fixed inputs. No digest of its files covers all that it can read."""
+"""Fingerprints: the outputs of a user's code on fixed inputs, condensed to a few numbers.
+
+They are stored with each result. They notice the changes that no digest of files can, such as a global setting.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,26 +18,30 @@ TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Fingerprinter:
+    """Takes the fingerprint of a model, attack or corruption when it is first needed."""
+
     respond: Callable[[], Sequence[Tensor]]
     """Runs the code on fixed inputs."""
     circumstances: str
+    """The device, precision and inputs. Fingerprints are compared only if these are the same."""
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(self.circumstances, self._responses())
 
     def contradicts(self, stored: Fingerprint | None) -> bool:
+        """Whether `stored` shows that the code has changed. False if the two cannot be compared."""
         if stored is None or stored.circumstances != self.circumstances:
             return False
         return not _agree(stored.responses, self.fingerprint.responses) and self._repeats
 
     @cached_property
     def _repeats(self) -> bool:
-        """Code with a generator of its own never responds the same way twice."""
+        """Whether a second run agrees with the first. It does not for code with a random generator of its own."""
         return _agree(self.fingerprint.responses, self._responses())
 
     def _responses(self) -> list[float]:
-        """Each tensor's length, and the share of it along two fixed directions."""
+        """Run the code. Return each output's log norm, and its cosine with two fixed directions."""
         found = []
         for response in self.respond():
             values = response.detach().cpu().double().nan_to_num(0, 0, 0).flatten()

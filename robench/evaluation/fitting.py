@@ -1,4 +1,4 @@
-"""How a data set's images reach a model."""
+"""Finding the size, channels and precision in which a data set's images must reach a model."""
 
 import logging
 import re
@@ -28,6 +28,8 @@ IMAGENET_OUTPUTS = 1000
 
 @dataclass(frozen=True)
 class Fit:
+    """A way of feeding the model that was tried and works."""
+
     preprocessing: Preprocessing
     cropped: bool
     """False where the images are the model's input already."""
@@ -38,7 +40,10 @@ class Fit:
 
 
 def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fit:
-    """`images` are a sample of `whole`, and which sample makes no difference."""
+    """Try the likely ways of feeding `images` to `model`, and return the one to use. Raise if it is ambiguous.
+
+    `images` are a sample of `whole`. The choice depends on `whole` alone, so that every sample is treated alike.
+    """
     fits: list[Fit] = []
     failures: list[RobenchError] = []
     for preprocessing, cropped in _candidates(model, images, whole):
@@ -54,12 +59,13 @@ def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fi
         raise failures[0]
     _check_outputs(model, fits[-1])
     check_normalisation(model, fits[-1].classifier, fits[-1].probe)
-    _state(model, fits[-1])
+    _log_preprocessing(model, fits[-1])
+    _check_size(model, fits[-1])
     return fits[-1]
 
 
 def _likely_widths(model: Model, whole: ImageSet) -> set[int]:
-    """By which logits are told from features."""
+    """Return the numbers of logits that the model may have, by which logits are told from features."""
     if model.classes:
         return {len(model.classes), 1} if len(model.classes) == 2 else {len(model.classes)}
     if set(whole.classes) <= set(imagenet_classes()):
@@ -71,16 +77,20 @@ def _likely_widths(model: Model, whole: ImageSet) -> set[int]:
 def _first_that_runs(
     model: Model, preprocessing: Preprocessing, cropped: bool, probe: Tensor, runtime: Runtime, widths: set[int]
 ) -> Fit:
-    """Networks do not declare their channels or their precision."""
+    """Try each input type and number of channels until the network runs, since it declares neither."""
     own = next((tensor.dtype for tensor in model.network.parameters() if tensor.is_floating_point()), torch.float32)
     may_be_grey = is_grey(probe) and len({*preprocessing.mean}) == len({*preprocessing.std}) == 1
-    channels = [3] if not may_be_grey else [1, 3] if probe.shape[1] == 1 else [3, 1]
+    channels = [3]
+    if may_be_grey:
+        channels = [1, 3] if probe.shape[1] == 1 else [3, 1]
     failures = []
     for dtype, count in product(dict.fromkeys([torch.float32, own]), channels):
         classifier = Classifier(
             model.network, preprocessing, runtime.precision, widths=widths, imports=model.imports
         ).to(runtime.device)
-        classifier.culprit, classifier.input_dtype, classifier.channels = model.info.name, dtype, count
+        classifier.culprit = model.info.name
+        classifier.input_dtype = dtype
+        classifier.channels = count
         try:
             with torch.no_grad(), seeded(0, runtime.device):
                 logits = classifier(images := probe[:, :count])
@@ -88,12 +98,13 @@ def _first_that_runs(
                     logits = _with_one_output_as_two(classifier, images, logits)
             return Fit(replace(preprocessing, grey=count < probe.shape[1]), cropped, classifier, images, logits)
         except RobenchError as error:
-            failures.append(_explained(model, probe, error))
+            failures.append(_with_a_hint(model, probe, error))
     # Having the wrong channels is the cause only if nothing else went wrong.
     raise min(failures[-len(channels) :], key=lambda error: "channels" in error.message)
 
 
 def _candidates(model: Model, images: ImageSet, whole: ImageSet) -> list[tuple[Preprocessing, bool]]:
+    """Return the preprocessings to try, in order, each with whether it resizes and crops the images."""
     default = model.preprocessing
     must_crop = "crop_pct" in model.overridden and default.crop_pct != 1
     if isinstance(first := images.read(0), Tensor):
@@ -117,7 +128,7 @@ def _candidates(model: Model, images: ImageSet, whole: ImageSet) -> list[tuple[P
 
 
 def _refuse_mixed_sizes(model: Model, whole: ImageSet) -> None:
-    """Small images that mostly agree in size are likely the model's input, and likely not."""
+    """Stop if small images mostly agree in size: they may be the model's finished input, or need its crop."""
     sizes = whole.tried_sizes
     usual = max(sizes.values(), key=list(sizes.values()).count, default=None)
     if usual and max(usual) <= max(model.preprocessing.size) and whole.most_have_size(usual):
@@ -128,7 +139,8 @@ def _refuse_mixed_sizes(model: Model, whole: ImageSet) -> None:
         )
 
 
-def _explained(model: Model, probe: Tensor, error: RobenchError) -> RobenchError:
+def _with_a_hint(model: Model, probe: Tensor, error: RobenchError) -> RobenchError:
+    """Return the model's error on the first images, with the likely fix as its second line."""
     if error.__cause__ is None:
         return error
     cause = first_line(error.__cause__)
@@ -146,10 +158,13 @@ def _explained(model: Model, probe: Tensor, error: RobenchError) -> RobenchError
 
 
 def _with_one_output_as_two(classifier: Classifier, images: Tensor, output: Tensor) -> Tensor:
-    """A probability stays between 0 and 1 on inputs far outside the usual, and a logit does not."""
+    """Set up a binary classifier with one output, and return its two logits.
+
+    That output is a probability if it stays between 0 and 1 even on extreme inputs, and else a logit.
+    """
     noise = torch.rand(1, *images.shape[1:], device=images.device).expand_as(images)
     outputs = [output]
-    with suppress(RobenchError):  # it checks its input
+    with suppress(RobenchError):  # the model rejects such input
         outputs += [classifier(extreme) for extreme in (50 * noise - 10, -20 * noise, 0 * noise, 0 * noise + 1)]
     seen = torch.cat(outputs).nan_to_num(0.5)
     classifier.read_one_output_as("probability" if seen.min() >= 0 and seen.max() <= 1 else "logit")
@@ -164,7 +179,8 @@ def _check_outputs(model: Model, found: Fit) -> None:
         )
 
 
-def _state(model: Model, found: Fit) -> None:
+def _log_preprocessing(model: Model, found: Fit) -> None:
+    """Tell the user which weights and preprocessing are in force."""
     name, size = model.info.name, (found.probe.shape[2], found.probe.shape[3])
     log.info(
         "%s: weights: %s. Images: %s.",
@@ -172,6 +188,10 @@ def _state(model: Model, found: Fit) -> None:
         model.weights,
         replace(found.preprocessing, size=size).in_words(found.cropped),
     )
+
+
+def _check_size(model: Model, found: Fit) -> None:
+    name, size = model.info.name, (found.probe.shape[2], found.probe.shape[3])
     if model.trained_as_stated and size != (made_for := model.preprocessing.size):
         raise RobenchError(
             f"{name} is made for {made_for[0]}x{made_for[1]} px, and these arrays, which are never resized, have "

@@ -1,19 +1,25 @@
-"""Whether a model's gradient sees all of the model.
+"""Testing whether a model's gradient accounts for all of the model.
 
-Along any path between two images, the gradient of a continuous model integrates to the change in its logits. Rounding,
-a hard gate or a branch outside torch leaves a gap, even where a faint side branch keeps the gradient from being zero.
+Along any path between two images, the gradient of a continuous model integrates to the change in its logits: the
+completeness of integrated gradients. Rounding, a hard gate or a branch outside torch leaves a gap, even where a faint
+side branch keeps the gradient from being zero.
 """
 
 import torch
 from torch import Tensor, nn
 
 LEAST_EXPLAINED = 0.7
-POINTS = (12, 96)
-"""On the path. The finer sum is taken only where the coarse one is off, which a wavy model's can."""
+"""The integral must lie between this share of the change and its inverse."""
+COARSE_POINTS = 12
+FINE_POINTS = 96
+"""The finer sum is taken only if the coarse one is off, as it can be for a model that is sound but not smooth."""
 
 
 def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
-    """On the median path from one of `images` to another that the model answers differently."""
+    """Whether the integral is far from the change in logits, on the median path.
+
+    Each path leads from one of `images` to the other one whose logits differ most from its own.
+    """
 
     def centred_logits(pixels: Tensor) -> Tensor:
         with torch.no_grad():
@@ -34,20 +40,20 @@ def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
         return torch.cat([_share_explained(model, points, *part) for part in parts])
 
     # The median can be off only if half of the paths are, so a sound model seldom needs the second half.
-    coarse, fine = POINTS
-    first = shares(coarse, slice(0, None, 2))
+    first = shares(COARSE_POINTS, slice(0, None, 2))
     if not _is_off(first).any():
         return False
-    found = torch.cat([first, shares(coarse, slice(1, None, 2))]) if len(images) > 1 else first
-    return bool(_is_off(found.nanmedian()) and _is_off(shares(fine, slice(None)).nanmedian()))
+    found = torch.cat([first, shares(COARSE_POINTS, slice(1, None, 2))]) if len(images) > 1 else first
+    return bool(_is_off(found.nanmedian()) and _is_off(shares(FINE_POINTS, slice(None)).nanmedian()))
 
 
 def _is_off(shares: Tensor) -> Tensor:
-    """NaN is not, since such gradients have a flag of their own."""
+    """Whether each share is too far from 1. NaN is not, since such gradients have a flag of their own."""
     return (shares < LEAST_EXPLAINED) | (shares > 1 / LEAST_EXPLAINED)
 
 
 def _share_explained(model: nn.Module, points: int, starts: Tensor, paths: Tensor, change: Tensor) -> Tensor:
+    """Return the share of each path's `change` in logits that the gradient at `points` points adds up to."""
     total = starts.new_zeros(len(starts))
     for point in range(points):
         between = (starts + (point + 0.5) / points * paths).requires_grad_()

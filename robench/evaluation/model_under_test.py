@@ -1,4 +1,4 @@
-"""A model made ready for one data set."""
+"""A model made ready for one data set: its preprocessing, its class mapping, and what was found out about it."""
 
 import logging
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from robench.evaluation.fitting import fit
 from robench.evaluation.gradient_check import gradient_misses
 from robench.evaluation.traits import FEW_CALLS, Traits, examine, repeats, sum_to_one
 from robench.models.class_mapping import map_classes
+from robench.models.external import ExternalModel
 from robench.models.macs import count_macs
 from robench.models.model import Model
 from robench.results.flags import MISSES
@@ -38,44 +39,64 @@ log = logging.getLogger(__name__)
 
 
 NO_PREDICTION = -1
-SKETCH, SKETCH_SCALE = "clean_sketch", "clean_length"
-"""Columns: a fixed weighted sum of an image's clean logits, and their length."""
-WITNESSED_IMAGES, PATHS_CHECKED, MOST_CLASSES_PROBED, PROBED_AT_ONCE = 2, 8, 1000, 16
-NUDGES = (2 / 255, 8 / 255)
+"""The prediction for an image whose logits are not finite."""
+SKETCH = "clean_sketch"
+"""The column with a fixed weighted sum of an image's clean logits."""
+SKETCH_SCALE = "clean_length"
+"""The column with the L2 norm of those logits."""
+FINGERPRINTED_IMAGES = 2
+FINGERPRINTED_EPSILONS = (2 / 255, 8 / 255)
+GRADIENT_CHECK_IMAGES = 8
+MOST_CLASSES_PROBED = 1000
+"""A user's model is tested for randomness on one image of each class, up to this many."""
+PROBED_AT_ONCE = 16
 
 
 class ModelUnderTest:
-    """The caller keeps the network frozen and on the device while this is in use."""
+    """What every measurement scores images with.
+
+    The caller keeps the network frozen and on the device while this is in use. `images` are the sample that will be
+    measured, and `whole` is the split that they were drawn from.
+    """
 
     def __init__(
         self, model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime, restrict_classes: bool, seed: int
     ) -> None:
-        self.model, self.runtime, self.name = model, runtime, model.info.name
-        self.seed, self._images = seed, images
+        self.model = model
+        self.name = model.info.name
+        self.runtime = runtime
+        self.seed = seed
+        self._images = images
         self.clean_rows: dict[object, Rows] = {}
-        """`describe_clean` of whole samples, for the runner to keep."""
+        """The runner's cache of `describe_clean` on whole samples."""
+
         found = fit(model, images, whole, runtime)
-        self.preprocessing, self.classifier, self._probe = found.preprocessing, found.classifier, found.probe
-        self.size = (self._probe.shape[2], self._probe.shape[3])
-        self.full_precision = runtime.precision == "fp32" and self.classifier.input_dtype in (
-            torch.float32,
-            torch.float64,
-        )
-        self._sums_to_one, outputs = sum_to_one(found.logits), found.logits.shape[1]
-        self.values, self.all_outputs = self._probe[0].numel(), outputs
+        self.preprocessing = found.preprocessing
+        self.classifier = found.classifier
         self._unrestricted = self.classifier.unrestricted(runtime.precision)
+        self._probe = found.probe
+        self.size = (self._probe.shape[2], self._probe.shape[3])
+        self.values = self._probe[0].numel()
+        """The number of values in one image."""
+        has_wide_floats = self.classifier.input_dtype in (torch.float32, torch.float64)
+        self.full_precision = runtime.precision == "fp32" and has_wide_floats
+        self._sums_to_one = sum_to_one(found.logits)
+        self.all_outputs = outputs = found.logits.shape[1]
 
         mapped = map_classes(
             images.classes, images.indexed, model.classes, outputs, self.name, all_classes=images.all_classes
         )
         self.class_outputs = np.array(mapped)
+        """The index of the model's output for each class of the data."""
         self.restricted = (restrict_classes or images.restricts) and len(mapped) < outputs
         self.outputs = len(mapped) if self.restricted else outputs
+        """The number of classes that compete."""
         if self.restricted:
             self.classifier.outputs = torch.from_numpy(self.class_outputs).to(runtime.device)
 
     @cached_property
     def traits(self) -> Traits:
+        """Whether the model is random, depends on the batch or returns probabilities."""
         traits = examine(self._unrestricted, self._probe, self.full_precision, self.model.users_code)
         if not (self.model.users_code and traits.deterministic):
             return traits
@@ -89,34 +110,71 @@ class ModelUnderTest:
 
     @cached_property
     def gradient_flags(self) -> list[str]:
-        """Why a user's own model may survive attacks that follow its gradient. A random one has its flag already."""
-        if not (self.model.users_code and self.traits.per_image and self.classifier.differentiable):
+        """The flag for a user's model whose gradient misses part of it. A random model has a flag already."""
+        if self.is_black_box or not (
+            self.model.users_code and self.traits.per_image and self.classifier.differentiable
+        ):
             return []
-        images = self._load(self._images.spread(PATHS_CHECKED))
+        images = self._load(self._images.spread(GRADIENT_CHECK_IMAGES))
         model = AttackedModel(self.classifier, images.device)
         with seeded(0, images.device):
-            return [MISSES] * halving_batches(partial(gradient_misses, model, images), PATHS_CHECKED)
+            misses = halving_batches(partial(gradient_misses, model, images), GRADIENT_CHECK_IMAGES)
+        return [MISSES] if misses else []
 
     def _load(self, indices: Sequence[int]) -> Tensor:
         return to_unit(load_batch(self._images, self.preprocessing.crop, indices).to(self.runtime.device))
 
+    @cached_property
+    def why_black_box(self) -> str | None:
+        """Why a function or an exported file gives only scores. None if it has a gradient, or is a module."""
+        network = self.model.network
+        if not isinstance(network, ExternalModel):
+            return None
+        images = self._load(self._images.spread(GRADIENT_CHECK_IMAGES))
+        with seeded(0, images.device), self.classifier.running(images.device):
+            reason = network.why_no_gradient(self.classifier.normalize(images))
+        if reason:
+            self.classifier.differentiable = False
+        return reason
+
+    @property
+    def is_black_box(self) -> bool:
+        """Whether the model gives scores and nothing else: no gradient, and no code to approximate one from."""
+        return self.why_black_box is not None
+
+    @property
+    def has_converted_gradient(self) -> bool:
+        """Whether the logits come from the exported file, and the gradient from a checked copy of it in torch."""
+        network = self.model.network
+        return isinstance(network, ExternalModel) and network.is_converted and not self.is_black_box
+
     def prepare_gradients(self) -> None:
-        """A model that cannot give any is run without them from now on."""
-        if not (
-            self.model.users_code and self.classifier.differentiable and (failure := self._respond(self._pattern())[1])
-        ):
+        """Call this before any attack that needs gradients. It raises for a black box.
+
+        A module whose backward pass fails is run without a graph from now on, so its attacks are flagged for zero
+        gradients, and the audit can still approximate them.
+        """
+        if self.is_black_box:
+            raise RobenchError(
+                f"{self.name} has no gradient, since {self.why_black_box}.\n"
+                "Run the audit or the attack with `transfer_from=` a model that has one, or use the attack square."
+            )
+        if not (self.model.users_code and self.classifier.differentiable):
+            return
+        _, failure = self._logits_and_gradient(self._pattern())
+        if failure is None:
             return
         reason = first_line(failure.__cause__ or failure)[:100]
         if is_device_fault(failure):
             raise RobenchError(
                 f"{self.name} gives no gradient on {self.runtime.device}: {reason}\nUse `device=cpu`."
             ) from failure
-        log.warning("%s has no gradient (%s), so attacks that need one stand still.", self.name, reason)
+        log.warning("%s has no gradient (%s), so gradient attacks cannot work. Use the audit.", self.name, reason)
         self.classifier.differentiable = False
 
     @cached_property
     def static_macs(self) -> float:
-        """NaN where it uses no operation that is counted, or cannot run under the counter."""
+        """The MACs of one image, or NaN if the model uses no counted operation or cannot run under the counter."""
         for images in (self._probe[:1], self._probe):  # some normalisation needs two
             with suppress(RobenchError), seeded(0, self.runtime.device):
                 return count_macs(self.classifier.unrestricted("fp32"), images) / len(images) or float("nan")
@@ -124,7 +182,7 @@ class ModelUnderTest:
 
     @cached_property
     def fastest_layout(self) -> torch.memory_format:
-        """A CPU convolves channels-last images faster, but some models fail on them, or misread them."""
+        """Channels-last if the model gives the same logits for it, since a CPU convolves such images faster."""
         if self.runtime.device.type == "cpu" and self.traits.per_image:
             with suppress(RobenchError):
                 logits = self.run(self._probe.contiguous(memory_format=torch.channels_last), 0)[0]
@@ -134,19 +192,19 @@ class ModelUnderTest:
 
     @cached_property
     def pattern_fingerprinter(self) -> Fingerprinter:
-        """It holds for every sample of the data."""
-        return Fingerprinter(lambda: self._respond(self._pattern())[0], self._circumstances)
+        """Fingerprints the logits and the gradient on a fixed pattern, which is the same for all data."""
+        return Fingerprinter(lambda: self._logits_and_gradient(self._pattern())[0], self._circumstances)
 
     @cached_property
     def image_fingerprinter(self) -> Fingerprinter:
-        """On a few of the images and on attacked versions of them, on which a defence may act alone."""
+        """Fingerprints the model on a few of the images, and on perturbed ones, which a defence may treat apart."""
 
         def respond() -> list[Tensor]:
-            images = self._load(self._images.spread(WITNESSED_IMAGES))
+            images = self._load(self._images.spread(FINGERPRINTED_IMAGES))
             signs = (self._pattern()[: len(images)] - 0.5).sign()
             with seeded(0, images.device), torch.no_grad():
-                nudged = [self._unrestricted((images + size * signs).clamp(0, 1)) for size in NUDGES]
-            return [*self._respond(images)[0], *nudged]
+                perturbed = [self._unrestricted((images + size * signs).clamp(0, 1)) for size in FINGERPRINTED_EPSILONS]
+            return [*self._logits_and_gradient(images)[0], *perturbed]
 
         return Fingerprinter(
             respond, f"{self._circumstances} {digest(self.preprocessing.as_dict(), self._images.digest)}"
@@ -154,18 +212,24 @@ class ModelUnderTest:
 
     @property
     def _circumstances(self) -> str:
+        """What two fingerprints must share to be comparable."""
         return f"{self.runtime.device_name} {self.runtime.precision} {self.size}"
 
     def _pattern(self) -> Tensor:
+        """Return two fixed images of the model's input shape."""
         places = torch.arange(2 * self._probe[0].numel(), device=self.runtime.device)
         return places.mul(0.37).sin().add(1).div(2).view(2, *self._probe.shape[1:])
 
-    def _respond(self, pixels: Tensor) -> tuple[list[Tensor], Exception | None]:
-        """The logits and a gradient of them, or the logits and why there is none."""
-        with seeded(0, pixels.device), torch.enable_grad():
+    def _logits_and_gradient(self, pixels: Tensor) -> tuple[list[Tensor], Exception | None]:
+        """Return ([logits, gradient], None) or, if no gradient can be taken, ([logits], the error)."""
+        failure = None
+        if not self.is_black_box:
+            images = pixels.clone().requires_grad_()
             try:
-                logits = AttackedModel(self._unrestricted, pixels.device)(images := pixels.clone().requires_grad_())
-                return [logits, torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), images)[0]], None
+                with seeded(0, pixels.device), torch.enable_grad():
+                    logits = AttackedModel(self._unrestricted, pixels.device)(images)
+                    (gradient,) = torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), images)
+                return [logits, gradient], None
             except (RobenchError, RuntimeError) as error:
                 if is_out_of_memory(error):
                     raise
@@ -174,28 +238,30 @@ class ModelUnderTest:
             return [self._unrestricted(pixels)], failure
 
     def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None) -> Identity:
+        """Return what identifies this model's result under `condition`."""
         # Corruptions have a crop of their own.
         preprocessing = self.model.preprocessing if condition.kind == "corruption" else self.preprocessing
         return Identity(
-            *(
-                self.model.info,
-                sample,
-                condition,
-                preprocessing.as_dict() | {"size": self.size},
-                self.outputs,
-                self.restricted,
-            ),
-            *(seed, self.runtime.precision, batch_size and min(batch_size, sample.count)),
+            model=self.model.info,
+            sample=sample,
+            condition=condition,
+            preprocessing=preprocessing.as_dict() | {"size": self.size},
+            outputs=self.outputs,
+            restricted=self.restricted,
+            seed=seed,
+            precision=self.runtime.precision,
+            batch_size=batch_size and min(batch_size, sample.count),
         )
 
     def targets(self, labels: np.ndarray) -> Tensor:
-        """The data's labels as indices into the classifier's logits."""
+        """Return the data's labels as indices into the classifier's logits, on the device."""
         return torch.from_numpy(labels if self.restricted else self.class_outputs[labels]).to(self.runtime.device)
 
     @torch.no_grad()
     def run(self, pixels: Tensor, seed: int) -> tuple[Tensor, Tensor | None]:
-        """Logits and, for a gated model, gates."""
+        """Return the logits and, for a gated model, the gates. A random model draws from `seed`."""
         with seeded(seed, pixels.device):
+            # A model may be random only on some inputs, such as attacked ones, so keep watching the generators.
             watched = self.model.users_code and "traits" in vars(self) and self.traits.seems_never_to_draw
             before = generator_states(pixels.device) if watched else None
             outputs = (
@@ -204,12 +270,12 @@ class ModelUnderTest:
                 else (self.classifier(pixels), None)
             )
             has_drawn = watched and generator_states(pixels.device) != before
-        if has_drawn:  # on images unlike any that it was examined on
+        if has_drawn:
             self.traits = replace(self.traits, draws=True, deterministic=repeats(self._unrestricted, pixels, FEW_CALLS))
         return outputs
 
     def describe_clean(self, pixels: Tensor, seed: int) -> Rows:
-        """Columns by which a later run can tell whether the model still gives these logits."""
+        """Return the columns by which a later run can tell whether the model still gives these clean logits."""
         logits = self.run(pixels, seed)[0]
         return to_host(
             **_sketch(logits), confidence=self._confidence(logits), logit_range=logits.amax(dim=1) - logits.amin(dim=1)
@@ -219,19 +285,24 @@ class ModelUnderTest:
         return (logits if self._sums_to_one else logits.softmax(dim=1)).amax(dim=1)
 
     def score_in_batches(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int, size: int) -> Rows:
+        """Call `score` on `size` images at a time, and join the records."""
         spans = [slice(start, start + size) for start in range(0, len(ids), size)]
         return joined([self.score(pixels[span], ids[span], labels[span], seed) for span in spans])
 
     def for_foreign_pixels(self) -> nn.Module:
-        """The classifier, for images of another model's size."""
+        """Return the classifier as a surrogate, which resizes images that were prepared for another model."""
         return Resized(self.classifier, self.size)
 
     def macs(self, gates: Tensor) -> Tensor | None:
+        """Return each image's MACs under these gates, if the model reports them."""
         counter = getattr(self.model.network, "gated_macs", None)
         return counter(gates) if counter else None
 
     def score(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int, *, sketch: bool = False) -> Rows:
-        """One record per image. `label` and `prediction` index the model's own outputs."""
+        """Return one record for each image. Its `label` and `prediction` index the model's own outputs.
+
+        With `sketch`, the records also get the columns `SKETCH` and `SKETCH_SCALE`.
+        """
         logits, gates = self.run(pixels, seed)
         on_device = {
             "confidence": self._confidence(logits),
@@ -239,6 +310,7 @@ class ModelUnderTest:
             "valid": logits.amax(dim=1).isfinite(),  # argmax would call a row of NaNs class 0
         }
         if gates is not None:
+            # The stored name of the share of open gates.
             on_device["fixation"] = gates.flatten(1).mean(dim=1)
             if (macs := self.macs(gates)) is not None:
                 on_device["macs"] = macs
@@ -263,5 +335,6 @@ class ModelUnderTest:
 
 
 def _sketch(logits: Tensor) -> dict[str, Tensor]:
+    """Condense each image's logits to two numbers, which change if the logits do."""
     weights = torch.arange(logits.shape[1], device=logits.device).mul(0.7).add(1).cos()
     return {SKETCH: (logits * weights).sum(dim=1), SKETCH_SCALE: logits.norm(dim=1)}

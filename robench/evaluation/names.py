@@ -15,10 +15,11 @@ from robench.results.staleness import newest
 from robench.results.store import Result, Store
 
 _digests_of: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
-"""Those that each module has been measured under. Trained further, it is still the same model to its user."""
+"""The digests that each module has been measured under. Trained further, it is still the same model to its user."""
 
 
 def refuse_taken_model_name(model: Model, data: str, store: Store, files: Inputs) -> None:
+    """Raise if the model has a default name under which another model's results are stored on `data`."""
     if model.spec is None or model.spec.name:
         return
     name, own_digests = model.info.name, _digests_of.setdefault(model.network, set())
@@ -36,6 +37,7 @@ def refuse_taken_model_name(model: Model, data: str, store: Store, files: Inputs
 
 
 def _differs_only_in_keywords(model: Model, result: Result) -> bool:
+    """Whether `result` is of this same network, under other keywords such as `mean=`."""
     if model.as_loaded and result.details.spec:
         with suppress(RobenchError):  # its class list is gone
             return customize(model.as_loaded, result.details.spec).info.digest == result.identity.model.digest
@@ -43,7 +45,7 @@ def _differs_only_in_keywords(model: Model, result: Result) -> bool:
 
 
 def refuse_taken_data_name(name: str, whole: ImageSet, ours: Iterable[Input], store: Store, files: Inputs) -> None:
-    """For data that is named after its folder. A copy of the same images may keep the name."""
+    """Raise if the name of the data's folder stands for other images in the store. A copy may keep the name."""
     if not (result := store.latest(name)) or "files" in result.identity.condition.settings:
         return
     if other := _elsewhere(result, ("labels", "images"), {each.place for each in ours}, files):
@@ -59,7 +61,7 @@ def refuse_taken_data_name(name: str, whole: ImageSet, ours: Iterable[Input], st
 
 
 def _elsewhere(result: Result, roles: tuple[str, ...], our_places: set[str], files: Inputs) -> str | None:
-    """A file of the result's that is none of ours, if all of them are still as they were."""
+    """Return a file that `result` came from and that is not in `our_places`, provided its files are all unchanged."""
     inputs = [each for each in result.details.inputs if each.role in roles]
     paths = [files.places.path_of(each.place) for each in inputs if each.place not in our_places]
     return str(paths[0]) if paths and all(path.exists() for path in paths) and not files.changed(inputs) else None

@@ -1,4 +1,4 @@
-"""Asking about a user's own network that would get no normalisation where it likely needs one, or two."""
+"""Stopping before a user's network gets images that are normalised twice, or not at all where it likely needs it."""
 
 import re
 from contextlib import ExitStack, suppress
@@ -17,7 +17,11 @@ LIBRARIES = ("torchvision.models.", "timm.models.", "transformers.")
 
 
 def check_normalisation(model: Model, classifier: Classifier, probe: Tensor) -> None:
-    """Weights do not say how their images were normalised, and a wrong guess costs a plausible ten points."""
+    """Raise, and ask for `mean=` and `std=`, if the normalisation looks wrong.
+
+    Weights do not say how their training images were normalised. A wrong guess can cost ten points of accuracy, which
+    still looks plausible.
+    """
     if not model.users_code or model.trained_as_stated:
         return
     name, modules = model.info.name, list(model.network.modules())
@@ -43,6 +47,7 @@ def check_normalisation(model: Model, classifier: Classifier, probe: Tensor) -> 
 
 
 def _likely(network: nn.Module) -> str:
+    """Return the keywords for the normalisation that is usual for this library's network, for a message."""
     if _library_class(network).startswith("transformers."):
         return "as `mean=` and `std=` from its image processor"
     config = getattr(network, "pretrained_cfg", None) or {}
@@ -53,7 +58,7 @@ def _likely(network: nn.Module) -> str:
 def _up_to_the_first_weights(
     network: nn.Module, classifier: Classifier, images: Tensor
 ) -> list[tuple[nn.Module, bool]]:
-    """The layers that the images pass, each with whether its input is still within [0, 1]."""
+    """Run the images, and list the layers up to the first with weights, each with whether its input is in [0, 1]."""
     path: list[tuple[nn.Module, bool]] = []
 
     def note(layer: nn.Module, inputs: tuple[object, ...]) -> None:
@@ -69,7 +74,7 @@ def _up_to_the_first_weights(
                 and not any(layer.children())
             ):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-        with suppress(RobenchError):  # it checks its input, and what was noted until then still holds
+        with suppress(RobenchError):  # the model may reject these images; the path until then still holds
             classifier(images)
     return path
 
@@ -83,7 +88,7 @@ def _is_normaliser(layer: nn.Module) -> bool:
 
 
 def _library_class(module: nn.Module) -> str:
-    """Empty for a class of the user's own."""
+    """Return the module's class in torchvision, timm or transformers, or "" for a class of the user's own."""
     return next((name for name in class_names(module) if name.startswith(LIBRARIES)), "")
 
 

@@ -1,4 +1,4 @@
-"""Making sure, before stored work is used again, that it is what would be measured now.
+"""Checking, before stored work is used again, that it is what would be measured now.
 
 A result's key covers the weights, the images and the settings. For a user's own code, its source files must be the
 same too, and so must its clean logits on all of the result's images, and its gradient on a few.
@@ -27,16 +27,20 @@ from robench.results.store import Result, Store
 
 log = logging.getLogger(__name__)
 
-TOLERANCE, LOW_PRECISION_TOLERANCE = 1e-3, 0.05
-"""Of the length of an image's logits."""
+TOLERANCE = 1e-3
+"""How far an image's logits may move by rounding, relative to their norm."""
+LOW_PRECISION_TOLERANCE = 0.05
+"""The same in half precision or TF32."""
 SHARE_FLIPPED = 0.005
-"""Of the images. On another device or in other batches, rounding may flip a model's hard gates on so many."""
+"""The share of images that may differ on another device or in other batches, where rounding can flip a hard gate."""
 # Stored work for a trial: its result, or the pieces of an unfinished one.
 Stored = Mapping[Trial, list[Result]]
 
 
 @dataclass(frozen=True)
 class Reuse:
+    """Compares the stored work on one sample of images with today's models and plug-ins."""
+
     store: Store
     sample: Sample
     images: ImageSet
@@ -47,6 +51,7 @@ class Reuse:
     """`ModelUnderTest.describe_clean` of all the images, as that model gets them. True asks for a second pass."""
 
     def set_aside_what_changed(self, stored: Stored) -> None:
+        """Move every result that no longer holds out of the store, so that it is measured again."""
         for trial, work in stored.items():
             if outdated := [result for result in work if self._is_outdated(trial, result)]:
                 self.store.set_aside(outdated)
@@ -59,47 +64,49 @@ class Reuse:
                 self._check_plugin(trial, trial.plugin, stored[trial])
 
     def _is_outdated(self, trial: Trial, result: Result) -> bool:
-        """By a correction, or by an edit to a source file. A file that has only moved has one of today's digests."""
+        """Whether a later release corrects it, or one of its source files was edited. A moved file is no edit."""
         if edited := [each for each in result.details.inputs if each.role == "code" and self.files.changed([each])]:
             known = {each.digest for each in self.inputs_of(trial)}
             edited = [each for each in edited if each.digest not in known]
         return bool(correction_of(result) or edited)
 
     def _check_model(self, under_test: ModelUnderTest, stored: Stored) -> None:
-        asked = [(trial, result) for trial, work in stored.items() for result in work]
-        same_labels = self._same_labels(under_test, [result for _, result in asked])
+        """If the model has changed, set aside all its results on this data, except those that are verified."""
+        to_check = [(trial, result) for trial, work in stored.items() for result in work]
+        same_labels = self._same_labels(under_test, [result for _, result in to_check])
         if same_labels and not under_test.model.users_code:
             return
         info = under_test.model.info
-        everything = [r for r in self.store.scan(self.sample.data, f"{slug(info.name)}/*") if r.identity.model == info]
-        # Results that are not asked for now, but that one pass over these images can vouch for too.
-        trial, keys = next(iter(stored)), {result.identity.key for _, result in asked}
-        asked += [(trial, r) for r in everything if r.identity.key not in keys and self._is_like(r, trial)]
-        failed = [result for trial, result in asked if not (same_labels and self._agrees(trial, result))]
-        if not failed and not any(self._contradicts(under_test, result) for result in everything):
+        all_stored = [r for r in self.store.scan(self.sample.data, f"{slug(info.name)}/*") if r.identity.model == info]
+        # Add the results that are not asked for now, but that the same pass over these images can verify.
+        trial, keys = next(iter(stored)), {result.identity.key for _, result in to_check}
+        to_check += [(trial, r) for r in all_stored if r.identity.key not in keys and self._is_like(r, trial)]
+        failed = [result for trial, result in to_check if not (same_labels and self._agrees(trial, result))]
+        if not failed and not any(self._contradicts(under_test, result) for result in all_stored):
             return
-        vouched = {result.identity.key for _, result in asked if SKETCH in result.columns(SKETCH)}
-        vouched -= {result.identity.key for result in failed}
-        changed = [result for result in everything if result.identity.key not in vouched]
+        verified = {result.identity.key for _, result in to_check if SKETCH in result.columns(SKETCH)}
+        verified -= {result.identity.key for result in failed}
+        changed = [result for result in all_stored if result.identity.key not in verified]
         log.warning("%s has changed since it was measured. %d of its results are set aside.", info.name, len(changed))
         self.store.set_aside(changed, pieces=f"{slug(self.sample.data)}/{slug(info.name)}/*")
 
     def _check_plugin(self, trial: Trial, fingerprinter: Fingerprinter, stored: list[Result]) -> None:
+        """If a user's attack or corruption has changed, set aside its results for every model."""
         name, settings = trial.condition.name, trial.condition.settings
-        everything = [
+        all_stored = [
             r
             for r in self.store.scan(self.sample.data, f"*/{name}-*")
             if all(r.identity.condition.settings.get(key) == settings.get(key) for key in ("code", "source_digest"))
         ]
         if any(
             fingerprinter.contradicts(r.details.plugin_fingerprint)
-            for r in [*everything, *filter(_still_there, stored)]
+            for r in [*all_stored, *filter(_still_there, stored)]
         ):
-            log.warning("%s has changed since it was measured. %d of its results are set aside.", name, len(everything))
-            self.store.set_aside(everything, pieces=f"{slug(self.sample.data)}/*/{name}-*")
+            log.warning("%s has changed since it was measured. %d of its results are set aside.", name, len(all_stored))
+            self.store.set_aside(all_stored, pieces=f"{slug(self.sample.data)}/*/{name}-*")
 
     def _is_like(self, result: Result, trial: Trial) -> bool:
-        """Whether its model got these very images, as it does in `trial`."""
+        """Whether the model got the same pixels for `result` as it gets in `trial`."""
         theirs, ours = result.identity, trial.under_test.identity(self.sample, trial.condition, 0, None)
         return (
             theirs.sample == ours.sample
@@ -109,6 +116,7 @@ class Reuse:
         )
 
     def _same_labels(self, under_test: ModelUnderTest, work: list[Result]) -> bool:
+        """Whether the data's classes still map to the outputs that they did in this stored work."""
         finished = (result for result in work if isinstance(result.source, Path) and not result.details.skipped_because)
         first = next(finished, None)
         return first is None or np.array_equal(
@@ -116,6 +124,7 @@ class Reuse:
         )
 
     def _contradicts(self, under_test: ModelUnderTest, result: Result) -> bool:
+        """Whether the fingerprints or flags that are stored with `result` differ from the model's now."""
         details = result.details
         if under_test.pattern_fingerprinter.contradicts(details.model_fingerprint):
             return True
@@ -128,6 +137,7 @@ class Reuse:
         )
 
     def _agrees(self, trial: Trial, result: Result) -> bool:
+        """Whether the model still has the fingerprints, and gives the clean logits, that `result` recorded."""
         under_test = trial.under_test
         if self._contradicts(under_test, result):
             return False
@@ -135,19 +145,21 @@ class Reuse:
             return True
         made, is_finished = result.details.provenance, isinstance(result.source, Path)
         indices = slice(None) if is_finished else result.columns("index")["index"]
-        alike = (made.device, made.batch_size, made.versions.get("torch")) == (
+        same_conditions = (made.device, made.batch_size, made.versions.get("torch")) == (
             self.today.device,
             self.today.batch_size,
             self.today.versions["torch"],
         )
         now = {name: values[indices] for name, values in self.clean_rows(trial, False).items()}
-        if _share_differing(now, before, under_test.full_precision) <= (0 if alike else SHARE_FLIPPED):
+        if _share_differing(now, before, under_test.full_precision) <= (0 if same_conditions else SHARE_FLIPPED):
             return True
         if under_test.traits.per_image:
             return False
         # Its logits repeat only in the same batches, and with a generator of its own not even then.
         again = self.clean_rows(trial, True)
-        return not alike or _share_differing(self.clean_rows(trial, False), again, under_test.full_precision) > 0
+        return (
+            not same_conditions or _share_differing(self.clean_rows(trial, False), again, under_test.full_precision) > 0
+        )
 
 
 def _still_there(result: Result) -> bool:
@@ -155,7 +167,7 @@ def _still_there(result: Result) -> bool:
 
 
 def _clean_columns(result: Result) -> Rows:
-    """What its rows say about the logits on the clean images. Earlier releases stored less."""
+    """Return the result's columns that describe the logits on its clean images. Earlier releases stored fewer."""
     condition = result.identity.condition
     is_clean = condition.kind in ("clean", "radius") or condition.severity == 0
     found = result.columns(SKETCH, SKETCH_SCALE, "confidence" if is_clean else "logit_range")
@@ -163,6 +175,7 @@ def _clean_columns(result: Result) -> Rows:
 
 
 def _share_differing(now: Rows, before: Rows, full_precision: bool) -> float:
+    """Return the share of the images on which any column of `before` differs from `now` by more than rounding."""
     tolerance = TOLERANCE if full_precision else LOW_PRECISION_TOLERANCE
     differs = np.zeros(len(now[SKETCH]), dtype=bool)
     for name, values in before.items():

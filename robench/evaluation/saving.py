@@ -1,4 +1,4 @@
-"""Keeping adversarial images."""
+"""Saving adversarial images."""
 
 import json
 from dataclasses import asdict
@@ -33,7 +33,7 @@ class Saver:
         return self.folder / slug(trial.under_test.name) / f"{trial.condition.name}-{key}" / name
 
     def lacks(self, trial: Trial, indices: range) -> bool:
-        """Also where the file is damaged, or is left from a result that has been measured again since."""
+        """Whether the file for these images is missing, damaged, or left from a result that was measured again."""
         try:
             with safe_open(self._path(trial, indices), "pt") as file:
                 saved = json.loads(file.metadata()["robench"]).get("rows")
@@ -46,6 +46,7 @@ class Saver:
         return bool(saved and confidences is not None and saved != digest(confidences[indices].tolist()))
 
     def save(self, trial: Trial, batch: Batch, images: torch.Tensor, rows: Rows) -> None:
+        """Write one batch, with a digest of its `rows` that ties it to the result."""
         path = self._path(trial, batch.indices)
         # Files from a larger batch that then ran out of memory would hold these images a second time.
         for other in path.parent.glob(f"{batch.indices.start:07}-*.safetensors"):

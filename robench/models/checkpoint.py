@@ -1,4 +1,4 @@
-"""The checkpoints that other code saves, and which of the weights in them are meant."""
+"""Reading the checkpoints that other training code saves, and finding the model's weights in them."""
 
 import argparse
 import re
@@ -39,13 +39,16 @@ HARMLESS: list[Any] = [
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The weights that were found in a checkpoint file."""
+
     source: str
+    """As the user wrote it: FILE or FILE#KEY."""
     tensors: Mapping[str, Tensor]
-    """Under their plain names."""
+    """By name, without prefixes such as `module.`."""
     file: Path
 
     def load_into(self, network: nn.Module) -> Settings:
-        """Returns the preprocessing that the file holds beside the weights, if any."""
+        """Load the weights into `network`. Return the `mean` and `std` that the file holds beside them, if any."""
         wanted = set(map(plain_name, network.state_dict()))
         if wanted & self.tensors.keys():
             load_into(network, self.tensors, self.source)
@@ -58,7 +61,7 @@ class Checkpoint:
 
     @property
     def outputs(self) -> int:
-        """How many its head has, which libraries call by one of a few names."""
+        """The number of classes, read from the shape of the head's weight."""
         heads = [
             (name, value)
             for name, value in self.unwrapped.items()
@@ -70,7 +73,7 @@ class Checkpoint:
 
     @property
     def unwrapped(self) -> Mapping[str, Tensor]:
-        """Without the modules that held the network while it trained, such as Lightning's or a Sequential."""
+        """The weights without the prefix of a wrapper, such as Lightning's `model.` or a Sequential's `1.`."""
         normaliser = {name for pair in NORMALISERS if set(pair) <= self.tensors.keys() for name in pair}
         parts = {name.partition(".")[0] for name in self.tensors.keys() - normaliser}
         held = {part for part in parts if not AVERAGED.search(part)} - {"attacker", "normalizer"}
@@ -80,50 +83,67 @@ class Checkpoint:
 
 
 def read_checkpoint(source: str) -> Checkpoint:
-    """`source` is a file, or FILE#KEY for the weights under one of its keys."""
-    has_key = "#" in source and not Path(source).expanduser().is_file()
-    file, key = source.rsplit("#", 1) if has_key else (source, "")
-    content = _read(Path(file).expanduser())
-    passed_over: list[str] = []
-    plain_key = ""
+    """Read a checkpoint. `source` is a file, or FILE#KEY for the weights under one of its keys."""
+    file, key = split_key(source)
+    path = Path(file).expanduser()
+    content = _find_weights(_read(path), file, key)
+    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
+        keys = _parts(content) if isinstance(content, Mapping) else []
+        hint = f" Choose among its keys {some(keys, 6)} as FILE#KEY." if keys else ""
+        raise RobenchError(f"{file} holds no weights, at its top or under {some(NESTING_KEYS)}.{hint}")
+    tensors = {plain_name(str(name)): value for name, value in content.items() if name != "n_averaged"}
+    return Checkpoint(source, tensors, path.absolute())
+
+
+def split_key(source: str) -> tuple[str, str]:
+    """Split FILE#KEY. The key is empty if there is none, or if the `#` is part of the file's name."""
+    if "#" not in source or Path(source).expanduser().is_file():
+        return source, ""
+    file, _, key = source.rpartition("#")
+    return file, key
+
+
+def _find_weights(content: object, file: str, key: str) -> object:
+    """Descend through nested dictionaries to the state dict, by `key` or else by the usual keys."""
+    user_chose = bool(key)
     while isinstance(content, Mapping):
         parts = _parts(content)
         averaged = [name for name in parts if AVERAGED.search(name)]
         nested = [name for name in NESTING_KEYS if isinstance(content.get(name), Mapping)]
-        if not has_key and nested and (unnamed := [name for name in content if _is_unnamed_average(name, content)]):
-            raise RobenchError(
-                f"{file} also holds averaged (EMA) weights under '{unnamed[0]}', without their names.\n"
-                f"Copy them into the model and save its state_dict, or name the plain ones: {file}#{nested[0]}."
-            )
+        if not user_chose:
+            _refuse_choice_of_weights(content, file, nested or [part for part in parts if part in NESTING_KEYS])
         if key in parts:
-            content, key, passed_over = content[key] if key in content else _under(key, content), "", []
-        elif nested or (averaged and len(parts) == 1 and averaged[0] in content):
-            if nested and averaged:
-                passed_over, plain_key = averaged, nested[0]
-            content = content[(nested or averaged)[0]]
+            content = content[key] if key in content else _under(key, content)
+            key = ""
+        elif nested:
+            content = content[nested[0]]
+        elif averaged and len(parts) == 1 and averaged[0] in content:
+            content = content[averaged[0]]
         elif key:
             raise unknown(f"key in {file}", key, parts)
         else:
-            if averaged and (plain := [part for part in parts if part in NESTING_KEYS]):
-                passed_over, plain_key = averaged, plain[0]
             break
-    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
-        keys = (
-            f" Choose among its keys {some(_parts(content), 6)} as FILE#KEY."
-            if isinstance(content, Mapping) and _parts(content)
-            else ""
+    return content
+
+
+def _refuse_choice_of_weights(content: Mapping[Any, object], file: str, plain: list[str]) -> None:
+    """Stop if averaged (EMA) weights lie beside the `plain` ones, since only the user knows which are meant."""
+    if not plain:
+        return
+    if unnamed := [name for name in content if _is_unnamed_average(name, content)]:
+        raise RobenchError(
+            f"{file} also holds averaged (EMA) weights under '{unnamed[0]}', without their names.\n"
+            f"Copy them into the model and save its state_dict, or name the plain ones: {file}#{plain[0]}."
         )
-        raise RobenchError(f"{file} holds no weights, at its top or under {some(NESTING_KEYS)}.{keys}")
-    if passed_over and not has_key:
+    if averaged := [name for name in _parts(content) if AVERAGED.search(name)]:
         raise RobenchError(
             f"{file} holds both plain and averaged (EMA) weights, which can differ by several points.\n"
-            f"Name the ones that you mean: {file}#{passed_over[0]} or {file}#{plain_key}."
+            f"Name the ones that you mean: {file}#{averaged[0]} or {file}#{plain[0]}."
         )
-    tensors = {plain_name(str(name)): value for name, value in content.items() if name != "n_averaged"}
-    return Checkpoint(source, tensors, Path(file).expanduser().absolute())
 
 
 def _read(path: Path) -> object:
+    """Return the content of the file. Nothing is unpickled but tensors, plain values and the `HARMLESS` types."""
     if not path.is_file():
         raise RobenchError(f"There is no checkpoint at {path}.")
     if path.suffix.lower() == ".safetensors":
@@ -139,7 +159,7 @@ def _read(path: Path) -> object:
 
 
 def _parts(content: Mapping[Any, object]) -> list[str]:
-    """The keys under which there are weights, nested or as the first part of their names."""
+    """Return the keys that hold weights: those of nested dictionaries, and the prefixes of flat names."""
 
     def has_weights(value: object) -> bool:
         return isinstance(value, Mapping) and any(
@@ -152,7 +172,7 @@ def _parts(content: Mapping[Any, object]) -> list[str]:
 
 
 def _is_unnamed_average(key: object, content: Mapping[Any, object]) -> bool:
-    """torch_ema and diffusers keep a list in the order of the parameters."""
+    """Whether `key` holds EMA weights as a bare list, as torch_ema and diffusers store them."""
     value = content[key]
     lists = value.values() if isinstance(value, Mapping) else [value]
     return bool(AVERAGED.search(str(key))) and any(
@@ -162,5 +182,6 @@ def _is_unnamed_average(key: object, content: Mapping[Any, object]) -> bool:
 
 
 def _under(prefix: str, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the tensors whose names start with `prefix`, without that prefix."""
     plain = {plain_name(name): value for name, value in tensors.items()}
     return {name.removeprefix(f"{prefix}."): value for name, value in plain.items() if name.startswith(f"{prefix}.")}

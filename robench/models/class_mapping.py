@@ -1,4 +1,4 @@
-"""The one check of labels: which of a model's outputs stands for each class of a data set."""
+"""Finding which of a model's outputs stands for each class of a data set."""
 
 import logging
 from collections.abc import Sequence
@@ -19,7 +19,18 @@ def map_classes(
     *,
     all_classes: bool = True,
 ) -> list[int]:
-    """The output index of each data class. `indexed` says that the data gave indices, not names."""
+    """Return the index of the model's output for each class of the data, or raise if that is ambiguous.
+
+    Classes are matched by name if the model's are known, else taken as indices, else by their sorted order.
+
+    Args:
+        data_classes: The data's class names.
+        indexed: Whether the data's labels are indices and not names.
+        model_classes: The name of each output, if known.
+        outputs: The number of the model's outputs.
+        model: The model's name, for messages.
+        all_classes: Whether the data is a whole data set, and so has every class of its task.
+    """
     if (
         model_classes is None
         and outputs in (1000, 1001)
@@ -62,19 +73,18 @@ def map_classes(
 
 
 def _as_indices(numbers: list[int], outputs: int, model: str, all_classes: bool, unnamed_outputs: bool) -> list[int]:
+    """Return the labels as output indices, after checking that they can be."""
     if max(numbers) >= outputs:
         raise RobenchError(f"The data has label {max(numbers)}, but {model} has outputs 0 to {outputs - 1}.")
     if outputs == 1001 and unnamed_outputs and max(numbers) < 1000:
         if len(numbers) == 1000 or (min(numbers) == 0 and max(numbers) >= len(numbers)):
             log.info("%s has 1001 outputs. The first is taken for the background, and each label moved up by 1.", model)
             return [number + 1 for number in numbers]
-        log.warning("%s has 1001 outputs. If the first is the background, the labels must count from 1.", model)
+        log.warning("%s has 1001 outputs. If the first is the background, add 1 to your labels.", model)
     # A few tensors may well have only the first classes. A whole data set would not.
     if all_classes and max(numbers) + 1 == len(numbers) < outputs:
         raise RobenchError(
             f"The labels 0 to {max(numbers)} look like the data's own numbering, and {model} has {outputs} "
             "outputs. Label by WordNet id, or give each output's label with `class_list=FILE`."
         )
-    if len(numbers) < outputs:
-        log.warning("The labels are taken as indices into the %d outputs of %s.", outputs, model)
     return numbers

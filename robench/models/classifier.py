@@ -1,4 +1,4 @@
-"""Any network, behind one interface: pixels in [0, 1] in, float32 logits out."""
+"""One interface for every network: pixels in [0, 1] in, float32 logits out."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator
@@ -19,7 +19,7 @@ from robench.runtime.seeds import seeded
 
 
 class Classifier(nn.Module):
-    """Normalises once, and keeps only the `outputs` that compete."""
+    """Wraps a network: normalises the images, finds the logits in its output, and counts its passes."""
 
     mean: Tensor
     std: Tensor
@@ -35,7 +35,16 @@ class Classifier(nn.Module):
         widths: Collection[int] = (),
         imports: Imports | None = None,
     ) -> None:
-        """`widths` are the likely numbers of logits. `imports` are those of a factory that built the network."""
+        """Wrap `network`.
+
+        Args:
+            network: The model itself.
+            preprocessing: Gives the mean and the standard deviation to normalise by.
+            precision: "fp32", or the type to autocast to.
+            outputs: The indices of the logits to keep. By default all are kept.
+            widths: The likely numbers of classes, by which the logits are told from other outputs.
+            imports: The modules of the user's file that built the network.
+        """
         super().__init__()
         self.network = network
         self.precision = precision
@@ -43,13 +52,16 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
         self.register_buffer("outputs", outputs)
         self.culprit = "The model"
+        """What error messages call the network."""
         self.input_dtype: torch.dtype | None = None
         self.channels = 3
-        """That the network takes. A grey image is repeated for one that takes three."""
+        """How many the network takes. A grey image is repeated for one that takes three."""
         self.differentiable = True
-        """Otherwise it is run without a graph, and so has zero gradients."""
+        """If False, the network is run without a graph, and attacks see zero gradients."""
         self._passes = 0  # private, because a network's digest covers its public attributes
-        self._widths, self._imports, self._draws = widths, imports, 1
+        self._widths = widths
+        self._imports = imports
+        self._draws = 1
         self._one_output: str | None = None
         self._fixed_batch_size = fixed_batch_size(network)
         # torchattacks calls train() afterwards on a wrapper that it found in train mode.
@@ -57,11 +69,12 @@ class Classifier(nn.Module):
 
     @property
     def is_gated(self) -> bool:
+        """Whether the network skips work for some inputs, and reports where (see `Gated`)."""
         return isinstance(self.network, Gated)
 
     @property
     def passes(self) -> int:
-        """Images that have gone forward. Attacks add those that go backward."""
+        """How many images have gone forward. Attacks add those that go backward."""
         return self._passes
 
     def count_passes(self, images: int) -> None:
@@ -70,20 +83,25 @@ class Classifier(nn.Module):
     def normalize(self, images: Tensor) -> Tensor:
         mean, std = self.mean[: self.channels], self.std[: self.channels]
         if images.is_cpu and images.shape[1:2] == (len(mean),) and not images.is_contiguous():
-            # Broadcast along channels that lie last, they would keep the CPU from its vector instructions.
+            # On channels-last images a CPU cannot vectorise the broadcast, so expand both to an image's layout.
             mean, std = (torch.empty_like(images[:1], dtype=each.dtype).copy_(each) for each in (mean, std))
         return ((images - mean) / std).to(self.input_dtype or torch.promote_types(images.dtype, mean.dtype))
 
     def unrestricted(self, precision: str) -> "Classifier":
-        """Another for the same network, with no output left out and a count of passes of its own."""
-        twin = copy.copy(self)
-        twin._buffers, twin._modules = dict(self._buffers), dict(self._modules)
-        twin.outputs, twin.precision, twin.differentiable, twin._passes, twin._draws = None, precision, True, 0, 1
-        return twin
+        """Return a second wrapper of the same network that keeps all logits and counts its own passes."""
+        other = copy.copy(self)
+        other._buffers = dict(self._buffers)
+        other._modules = dict(self._modules)
+        other.outputs = None
+        other.precision = precision
+        other.differentiable = True
+        other._passes = 0
+        other._draws = 1
+        return other
 
     @contextmanager
     def averaging(self, draws: int) -> Iterator[None]:
-        """Meanwhile a random network's probabilities are averaged over so many draws, which are the same each time."""
+        """Within the block, average a random network's probabilities over `draws` fixed seeds."""
         self._draws = draws
         try:
             yield
@@ -91,7 +109,8 @@ class Classifier(nn.Module):
             self._draws = 1
 
     @contextmanager
-    def _running(self, device: torch.device) -> Iterator[None]:
+    def running(self, device: torch.device) -> Iterator[None]:
+        """The context to call the network in: with its imports and precision, and its errors cut to two lines."""
         with (
             self._imports.active() if self._imports else nullcontext(),
             blamed_on(self.culprit),
@@ -109,19 +128,21 @@ class Classifier(nn.Module):
         return self._run(images, lambda pixels: (self.network(pixels), None))[0]
 
     def gated_forward(self, images: Tensor, mode: GateMode) -> tuple[Tensor, Tensor]:
+        """Return the logits and the gates of a `Gated` network."""
         network = self.network
         assert isinstance(network, Gated)
         logits, gates = self._run(images, lambda pixels: network.gated_forward(pixels, mode))
         return logits, gates.float()
 
     def _run(self, images: Tensor, call: Callable[[Tensor], tuple[Any, Any]]) -> tuple[Tensor, Any]:
+        """Return the logits and gates that `call` gives for the normalised images."""
         if self._draws == 1:
-            with self._running(images.device):
+            with self.running(images.device):
                 output, gates = call(self.normalize(images))
             return self._logits(output), gates
         log_probabilities = []
         for draw in range(self._draws):
-            with seeded(draw, images.device), self._running(images.device):
+            with seeded(draw, images.device), self.running(images.device):
                 output, gates = call(self.normalize(images))
             log_probabilities.append(self._logits(output).log_softmax(dim=1))
         return torch.stack(log_probabilities).logsumexp(dim=0), gates
@@ -134,14 +155,17 @@ class Classifier(nn.Module):
         return self.competing(logits)
 
     def read_one_output_as(self, kind: Literal["logit", "probability"]) -> None:
+        """Say how the single output of a binary classifier becomes two logits."""
         self._one_output = kind
 
     def competing(self, logits: Tensor) -> Tensor:
+        """Return the logits of the classes that compete, as float32."""
         logits = logits.to(self.mean.device, torch.float32)  # a last step in NumPy leaves them on the CPU
         return logits if self.outputs is None else logits.index_select(1, self.outputs)
 
 
 def set_eval(network: nn.Module) -> nn.Module:
+    """Put `network` in eval mode, and return it."""
     try:
         network.eval()
     except NotImplementedError:  # a module from torch.export, which has the mode that it was exported in
@@ -155,7 +179,7 @@ def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
     """Put `network` on `device`, in eval mode and without weight gradients, then put everything back."""
     modes = [(module, module.training) for module in network.modules()]
     trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    home = next((tensor.device for tensor in (*network.parameters(), *network.buffers())), device)
+    original_device = next((tensor.device for tensor in (*network.parameters(), *network.buffers())), device)
     set_eval(network)
     for parameter in trainable:
         parameter.requires_grad_(False)
@@ -163,7 +187,7 @@ def frozen(network: nn.Module, device: torch.device) -> Iterator[None]:
         network.to(device)
         yield
     finally:
-        network.to(home)
+        network.to(original_device)
         for parameter in trainable:
             parameter.requires_grad_(True)
         for module, training in modes:

@@ -1,4 +1,4 @@
-"""Calling the function in a user's Python file that builds a network."""
+"""Calling a factory: a function in a user's Python file that builds a network."""
 
 import inspect
 from pathlib import Path
@@ -15,9 +15,9 @@ def is_factory(text: str) -> bool:
 
 
 def call_factory(spec: str, **offered: object) -> tuple[nn.Module, Imports]:
-    """The network, and the modules among which it must run.
+    """Call the factory `file.py:function`. Return the network, and the `Imports` that it must run under.
 
-    The function gets those of `offered` that it has a parameter for.
+    The function gets those keywords of `offered` that it has a parameter for.
     """
     file, _, function = spec.rpartition(":")
     if spec.endswith(".py"):

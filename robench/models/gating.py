@@ -1,4 +1,4 @@
-"""The protocol through which a dynamic model opens its gates to measurement and to adaptive attacks."""
+"""The protocol of a dynamic model, which uses gates to skip part of its work on each image."""
 
 from typing import Literal, Protocol, runtime_checkable
 
@@ -10,11 +10,25 @@ GateGradient = Literal["blend", "bounded"]
 
 @runtime_checkable
 class Gated(Protocol):
+    """A model with hard gates. Any `nn.Module` that defines `gated_forward` is one, without inheriting from this.
+
+    robench then records the share of open gates for each image, and the audit also attacks through the gates. If the
+    model defines `gated_macs(gates)` too, which returns each image's multiply-accumulates, that is its reported cost.
+
+    Example:
+        >>> import timm
+        >>> isinstance(timm.create_model("fdt_nano_patch8_64"), Gated)
+        True
+    """
+
     def gated_forward(self, images: Tensor, mode: GateMode) -> tuple[Tensor, Tensor]:
-        """Logits [batch, classes] and gates [batch, ...], 1 where work is done and 0 where it is skipped.
+        """Run the model, and tell which gates were open.
 
-        `hard` is the model as deployed. `straight_through` gives the same values, with gradients
-        that also flow through the gates. `open` does all the work, whatever the gates say.
+        Args:
+            images: A normalised batch, as `forward` takes it.
+            mode: "hard" is the model as deployed. "straight_through" gives the same values, with gradients that also
+                flow through the gates. "open" does all the work, whatever the gates say.
 
-        A model may also define `gated_macs(gates)`, which returns each image's MACs.
+        Returns:
+            The logits [batch, classes], and the gates [batch, ...]: 1 where work is done and 0 where it is skipped.
         """

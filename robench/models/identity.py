@@ -1,4 +1,4 @@
-"""A digest of what a network computes, so that a changed model never meets an old result."""
+"""A digest of a network, so that a changed model is never given an old model's results."""
 
 import inspect
 import re
@@ -12,7 +12,10 @@ LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")
 
 
 def network_digest(network: nn.Module, *also: object) -> str:
-    """Covers weights, structure, plain attributes such as a temperature, and the source of user classes."""
+    """Return a digest of the weights, the structure, the source of the user's classes and `also`.
+
+    It covers plain public attributes too, such as a temperature. Stored results are found by it, so it must not change.
+    """
     tensors = dict(network.state_dict()) | dict(network.named_buffers())
     structure = []
     for name, module in network.named_modules():

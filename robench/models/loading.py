@@ -1,4 +1,4 @@
-"""From what users say about models to Models."""
+"""Turning the `model` argument of a measurement, with its keywords, into loaded `Model`s."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,26 +27,39 @@ Models = ModelArgument | Sequence[ModelArgument]
 
 
 class LoadedModel(Classifier):
-    """Maps pixels in [0, 1] to logits, and can be given to any measurement in place of its name."""
+    """What `robench.load_model` returns: a module from pixels in [0, 1] to logits.
+
+    Any measurement takes it in place of the model's name.
+
+    Attributes:
+        name: What results call the model.
+        classes: The name of each output, or None if they are not known.
+        network: The bare network, which expects normalised input.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__(set_eval(model.network), model.preprocessing, imports=model.imports)
-        self.name, self.classes = model.info.name, model.classes
-        self._model, self._digest_when_loaded = model, network_digest(model.network)
+        self.name = model.info.name
+        self.classes = model.classes
+        self._model = model
+        self._digest_when_loaded = network_digest(model.network)
 
     def normalize(self, images: Tensor) -> Tensor:
         self.channels = images.shape[1]  # a greyscale model gets what its caller gives it
         return super().normalize(images)
 
     def transform(self, image: Image.Image) -> Tensor:
-        """A picture resized and cropped as the model expects it, in [0, 1]."""
+        """Resize and crop a picture as the model expects it. Return a tensor [3, H, W] in [0, 1]."""
         return to_unit(self._model.preprocessing.crop(to_rgb(image)))
 
 
 def load_models(
     models: Models, keywords: Settings, workspace: Workspace, data: Callable[[], DataSet], places: Places
 ) -> list[Model]:
-    """Each model once. The name of a run may match several that were trained on `data`."""
+    """Load the models that the user named or passed, each of them once.
+
+    `data` opens the data set. It is called only for a name such as `fdt-s`, which stands for every run trained on it.
+    """
     arguments = as_list(models)
     if len(arguments) > 1 and (keywords.get("checkpoint") or keywords.get("name")):
         raise RobenchError("`checkpoint=` and `name=` fit one model. Give each its own weights as MODEL@PATH.")
@@ -59,13 +72,13 @@ def load_models(
         )
     if keywords.get("tinted") and not any(model.info.tinted for model in loaded):
         raise RobenchError("`tinted=True` chooses among trained runs, and none of these was trained with a tint.")
-    # No digest covers all of a module that was passed, so two objects are two models.
+    # Two objects count as two models even if their digests agree, since no digest covers all that code can read.
     distinct = {id(model.network) if model.is_passed else model.info: model for model in loaded}
     return _named_apart(list(distinct.values()))
 
 
 def _named_apart(models: list[Model]) -> list[Model]:
-    """Modules are named after their class, so those that share one are numbered."""
+    """Number the modules that would share a name, as two of one class do."""
     namesakes = group_by([model for model in models if model.is_passed], lambda model: model.info.name)
     numbers = {id(model): n for same in namesakes.values() if len(same) > 1 for n, model in enumerate(same, start=1)}
     return [
@@ -77,7 +90,7 @@ def _named_apart(models: list[Model]) -> list[Model]:
 
 
 def names_runs(models: Models, workspace: Workspace) -> bool:
-    """Whether a budget, seed or tint can choose among any of `models`."""
+    """Whether any of `models` names trained runs, among which a budget, seed or tint can choose."""
     specs = [ModelSpec.parse(each, {}) for each in as_list(models)]
     return any(spec.model is not None and resolve(spec, workspace)[0].takes_run_labels for spec in specs)
 
@@ -89,6 +102,7 @@ def as_list(models: Models) -> list[ModelArgument]:
 def _load(
     argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet], places: Places
 ) -> list[Model]:
+    """Return the models that one argument stands for."""
     if isinstance(argument, nn.Module) and spec.checkpoint:
         raise RobenchError("`checkpoint=` would change the module that you passed. Load it with load_state_dict first.")
     if isinstance(argument, LoadedModel):
@@ -109,7 +123,9 @@ def _load(
 
 
 def _as_loaded(loaded: LoadedModel, spec: ModelSpec) -> Model:
-    model, now = replace(loaded._model, network=loaded.network, users_code=True), network_digest(loaded.network)
+    """Return the model behind a `LoadedModel`, under another name if its weights have changed since."""
+    model = replace(loaded._model, network=loaded.network, users_code=True)
+    now = network_digest(loaded.network)
     if now != loaded._digest_when_loaded:  # trained or edited since, so it is no longer what its name stands for
         model = replace(
             model,

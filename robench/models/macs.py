@@ -15,7 +15,7 @@ def _layer_norm_flops(shape: Sequence[int], *_arguments: Any, **_options: Any) -
 
 
 def count_macs(forward: Callable[[Tensor], object], image: Tensor) -> int:
-    """MACs of the matrix products and convolutions for one image [1, 3, H, W], plus two per LayerNorm element."""
+    """Return the MACs of `forward(image)`: its matrix products and convolutions, plus two per LayerNorm element."""
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.native_layer_norm: _layer_norm_flops})
     # Fused attention kernels would hide their products from the counter.
     fast_path = torch.backends.mha.get_fastpath_enabled()

@@ -18,36 +18,39 @@ from robench.results.inputs import Role
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded network with its name, digest, preprocessing and classes, and where it came from."""
+
     network: nn.Module
     info: ModelInfo
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None = None
     """The name of each output, where known."""
     spec: ModelSpec | None = None
-    """What loads it again."""
+    """The keywords that load it again."""
     weights: str = "as they were passed"
-    """Where they come from, in words."""
+    """Where the weights come from, in words."""
     users_code: bool = False
     """Whether it runs code that can change while its digest stays the same."""
     knows_size: bool = True
-    """False where its input size is only the default."""
+    """False if the model does not state its input size, so that `preprocessing` has the default."""
     overridden: frozenset[str] = frozenset()
     """The parts of its preprocessing that the user chose."""
     trained_as_stated: bool = False
     """Whether its preprocessing is known to be that of these very weights."""
     files: tuple[tuple[Role, Path], ...] = ()
-    """That it was loaded from, apart from those of `imports`."""
+    """The files that it was loaded from, apart from those of `imports`."""
     imports: Imports | None = None
-    """For a factory's network."""
+    """The modules of the user's file, if a factory built it."""
     as_loaded: "Model | None" = None
-    """Before its spec overrode anything."""
+    """The same model before `customize`."""
 
     @property
     def is_passed(self) -> bool:
-        """Whether it is an object from Python, which nothing loads again."""
+        """Whether the user passed it as a Python object, so that no command can load it again."""
         return self.spec is None or self.spec.model is None
 
     def all_files(self) -> list[tuple[Role, Path]]:
+        """Return every file that the model depends on, each with its role."""
         found = list(self.files)
         if self.imports:
             found += [("code", file) for file in self.imports.files]
@@ -58,7 +61,11 @@ class Model:
 def wrap(
     network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None, stored: Settings | None = None
 ) -> Model:
-    """With the preprocessing that a timm network carries, or else the default, and over it what was `stored`."""
+    """Make a `Model` of a network whose digest is `identity`.
+
+    Its preprocessing is that of its timm configuration if it has one, and else the default. The settings that were
+    `stored` with the weights override both.
+    """
     inner = network
     while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
         inner = next(inner.children())
@@ -72,8 +79,9 @@ def wrap(
 
 
 def customize(model: Model, spec: ModelSpec) -> Model:
-    """With what the spec overrides."""
-    size, as_loaded = spec.size, model
+    """Apply the name, classes and preprocessing that the user gave in `spec`, and fold them into the digest."""
+    as_loaded = model
+    size = spec.size
     changes = {"size": size, "crop_pct": spec.crop_pct, "mean": spec.mean, "std": spec.std}
     preprocessing = model.preprocessing.changed(changes)
     listed = spec.class_list

@@ -12,7 +12,10 @@ SMALLEST_PROBABILITY = 1e-7
 
 
 def extract_logits(output: Any, widths: Collection[int] = ()) -> Tensor:
-    """[batch, outputs]. Among several tensors, it is the one whose width is among `widths`, the likely class counts."""
+    """Return the logits [batch, classes] from a tensor, tuple, dictionary or object with `.logits`.
+
+    Among several tensors, they are the one called `logits`, or else the one whose width is in `widths`.
+    """
     if hasattr(output, "logits"):
         output = output.logits
     elif isinstance(output, Mapping) and "logits" in output:
@@ -35,6 +38,6 @@ def extract_logits(output: Any, widths: Collection[int] = ()) -> Tensor:
 
 
 def as_two_logits(output: Tensor, is_probability: bool) -> Tensor:
-    """From [batch, 1], which speaks for the second class, as under binary cross-entropy."""
+    """Turn a binary classifier's one output [batch, 1], the score of the second class, into two logits."""
     logit = output.float().logit(SMALLEST_PROBABILITY) if is_probability else output
     return torch.cat([-logit, logit], dim=1) / 2

@@ -1,4 +1,4 @@
-"""The files of robench's own runs."""
+"""Finding and loading the runs that `robench train` has written."""
 
 import logging
 import re
@@ -28,11 +28,12 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 def finished_runs(workspace: Workspace) -> list[Path]:
+    """Return the weights file of every finished run."""
     return sorted(workspace.runs.glob(f"*/*/{WEIGHTS_FILE}"))
 
 
 def stored_size(model: str, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """A zoo model's width and depth are read off its weights, so that a run opens whatever the zoo's are by then."""
+    """Read a zoo model's width and depth off its weights, so that an old run opens after the zoo's have changed."""
     if not in_zoo(model):
         return {}
     blocks = {match[1] for name in tensors if (match := re.search(r"blocks\.(\d+)\.", name))}
@@ -41,6 +42,7 @@ def stored_size(model: str, tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
 
 def load_trained(path: Path) -> Model:
+    """Load a finished run from its folder or its weights file."""
     path = path / WEIGHTS_FILE if path.is_dir() else path
     if not path.is_file():
         raise RobenchError(f"There is no checkpoint at {path}.")
@@ -84,7 +86,7 @@ def load_trained(path: Path) -> Model:
 
 
 def describe_runs(workspace: Workspace) -> Iterator[RunDescription]:
-    """Finished or not. A damaged one is passed over with a warning."""
+    """Yield the description of every run, finished or not. A damaged one is skipped with a warning."""
     for folder in sorted(workspace.runs.glob("*/*/")):
         for path in filter(Path.exists, (folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE)):
             try:

@@ -1,4 +1,4 @@
-"""From what a user says about a model to a saved one, and back to its networks."""
+"""Making the definition that `robench models add` stores, and loading a model from it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,10 @@ from robench.results.identity import ModelInfo
 
 
 def describe(name: str, spec: ModelSpec, checkpoints: Sequence[str], workspace: Workspace) -> SavedModel:
-    """It works from any folder, and still after the workspace has moved with the files in it."""
+    """Return the definition of a saved model, with a checkpoint for each seed.
+
+    Its paths are relative to the workspace, so it works from any folder and after the workspace has moved.
+    """
     places = workspace.places()
 
     def from_workspace(text: str) -> str:
@@ -38,6 +41,7 @@ def describe(name: str, spec: ModelSpec, checkpoints: Sequence[str], workspace: 
 
 
 def load_run(saved: SavedModel, run: RunName, workspace: Workspace) -> Model:
+    """Load one seed of a saved model."""
     places = workspace.places()
 
     def here(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a source of models is, and the registry of them all."""
+"""The registry of the places that models come from, such as timm or a user's Python file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ from robench.models.model import Model
 
 @dataclass(frozen=True)
 class Request:
+    """What a source is asked to load."""
+
     model: str
     """What the user named, without any checkpoint."""
     spec: ModelSpec
@@ -26,22 +28,25 @@ class Request:
 
     @property
     def name(self) -> str:
-        """What the model is called by default. It holds no private path."""
+        """The model's default name in results. It holds no private path."""
         parts = filter(None, (self.model, self.spec.checkpoint))
         return "@".join(map(self.places.shareable, parts))
 
 
 @dataclass(frozen=True)
 class Source:
+    """One form that `--model` can take."""
+
     name: str
     """How a model of this source is written, such as `timm/NAME`."""
     claims: Callable[[str, Workspace], bool]
+    """Whether a value of `--model` is of this form."""
     load: Callable[[Request], list[Model]]
     takes_checkpoint: bool = False
     takes_run_labels: bool = False
     """Whether a budget, seed or tint chooses among its models."""
     moved: Callable[[str, Callable[[str], str]], str] | None = lambda text, _: text
-    """Rewrites any path in a model's text, so that it can be saved. None where a model has a name already."""
+    """Applies a function to the path in a value of `--model`, for `models add`. None if it cannot be saved."""
     turn: int = 0
     """Sources of a higher turn are asked later."""
 
@@ -52,21 +57,20 @@ SOURCES: Registry[Source] = Registry("model source", "robench.models.sources")
 def load(
     source: Source, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet], places: Places
 ) -> list[Model]:
-    """The models of a resolved spec, with its checkpoint among their files."""
+    """Load the models of a spec that `resolve` returned."""
     checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
     models = source.load(Request(str(spec.model), spec, checkpoint, workspace, data, places))
     return [replace(each, files=(*each.files, ("weights", checkpoint.file))) if checkpoint else each for each in models]
 
 
 def resolve(spec: ModelSpec, workspace: Workspace) -> tuple[Source, ModelSpec]:
-    """The source of a named model, and its spec with any MODEL@FILE taken apart."""
+    """Return the source that recognises `spec.model`, and the spec with MODEL@FILE split into model and checkpoint."""
     assert spec.model is not None
     model, _, attached = spec.model.partition("@")
     sources = sorted(SOURCES, key=lambda source: source.turn)
-    if attached and (
-        source := next((each for each in sources if each.takes_checkpoint and each.claims(model, workspace)), None)
-    ):
-        return source, replace(spec, model=model, checkpoint=attached)
+    for source in sources:
+        if attached and source.takes_checkpoint and source.claims(model, workspace):
+            return source, replace(spec, model=model, checkpoint=attached)
     source = next(each for each in sources if each.claims(spec.model, workspace))  # any @ belongs to a path
     if spec.checkpoint and not source.takes_checkpoint:
         forms = " or ".join(each.name for each in sources if each.takes_checkpoint)

@@ -1,4 +1,4 @@
-"""robench's own weight files, and putting weights into a network."""
+"""Writing and reading robench's own weight files, and loading weights into a network."""
 
 import hashlib
 import json
@@ -20,6 +20,7 @@ WRAPPER_NAMES = ("module", "_orig_mod")
 
 
 def tensor_digest(tensors: Mapping[str, Any]) -> str:
+    """Return a digest of the names, shapes, types and values of a state dict."""
     sha = hashlib.sha256()
     for name, value in sorted(tensors.items()):
         # A quantised layer keeps its weight and bias as a tuple.
@@ -32,6 +33,7 @@ def tensor_digest(tensors: Mapping[str, Any]) -> str:
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], description: RunDescription) -> None:
+    """Write a safetensors file, with the run's description and a checksum in its header."""
     # Copies, because safetensors refuses tensors that share memory.
     stored = {
         name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()
@@ -41,7 +43,7 @@ def save(path: Path, tensors: Mapping[str, Tensor], description: RunDescription)
 
 
 def read(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors file."""
+    """Return the tensors of a safetensors file. If robench wrote it, verify its checksum."""
     description, tensors = describe_weights(path), safetensors.torch.load_file(path)
     if description and description.checksum != tensor_digest(tensors):
         raise RobenchError(f"{path} is damaged (its checksum differs). Restore it or train again.")
@@ -49,11 +51,12 @@ def read(path: Path) -> dict[str, Tensor]:
 
 
 def plain_name(name: str) -> str:
+    """Return a weight's name without the parts that DataParallel and torch.compile add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def load_into(network: nn.Module, tensors: Mapping[str, Tensor], source: object) -> None:
-    """Load every weight or none."""
+    """Load `tensors` into `network`, or raise before anything is changed if any weight does not fit."""
     expected = network.state_dict()
     own_names = {plain_name(name): name for name in expected}
     given = {plain_name(name): value for name, value in tensors.items()}

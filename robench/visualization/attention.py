@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
 from robench.models.classifier import Classifier
-from robench.models.fdt import FDT, FoveatedBlock
+from robench.models.fdt import FDT
+from robench.models.fdt.block import FoveatedBlock
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The reference block, to be read beside the paper. It computes every token, and it is what trains."""
+"""The reference block, to be read beside the paper. It computes every token and masks, and is used in training.
+
+A token is "fixated" in a block if its gate is open. Only fixated tokens take part in attention and the MLP.
+"""
 
 from collections import OrderedDict
 from typing import Any
@@ -16,7 +19,7 @@ LEVELS = 1 + len(KERNEL_SIZES)
 
 
 class Foveation(nn.Module):
-    """Eq. 1-4: queries, keys and values that each take a third of three ever wider views."""
+    """Eq. 1-4: computes queries, keys and values from three levels of the tokens, with growing receptive fields."""
 
     def __init__(self, dim: int, grid: tuple[int, int]) -> None:
         super().__init__()
@@ -50,7 +53,7 @@ class Foveation(nn.Module):
 
 
 class Fixation(nn.Module):
-    """Eq. 5: two logits on each patch's query."""
+    """Eq. 5: the gate, a linear layer that gives each patch's query two logits, to fixate and to skip."""
 
     def __init__(self, dim: int, gain: float) -> None:
         super().__init__()
@@ -58,12 +61,14 @@ class Fixation(nn.Module):
         self.linear = nn.Linear(dim, 2)
 
     def forward(self, q: Tensor) -> Tensor:
-        """The first logit's lead over the second, [B, P]: the log-odds of fixating each patch."""
+        """Return the log-odds of fixating each patch, [B, P]."""
         fixate, skip = self.linear(q)[:, 1:].to(self.linear.weight.dtype).unbind(-1)
         return self.gain * (fixate - skip)
 
 
 class FoveatedBlock(nn.Module):
+    """A transformer block that updates only the tokens that it fixates."""
+
     def __init__(
         self,
         dim: int,
@@ -95,7 +100,7 @@ class FoveatedBlock(nn.Module):
     def gated(
         self, x: Tensor, mode: GateMode, noise: Tensor | None = None, temperature: float = 1.0, class_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The new tokens [B, N, C], or with `class_only` the class token alone, and the patches' gates [B, P]."""
+        """Return the new tokens [B, N, C] and the patches' gates [B, P]. `class_only` keeps the class token alone."""
         q, k, v = self.foveation(self.norm1(x))  # Eq. 7
         patch_gates = self._gates(self.fixation(q), mode, noise, temperature)
         g = F.pad(patch_gates, (1, 0), value=1.0)  # the class token is always fixated
@@ -111,6 +116,7 @@ class FoveatedBlock(nn.Module):
         return torch.lerp(x, y, g[:, : x.shape[1], None].to(x.dtype)), patch_gates  # Eq. 10
 
     def _gates(self, odds: Tensor, mode: GateMode, noise: Tensor | None, temperature: float) -> Tensor:
+        """Return gates of 0 or 1, with a straight-through gradient in training or if `mode` asks for one."""
         if mode == "open":
             return torch.ones_like(odds)
         if self.training:

@@ -33,5 +33,5 @@ class WithKeyGradient(torch.autograd.Function):
         # A closed key would get exp(score) / (Z + exp(score)).
         if_opened = scores.sub_(log_z).clamp_(min=SMALLEST_EXPONENT).sigmoid_()
         shares = attention.addcmul_(if_opened, closed.to(scores.dtype))
-        pull = (upstream @ v.mT).sub_((upstream * output).sum(dim=-1, keepdim=True))
-        return gradient, None, None, None, pull.mul_(shares).flatten(1, 2).sum(dim=1)
+        effect = (upstream @ v.mT).sub_((upstream * output).sum(dim=-1, keepdim=True))
+        return gradient, None, None, None, effect.mul_(shares).flatten(1, 2).sum(dim=1)

@@ -15,7 +15,26 @@ from robench.models.gating import GateGradient, GateMode
 
 
 class FDT(VisionTransformer):
-    """DeiT's embedding and head around foveated blocks."""
+    """The Foveated Dynamic Transformer: DeiT's embedding and head around blocks that skip tokens.
+
+    `timm.create_model("fdt_small_patch16_224")` builds one of the paper's sizes.
+
+    Args:
+        img_size: The input size, as a side or as height and width.
+        patch_size: The side of a patch in pixels.
+        embed_dim: The width, a multiple of 3.
+        gate_temperature: The temperature of the gates' Gumbel-softmax in training.
+        gate_gain: A factor on the gates' logits, which makes them decisive sooner in training.
+        gate_gradient: "blend" if a gate learns only from its own token's update, or "bounded" if it also learns what
+            the token is worth to the others as a key.
+        **options: Those of timm's `VisionTransformer`, such as `depth`, `num_heads` and `num_classes`.
+
+    Example:
+        >>> model = FDT(img_size=32, patch_size=8, embed_dim=48, depth=2, num_heads=3, num_classes=10).eval()
+        >>> logits, gates = model.gated_forward(torch.rand(5, 3, 32, 32), "hard")
+        >>> list(logits.shape), list(gates.shape), list(model.gated_macs(gates).shape)
+        ([5, 10], [5, 2, 16], [5])
+    """
 
     def __init__(
         self,
@@ -37,6 +56,7 @@ class FDT(VisionTransformer):
         self.gate_temperature = gate_temperature
 
     def embed(self, images: Tensor) -> Tensor:
+        """Return the tokens [B, N, C] that enter the first block."""
         return self.norm_pre(self._pos_embed(self.patch_embed(images)))
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
@@ -50,19 +70,21 @@ class FDT(VisionTransformer):
     def gated_features(
         self, images: Tensor, mode: GateMode, noise: Tensor | None = None, *, class_only: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """With `class_only`, the last block updates and returns the class token alone."""
+        """Return the final tokens and the gates. With `class_only`, the last block updates the class token alone."""
         x, blocks, gates = self.embed(images), self.foveated_blocks, []
         for depth, block in enumerate(blocks):
-            ends = class_only and block is blocks[-1]
+            only_class_token = class_only and block is blocks[-1]
             if mode == "hard" and not block.training:
-                x, gate = (run_padded if x.is_cuda else run_packed)(block, x, ends)
+                x, gate = (run_padded if x.is_cuda else run_packed)(block, x, only_class_token)
             else:
-                x, gate = block.gated(x, mode, None if noise is None else noise[:, depth], self.gate_temperature, ends)
+                x, gate = block.gated(
+                    x, mode, None if noise is None else noise[:, depth], self.gate_temperature, only_class_token
+                )
             gates.append(gate)
         return self.norm(x), torch.stack(gates, dim=1).to(self.patch_embed.proj.weight.dtype)
 
     def gated_forward(self, images: Tensor, mode: GateMode, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Logits, and gates [B, blocks, P]. In training, `noise` of the gates' shape replaces their own draws."""
+        """Return the logits and the gates [B, blocks, P]. In training, `noise` replaces the gates' Gumbel noise."""
         features, gates = self.gated_features(images, mode, noise, class_only=self.global_pool == "token")
         return self.forward_head(features), gates
 
@@ -71,14 +93,16 @@ class FDT(VisionTransformer):
         return [block for block in self.blocks if isinstance(block, FoveatedBlock)]
 
     def gated_macs(self, gates: Tensor) -> Tensor:
-        """Each image's multiply-accumulates, with LayerNorm at two per element."""
+        """Return each image's multiply-accumulates under these gates, with LayerNorm at two per element."""
         c, patches = self.embed_dim, gates.shape[-1]
         hidden = self.foveated_blocks[0].hidden_dim
         n = 1 + gates.round().long().sum(dim=-1)  # [B, blocks]
         every_token = (1 + patches) * (LEVELS * c * c + 2 * c) + patches * c * (sum(k * k for k in KERNEL_SIZES) + 2)
         fixated = n * (c * c + 2 * c * hidden + 2 * c) + 2 * n * n * c
-        ends = patches * self.patch_embed.proj.weight.numel() + 2 * (1 + patches) * c + c * self.num_classes
-        return (every_token + fixated).sum(dim=1) + ends
+        embedding_and_head = (
+            patches * self.patch_embed.proj.weight.numel() + 2 * (1 + patches) * c + c * self.num_classes
+        )
+        return (every_token + fixated).sum(dim=1) + embedding_and_head
 
 
 def _refuse_masks(attn_mask: Tensor | None, is_causal: bool) -> None:

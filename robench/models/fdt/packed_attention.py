@@ -15,16 +15,16 @@ def _attend(qkv: Tensor, keys: Tensor | None = None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
 
-def attend_packed(qkv: Tensor, firsts: Tensor, lengths: list[int]) -> Tensor:
-    """[T, 3, heads, C/heads] to [T, C], for images that begin at `firsts` and have `lengths`."""
+def attend_packed(qkv: Tensor, starts: Tensor, lengths: list[int]) -> Tensor:
+    """[T, 3, heads, C/heads] to [T, C], for images that begin at `starts` and have `lengths`."""
     batch, longest = len(lengths), max(lengths)
     if qkv.device.type == "cpu" and qkv.numel() >= MIN_VALUES_FOR_OWN_CALL * batch:
         return _attend_one_by_one(qkv, lengths)
     if qkv.shape[0] == batch * longest:
         return _attend(qkv.unflatten(0, (batch, longest))).flatten(0, 1)
     position = torch.arange(longest, device=qkv.device)
-    real = position < F.pad(firsts, (0, 1), value=len(qkv)).diff()[:, None]
-    sources = (firsts[:, None] + position * real).flatten()
+    real = position < F.pad(starts, (0, 1), value=len(qkv)).diff()[:, None]
+    sources = (starts[:, None] + position * real).flatten()
     attended = _attend(qkv.index_select(0, sources).unflatten(0, (batch, longest)), real).flatten(0, 1)
     return attended.index_select(0, real.flatten().argsort(descending=True, stable=True)[: len(qkv)])
 

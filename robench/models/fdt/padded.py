@@ -1,7 +1,7 @@
 """Inference on a GPU: the values of `packed`, in few kernel launches, one sync a block and few attention shapes.
 
-A CPU is spared every copy, at the price of many small operations on indices. On a GPU those cost more than the copies.
-So each image's fixated tokens move to the front of a row of L tokens for attention, and are packed only after it.
+`packed` avoids copies with many small operations on indices, which cost a GPU more than the copies do. So here each
+image's fixated tokens move to the front of a row of L tokens for attention, and are packed only after it.
 """
 
 from typing import cast
@@ -17,7 +17,7 @@ LENGTH_STEP = 32
 
 
 def run_padded(block: FoveatedBlock, x: Tensor, class_only: bool = False) -> tuple[Tensor, Tensor]:
-    """Eq. 7-10: the new tokens, or with `class_only` the class token alone, and the patches' gates."""
+    """Eq. 7-10: return the new tokens and the patches' gates. `class_only` keeps the class token alone."""
     widest_pointwise = cast(nn.Linear, block.foveation.pointwise[-1])
     levels = _levels(block.foveation, block.norm1(x))
     fixated = _decide(block.fixation.linear, levels, widest_pointwise.weight)

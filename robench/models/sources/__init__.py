@@ -1,1 +1,1 @@
-"""Each module here adds a place that models come from to the registry."""
+"""Each module here registers one form of `--model`."""

@@ -1,4 +1,4 @@
-"""What a function in a user's Python file returns."""
+"""`file.py:factory`: the network that a function in a user's Python file returns."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +13,8 @@ from robench.models.source import SOURCES, Request, Source
 
 def _load(request: Request) -> Model:
     spec = request.model
-    (network, imports), (file, _, function) = call_factory(spec), spec.rpartition(":")
+    file, _, function = spec.rpartition(":")
+    network, imports = call_factory(spec)
     stored = request.checkpoint.load_into(network) if request.checkpoint else {}
     with imports.active():  # the digest looks up the source of its classes
         identity = network_digest(network, function, Path(file).expanduser().read_bytes().hex())

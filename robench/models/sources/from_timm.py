@@ -1,4 +1,4 @@
-"""timm's architectures, pretrained or with a checkpoint."""
+"""`timm/NAME`: timm's architectures, pretrained or with a checkpoint."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from robench.models.source import SOURCES, Request, Source
 
 
 def create_timm(name: str, **arguments: Any) -> nn.Module:
+    """Call `timm.create_model`, with short errors for a misspelt name or weights that cannot be fetched."""
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         raise unknown("timm model", name, timm.list_models())

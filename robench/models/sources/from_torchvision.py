@@ -1,4 +1,4 @@
-"""torchvision's classifiers, pretrained or with a checkpoint."""
+"""`torchvision/NAME`: torchvision's classifiers, pretrained or with a checkpoint."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,7 @@ def _load(request: Request) -> Model:
     if architecture not in (known := list_models(torchvision.models)):
         raise unknown("torchvision model", architecture, known)
     released, checkpoint = get_model_weights(architecture).__members__, request.checkpoint
-    # Others' checkpoints follow the first recipe, with its 256 px resize, more often than a later one.
+    # The tag also picks the preprocessing. Users' own checkpoints mostly follow the first, with its 256 px resize.
     tag = tag.upper() or (next(iter(released)) if checkpoint else "DEFAULT")
     if tag not in released:
         raise unknown(f"weights of {architecture}", tag, released)

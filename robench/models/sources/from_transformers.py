@@ -1,4 +1,4 @@
-"""Image classifiers of the transformers library, from the Hugging Face hub or a folder."""
+"""`hf/ORG/NAME`: image classifiers of the transformers library, from the Hugging Face hub or a folder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,12 +21,12 @@ from robench.results.identity import ModelInfo
 
 PREFIX = "hf/"
 MODEL_FILES = (".json", ".safetensors", ".bin")
-UNSTABLE = ("_name_or_path", "transformers_version")
+NOT_IN_THE_DIGEST = ("_name_or_path", "transformers_version")
 
 
 @dataclass(frozen=True)
 class _Pixels:
-    """A processor's resize and crop alone, because attacks need pixels in [0, 1]."""
+    """Applies only the resize and crop of an image processor, because attacks need pixels in [0, 1]."""
 
     processor: Any
 
@@ -39,7 +39,7 @@ def _load(request: Request) -> Model:
     network, processor = _fetch(request)
     names = [network.config.id2label[index] for index in range(network.config.num_labels)]
     unnamed = request.checkpoint or names[0] == "LABEL_0"
-    settings = {key: value for key, value in network.config.to_dict().items() if key not in UNSTABLE}
+    settings = {key: value for key, value in network.config.to_dict().items() if key not in NOT_IN_THE_DIGEST}
     identity = digest(repr(sorted(settings.items())), processor.to_json_string(), tensor_digest(network.state_dict()))
     folder = Path(request.model.removeprefix(PREFIX)).expanduser().absolute()  # unless it is on the hub
     return Model(
@@ -54,6 +54,7 @@ def _load(request: Request) -> Model:
 
 
 def _fetch(request: Request) -> tuple[Any, Any]:
+    """Return the network and its image processor. No code from the hub is run."""
     try:
         import transformers
     except ImportError as error:
@@ -85,6 +86,7 @@ def _fetch(request: Request) -> tuple[Any, Any]:
 
 
 def _preprocessing(processor: Any, name: str) -> Preprocessing:
+    """Describe what the processor does, and check on a random picture that it does nothing more."""
     generator, pixels = torch.Generator().manual_seed(0), _Pixels(processor)
     wide, tall = (
         as_picture(torch.randint(256, (3, *size), dtype=torch.uint8, generator=generator))
@@ -104,7 +106,7 @@ def _preprocessing(processor: Any, name: str) -> Preprocessing:
 
 
 def _geometry(processor: Any, size: tuple[int, ...]) -> dict[str, object]:
-    """The nearest of robench's own crops. It describes the processor's, and takes over at another size."""
+    """Return the crop of robench's own that is nearest to the processor's. It is used if `input_size=` is given."""
     resized = dict(processor.size)
     short_side = resized.get("shortest_edge")
     share = getattr(processor, "crop_pct", None) or size[0] / (short_side or resized.get("height") or size[0])

@@ -1,4 +1,4 @@
-"""The weights of one of robench's runs, or their folder."""
+"""`PATH`: the weights file of a run of `robench train`, or its folder."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Every run that a name such as fdt-s or fdt-s-b0.5 matches."""
+"""`NAME`: every trained run that a name such as fdt-s or fdt-s-b0.5 matches."""
 
 import logging
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A model that `robench models add` stored."""
+"""`SAVED`: a model that `robench models add` stored."""
 
 from dataclasses import replace
 
@@ -23,10 +23,10 @@ def _load(request: Request) -> list[Model]:
         raise RobenchError(
             f"There is no {wanted}. The saved model has {some(saved.runs, 9)}; `eval_seed=` seeds the measurement."
         )
-    return [_one(saved, run, request) for run in runs]
+    return [_load_seed(saved, run, request) for run in runs]
 
 
-def _one(saved: SavedModel, run: RunName, request: Request) -> Model:
+def _load_seed(saved: SavedModel, run: RunName, request: Request) -> Model:
     model = load_run(saved, run, request.workspace)
     if run.seed is not None:  # seeds that were given other flags are no longer of one configuration
         used = customize(model, request.spec)
@@ -35,6 +35,7 @@ def _one(saved: SavedModel, run: RunName, request: Request) -> Model:
 
 
 def _seeds(text: str, workspace: Workspace) -> int:
+    """Return how many seeds the saved model of this name has, or 0 if there is none."""
     saved = find_saved(workspace, text)
     return len(saved.runs) if saved else 0
 

@@ -1,0 +1,30 @@
+"""The base of the models that do not come as a PyTorch module: functions and exported files."""
+
+import torch
+from torch import Tensor, nn
+
+from robench.core.device_errors import is_out_of_memory
+from robench.core.errors import first_line
+
+
+class ExternalModel(nn.Module):
+    """Makes such a model look like a module. If it has no gradient, it is measured as a black box."""
+
+    is_converted = False
+    """Whether its gradient is that of a copy, and not of what gives the scores."""
+
+    def why_no_gradient(self, images: Tensor) -> str | None:
+        """Try a gradient on these normalised images. Return None if that works, or else the cause as a clause."""
+        images = images.detach().requires_grad_()
+        try:
+            with torch.enable_grad():
+                outputs = self(images)
+                parts = outputs.values() if isinstance(outputs, dict) else [outputs]
+                sums = [part.sum() for part in parts if part.requires_grad]
+                if not sums or torch.autograd.grad(sums, images, allow_unused=True)[0] is None:
+                    return "its scores are detached from its input"
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            return f"taking one fails ({first_line(error)[:120].rstrip('.')})"
+        return None
