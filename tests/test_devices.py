@@ -40,24 +40,29 @@ def test_data_in_memory_gets_no_workers(monkeypatch):
     assert robench.evaluate(small_cnn(), labelled_by(small_cnn()), workers=2, batch_size=4)["correct"][0] == 12
 
 
-UNGUARDED = """
-import multiprocessing
-from robench.runtime.workers import can_start_workers
+SPAWNING_SCRIPT = """
+import multiprocessing, os
+from robench.data.batches import in_workers
 
-multiprocessing.set_start_method("spawn")
-print(can_start_workers(print))
-if __name__ == "__main__":
-    print(can_start_workers(print))
+multiprocessing.set_start_method("spawn", force=True)
+print(list(in_workers(os.readlink, ["/proc/self"], 1)) == [str(os.getpid())])
 """
 
 
-def test_where_workers_are_spawned_a_script_without_a_guard_gets_none(monkeypatch):
-    Path("script.py").write_text(UNGUARDED)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self")
+def test_where_workers_are_spawned_a_script_without_a_guard_runs_once_and_gets_none(monkeypatch):
+    monkeypatch.delenv("ROBENCH_SPAWN_WORKERS", raising=False)
+    Path("script.py").write_text(SPAWNING_SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["False", "True"] and 'under if __name__ == "__main__":' in done.stderr
+    assert done.stdout.split() == ["True"] and "ROBENCH_SPAWN_WORKERS=1" in done.stderr
+
+
+def test_the_command_line_spawns_workers_for_work_that_can_be_pickled(monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
-    monkeypatch.setattr("robench.runtime.workers._unguarded_script", lambda: None)
-    assert not can_start_workers(lambda: None)
+    monkeypatch.delenv("ROBENCH_SPAWN_WORKERS", raising=False)
+    assert not can_start_workers(print)
+    robench_cli("data", "list")
+    assert can_start_workers(print) and not can_start_workers(lambda: None)
 
 
 @pytest.mark.parametrize(("setting", "fast"), [("allow_tf32", True), ("fp32_precision", "tf32")])

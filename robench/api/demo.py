@@ -1,4 +1,4 @@
-"""The whole pipeline on the built-in data."""
+"""`robench demo`: the whole pipeline on the built-in data set."""
 
 import logging
 
@@ -15,6 +15,7 @@ MODELS = ("deit-nano", "fdt-nano")
 
 
 def run_demo(device: str | None, root: PathLike) -> list[Report]:
+    """Train the two nano models with and without the tint, measure all four runs, and write their report."""
     log.info("Data set: the built-in demo. For your own, see `robench data add`.")
     runs = [
         train(model, "demo", tinted=tinted, device=device, root=root) for model in MODELS for tinted in (False, True)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from robench.core.commands import with_flags
 from robench.core.errors import RobenchError
 from robench.runtime.allocator import reuse_freed_memory
+from robench.runtime.workers import allow_spawned_workers
 
 INTERRUPTED = 130
 READ_AS_TORCH_LOADS = {
@@ -39,6 +40,7 @@ def start_process() -> bool:
     logger.handlers = [_AboveProgressBars()]
     logger.setLevel(logging.INFO if first else logging.ERROR)
     reuse_freed_memory()
+    allow_spawned_workers()
     if "torch" not in sys.modules:
         os.environ.update(READ_AS_TORCH_LOADS | dict(os.environ))
     return first

@@ -1,4 +1,4 @@
-"""What `data build` can make."""
+"""The targets of `robench data build`. They live in `core` so that `--help` can list them without torch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,9 +6,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class BuildTarget:
+    """A kind of derived data set that can be written to disk."""
+
     kind: Literal["corrupted", "tinted"]
     source: str | None = None
-    """The data set that it is made from, unless the user names another."""
+    """The default data set to build it from. None means the workspace's current one."""
 
 
 BUILD_TARGETS = {

@@ -13,11 +13,13 @@ from robench.core.files import check_format, read_text
 FORMAT = 1
 
 
-# Marks a value that is one of a few words, which people type in any case.
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+"""Annotates a field that takes one of a few words, so that it accepts them in any letter case."""
 
 
 class Definition(BaseModel):
+    """The base of a table in a user's TOML file. It is immutable, and refuses unknown keys, NaN and infinity."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
@@ -25,10 +27,11 @@ D = TypeVar("D", bound=Definition)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file with its keys normalised, and check its optional `format` key."""
     if not (text := read_text(path, max_megabytes=1)).strip():
         raise RobenchError(f"{path} is empty.")
     try:
-        content = _fold_keys(tomllib.loads(text), path)
+        content = _with_normal_keys(tomllib.loads(text), path)
     except (ValueError, RecursionError) as error:
         raise RobenchError(f"{path} is not valid TOML: {error}.") from error
     check_format({"format": content.pop("format", FORMAT)}, FORMAT, path)
@@ -36,22 +39,26 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def normal_key(key: str) -> str:
+    """The key in lower case with underscores, so that `Batch-Size` means `batch_size`."""
     return key.strip().lower().replace("-", "_")
 
 
-def _fold_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    def fold(value: Any) -> Any:
-        if isinstance(value, list):
-            return [fold(item) for item in value]
-        return _fold_keys(value, path) if isinstance(value, dict) else value
+def _with_normal_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Apply `normal_key` to the keys of a table and of every table nested in it."""
 
-    folded = {normal_key(key): fold(value) for key, value in table.items()}
-    if len(folded) < len(table):
+    def normalise(value: Any) -> Any:
+        if isinstance(value, list):
+            return [normalise(item) for item in value]
+        return _with_normal_keys(value, path) if isinstance(value, dict) else value
+
+    normalised = {normal_key(key): normalise(value) for key, value in table.items()}
+    if len(normalised) < len(table):
         raise RobenchError(f"{path} sets one key twice, in two spellings, among: {', '.join(table)}.")
-    return folded
+    return normalised
 
 
 def validate(kind: type[D], values: Mapping[str, Any], source: object) -> D:
+    """Build a `kind` from `values`. A bad key or value is a RobenchError that starts with `source`."""
     for key in values:
         if key not in kind.model_fields:
             raise RobenchError(f"{source}: {unknown('key', key, kind.model_fields)}")

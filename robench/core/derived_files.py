@@ -1,6 +1,7 @@
 """Writing reports, figures and cards into folders where users keep files of their own.
 
-A hidden list in each folder has a digest of every file that robench wrote there. No other is replaced or deleted.
+A hidden index in each folder holds the digest of every file that robench wrote there. A file that is not in the index,
+or that no longer matches it, is the user's, and is never replaced or deleted.
 """
 
 import hashlib
@@ -8,7 +9,6 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,46 +18,54 @@ from robench.core.files import write_bytes
 
 log = logging.getLogger(__name__)
 
-LIST_FILE = ".written.json"
+INDEX_FILE = ".written.json"
 KEPT_FOLDER = "kept"
+"""The subfolder to which a user's file moves when robench needs its name."""
 
 
 def write_derived(path: Path, content: str | bytes) -> None:
-    """A file there that robench did not write, or that was edited since, first moves to `kept/`."""
-    content = content.encode() if isinstance(content, str) else content
-    with _written(path.parent) as written:
-        if path.is_file() and _digest(path.read_bytes()) not in (written.get(path.name), _digest(content)):
-            _keep(path)
+    """Write a generated file. A file at `path` that robench did not write, or that was edited, moves to `kept/`."""
+    if isinstance(content, str):
+        content = content.encode()
+    new_digest = _digest(content)
+    with _editing_index(path.parent) as index:
+        if path.is_file() and _digest(path.read_bytes()) not in (index.get(path.name), new_digest):
+            _move_aside(path)
         write_bytes(path, content)
-        written[path.name] = _digest(content)
+        index[path.name] = new_digest
 
 
 def remove_derived(path: Path) -> None:
-    """Only if it is as robench wrote it."""
+    """Delete a generated file, unless robench did not write it or it was edited since."""
     if path.is_file():
-        with _written(path.parent) as written:
-            if written.pop(path.name, None) == _digest(path.read_bytes()):
+        with _editing_index(path.parent) as index:
+            if index.pop(path.name, None) == _digest(path.read_bytes()):
                 path.unlink()
 
 
-def _keep(path: Path) -> None:
-    names = (path.name if number == 1 else f"{path.stem}-{number}{path.suffix}" for number in count(1))
-    target = next(each for name in names if not (each := path.parent / KEPT_FOLDER / name).exists())
+def _move_aside(path: Path) -> None:
+    """Move a user's file to `kept/`, numbering it if that name is taken."""
+    target = path.parent / KEPT_FOLDER / path.name
+    number = 1
+    while target.exists():
+        number += 1
+        target = target.with_name(f"{path.stem}-{number}{path.suffix}")
     target.parent.mkdir(exist_ok=True)
     path.rename(target)
     log.warning("%s was not as robench wrote it, and is now %s.", path, target)
 
 
 @contextmanager
-def _written(folder: Path) -> Iterator[dict[str, str]]:
+def _editing_index(folder: Path) -> Iterator[dict[str, str]]:
+    """Yield the folder's index of file name to digest under a lock, and save it afterwards."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".written.lock"):
-            written: dict[str, str] = {}
-            with suppress(FileNotFoundError, ValueError, TypeError):  # then every file counts as the user's
-                written = dict(json.loads((folder / LIST_FILE).read_bytes()))
-            yield written
-            write_bytes(folder / LIST_FILE, json.dumps(written, sort_keys=True).encode(), durable=False)
+            index: dict[str, str] = {}
+            with suppress(FileNotFoundError, ValueError, TypeError):  # with no index, every file is the user's
+                index = dict(json.loads((folder / INDEX_FILE).read_bytes()))
+            yield index
+            write_bytes(folder / INDEX_FILE, json.dumps(index, sort_keys=True).encode(), durable=False)
     except OSError as error:
         raise RobenchError(f"Cannot write to {folder}: {error.strerror}. Fix that and repeat the command.") from error
 

@@ -1,4 +1,4 @@
-"""Telling a device's failures from a model's. torch gives most of them no class of their own, only a text."""
+"""Recognising out-of-memory and other device errors. torch raises most as RuntimeError, so their text is matched."""
 
 import re
 
@@ -7,7 +7,7 @@ OUT_OF_MEMORY = re.compile(
         [
             "can't allocate memory",  # the CPU
             "out of memory",  # the CUDA driver, and MPS
-            r"CU[A-Z]+_\w*ALLOC\w*_FAILED",  # cuBLAS, cuDNN and cuFFT, which allocate behind torch's back
+            r"CU[A-Z]+_\w*ALLOC\w*_FAILED",  # cuBLAS, cuDNN and cuFFT, which bypass torch's allocator
             "CUBLAS_STATUS_NOT_INITIALIZED",  # no room for its handle
             "[Uu]nable to find (an engine|a valid cuDNN algorithm)",  # no room for any convolution's workspace
         ]
@@ -17,7 +17,7 @@ DEVICE_FAULT = re.compile(
     "|".join(
         [
             "same device",
-            r"Input type \(torch\.(cuda\.)?(\w+)\) and weight type \(torch\.(cuda\.)?\2\)",  # a convolution says so
+            r"Input type \(torch\.(cuda\.)?(\w+)\) and weight type \(torch\.(cuda\.)?\2\)",  # conv on two devices
             "CUDA error",
             r"CU[A-Z]+_STATUS_",
             "cudnn RNN backward",
@@ -35,5 +35,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_fault(error: BaseException) -> bool:
-    """Whether the same work might succeed on a CPU. Such an error says nothing about a model's gradient."""
+    """Whether the same work might succeed on a CPU. Callers must not read such an error as "the model has no gradient"."""
     return is_out_of_memory(error) or bool(DEVICE_FAULT.search(str(error.__cause__ or error)))

@@ -1,4 +1,4 @@
-"""Drawing the next cells' random numbers in threads, while a GPU works on the present cell."""
+"""Prefetching corruptions' random numbers in CPU threads, while the GPU works on the current corruption."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from robench.core.condition import Condition
-from robench.corruptions.definition import CORRUPTIONS, Corruption, largest_gpu_group
-from robench.corruptions.draws import Draws, Request, fill_rows, image_seeds
+from robench.corruptions.definition import CORRUPTIONS, max_gpu_chunk
+from robench.corruptions.draws import DrawRequest, Draws, fill_rows, image_seeds
 from robench.corruptions.flavors import FLAVORS
 from robench.runtime.cores import cpu_count
 
-CELLS_AHEAD = 3
-"""A cell of noise holds four bytes of pinned memory for each value of its batch."""
-MOST_THREADS = 8
+MAX_PREFETCHED_CELLS = 3
+"""Bounds the pinned memory: a prefetched noise cell holds four bytes for each value of its batch."""
+MAX_THREADS = 8
+"""The most threads that draw at once."""
 
 
 class Cell(NamedTuple):
-    """One corruption at one severity, on one batch."""
+    """One corruption at one severity, applied to the batch of images with these ids."""
 
     name: str
     severity: int
@@ -30,18 +31,24 @@ class Cell(NamedTuple):
 
     @classmethod
     def of(cls, condition: Condition, ids: Sequence[str]) -> Self:
+        """The cell that applies `condition` to the images `ids`."""
         return cls(condition.name, condition.severity or 0, str(condition.variant), tuple(ids))
 
 
 class DrawsAhead:
-    """Gives each cell the very numbers that it would draw itself. As a context manager, it stops its threads."""
+    """Draws the random numbers of upcoming cells in a thread pool.
+
+    They are exactly the numbers that each cell would draw for itself. Use it as a context manager, which stops the
+    threads.
+    """
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self._seed, self._device = seed, device
-        self._threads = min(MOST_THREADS, cpu_count())
+        self._seed = seed
+        self._device = device
+        self._threads = min(MAX_THREADS, cpu_count())
         self._pool = ThreadPoolExecutor(self._threads, "draws")
-        self._waiting: deque[tuple[Cell, tuple[Request, ...]]] = deque()
-        self._started: dict[Cell, _DrawnInThreads] = {}
+        self._waiting: deque[tuple[Cell, tuple[DrawRequest, ...]]] = deque()
+        self._started: dict[Cell, _PrefetchedDraws] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -50,34 +57,35 @@ class DrawsAhead:
         self._pool.shutdown(cancel_futures=True)
 
     def expect(self, cells: Sequence[Cell], height: int, width: int) -> None:
-        """Name the cells that come next, in their order. They replace those that were expected so far."""
+        """Announce the next cells in their order, and the image size. This replaces any earlier announcement."""
         self._started = {cell: self._started[cell] for cell in cells if cell in self._started}
-        self._waiting = deque(
-            (cell, requests)
-            for cell in dict.fromkeys(cells)
-            if cell not in self._started and (requests := _requests_of(cell, height, width))
-        )
+        self._waiting = deque()
+        for cell in dict.fromkeys(cells):
+            if cell not in self._started and (requests := _requests_to_prefetch(cell, height, width)):
+                self._waiting.append((cell, requests))
         self._start_more()
 
     def take(self, cell: Cell) -> Draws | None:
-        """None for a cell that draws nothing, or that must draw for itself."""
+        """Hand over a cell's prefetched draws, or None if it needs none or has to draw for itself."""
         draws = self._started.pop(cell, None)
         self._start_more()
         return draws
 
     def _start_more(self) -> None:
-        while self._waiting and len(self._started) < CELLS_AHEAD:
+        while self._waiting and len(self._started) < MAX_PREFETCHED_CELLS:
             cell, requests = self._waiting.popleft()
             seeds = image_seeds(self._seed, cell.name, cell.severity, cell.ids)
-            self._started[cell] = _DrawnInThreads(seeds, self._device, requests, self._pool, self._threads)
+            self._started[cell] = _PrefetchedDraws(seeds, self._device, requests, self._pool, self._threads)
 
 
-class _DrawnInThreads(Draws):
+class _PrefetchedDraws(Draws):
+    """Draws whose `requests` are filled in the background, and handed out in that order."""
+
     def __init__(
         self,
         seeds: Sequence[int],
         device: torch.device,
-        requests: Sequence[Request],
+        requests: Sequence[DrawRequest],
         pool: ThreadPoolExecutor,
         threads: int,
     ) -> None:
@@ -89,11 +97,11 @@ class _DrawnInThreads(Draws):
             for request, values in buffers:
                 fill_rows(request, values[images], generators)
 
-        self._work = [pool.submit(draw_for, slice(first, None, threads)) for first in range(threads)]
+        self._futures = [pool.submit(draw_for, slice(first, None, threads)) for first in range(threads)]
         self._unused = deque(buffers)
 
-    def on_host(self, request: Request) -> Tensor:
-        for part in self._work:
+    def on_host(self, request: DrawRequest) -> Tensor:
+        for part in self._futures:
             part.result()
         expected, values = self._unused.popleft()
         if request != expected:
@@ -101,26 +109,33 @@ class _DrawnInThreads(Draws):
         return values
 
 
-class _Recording(Draws):
+class _RecordingDraws(Draws):
+    """Draws for one image that note every request made of them."""
+
     def __init__(self) -> None:
         super().__init__([0], torch.device("cpu"))
-        self.requests: list[Request] = []
+        self.requests: list[DrawRequest] = []
 
-    def on_host(self, request: Request) -> Tensor:
+    def on_host(self, request: DrawRequest) -> Tensor:
         self.requests.append(request)
         return super().on_host(request)
 
 
-def _requests_of(cell: Cell, height: int, width: int) -> tuple[Request, ...]:
-    if not cell.severity or FLAVORS[cell.flavor].generator or len(cell.ids) > largest_gpu_group(height, width):
+def _requests_to_prefetch(cell: Cell, height: int, width: int) -> tuple[DrawRequest, ...]:
+    """The draws that a cell will ask for, or none if they cannot be prefetched."""
+    if not cell.severity:
         return ()
-    definition: Corruption = CORRUPTIONS[cell.name]
-    return () if definition.user_code else _recorded(cell.name, cell.severity, cell.flavor, height, width)
+    runs_foreign_code = FLAVORS[cell.flavor].external_corrupt or CORRUPTIONS[cell.name].user_code
+    is_split_into_chunks = len(cell.ids) > max_gpu_chunk(height, width)
+    if runs_foreign_code or is_split_into_chunks:
+        return ()
+    return _record_requests(cell.name, cell.severity, cell.flavor, height, width)
 
 
 @cache
-def _recorded(name: str, severity: int, flavor: str, height: int, width: int) -> tuple[Request, ...]:
-    """What a corruption draws for an image of this size, found by running it on a black one."""
-    recording, black = _Recording(), torch.zeros(1, 3, height, width, dtype=torch.uint8, device="cpu")
-    CORRUPTIONS[name].values(black, severity, recording, FLAVORS[flavor])
+def _record_requests(name: str, severity: int, flavor: str, height: int, width: int) -> tuple[DrawRequest, ...]:
+    """Find what a corruption draws for an image of this size, by running it on a black one."""
+    recording = _RecordingDraws()
+    black = torch.zeros(1, 3, height, width, dtype=torch.uint8, device="cpu")
+    CORRUPTIONS[name].run_kernel(black, severity, recording, FLAVORS[flavor])
     return tuple(recording.requests)

@@ -1,4 +1,4 @@
-"""What a corruption is, and the registry of them all."""
+"""The definition of a corruption, how it is run on each device, and the registry of corruptions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,92 +14,127 @@ from robench.corruptions.flavors import FLAVORS, Flavor
 from robench.runtime.cores import map_on_cores
 from robench.runtime.exactness import true_float32
 
-# From uint8 images [B, 3, H, W], the constants of one severity and their draws, to values on the same scale.
 Kernel = Callable[[Tensor, Any, Draws], Tensor]
-Finish = Callable[[Tensor], Tensor]
+"""Maps uint8 images [B, 3, H, W], one severity's constants and the images' random numbers to values from 0 to 255.
 
-MOST_GPU_VALUES = 2**27
-"""In one group, so that memory stays bounded. That is 891 images of 224 px."""
+They may be floats and out of range: the caller clamps and truncates them.
+"""
+Postprocess = Callable[[Tensor], Tensor]
+"""The last step for corrupted uint8 images, such as JPEG compression. It runs while a chunk is still in the cache."""
+
+MAX_GPU_CHUNK_VALUES = 2**27
+"""The most pixel values that a GPU corrupts at once, to bound its memory. That is 891 images of 224 px."""
 
 
 @dataclass(frozen=True)
 class Corruption:
+    """A named corruption: its kernel, and its constants at each severity."""
+
     name: str
     kernel: Kernel
     constants: Mapping[str, Sequence[object]] = field(default_factory=dict)
-    """For each flavor, five. Without any, the kernel gets the severity itself."""
+    """For each flavor's `constants` key, the five severities' constants. If empty, the kernel gets the severity."""
     version: int = 1
-    """Raise it when its images are corrected."""
+    """Raise it when a fix changes the pixels, so that stored results are not reused."""
     user_code: Callable[..., object] | None = None
+    """The function behind a corruption that a user registered."""
     files: Callable[[], Sequence[Path]] = tuple
-    """The source files of `user_code`."""
-    any_group: int = 0
-    """If it rounds alike for any number of images, as FFTs and dense products need not: the fastest number on a CPU."""
+    """Lists the source files of `user_code`."""
+    batch_invariant: bool = False
+    """Whether an image's pixels are the same at any batch size. FFTs and dense matrix products may round otherwise."""
+    cpu_chunk: int = 1
+    """The number of images at a time at which the kernel is fastest on a CPU. The flavor's applies if it is larger."""
 
-    def values(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor = FLAVORS["imagenet-c"]) -> Tensor:
-        return self.kernel(
-            images, self.constants[flavor.constants][severity - 1] if self.constants else severity, draws
-        )
+    def run_kernel(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor = FLAVORS["imagenet-c"]) -> Tensor:
+        """Call the kernel with the constants of this severity and flavor. Its output is not yet uint8."""
+        constants = self.constants[flavor.constants][severity - 1] if self.constants else severity
+        return self.kernel(images, constants, draws)
 
-    def apply(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor, finish: Finish) -> Tensor:
+    def apply(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor, postprocess: Postprocess) -> Tensor:
+        """Corrupt uint8 images [B, 3, H, W], in chunks that suit their device."""
         if self.user_code:  # it need not be thread-safe, and should see no padding
-            return finish(self.kernel(images, severity, draws))
+            return postprocess(self.kernel(images, severity, draws))
         with true_float32():
             if images.is_cuda:
-                return self._on_gpu(images, severity, draws, flavor, finish)
-            # MPS lacks kernels for several of the steps.
-            return self._on_cpu(images.cpu(), severity, list(draws.seeds), flavor, finish).to(images.device)
+                return self._on_gpu(images, severity, draws, flavor, postprocess)
+            # MPS lacks several of the operations, so it uses the CPU too.
+            return self._on_cpu(images.cpu(), severity, list(draws.seeds), flavor, postprocess).to(images.device)
 
-    def _on_gpu(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor, finish: Finish) -> Tensor:
-        """The whole batch at once, so that the number of launches does not grow with it."""
-        size = largest_gpu_group(*images.shape[2:])
-        if len(images) <= size:
-            return finish(self._bytes(images, severity, draws, flavor))
-        groups = (slice(start, start + size) for start in range(0, len(images), size))
-        return torch.cat(
-            [
-                self._on_gpu(images[group], severity, Draws(draws.seeds[group], images.device), flavor, finish)
-                for group in groups
-            ]
-        )
+    def _on_gpu(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor, postprocess: Postprocess) -> Tensor:
+        """Corrupt the whole batch at once if it fits, so that the number of kernel launches does not grow with it."""
+        chunk_size = max_gpu_chunk(height=images.shape[2], width=images.shape[3])
+        if len(images) <= chunk_size:
+            return postprocess(self._as_uint8(images, severity, draws, flavor))
+        corrupted = []
+        for start in range(0, len(images), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            chunk_draws = Draws(draws.seeds[chunk], images.device)
+            corrupted.append(postprocess(self._as_uint8(images[chunk], severity, chunk_draws, flavor)))
+        return torch.cat(corrupted)
 
-    def _on_cpu(self, images: Tensor, severity: int, seeds: list[int], flavor: Flavor, finish: Finish) -> Tensor:
-        """In groups that fit the cache. They are padded to one size, since kernels may round otherwise at another."""
-        size, count = flavor.cpu_group, len(images)
-        if self.any_group:
-            size = max(size, self.any_group)
-        elif padding := -count % size:
-            images, seeds = torch.cat([images, images[:1].expand(padding, -1, -1, -1)]), seeds + [0] * padding
+    def _on_cpu(
+        self, images: Tensor, severity: int, seeds: list[int], flavor: Flavor, postprocess: Postprocess
+    ) -> Tensor:
+        """Corrupt chunks that fit the CPU's cache, in parallel.
 
-        def group(start: int) -> Tensor:
-            draws = Draws(seeds[start : start + size], images.device)
-            return finish(self._bytes(images[start : start + size], severity, draws, flavor)[: count - start])
+        Unless the kernel is batch invariant, the last chunk is padded to full size, so that an image's pixels do not
+        depend on the batch that it came in.
+        """
+        count = len(images)
+        chunk_size = max(flavor.cpu_chunk, self.cpu_chunk)
+        padding = 0 if self.batch_invariant else -count % chunk_size
+        if padding:
+            images = torch.cat([images, images[:1].expand(padding, -1, -1, -1)])
+            seeds = seeds + [0] * padding
 
-        return torch.cat(map_on_cores(group, range(0, len(images), size)))
+        def corrupt_chunk(start: int) -> Tensor:
+            chunk = slice(start, start + chunk_size)
+            corrupted = self._as_uint8(images[chunk], severity, Draws(seeds[chunk], images.device), flavor)
+            return postprocess(corrupted[: count - start])
 
-    def _bytes(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor) -> Tensor:
+        return torch.cat(map_on_cores(corrupt_chunk, range(0, len(images), chunk_size)))
+
+    def _as_uint8(self, images: Tensor, severity: int, draws: Draws, flavor: Flavor) -> Tensor:
+        """Run the kernel outside any autocast of the caller's, and truncate its output."""
         with torch.autocast(images.device.type, enabled=False):
-            return truncate(self.values(images.contiguous(), severity, draws, flavor))
+            return truncate(self.run_kernel(images.contiguous(), severity, draws, flavor))
 
 
-def largest_gpu_group(height: int, width: int) -> int:
-    return max(1, MOST_GPU_VALUES // (3 * height * width))
+def max_gpu_chunk(height: int, width: int) -> int:
+    """The most images of this size that a GPU corrupts at once."""
+    return max(1, MAX_GPU_CHUNK_VALUES // (3 * height * width))
 
 
 CORRUPTIONS: Registry[Corruption] = Registry("corruption", "robench.corruptions.built_in")
 
 
-def corruption(version: int = 1, any_group: int = 0, **constants: Sequence[object]) -> Callable[[Kernel], Kernel]:
-    """Registers a kernel under its own name."""
-    return lambda kernel: (
-        CORRUPTIONS.add(Corruption(kernel.__name__, kernel, constants, version, any_group=any_group)).kernel
-    )
+def corruption(
+    version: int = 1, batch_invariant: bool = False, cpu_chunk: int = 1, **constants: Sequence[object]
+) -> Callable[[Kernel], Kernel]:
+    """A decorator that registers a kernel as a corruption, under the function's name.
+
+    `constants` are five values for each of `imagenet_c`, `cifar_10_c` and `tiny_imagenet_c`. `Corruption` explains the
+    other arguments.
+    """
+
+    def register(kernel: Kernel) -> Kernel:
+        definition = Corruption(
+            kernel.__name__, kernel, constants, version=version, batch_invariant=batch_invariant, cpu_chunk=cpu_chunk
+        )
+        CORRUPTIONS.add(definition)
+        return kernel
+
+    return register
 
 
 def find_corruption(name: str) -> Corruption:
+    """Look up a corruption by name, in any letter case and with hyphens or spaces for underscores."""
     return CORRUPTIONS[name.lower().replace("-", "_").replace(" ", "_")]
 
 
 def truncate(values: Tensor) -> Tensor:
-    # On a CPU, the direct cast takes four times as long as these two.
-    return values if values.dtype == torch.uint8 else values.clamp_(0, 255).to(torch.int16).to(torch.uint8)
+    """Clamp to [0, 255] in place and round down to uint8, as ImageNet-C's generator does."""
+    if values.dtype == torch.uint8:
+        return values
+    # On a CPU, a direct cast to uint8 takes four times as long as going through int16.
+    return values.clamp_(0, 255).to(torch.int16).to(torch.uint8)

@@ -9,11 +9,12 @@ from torch import Tensor
 from robench.core.errors import RobenchError, first_line
 from robench.runtime.seeds import seeded
 
-# These two draw from generators of their own.
 TAKE_A_SEED = ("glass_blur", "impulse_noise")
+"""The package's corruptions that ignore NumPy's global generator, and need the seed as an argument."""
 
 
 def corrupt_with_package(images: Tensor, name: str, severity: int, seeds: Sequence[int]) -> Tensor:
+    """Corrupt uint8 images [B, 3, H, W] with the imagecorruptions package, each under its own seed."""
     try:
         from imagecorruptions import corrupt
     except ImportError as error:

@@ -78,7 +78,7 @@ def build_corrupted(
         on_gpu = device.type != "cpu"
         threads = max(1, workers) if on_gpu else 1
         make = partial(_corrupted_files, images, crop, conditions, seed, out, device, threads)
-        chunk = GPU_CHUNK if on_gpu else max(4, FLAVORS[str(manifest.flavor)].cpu_group)
+        chunk = GPU_CHUNK if on_gpu else max(4, FLAVORS[str(manifest.flavor)].cpu_chunk)
         with made_current(device), true_float32():
             halving_batches(partial(_write_all, make, images, out, 0 if on_gpu else workers), chunk)
         names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))

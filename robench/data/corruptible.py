@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 IMAGENET_C = Preprocessing()
-LARGEST_OWN_SIDE = max(flavor.own_sides.stop for flavor in FLAVORS.values()) - 1
+LARGEST_OWN_SIDE = max(flavor.default_for_sides.stop for flavor in FLAVORS.values()) - 1
 
 
 def flavor_for(images: ImageSet, asked: str | None) -> str:

@@ -1,10 +1,15 @@
-"""Steering glibc's allocator, whose defaults suit neither the speed nor the size of large CPU tensors."""
+"""Tuning glibc's malloc, whose defaults make large CPU tensors slow to allocate and memory slow to return."""
 
 import ctypes
 import platform
 from functools import cache
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+"""The `mallopt` option for how much free memory the heap keeps. Its number is from glibc's malloc.h."""
+M_MMAP_THRESHOLD = -3
+"""The option for the size from which an allocation bypasses the heap."""
+THRESHOLD_BYTES = 2**30
+"""The value given to both, chosen to be above any one batch's activations."""
 
 
 @cache
@@ -13,16 +18,19 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def reuse_freed_memory() -> None:
-    """Stop handing each large tensor back to the kernel, only to fault it in again on the next pass.
+    """Keep freed tensors' memory in the process, so that the next forward pass does not page-fault it in again.
 
-    This holds for the whole process, so commands call it and the library does not.
+    The setting is process-wide, so the command line calls this and the library does not.
     """
     if glibc := _glibc():
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            glibc.mallopt(option, 2**30)
+            glibc.mallopt(option, THRESHOLD_BYTES)
 
 
 def release_freed_memory() -> None:
-    """Small results that outlive a batch strand the gaps between them, which would add up over a long run."""
+    """Return unused heap pages to the system.
+
+    Small results that outlive their batch fragment the heap, which would otherwise grow over a long run.
+    """
     if glibc := _glibc():
         glibc.malloc_trim(0)

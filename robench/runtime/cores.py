@@ -1,4 +1,4 @@
-"""The CPU's cores, and sharing them between pieces of work that are each too small to split."""
+"""Counting CPU cores, and running small tasks on them in parallel."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -7,26 +7,33 @@ from typing import TypeVar
 
 import torch
 
-Piece = TypeVar("Piece")
-Outcome = TypeVar("Outcome")
+Item = TypeVar("Piece")
+Output = TypeVar("Outcome")
 
-MOST_THREADS = 4  # more would mostly wait for the interpreter's lock
+MAX_THREADS = 4
+"""More threads than this would mostly wait for the GIL."""
 
 
-def map_on_cores(function: Callable[[Piece], Outcome], pieces: Sequence[Piece]) -> list[Outcome]:
-    """`map`, with torch's threads dealt out between the pieces."""
+def map_on_cores(function: Callable[[Item], Output], items: Sequence[Item]) -> list[Output]:
+    """`map` in a thread pool, for tasks too small for torch to parallelise well.
+
+    torch's intra-op threads are divided among the pool's, so that the cores are not oversubscribed.
+    """
     cores = torch.get_num_threads()
-    threads = min(cores, len(pieces), MOST_THREADS)
+    threads = min(cores, len(items), MAX_THREADS)
     if threads < 2:
-        return list(map(function, pieces))
+        return list(map(function, items))
     try:
         with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(cores // threads,)) as pool:
-            return list(pool.map(function, pieces))
+            return list(pool.map(function, items))
     finally:
-        torch.set_num_threads(cores)  # the last count that was set is what new threads start with
+        torch.set_num_threads(cores)  # new threads inherit the count that was set last
 
 
 def cpu_count() -> int:
-    if share := os.environ.get("ROBENCH_CPUS"):  # a study sets it for the jobs that run side by side
-        return int(share)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process may use. A study sets ROBENCH_CPUS for jobs that share a machine."""
+    if assigned := os.environ.get("ROBENCH_CPUS"):
+        return int(assigned)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

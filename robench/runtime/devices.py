@@ -1,4 +1,4 @@
-"""The device and precision that work runs on."""
+"""Choosing the device, the precision and the number of loader workers."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -10,17 +10,25 @@ import torch
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.runtime.cores import cpu_count
 from robench.runtime.exactness import tensor_float32, true_float32
-from robench.runtime.ranks import join_ranks, would_share
+from robench.runtime.ranks import join_ranks, should_shard
 
 PRECISIONS = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-"""With the type that each autocasts to. In tf32, tensors are float32 and products round their factors to 11 bits."""
+"""Each precision with the dtype that it autocasts to. tf32 keeps float32 tensors, and rounds inside products."""
+MAX_DEFAULT_WORKERS = 16
+"""The most loader processes that a GPU gets by default."""
+CORES_PER_CPU_WORKER = 8
+"""On a CPU the model needs the cores more than the loader does, so there is one worker for this many."""
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """Where and how a computation runs."""
+
     device: torch.device
     precision: str
+    """A key of `PRECISIONS`."""
     workers: int
+    """The number of processes that load images. With 0, this process does."""
 
     @classmethod
     def choose(
@@ -32,61 +40,79 @@ class Runtime:
         training: bool = False,
         shard: bool | None = None,
     ) -> Self:
-        share = would_share(shard)
-        chosen = _device(device, share)
+        """Fill in the defaults for what is None, check the rest, and join the other ranks if the work is sharded."""
+        sharded = should_shard(shard)
+        chosen = _usable_device(device, sharded)
         with made_current(chosen):
-            join_ranks(chosen, share)
+            join_ranks(chosen, sharded)
         if precision is None:
-            precision = "fp32"
-            if training and chosen.type == "cuda":
-                with made_current(chosen):
-                    precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+            precision = _default_precision(chosen, training)
         if precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
         if precision == "tf32" and not _has_tf32(chosen):
             raise RobenchError(f"`precision=tf32` needs an NVIDIA GPU of the Ampere series or later, and not {chosen}.")
         if workers is None:
-            cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            # On a CPU the model needs the cores more than the loader does.
-            workers = cores // 8 if chosen.type == "cpu" else min(16, max(cores - 1, 0))
-        return cls(chosen, precision, workers)
+            workers = _default_workers(chosen)
+        return cls(device=chosen, precision=precision, workers=workers)
 
     @property
     def device_name(self) -> str:
+        """The GPU's model name, or the device type, as stored with a result."""
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
 
     def arithmetic(self) -> AbstractContextManager[None]:
-        """TF32 is on only where it was asked for by name."""
+        """A context with deterministic kernels, in which TF32 is on only if the precision is "tf32"."""
         return tensor_float32() if self.precision == "tf32" else true_float32()
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, low) if (low := PRECISIONS[precision]) else nullcontext()
+    """torch's autocast for bf16 and fp16, and a context that does nothing for the other precisions."""
+    dtype = PRECISIONS[precision]
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def _default_precision(device: torch.device, training: bool) -> str:
+    """Mixed precision for training on CUDA, and fp32 for everything else."""
+    if not training or device.type != "cuda":
+        return "fp32"
+    with made_current(device):
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def _default_workers(device: torch.device) -> int:
+    cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "cpu":
+        return cores // CORES_PER_CPU_WORKER
+    return min(MAX_DEFAULT_WORKERS, max(cores - 1, 0))
 
 
 def _has_tf32(device: torch.device) -> bool:
-    """Elsewhere the setting is ignored, and the result would carry a false label."""
+    """Whether the device has TF32. Others ignore the setting, and their results would be mislabelled."""
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
-    """For code that says only "cuda": users' models, pinned memory and NCCL."""
+    """A context in which `device` is the current GPU. Users' models, pinned memory and NCCL rely on that."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def device_or_best(name: str | torch.device | None) -> str:
+    """The name of the given device or, for None and "auto", the first available of CUDA, MPS and the CPU."""
     if name is None or name == "auto":
-        return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
     return f"cuda:{name}" if isinstance(name, int) else str(name)
 
 
-def _device(name: str | torch.device | None, among_ranks: bool) -> torch.device:
+def _usable_device(name: str | torch.device | None, sharded: bool) -> torch.device:
+    """Resolve a name to a device, and check that a tensor can be allocated on it. Each rank gets its own GPU."""
     name = device_or_best(name)
     try:
         device = torch.device(name)
         if device.type == "cuda" and device.index is None:
-            own = int(os.environ.get("LOCAL_RANK", 0)) if among_ranks else 0
-            device = torch.device("cuda", torch.cuda.current_device() or own)
+            local_rank = int(os.environ.get("LOCAL_RANK", 0)) if sharded else 0
+            device = torch.device("cuda", torch.cuda.current_device() or local_rank)
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise RobenchError(f"Device '{name}' is not usable: {first_line(error)[:120]}. Try `device=cpu`.") from error

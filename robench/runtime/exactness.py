@@ -1,4 +1,4 @@
-"""Float32 that is float32, and the same each time, whatever the caller has set."""
+"""Contexts for full-precision, repeatable float32, whatever torch settings the caller has made."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,16 +9,22 @@ import torch
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """No TF32, which CUDA convolutions use by default, no bfloat16 in its place, and no choice of kernels by timing."""
+    """Run in IEEE float32 with deterministic cuDNN kernels, and restore the caller's settings afterwards.
+
+    This turns off TF32, which CUDA convolutions use by default, bfloat16 matrix products, and cuDNN's choice of kernels
+    by timing.
+    """
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     with ExitStack() as restore:
 
         def assign(owner: object, name: str, value: object) -> None:
             restore.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
-        # torch has two interfaces to this. The older one cannot be read once the two disagree.
+        # torch has an older interface (allow_tf32) and a newer one (fp32_precision). Reading the older one raises
+        # once the two disagree, and then the loop below handles the newer one.
         with suppress(RuntimeError):
             if cudnn.allow_tf32:
                 assign(cudnn, "allow_tf32", False)
@@ -28,7 +34,7 @@ def true_float32() -> Iterator[None]:
                     restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
                 restore.callback(torch.set_float32_matmul_precision, level)
                 torch.set_float32_matmul_precision("highest")
-        # Each inherits from one before it, so only those that the caller set are left to change.
+        # Parents come before the settings that inherit from them, so only those that the caller set are changed.
         for owner in (backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv):
             if owner.fp32_precision not in ("none", "ieee"):
                 assign(owner, "fp32_precision", "ieee")
@@ -41,7 +47,8 @@ def true_float32() -> Iterator[None]:
 def tensor_float32() -> Iterator[None]:
     """As `true_float32`, but with TF32 in CUDA's matrix products and convolutions."""
     backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    matmul = backends.cuda.matmul
+    cudnn = backends.cudnn
     with true_float32(), ExitStack() as restore:
         for owner in (matmul, cudnn.conv, cudnn.rnn):
             restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)

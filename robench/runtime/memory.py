@@ -1,4 +1,4 @@
-"""Going on with fewer images when memory runs out, or else saying so."""
+"""Handling out-of-memory errors: retrying with smaller batches, or raising a short message."""
 
 import gc
 import logging
@@ -14,18 +14,18 @@ from robench.runtime.ranks import world_size
 
 log = logging.getLogger(__name__)
 
-Outcome = TypeVar("Outcome")
+Output = TypeVar("Outcome")
 
 
-def halving_batches(work: Callable[[int], Outcome], batch_size: int) -> Outcome:
-    """`work(batch_size)`, tried again with half the batch size for as long as it runs out of memory."""
+def halving_batches(work: Callable[[int], Output], batch_size: int) -> Output:
+    """Call `work(batch_size)`, and retry with half the batch size each time it runs out of memory."""
     while True:
         try:
             return work(batch_size)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            # The other ranks have not run out, and would not start again.
+            # With several ranks a retry would deadlock, since the others carry on with the old batches.
             if batch_size == 1 or world_size() > 1:
                 remedy = "a larger device" if batch_size == 1 else "a smaller `batch_size=`"
                 raise RobenchError(
@@ -37,7 +37,7 @@ def halving_batches(work: Callable[[int], Outcome], batch_size: int) -> Outcome:
 
 
 def release_device_memory() -> None:
-    """Free what a failed pass held, and hand it back to the driver, from which cuBLAS and cuDNN allocate."""
+    """Free a failed pass's tensors and torch's cache, since cuBLAS and cuDNN allocate from the driver."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -45,7 +45,7 @@ def release_device_memory() -> None:
 
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
-    """For work that no smaller batch would help, such as moving the weights to the device."""
+    """Turn an out-of-memory error into a RobenchError, where no smaller batch would help, as in loading weights."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -57,5 +57,5 @@ def explaining_out_of_memory() -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
-    """torch's message goes on for a paragraph."""
+    """The first two sentences of torch's message, which goes on for a paragraph."""
     return ". ".join(first_line(error).split(". ")[:2])[:160].rstrip(".")

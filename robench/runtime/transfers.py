@@ -1,4 +1,4 @@
-"""Bringing values to the host. Each copy from a GPU waits for all the work that is queued on it."""
+"""Copying tensors from a GPU with few synchronisations, since each copy waits for all queued work."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def to_host(**columns: Tensor) -> dict[str, np.ndarray]:
-    """Tensors of one shape as arrays of their own types, in a single copy."""
+    """Convert tensors of one shape to NumPy arrays of the same dtypes, with a single copy from the GPU."""
     if not all(column.is_cuda for column in columns.values()):
         return {name: column.detach().cpu().numpy() for name, column in columns.items()}
     # float64 holds any float32, flag or count exactly.

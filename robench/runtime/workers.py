@@ -1,32 +1,42 @@
-"""Whether worker processes can be started here."""
+"""Deciding whether loader worker processes may be started.
 
-import ast
-import linecache
+Forked workers are always safe. Where Python spawns them instead (macOS, Windows, and Linux from Python 3.14), each one
+runs the main script again, which goes wrong unless the script has an `if __name__ == "__main__":` guard. So there,
+workers are off by default. The command line turns them on, and a guarded script can with ROBENCH_SPAWN_WORKERS=1.
+"""
+
 import logging
 import multiprocessing
+import os
 import pickle
-import sys
-import threading
-import traceback
 from functools import cache
 
 from robench.core.errors import first_line
 
 log = logging.getLogger(__name__)
 
+SPAWN_VARIABLE = "ROBENCH_SPAWN_WORKERS"
+"""The environment variable with which a program states that its main module is safe to import again."""
+
+
+def allow_spawned_workers() -> None:
+    """Turn spawned workers on for this process, unless the user has set the variable. For guarded entry points."""
+    os.environ.setdefault(SPAWN_VARIABLE, "1")
+
 
 def can_start_workers(work: object) -> bool:
-    """Where they are not forked, as on macOS and Windows, each runs the main script again and gets `work` pickled."""
+    """Whether workers may be started to run `work`. If not, a warning says once how to get them."""
+    # Without allow_none, asking would fix the start method, and the user could no longer set it.
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if method == "fork":
         return True
-    if script := _unguarded_script():
-        _warn_once(f'put the code of {script} under if __name__ == "__main__":')
+    if os.environ.get(SPAWN_VARIABLE) != "1":
+        _warn_once(f'put your script\'s code under if __name__ == "__main__": and set {SPAWN_VARIABLE}=1.')
         return False
     try:
         pickle.dumps(work)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        _warn_once(f"make the data picklable ({first_line(error)[:100]})")
+        _warn_once(f"make the data picklable ({first_line(error)[:100]}).")
         return False
     return True
 
@@ -34,19 +44,3 @@ def can_start_workers(work: object) -> bool:
 @cache
 def _warn_once(remedy: str) -> None:
     log.warning("Images are loaded in this process alone. For workers, %s", remedy)
-
-
-def _unguarded_script() -> str | None:
-    """The main script, if running it again would come back to this call."""
-    main = vars(sys.modules["__main__"])
-    if not (script := main.get("__file__")):
-        return None
-    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    lines = [line for frame, line in stack if frame.f_globals is main]
-    guards = [
-        node
-        for node in ast.walk(ast.parse("".join(linecache.getlines(script))))
-        if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
-    ]
-    guarded = any(node.lineno <= line <= (node.end_lineno or 0) for node in guards for line in lines)
-    return None if guarded or script.endswith("__main__.py") else script

@@ -50,7 +50,7 @@ def test_an_odd_sized_image_gets_the_same_bytes_alone(name):
 @pytest.mark.parametrize("name", CORRUPTION_SUITE)
 def test_the_padded_groups_of_an_accelerator_match_single_images(name, monkeypatch):
     single = apply(IMAGES, name, 3, ids=IDS)
-    monkeypatch.setitem(FLAVORS, "imagenet-c", replace(FLAVORS["imagenet-c"], cpu_group=4))
+    monkeypatch.setitem(FLAVORS, "imagenet-c", replace(FLAVORS["imagenet-c"], cpu_chunk=4))
     assert within_one_level(apply(IMAGES, name, 3, ids=IDS).numpy(), single.numpy()) > 0.999
 
 

@@ -91,7 +91,7 @@ def test_every_corrupted_cell_matches_the_cpu_in_batches_that_are_drawn_ahead(fl
 def test_a_batch_too_large_for_one_group_is_corrupted_in_several(monkeypatch):
     images = pictures(5, 32).cuda()
     whole = apply(images, "glass_blur", 3, jpeg=True)
-    monkeypatch.setattr(definition, "MOST_GPU_VALUES", 2 * images[0].numel())
+    monkeypatch.setattr(definition, "MAX_GPU_CHUNK_VALUES", 2 * images[0].numel())
     assert torch.equal(apply(images, "glass_blur", 3, jpeg=True), whole)
 
 

@@ -65,7 +65,7 @@ def test_the_next_batch_is_loaded_and_drawn_while_the_model_has_this_one(monkeyp
     fill = ahead.fill_rows
     monkeypatch.setattr(runner, "load_batch", load_batch)
     monkeypatch.setattr(ahead, "fill_rows", fill_rows)
-    monkeypatch.setattr(ahead, "MOST_THREADS", 1)
+    monkeypatch.setattr(ahead, "MAX_THREADS", 1)
     data = pictures(12, 32), torch.arange(12) % 4
     robench.corrupt(Around(small_cnn(), waiting), data, "gaussian_noise", severities=1, batch_size=9, device="cuda")
     assert waits == [True, True]

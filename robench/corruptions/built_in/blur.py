@@ -1,4 +1,4 @@
-"""Blur."""
+"""The blur family: defocus, glass, motion and zoom blur."""
 
 from typing import NamedTuple
 
@@ -11,119 +11,176 @@ from torch import Tensor
 from robench.corruptions.definition import corruption
 from robench.corruptions.draws import Draws
 from robench.corruptions.filters import (
-    Kernels,
+    TRUNCATION_NUDGE,
+    KernelSpectra,
     SparseMatrix,
-    constant,
+    cached_table,
     correlate,
+    device_tensor,
+    directional_blur,
     gaussian_blur,
     gaussian_weights,
-    streak,
-    table,
-    transformed,
+    kernel_spectra,
     zoom_taps,
 )
 
-# Five doublings follow a chain of 32 copies. Each link has a chance below 0.44, so longer ones do not occur.
 POINTER_JUMPS = 5
+"""Glass blur follows chains of copied pixels by doubling, so five jumps cover a chain of 32.
+
+Each link has a probability below 0.44, so longer chains do not occur in practice.
+"""
 
 
-class Zooms(NamedTuple):
+class Defocus(NamedTuple):
+    radius: float
+    """The radius of the disk, in pixels."""
+    antialias_sigma: float
+    """The Gaussian blur that softens the disk's edge."""
+    kernel_radius: int
+    """Half of the side of the kernel that holds the disk."""
+
+
+class Glass(NamedTuple):
+    sigma: float
+    """The Gaussian blur before and after the shuffle."""
+    max_shift: int
+    """How far a pixel can move in one round."""
+    rounds: int
+
+
+class Motion(NamedTuple):
+    radius: int
+    """Half of the length of the streak, in pixels."""
+    sigma: float
+    """How quickly its weights fall off."""
+
+
+class Zoom(NamedTuple):
+    """The zoom factors are `np.arange(1, stop, step)`."""
+
     stop: float
     step: float = 0.01
     centred: bool = False
-    """Whether each zoom is trimmed on both sides. At 224 px the reference trims only the far one."""
+    """Whether each zoomed copy is trimmed on both sides. At 224 px the reference trims only the right and bottom."""
 
 
-SMALL_ZOOMS = tuple(Zooms(stop, centred=True) for stop in (1.06, 1.11, 1.16, 1.21, 1.26))
-
-
-@corruption(
-    imagenet_c=((3, 0.1, 8), (4, 0.5, 8), (6, 0.5, 8), (8, 0.5, 8), (10, 0.5, 10)),
-    cifar_10_c=((0.3, 0.4, 2), (0.4, 0.5, 2), (0.5, 0.6, 2), (1, 0.2, 3), (1.5, 0.1, 3)),
-    tiny_imagenet_c=((0.5, 0.6, 2), (1, 0.1, 3), (1.5, 0.1, 3), (2.5, 0.01, 4), (3, 0.1, 5)),
-)
-def defocus_blur(images: Tensor, disk: tuple[float, float, int], draws: Draws) -> Tensor:
-    return correlate(images.float(), _disk(*disk, *images.shape[-2:], images.device), "reflect")
+SMALL_IMAGE_ZOOMS = tuple(Zoom(stop, centred=True) for stop in (1.06, 1.11, 1.16, 1.21, 1.26))
 
 
 @corruption(
-    imagenet_c=((0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2)),
-    cifar_10_c=((0.05, 1, 1), (0.25, 1, 1), (0.4, 1, 1), (0.25, 1, 2), (0.4, 1, 2)),
-    tiny_imagenet_c=((0.1, 1, 1), (0.5, 1, 1), (0.6, 1, 2), (0.7, 2, 1), (0.9, 2, 2)),
-    any_group=4,
+    imagenet_c=(Defocus(3, 0.1, 8), Defocus(4, 0.5, 8), Defocus(6, 0.5, 8), Defocus(8, 0.5, 8), Defocus(10, 0.5, 10)),
+    cifar_10_c=(
+        Defocus(0.3, 0.4, 2),
+        Defocus(0.4, 0.5, 2),
+        Defocus(0.5, 0.6, 2),
+        Defocus(1, 0.2, 3),
+        Defocus(1.5, 0.1, 3),
+    ),
+    tiny_imagenet_c=(
+        Defocus(0.5, 0.6, 2),
+        Defocus(1, 0.1, 3),
+        Defocus(1.5, 0.1, 3),
+        Defocus(2.5, 0.01, 4),
+        Defocus(3, 0.1, 5),
+    ),
 )
-def glass_blur(images: Tensor, constants: tuple[float, int, int], draws: Draws) -> Tensor:
-    sigma, reach, rounds = constants
+def defocus_blur(images: Tensor, defocus: Defocus, draws: Draws) -> Tensor:
+    """Filter with a disk, as a lens out of focus does."""
+    height, width = images.shape[-2:]
+    return correlate(images.float(), _disk_kernel(defocus, height, width, images.device), "reflect")
+
+
+@corruption(
+    imagenet_c=(Glass(0.7, 1, 2), Glass(0.9, 2, 1), Glass(1, 2, 3), Glass(1.1, 3, 2), Glass(1.5, 4, 2)),
+    cifar_10_c=(Glass(0.05, 1, 1), Glass(0.25, 1, 1), Glass(0.4, 1, 1), Glass(0.25, 1, 2), Glass(0.4, 1, 2)),
+    tiny_imagenet_c=(Glass(0.1, 1, 1), Glass(0.5, 1, 1), Glass(0.6, 1, 2), Glass(0.7, 2, 1), Glass(0.9, 2, 2)),
+    batch_invariant=True,
+    cpu_chunk=4,
+)
+def glass_blur(images: Tensor, glass: Glass, draws: Draws) -> Tensor:
+    """Blur, shuffle pixels locally for some rounds, and blur again."""
     count, _, height, width = images.shape
-    pixels = gaussian_blur(images.float(), sigma).floor_().flatten(2)
-    source = _displaced(draws, height, width, reach)
-    for _ in range(rounds - 1):
-        source = source.index_select(0, _displaced(draws, height, width, reach))
-    firsts = torch.arange(count, device=images.device)[:, None, None] * (height * width)
-    source = source.view(count, 1, -1) - firsts
-    return gaussian_blur(pixels.gather(2, source.expand_as(pixels)).view(images.shape), sigma)
+    pixels = gaussian_blur(images.float(), glass.sigma).floor_().flatten(2)
+    # The rounds are composed as index maps, so that the pixels are moved only once.
+    sources = _shuffle_sources(draws, height, width, glass.max_shift)
+    for _ in range(glass.rounds - 1):
+        sources = sources.index_select(0, _shuffle_sources(draws, height, width, glass.max_shift))
+    image_starts = torch.arange(count, device=images.device)[:, None, None] * (height * width)
+    sources = sources.view(count, 1, -1) - image_starts
+    shuffled = pixels.gather(2, sources.expand_as(pixels)).view(images.shape)
+    return gaussian_blur(shuffled, glass.sigma)
 
 
 @corruption(
-    imagenet_c=((10, 3), (15, 5), (15, 8), (15, 12), (20, 15)),
-    # The published radii are 6 to 12, but past these the weights are below a fiftieth of a grey level.
-    cifar_10_c=((2, 1), (3, 1.5), (4, 2), (4, 2), (5, 2.5)),
-    tiny_imagenet_c=((2, 1), (3, 1.5), (4, 2), (5, 2.5), (6, 3)),
+    imagenet_c=(Motion(10, 3), Motion(15, 5), Motion(15, 8), Motion(15, 12), Motion(20, 15)),
+    # The published radii for small images are 6 to 12. Beyond the radii here, the weights are below a fiftieth of a
+    # grey level.
+    cifar_10_c=(Motion(2, 1), Motion(3, 1.5), Motion(4, 2), Motion(4, 2), Motion(5, 2.5)),
+    tiny_imagenet_c=(Motion(2, 1), Motion(3, 1.5), Motion(4, 2), Motion(5, 2.5), Motion(6, 3)),
 )
-def motion_blur(images: Tensor, constants: tuple[int, float], draws: Draws) -> Tensor:
-    radius, sigma = constants
-    return streak(images.float(), radius, sigma, draws.uniform() * 90 - 45)
+def motion_blur(images: Tensor, motion: Motion, draws: Draws) -> Tensor:
+    """Smear each image in a random direction within 45 degrees of the horizontal."""
+    return directional_blur(images.float(), motion.radius, motion.sigma, degrees=draws.uniform() * 90 - 45)
 
 
 @corruption(
-    imagenet_c=(Zooms(1.11), Zooms(1.16), Zooms(1.21, 0.02), Zooms(1.26, 0.02), Zooms(1.31, 0.03)),
-    cifar_10_c=SMALL_ZOOMS,
-    tiny_imagenet_c=SMALL_ZOOMS,
-    any_group=8,
+    imagenet_c=(Zoom(1.11), Zoom(1.16), Zoom(1.21, step=0.02), Zoom(1.26, step=0.02), Zoom(1.31, step=0.03)),
+    cifar_10_c=SMALL_IMAGE_ZOOMS,
+    tiny_imagenet_c=SMALL_IMAGE_ZOOMS,
+    batch_invariant=True,
+    cpu_chunk=8,
 )
-def zoom_blur(images: Tensor, zooms: Zooms, draws: Draws) -> Tensor:
-    mixed = _zoom_average(zooms, *images.shape[-2:], images.device) @ images.flatten(0, 1).flatten(1).T
-    return mixed.T.reshape(images.shape) + 1e-3
+def zoom_blur(images: Tensor, zoom: Zoom, draws: Draws) -> Tensor:
+    """Average the image with copies of itself that are zoomed in on the centre."""
+    height, width = images.shape[-2:]
+    planes = images.flatten(0, 1).flatten(1)  # [B * 3, H * W]
+    averaged = _zoom_average(zoom, height, width, images.device) @ planes.T
+    return averaged.T.reshape(images.shape) + TRUNCATION_NUDGE
 
 
-@table
-def _disk(radius: float, softness: float, half: int, height: int, width: int, device: torch.device) -> Kernels:
-    """ImageNet-C's kernel. Its mirrored border makes the two widest sum to a little over 1, as there."""
+@cached_table
+def _disk_kernel(defocus: Defocus, height: int, width: int, device: torch.device) -> KernelSpectra:
+    """ImageNet-C's defocus kernel. As there, the mirrored border makes the two widest sum to a little over 1."""
+    half = defocus.kernel_radius
     y, x = np.mgrid[-half : half + 1, -half : half + 1]
-    disk = (x**2 + y**2 <= radius**2).astype(float)
-    weights = gaussian_weights(softness, 1 if radius <= 8 else 2)
+    disk = (x**2 + y**2 <= defocus.radius**2).astype(float)
+    weights = gaussian_weights(defocus.antialias_sigma, radius=1 if defocus.radius <= 8 else 2)
     kernel = ndimage.correlate(disk / disk.sum(), np.outer(weights, weights), mode="mirror")
-    return transformed(constant(kernel[None], device), height, width)
+    return kernel_spectra(device_tensor(kernel[None], device), height, width)
 
 
-def _displaced(draws: Draws, height: int, width: int, reach: int) -> Tensor:
-    """Where each pixel's value comes from after one round of glass blur's shuffle, as [B * H * W].
+def _shuffle_sources(draws: Draws, height: int, width: int, max_shift: int) -> Tensor:
+    """For one round of glass blur's shuffle, the flat index that each pixel's value comes from, as [B * H * W].
 
-    The original walks backwards through the image, and its "swap" only copies a neighbour into the
-    current pixel. A later neighbour has been overwritten already, so its own source is followed.
+    The original loops backwards over the image, and its "swap" only copies a random neighbour into the current pixel.
+    A neighbour with a higher index has been overwritten already, so the value comes from that neighbour's own source.
+    Following those chains by pointer jumping gives the loop's result without the loop.
     """
-    right, down = (draws.uniform(2, height - 2 * reach, width - 2 * reach) * (2 * reach)).int().sub_(reach).unbind(1)
-    offset = F.pad(right.add_(down, alpha=width), (reach + 1, reach - 1) * 2).flatten()
-    own = torch.arange(len(offset), dtype=offset.dtype, device=offset.device)
-    if reach == 1:  # no neighbour lies ahead
-        return own + offset
-    last_in_chain = own + offset.clamp(min=0)
+    chance = draws.uniform(2, height - 2 * max_shift, width - 2 * max_shift)
+    right, down = (chance * (2 * max_shift)).int().sub_(max_shift).unbind(1)
+    # Pixels near the border are not visited, so their offset is 0.
+    offsets = F.pad(right.add_(down, alpha=width), (max_shift + 1, max_shift - 1) * 2).flatten()
+    positions = torch.arange(len(offsets), dtype=offsets.dtype, device=offsets.device)
+    if max_shift == 1:  # the shifts are -1 and 0, so no neighbour has a higher index
+        return positions + offsets
+    last_in_chain = positions + offsets.clamp(min=0)
     for _ in range(POINTER_JUMPS):
         last_in_chain = last_in_chain.index_select(0, last_in_chain)
-    return (own + offset).index_select(0, last_in_chain)
+    return (positions + offsets).index_select(0, last_in_chain)
 
 
-@table
-def _zoom_average(zooms: Zooms, height: int, width: int, device: torch.device) -> SparseMatrix:
-    """The mean of the image and all its zooms, as one sparse matrix over pixels."""
-    factors = np.arange(1, zooms.stop, zooms.step)
+@cached_table
+def _zoom_average(zoom: Zoom, height: int, width: int, device: torch.device) -> SparseMatrix:
+    """The mean of an image and all its zoomed copies, as one sparse matrix [H * W, H * W]."""
+    factors = np.arange(1, zoom.stop, zoom.step)
 
-    def axis(length: int, factor: float) -> sparse.csr_array:
-        sources, weights = (part[:length] for part in zoom_taps(length, factor, zooms.centred))
-        return sparse.csr_array((weights.ravel(), sources.ravel(), 2 * np.arange(length + 1)), shape=(length, length))
+    def zoom_one_axis(length: int, factor: float) -> sparse.csr_array:
+        sources, weights = zoom_taps(length, factor, zoom.centred)
+        row_starts = 2 * np.arange(length + 1)
+        return sparse.csr_array((weights[:length].ravel(), sources[:length].ravel(), row_starts), (length, length))
 
     total = sparse.eye_array(height * width, format="csr")
     for factor in factors:
-        total += sparse.kron(axis(height, factor), axis(width, factor), format="csr")
+        total += sparse.kron(zoom_one_axis(height, factor), zoom_one_axis(width, factor), format="csr")
     total.data /= len(factors) + 1
-    return SparseMatrix.of(total, device)
+    return SparseMatrix.from_scipy(total, device)

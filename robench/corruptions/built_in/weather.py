@@ -1,4 +1,4 @@
-"""Weather."""
+"""The weather family: snow, frost, fog and brightness."""
 
 from importlib.metadata import distribution
 from typing import NamedTuple
@@ -10,119 +10,172 @@ from torch import Tensor
 
 from robench.corruptions.definition import corruption
 from robench.corruptions.draws import Draws
-from robench.corruptions.filters import constant, streak, table, zoom_taps
+from robench.corruptions.filters import cached_table, device_tensor, directional_blur, zoom_taps
 
 FROST_FILES = ("frost1.png", "frost2.png", "frost3.png", "frost4.jpg", "frost5.jpg")
+"""The photos that imagecorruptions ships and draws from."""
 
 
-class Flakes(NamedTuple):
+class Snow(NamedTuple):
+    """The constants of snow. Its flakes are Gaussian noise that is zoomed, thresholded and blurred."""
+
     mean: float
-    spread: float
+    std: float
     zoom: float
     threshold: float
-    radius: int
-    sigma: float
-    original: bool = False
-    """The authors' generator trims the zoom on both sides and blurs bytes. imagecorruptions does neither."""
+    blur_radius: int
+    blur_sigma: float
+    image_weight: float
+    """The original image's share in its blend with a whitened copy."""
+    as_authors: bool = False
+    """Whether to trim the zoom on both sides and blur bytes, as the authors' generator does and imagecorruptions not."""
 
 
-FLAKES = [
-    Flakes(0.1, 0.3, 3, 0.5, 10, 4),
-    Flakes(0.2, 0.3, 2, 0.5, 12, 4),
-    Flakes(0.55, 0.3, 4, 0.9, 12, 8),
-    Flakes(0.55, 0.3, 4.5, 0.85, 12, 8),
-    Flakes(0.55, 0.3, 2.5, 0.85, 12, 12),
-]
-SMALL_FLAKES = [
-    Flakes(0.1, 0.2, 1, 0.6, 8, 3, True),
-    Flakes(0.1, 0.2, 1, 0.5, 10, 4, True),
-    Flakes(0.15, 0.3, 1.75, 0.55, 10, 4, True),
-    Flakes(0.25, 0.3, 2.25, 0.6, 12, 6, True),
-    Flakes(0.3, 0.3, 1.25, 0.65, 14, 12, True),
-]
+class Frost(NamedTuple):
+    image_weight: float
+    frost_weight: float
+    texture_scale: float = 1
+    """The factor by which the frost photos are shrunk for small images."""
+
+
+class Fog(NamedTuple):
+    density: float
+    decay: float
+    """How quickly the fractal's detail fades at finer scales. A lower value gives a rougher cloud."""
 
 
 @corruption(
-    imagenet_c=tuple(zip(FLAKES, (0.8, 0.7, 0.7, 0.65, 0.55), strict=True)),
-    cifar_10_c=tuple(zip(SMALL_FLAKES, (0.95, 0.9, 0.9, 0.85, 0.8), strict=True)),
-    tiny_imagenet_c=tuple(zip(SMALL_FLAKES, (0.8, 0.8, 0.7, 0.65, 0.6), strict=True)),
+    imagenet_c=(
+        Snow(mean=0.1, std=0.3, zoom=3, threshold=0.5, blur_radius=10, blur_sigma=4, image_weight=0.8),
+        Snow(mean=0.2, std=0.3, zoom=2, threshold=0.5, blur_radius=12, blur_sigma=4, image_weight=0.7),
+        Snow(mean=0.55, std=0.3, zoom=4, threshold=0.9, blur_radius=12, blur_sigma=8, image_weight=0.7),
+        Snow(mean=0.55, std=0.3, zoom=4.5, threshold=0.85, blur_radius=12, blur_sigma=8, image_weight=0.65),
+        Snow(mean=0.55, std=0.3, zoom=2.5, threshold=0.85, blur_radius=12, blur_sigma=12, image_weight=0.55),
+    ),
+    cifar_10_c=(
+        Snow(0.1, 0.2, zoom=1, threshold=0.6, blur_radius=8, blur_sigma=3, image_weight=0.95, as_authors=True),
+        Snow(0.1, 0.2, zoom=1, threshold=0.5, blur_radius=10, blur_sigma=4, image_weight=0.9, as_authors=True),
+        Snow(0.15, 0.3, zoom=1.75, threshold=0.55, blur_radius=10, blur_sigma=4, image_weight=0.9, as_authors=True),
+        Snow(0.25, 0.3, zoom=2.25, threshold=0.6, blur_radius=12, blur_sigma=6, image_weight=0.85, as_authors=True),
+        Snow(0.3, 0.3, zoom=1.25, threshold=0.65, blur_radius=14, blur_sigma=12, image_weight=0.8, as_authors=True),
+    ),
+    tiny_imagenet_c=(
+        Snow(0.1, 0.2, zoom=1, threshold=0.6, blur_radius=8, blur_sigma=3, image_weight=0.8, as_authors=True),
+        Snow(0.1, 0.2, zoom=1, threshold=0.5, blur_radius=10, blur_sigma=4, image_weight=0.8, as_authors=True),
+        Snow(0.15, 0.3, zoom=1.75, threshold=0.55, blur_radius=10, blur_sigma=4, image_weight=0.7, as_authors=True),
+        Snow(0.25, 0.3, zoom=2.25, threshold=0.6, blur_radius=12, blur_sigma=6, image_weight=0.65, as_authors=True),
+        Snow(0.3, 0.3, zoom=1.25, threshold=0.65, blur_radius=14, blur_sigma=12, image_weight=0.6, as_authors=True),
+    ),
 )
-def snow(images: Tensor, constants: tuple[Flakes, float], draws: Draws) -> Tensor:
-    (mean, spread, zoom, threshold, radius, sigma, original), kept = constants
+def snow(images: Tensor, constants: Snow, draws: Draws) -> Tensor:
+    """Whiten the image, and add a layer of falling flakes twice, the second time upside down."""
     height, width = images.shape[-2:]
-    flakes = draws.normal(1, height, width).mul_(spread).add_(mean)
-    for length in (width, height):
-        sources, weights = _zoom(length, zoom, original, images.device)
+    flakes = draws.normal(1, height, width).mul_(constants.std).add_(constants.mean)
+    for length in (width, height):  # each turn transposes, and then zooms the rows
+        sources, weights = _zoom_taps_on_device(length, constants.zoom, constants.as_authors, images.device)
         flakes = flakes.mT
         flakes = flakes.index_select(2, sources[0]) * weights[0] + flakes.index_select(2, sources[1]) * weights[1]
-    flakes = (flakes * (flakes >= threshold)).clamp_(max=1).mul_(255)
-    if original:
+    is_flake = flakes >= constants.threshold
+    flakes = (flakes * is_flake).clamp_(max=1).mul_(255)
+    if constants.as_authors:
         flakes.floor_()
-    flakes = streak(flakes, radius, sigma, draws.uniform() * 90 - 135)[..., :height, :width].round()
+    degrees = draws.uniform() * 90 - 135  # within 45 degrees of the vertical
+    flakes = directional_blur(flakes, constants.blur_radius, constants.blur_sigma, degrees)
+    flakes = flakes[..., :height, :width].round()
 
     pixels = images.float()
     red, green, blue = pixels.split(1, dim=1)
-    glare = (0.299 * red + 0.587 * green + 0.114 * blue) * 1.5 + 127.5
-    return torch.maximum(pixels, glare).mul_(1 - kept).add_(pixels, alpha=kept).add_(flakes + flakes.flip(2, 3))
+    luma = 0.299 * red + 0.587 * green + 0.114 * blue
+    whitened = torch.maximum(pixels, luma * 1.5 + 127.5)
+    blend = whitened.mul_(1 - constants.image_weight).add_(pixels, alpha=constants.image_weight)
+    return blend.add_(flakes + flakes.flip(2, 3))
 
 
 @corruption(
-    imagenet_c=((1, 0.4, 1), (0.8, 0.6, 1), (0.7, 0.7, 1), (0.65, 0.7, 1), (0.6, 0.75, 1)),
-    cifar_10_c=((1, 0.2, 0.2), (1, 0.3, 0.2), (0.9, 0.4, 0.2), (0.85, 0.4, 0.2), (0.75, 0.45, 0.2)),
-    tiny_imagenet_c=((1, 0.3, 0.3), (0.9, 0.4, 0.3), (0.8, 0.45, 0.3), (0.75, 0.5, 0.3), (0.7, 0.55, 0.3)),
-    any_group=4,
+    imagenet_c=(Frost(1, 0.4), Frost(0.8, 0.6), Frost(0.7, 0.7), Frost(0.65, 0.7), Frost(0.6, 0.75)),
+    cifar_10_c=(
+        Frost(1, 0.2, 0.2),
+        Frost(1, 0.3, 0.2),
+        Frost(0.9, 0.4, 0.2),
+        Frost(0.85, 0.4, 0.2),
+        Frost(0.75, 0.45, 0.2),
+    ),
+    tiny_imagenet_c=(
+        Frost(1, 0.3, 0.3),
+        Frost(0.9, 0.4, 0.3),
+        Frost(0.8, 0.45, 0.3),
+        Frost(0.75, 0.5, 0.3),
+        Frost(0.7, 0.55, 0.3),
+    ),
+    batch_invariant=True,
+    cpu_chunk=4,
 )
-def frost(images: Tensor, constants: tuple[float, float, float], draws: Draws) -> Tensor:
-    kept, added, scale = constants
+def frost(images: Tensor, constants: Frost, draws: Draws) -> Tensor:
+    """Blend each image with a random crop of a random photo of frost."""
     height, width = images.shape[-2:]
-    textures, room = _frost_textures(height, width, scale, images.device)
+    textures, crop_ranges = _frost_textures(height, width, constants.texture_scale, images.device)
     chance = draws.uniform(3)
-    choice = (chance[:, 0] * len(FROST_FILES)).long()
-    top, left = (chance[:, 1:] * room.index_select(0, choice)).long().unbind(1)
-    rows = (choice * textures.shape[2] + top)[:, None] + torch.arange(height, device=images.device)
+    texture = (chance[:, 0] * len(FROST_FILES)).long()
+    top, left = (chance[:, 1:] * crop_ranges.index_select(0, texture)).long().unbind(1)
+    # All crops are cut at once: first their rows, from the textures stacked on each other, and then their columns.
+    rows = (texture * textures.shape[2] + top)[:, None] + torch.arange(height, device=images.device)
     columns = left[:, None, None, None] + torch.arange(width, device=images.device)
     strips = textures.flatten(1, 2).index_select(1, rows.flatten()).unflatten(1, rows.shape).transpose(0, 1)
-    return strips.gather(3, columns.expand(images.shape)).float().mul_(added).add_(images, alpha=kept)
+    crops = strips.gather(3, columns.expand(images.shape))
+    return crops.float().mul_(constants.frost_weight).add_(images, alpha=constants.image_weight)
 
 
 @corruption(
-    imagenet_c=((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
-    cifar_10_c=((0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)),
-    tiny_imagenet_c=((0.4, 3), (0.7, 3), (1, 2.5), (1.5, 2), (2, 1.75)),
-    any_group=8,
+    imagenet_c=(Fog(1.5, 2), Fog(2, 2), Fog(2.5, 1.7), Fog(2.5, 1.5), Fog(3, 1.4)),
+    cifar_10_c=(Fog(0.2, 3), Fog(0.5, 3), Fog(0.75, 2.5), Fog(1, 2), Fog(1.5, 1.75)),
+    tiny_imagenet_c=(Fog(0.4, 3), Fog(0.7, 3), Fog(1, 2.5), Fog(1.5, 2), Fog(2, 1.75)),
+    batch_invariant=True,
+    cpu_chunk=8,
 )
-def fog(images: Tensor, constants: tuple[float, float], draws: Draws) -> Tensor:
-    density, decay = constants
+def fog(images: Tensor, constants: Fog, draws: Draws) -> Tensor:
+    """Add a fractal cloud, and rescale so that no value exceeds the image's brightest."""
     height, width = images.shape[-2:]
-    cloud = _plasma(draws, 1 << (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
+    side = 1 << (max(height, width) - 1).bit_length()  # the next power of two
+    cloud = _plasma_fractal(draws, side, constants.decay)[:, None, :height, :width]
     pixels = images.float()
     brightest = pixels.amax(dim=(1, 2, 3), keepdim=True)
-    return pixels.add_(cloud, alpha=255 * density).mul_(brightest / (brightest + 255 * density))
+    strength = 255 * constants.density
+    return pixels.add_(cloud, alpha=strength).mul_(brightest / (brightest + strength))
 
 
 @corruption(
     imagenet_c=(1, 2, 3, 4, 5),
     cifar_10_c=(0.5, 1, 1.5, 2, 3),
     tiny_imagenet_c=(1, 2, 3, 4, 5),
-    any_group=4,
+    batch_invariant=True,
+    cpu_chunk=4,
 )
 def brightness(images: Tensor, tenths: float, draws: Draws) -> Tensor:
-    """Raising HSV's value scales a pixel, except that black turns grey."""
+    """Raise the value channel of HSV by `tenths` tenths of its range.
+
+    That scales a pixel's three channels alike, so no conversion to HSV is needed. Black, which cannot be scaled, is
+    counted as (1, 1, 1) and turns grey.
+    """
     pixels = images.float()
     value = pixels.amax(dim=1, keepdim=True)
     raised = (value + 25.5 * tenths).clamp_(max=255)
     return pixels.add_(value == 0).mul_(raised).div_(value.clamp_(min=1))
 
 
-@table
-def _zoom(length: int, factor: float, centred: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+@cached_table
+def _zoom_taps_on_device(length: int, factor: float, centred: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`zoom_taps` as tensors: source indices [2, zoomed length] and weights [2, zoomed length, 1]."""
     sources, weights = zoom_taps(length, factor, centred)
-    return constant(sources.T.copy(), device), constant(weights.T[..., None].copy(), device)
+    return device_tensor(sources.T.copy(), device), device_tensor(weights.T[..., None].copy(), device)
 
 
-@table
+@cached_table
 def _frost_textures(height: int, width: int, shrink: float, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The textures, padded to [3, files, H, W], and how far down and right a crop may start in each."""
+    """Load the frost photos for images of this size.
+
+    Returns them padded to one size as [3, photos, H, W], and how far down and right a crop may start in each as
+    [photos, 2].
+    """
     pictures = []
     for name in FROST_FILES:
         # Found without importing the package, whose OpenCV needs libGL.
@@ -141,22 +194,28 @@ def _frost_textures(height: int, width: int, shrink: float, device: torch.device
     textures = np.zeros((3, len(pictures), *sizes.max(axis=0)), np.uint8)
     for index, pixels in enumerate(pictures):
         textures[:, index, : pixels.shape[0], : pixels.shape[1]] = pixels.transpose(2, 0, 1)
-    return constant(textures, device), constant(sizes - (height, width), device)
+    return device_tensor(textures, device), device_tensor(sizes - (height, width), device)
 
 
-def _plasma(draws: Draws, side: int, decay: float) -> Tensor:
-    """A diamond-square height map [B, side, side] in [0, 1], on a torus, doubled in resolution at each turn."""
+def _plasma_fractal(draws: Draws, side: int, decay: float) -> Tensor:
+    """A height map [B, side, side] in [0, 1], made by the diamond-square algorithm with wrap-around edges.
+
+    Each turn doubles the resolution: it sets the centre of every square, and then the middle of its top and left edge.
+    """
     jitter = draws.uniform(side * side - 1).sub_(0.5)
-    corners, amplitude = jitter.new_zeros(len(jitter), 1, 1), 1.0
+    corners = jitter.new_zeros(len(jitter), 1, 1)
+    amplitude = 1.0
     while (size := corners.shape[-1]) < side:
         noise = (jitter[:, size * size - 1 : 4 * size * size - 1] * amplitude).view(-1, 3, size, size)
-        across, down = corners + corners.roll(-1, 2), corners + corners.roll(-1, 1)
-        centres = noise[:, 0].add(across + across.roll(-1, 1), alpha=0.25)
-        tops = noise[:, 1].add(across + centres + centres.roll(1, 1), alpha=0.25)
-        lefts = noise[:, 2].add(down + centres + centres.roll(1, 2), alpha=0.25)
-        # As complex numbers, two maps interleave four times as fast as they stack.
-        rows = [torch.view_as_real(torch.complex(*pair)) for pair in ((corners, tops), (lefts, centres))]
-        corners = torch.stack(rows, dim=2).view(-1, 2 * size, 2 * size)
+        horizontal_sums = corners + corners.roll(-1, 2)
+        vertical_sums = corners + corners.roll(-1, 1)
+        centres = noise[:, 0].add(horizontal_sums + horizontal_sums.roll(-1, 1), alpha=0.25)
+        tops = noise[:, 1].add(horizontal_sums + centres + centres.roll(1, 1), alpha=0.25)
+        lefts = noise[:, 2].add(vertical_sums + centres + centres.roll(1, 2), alpha=0.25)
+        # Pairing two maps as complex numbers interleaves them, four times as fast as torch.stack does.
+        even_rows = torch.view_as_real(torch.complex(corners, tops))
+        odd_rows = torch.view_as_real(torch.complex(lefts, centres))
+        corners = torch.stack([even_rows, odd_rows], dim=2).view(-1, 2 * size, 2 * size)
         amplitude /= decay**2
     corners = corners - corners.amin(dim=(1, 2), keepdim=True)
     return corners / corners.amax(dim=(1, 2), keepdim=True)

@@ -25,7 +25,7 @@ def _corruption(name: str, device: torch.device) -> Iterator[Gap]:
             batch, last = corrupt(images.to(device), ids=IDS)[-1:], corrupt(images[-1:].to(device), ids=IDS[-1:])
             off = (batch.cpu().int() - corrupt(images[-1:], ids=IDS[-1:])).abs() > 1
             yield Gap(f"{flavor} {severity}, share of pixels off", float(off.float().mean()), 0.01)
-            limit = 0 if device.type == "cpu" or CORRUPTIONS[name].any_group else ROUNDED_OTHERWISE
+            limit = 0 if device.type == "cpu" or CORRUPTIONS[name].batch_invariant else ROUNDED_OTHERWISE
             share = float((batch != last).float().mean())
             yield Gap(f"{flavor} {severity}, share of pixels that depend on the batch", share, limit)
 
