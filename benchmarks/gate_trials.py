@@ -19,7 +19,7 @@ from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
-from robench.training.feed import Feed
+from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer
 from robench.training.network import build_network
 from robench.training.recipe import load_recipe
@@ -61,9 +61,9 @@ def run(data: str, trial: Trial) -> dict[str, object]:
     kept = [index for index in range(len(images)) if index not in held_out]
     with seeded(0, torch.device("cpu")):
         network, _, _, preprocessing = build_network(trial.model, recipe, len(images.classes))
-    feed = Feed(images.take(kept), recipe, preprocessing, seed=0, tinted=False)
-    trainer = Trainer(network, feed, trial.budget, Runtime.choose(workers=0))
-    batches = trainer.feed.batches(0, trainer.runtime)
+    loader = TrainingBatches(images.take(kept), recipe, preprocessing, seed=0, tinted=False)
+    trainer = Trainer(network, loader, trial.budget, Runtime.choose(workers=0))
+    batches = trainer.loader.iterate(0, trainer.runtime)
     losses = [trainer.train_epoch(epoch, batches, lambda: None)["loss"] for epoch in range(EPOCHS)]
     measured = trainer.validate(images.take(list(held_out)))
     row = asdict(trial) | {

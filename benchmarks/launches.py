@@ -33,7 +33,7 @@ from robench.core.workspace import Workspace
 from robench.data.demo import DemoSet
 from robench.diagnosis.examples import small_task
 from robench.runtime.devices import Runtime
-from robench.training.feed import Feed
+from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer
 from robench.training.network import build_network
 from robench.training.recipe import load_recipe
@@ -144,9 +144,9 @@ def training_step(name: str, batch: int) -> Cost:
     recipe = load_recipe(Workspace.at("."), "paper", f"{name}-s", "demo")
     recipe = recipe.model_copy(update={"img_size": 32, "batch_size": batch})
     network, _, _, preprocessing = build_network(f"{name}-s", recipe, 10)
-    feed = Feed(DemoSet().split("train"), recipe, preprocessing, 0, False)
+    loader = TrainingBatches(DemoSet().split("train"), recipe, preprocessing, 0, False)
     runtime = Runtime.choose(GPU, workers=0, training=True)
-    trainer, batches = Trainer(network, feed, 0.5, runtime), feed.batches(0, runtime)
+    trainer, batches = Trainer(network, loader, 0.5, runtime), loader.iterate(0, runtime)
     trainer.step(*next(batches), 0)  # makes the optimiser's state
     return counted(lambda: [trainer.step(*next(batches), number) for number in range(1, 5)]) / 4
 

@@ -19,7 +19,7 @@ from robench.core.workspace import Workspace
 from robench.data.named_sets import open_data
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, autocast
-from robench.training.feed import Feed
+from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer
 from robench.training.network import build_network
 from robench.training.objective import Objective
@@ -83,20 +83,20 @@ def feeding(bench: Bench) -> None:
         recipe = load_recipe(workspace, "paper", "fdt-s", "photos")
         recipe = recipe if bench.gpu_sized else recipe.model_copy(update={"batch_size": 8})
         network, _, _, preprocessing = build_network("fdt-s", recipe, 2)
-        feed = Feed(open_data(folder, workspace).split("val"), recipe, preprocessing, 0, False)
-        trainer, synthetic_steps = Trainer(network, feed, 0.5, runtime), min(feed.steps, 30)
-        ready = next(feed.batches(0, Runtime.choose(bench.device, workers=0)))
+        loader = TrainingBatches(open_data(folder, workspace).split("val"), recipe, preprocessing, 0, False)
+        trainer, synthetic_steps = Trainer(network, loader, 0.5, runtime), min(loader.steps, 30)
+        ready = next(loader.iterate(0, Runtime.choose(bench.device, workers=0)))
         trainer.step(*ready, 0)
 
         def from_files() -> None:
-            with closing(feed.batches(0, runtime)) as batches:
+            with closing(loader.iterate(0, runtime)) as batches:
                 trainer.train_epoch(0, batches, lambda: None)
 
         bench.race(
-            {f"{feed.steps} steps of {feed.batch_size} from files, {runtime.workers} workers": from_files},
+            {f"{loader.steps} steps of {loader.batch_size} from files, {runtime.workers} workers": from_files},
             lambda: [trainer.step(*ready, number) for number in range(synthetic_steps)],
             rounds=3,
-            peer_scale=feed.steps / synthetic_steps,
+            peer_scale=loader.steps / synthetic_steps,
         )
 
 
@@ -110,16 +110,18 @@ def loader(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         workspace, folder = Workspace.at(scratch), write_folder(Path(scratch, "photos"), 5 * batch, ("a", "b"))
         recipe = load_recipe(workspace, "paper", "deit-t", "photos").model_copy(update={"batch_size": batch})
-        feed = Feed(open_data(folder, workspace).split("val"), recipe, build_network("deit-t", recipe, 2)[3], 0, False)
+        loader = TrainingBatches(
+            open_data(folder, workspace).split("val"), recipe, build_network("deit-t", recipe, 2)[3], 0, False
+        )
         files = create_dataset("", str(folder))
         options = {"auto_augment": recipe.auto_augment, "interpolation": recipe.interpolation, "device": bench.device}
         theirs = create_loader(files, 224, batch, True, num_workers=0, persistent_workers=False, **options).loader
         epochs = count()
 
         def ours() -> None:
-            first = next(epochs) * feed.steps
-            for number in range(first, first + feed.steps):
-                feed.load(number)
+            first = next(epochs) * loader.steps
+            for number in range(first, first + loader.steps):
+                loader.load(number)
 
         bench.race({f"{len(files)} training images": ours}, lambda: [len(each) for each in theirs], 9, warm_up=True)
     torch.set_num_threads(threads)

@@ -1,4 +1,4 @@
-"""Building data sets."""
+"""`robench data build`: writing a corrupted or tinted data set to disk."""
 
 import logging
 from collections.abc import Sequence
@@ -37,10 +37,14 @@ def build_data(
     workers: int | None = None,
     root: PathLike | None = None,
 ) -> tuple[Path, str]:
-    """Write a corrupted or tinted set, or go on with it. Returns its folder, and the `data` that opens it."""
+    """Write a corrupted or tinted set, or resume writing it, and register it.
+
+    The keywords are the command's flags. Returns the set's folder, and the `--data` argument that opens it.
+    """
     if (target := target.lower()) not in BUILD_TARGETS:
         raise unknown("build target", target, BUILD_TARGETS)
-    wanted, workspace = BUILD_TARGETS[target], Workspace.at(root)
+    wanted = BUILD_TARGETS[target]
+    workspace = Workspace.at(root)
     corrupted = wanted.kind == "corrupted"
     if not corrupted and (corruptions or severities or flavor or limit):
         raise RobenchError("`corruptions=`, `severities=`, `flavor=` and `limit=` apply to corrupted sets only.")
@@ -48,7 +52,8 @@ def build_data(
         raise RobenchError("`tint_strength=` applies to tinted sets only.")
     source = open_data(data or wanted.source, workspace)
     name = target if wanted.source else slug(f"{source.name}-c" if corrupted else f"tinted-{source.name}")
-    folder, workers = out or workspace.datasets / name, cpu_count() if workers is None else workers
+    folder = out or workspace.datasets / name
+    workers = cpu_count() if workers is None else workers
 
     def images(split: str) -> ImageSet:
         sample = source.split(split).sample(limit, eval_seed)
@@ -59,7 +64,7 @@ def build_data(
         chosen = Runtime.choose(device, shard=False).device
         conditions = corruption_conditions(corruptions or "all", severities or None, flavor, chosen.type)
         if any(CORRUPTIONS[condition.name].user_code for condition in conditions if condition.severity):
-            workers = 0  # one that is spawned, not forked, would not know a plug-in
+            workers = 0  # a spawned worker would not have the user's corruption registered
         build_corrupted(
             source.name,
             images("val"),
@@ -83,6 +88,6 @@ def build_data(
     try:
         named_sets.add(workspace, name, folder)
     except RobenchError as error:
-        log.warning("not registered. %s", error)
+        log.warning("The set is built, but not registered. %s", error)
         return folder, str(folder)
     return folder, name

@@ -1,3 +1,5 @@
+"""`robench data` and its subcommands."""
+
 from pathlib import Path
 from typing import Any
 

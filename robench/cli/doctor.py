@@ -1,3 +1,5 @@
+"""`robench doctor`."""
+
 import click
 
 from robench.cli.options import device_option

@@ -1,3 +1,5 @@
+"""`robench train`."""
+
 from typing import Any
 
 import click
@@ -16,17 +18,19 @@ from robench.cli.options import (
 @click.command(cls=Measuring)
 @click.argument("model")
 @data_option
-@click.option("--budget", type=float, help="The share of tokens that FDT should fixate. Default: 0.5.")
+@click.option(
+    "--budget", type=float, help="For FDT models: the share of patches that each block processes. Default: 0.5."
+)
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test.")
 @tint_strength_option
 @click.option(
     "--adversarial", type=click.Choice(["pgd", "trades"], case_sensitive=False), help="Train on attacked images."
 )
-@click.option("--eps", help="Their bound, as in 8/255. Default: 4/255.")
+@click.option("--eps", help="The bound of that attack, as in 8/255. Default: 4/255.")
 @click.option("--attack-steps", type=click.IntRange(1), help="The steps of that attack. Default: 10.")
 @click.option("--augmix", is_flag=True, help="Train with AugMix and its consistency loss.")
-@click.option("--name", help="For the runs of a file.py:factory. Default: file-factory.")
+@click.option("--name", help="The name of the runs of a file.py:factory. Default: file-factory.")
 @click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
 @click.option("--recipe", metavar="NAME|FILE|RUN", help="Default: one that fits the data and the model.")
 @click.option(

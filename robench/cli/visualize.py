@@ -1,3 +1,5 @@
+"""`robench visualize`."""
+
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +17,29 @@ NOT_FOR_FAILURES = ("files", "steps", "attacks", "eps", "corruptions", "severity
 @click.argument("files", metavar="[IMAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False))
 @model_options
 @click.option("--count", type=click.IntRange(1), help="How many of the data set's images to show.")
-@click.option("--steps", type=click.IntRange(1), default=600, show_default=True, help="Of each inversion.")
 @click.option(
-    "--attack", "attacks", multiple=True, default=["fgsm", "pgd"], show_default=True, help="For perturbations."
+    "--steps", type=click.IntRange(1), default=600, show_default=True, help="The optimisation steps of each inversion."
 )
-@click.option("--eps", help="For those attacks, which use the standard preset.")
 @click.option(
-    "--corruption", "corruptions", multiple=True, default=["fog", "snow"], show_default=True, help="Likewise."
+    "--attack",
+    "attacks",
+    multiple=True,
+    default=["fgsm", "pgd"],
+    show_default=True,
+    help="An attack that `perturbations` shows. Repeatable.",
 )
-@click.option("--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="For those corruptions.")
+@click.option("--eps", help="The bound of those attacks, which use the standard preset.")
+@click.option(
+    "--corruption",
+    "corruptions",
+    multiple=True,
+    default=["fog", "snow"],
+    show_default=True,
+    help="A corruption that `perturbations` shows. Repeatable.",
+)
+@click.option(
+    "--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="The severity of those corruptions."
+)
 @click.option("--condition", help="For failures: such as clean, pgd, pgd:8/255, fog:3 or worst_case.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations.")
 @limit_option
@@ -35,10 +51,10 @@ def visualize(context: click.Context, kind: str, **options: Any) -> None:
     """Draw what a model sees in the data set's images, or in your own.
 
     \b
-    fixations      their order, their map and attention (Figure 9; with one image, Figure 1)
-    attention      attention rollout, one row per model
-    inversion      images rebuilt from the class token (Figure 7)
-    difficulty     the cheapest and the costliest images (Figure 8)
+    fixations      the patches that an FDT model processes, block by block
+    attention      where a vision transformer attends (attention rollout), one row per model
+    inversion      images rebuilt from a model's features
+    difficulty     the images on which an FDT model spends the least and the most compute
     perturbations  an image beside its attacked and corrupted versions
     failures       images that --condition broke, before and after, with both predictions
     """

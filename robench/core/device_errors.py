@@ -35,5 +35,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_fault(error: BaseException) -> bool:
-    """Whether the same work might succeed on a CPU. Callers must not read such an error as "the model has no gradient"."""
+    """Whether the same work might succeed on a CPU. Such an error does not mean that a model has no gradient."""
     return is_out_of_memory(error) or bool(DEVICE_FAULT.search(str(error.__cause__ or error)))

@@ -1,4 +1,4 @@
-"""The endings of the files that make a data set."""
+"""The file suffixes of images and of label files."""
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),

@@ -1,4 +1,4 @@
-"""Data sets that keep all their images in a few files. They are read image by image, so memory stays flat."""
+"""Data sets that keep all their images in a few files, such as .npz. Images are read one by one, to save memory."""
 
 import errno
 import math
@@ -19,21 +19,22 @@ from robench.data.imagenet import as_wordnet_ids
 from robench.data.images import ImageSet, Reader
 from robench.data.layout import Location
 from robench.data.memory import checked_pixels
-from robench.data.spelling import refuse_twins
+from robench.data.spelling import refuse_lookalike_names
 
-SMALL_SIDE = 64
+MAX_SMALL_SIDE = 64
+"""Arrays up to this size are trained with a recipe for small images."""
 
 
 @dataclass(frozen=True)
-class RawImages:
-    """An array of images in C order, somewhere in a file."""
+class ArrayReader:
+    """Reads images by their number from an uncompressed array in C order, which starts at `offset` in a file."""
 
     path: Path
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
     origin: Path
-    """The file that the user knows."""
+    """The user's file, which errors name. `path` may be an unpacked copy of it in the cache."""
 
     def __post_init__(self) -> None:
         if self.dtype.kind not in "uif" or 0 in self.shape or len(self.shape) not in (3, 4):
@@ -50,23 +51,24 @@ class RawImages:
             raise RobenchError(
                 f"{self.origin} has images of shape {list(self.shape[1:])}, past the limit of {LARGEST_SIDE} px."
             )
-        if self.path.stat().st_size < self.offset + self.shape[0] * self._size:
+        if self.path.stat().st_size < self.offset + self.shape[0] * self._bytes_per_image:
             raise RobenchError(f"{self.origin} is cut short: it should hold {self.shape[0]} images. Get it again.")
 
     @property
-    def _size(self) -> int:
+    def _bytes_per_image(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def content(self, source: int) -> bytes:
         with self.path.open("rb", buffering=0) as file:
-            file.seek(self.offset + source * self._size)
-            return file.read(self._size)
+            file.seek(self.offset + source * self._bytes_per_image)
+            return file.read(self._bytes_per_image)
 
     def read(self, source: int) -> Tensor:
         pixels = np.frombuffer(self.content(source), self.dtype).reshape(self.shape[1:])
-        pixels = (
-            pixels[None] if pixels.ndim == 2 else pixels if pixels.shape[0] in (1, 3) else pixels.transpose(2, 0, 1)
-        )
+        if pixels.ndim == 2:
+            pixels = pixels[None]
+        elif pixels.shape[0] not in (1, 3):
+            pixels = pixels.transpose(2, 0, 1)
         is_bytes = self.dtype.kind != "f" and 0 <= pixels.min() <= pixels.max() <= 255
         try:
             return checked_pixels(torch.from_numpy(pixels.astype(np.uint8 if is_bytes else np.float32, order="C")))
@@ -75,25 +77,26 @@ class RawImages:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One split, as a layout finds it."""
+class StoredSplit:
+    """One split's images and labels as a layout finds them, before they are checked."""
 
     reader: Reader
     labels: np.ndarray
     count: int
-    """Of the images."""
+    """The number of images."""
     names: Sequence[str] = ()
-    """Of the classes by label, where the files have them."""
+    """The class name of each label, if the files have them."""
     rows: np.ndarray | None = None
-    """Those that belong to the split, where the files hold others too."""
+    """The images that belong to this split, if the files hold other splits too."""
 
 
 def read_npy_header(file: IO[bytes], origin: Path) -> tuple[tuple[int, ...], np.dtype]:
+    """Read the shape and dtype of an .npy file, and leave `file` at the start of the values."""
     with reading(origin):
-        first = np.lib.format.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
     if fortran:
         raise RobenchError(f"{origin} is stored in Fortran order. Save numpy.ascontiguousarray(images) instead.")
     return shape, dtype
@@ -101,6 +104,7 @@ def read_npy_header(file: IO[bytes], origin: Path) -> tuple[tuple[int, ...], np.
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn any error of a decoder in the block into a RobenchError that names `path`."""
     try:
         yield
     except RobenchError:
@@ -114,19 +118,22 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class ArraySet(DataSet):
-    """`files` has the files of each split, and `read` opens them when that split is asked for."""
+    """A data set of arrays. `files` lists the files of each split, and `read` opens a split when it is first needed."""
 
     def __init__(
         self,
         location: Location,
         files: Mapping[str, Sequence[Path]],
-        read: Callable[[str], Part],
+        read: Callable[[str], StoredSplit],
         *,
         is_standard: bool = False,
     ) -> None:
         if location.label_file:
             raise RobenchError(f"{location.path} has its labels inside, so `labels=` cannot apply.")
-        self.name, self._location, self._files, self._read = location.name, location, files, read
+        self.name = location.name
+        self._location = location
+        self._files = files
+        self._read = read
         self.is_standard = is_standard
 
     @property
@@ -139,10 +146,12 @@ class ArraySet(DataSet):
 
     def default_recipe(self) -> str | None:
         images = self.split("train")
-        if not (size := images.common_size) or max(size) > SMALL_SIDE:
+        if not (size := images.common_size) or max(size) > MAX_SMALL_SIDE:
             return None
         first = images.read(0)
-        return "mnist" if isinstance(first, Tensor) and len(first) == 1 else "cifar" if size == (32, 32) else "small"
+        if isinstance(first, Tensor) and len(first) == 1:
+            return "mnist"
+        return "cifar" if size == (32, 32) else "small"
 
     def paths(self, split: str) -> Sequence[Path]:
         return self._files[split]
@@ -151,17 +160,51 @@ class ArraySet(DataSet):
         return labelled_images(self._read(split), self._location, self._files[split][-1])
 
 
-def labelled_images(part: Part, location: Location, origin: Path) -> ImageSet:
-    labels, names = part.labels, part.names
-    labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
-    if labels.shape != (part.count,):
+def labelled_images(stored: StoredSplit, location: Location, origin: Path) -> ImageSet:
+    """Build the ImageSet of a split, with the classes that the user selected. `origin` is the file that errors name."""
+    labels, names = _integer_labels(stored, location, origin)
+    all_classes = bool(names)
+    indexed = not names or list(names) == _numbers(len(names))
+    if not names:
+        present, labels = np.unique(labels, return_inverse=True)
+        names = list(map(str, present))
+    names = as_wordnet_ids(names)
+    if len(set(names)) < len(names):  # names that repeat cannot identify a class
+        names = _numbers(len(names))
+        indexed = True
+    images = ImageSet(
+        ids=_numbers(stored.count),
+        labels=labels,
+        classes=tuple(names),
+        sources=range(stored.count),
+        reader=stored.reader,
+        indexed=indexed,
+        all_classes=all_classes,
+    )
+    if stored.rows is not None:
+        images = images.take(stored.rows.tolist())
+    return images if location.selection is None else _selected(images, location.selection, origin)
+
+
+def _numbers(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
+
+
+def _integer_labels(stored: StoredSplit, location: Location, origin: Path) -> tuple[np.ndarray, Sequence[str]]:
+    """Check the labels, and return them as integers from 0, with the class names if any are known."""
+    labels = stored.labels
+    names = stored.names
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.shape != (stored.count,):
         raise RobenchError(
-            f"{origin} has labels of shape {list(labels.shape)} for {part.count} images. "
+            f"{origin} has labels of shape {list(labels.shape)} for {stored.count} images. "
             "It needs one class for each, and not one-hot."
         )
     if labels.dtype.kind in "US":
         found, labels = np.unique(labels.astype(str), return_inverse=True)
-        refuse_twins(names := found.tolist(), origin)
+        names = found.tolist()
+        refuse_lookalike_names(names, origin)
     elif labels.dtype.kind in "uifb" and (labels == np.floor(labels)).all() and np.abs(labels).max() < 2**31:
         labels = labels.astype(np.int64) - (location.first_label or 0)
     else:
@@ -169,27 +212,11 @@ def labelled_images(part: Part, location: Location, origin: Path) -> ImageSet:
     if labels.min() < 0 or (names and labels.max() >= len(names)):
         problem = "Some images have no label." if labels.min() < 0 else f"It names {len(names)} classes."
         raise RobenchError(f"The labels in {origin} run from {labels.min()} to {labels.max()}. {problem}")
-    indexed, all_classes = not names or list(names) == [*map(str, range(len(names)))], bool(names)
-    if not names:
-        present, labels = np.unique(labels, return_inverse=True)
-        names = list(map(str, present))
-    if len(set(names := as_wordnet_ids(names))) < len(names):
-        names, indexed = [*map(str, range(len(names)))], True
-    images = ImageSet(
-        [*map(str, range(part.count))],
-        labels,
-        tuple(names),
-        range(part.count),
-        part.reader,
-        indexed,
-        all_classes=all_classes,
-    )
-    if part.rows is not None:
-        images = images.take(part.rows.tolist())
-    return images if location.selection is None else _selected(images, location.selection, origin)
+    return labels, names
 
 
 def _selected(images: ImageSet, selection: Sequence[str], origin: Path) -> ImageSet:
+    """Keep only the images of the classes in `selection`."""
     if absent := [name for name in selection if name not in images.classes]:
         raise RobenchError(f"{origin} lacks {len(absent)} of the listed classes: {some(absent)}.")
     kept = [index for index, name in enumerate(images.classes) if name in selection]

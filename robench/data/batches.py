@@ -1,4 +1,4 @@
-"""Loading batches in worker processes, ahead of the device."""
+"""Loading batches in worker processes, while the device works on earlier ones."""
 
 import math
 import os
@@ -20,14 +20,19 @@ from robench.runtime.devices import Runtime, made_current
 from robench.runtime.workers import can_start_workers
 
 Crop = Callable[[Image.Image | Tensor], Tensor]
+"""Turns one image as it was read into a tensor [C, H, W] for the batch."""
 
 SHARED_MEMORY = Path("/dev/shm")
-BATCHES_PER_WORKER = 2  # that a DataLoader prefetches
+BATCHES_PER_WORKER = 2
+"""How many batches each worker prefetches. It is the DataLoader's default."""
 
 
 @dataclass(frozen=True)
-class _ThroughThePipe:
-    """Arrives as the tensor that it holds, without the shared memory in which torch would send it."""
+class _SentByPipe:
+    """Wraps a tensor so that a worker sends it through its pipe, and not through shared memory.
+
+    It unpickles as the tensor.
+    """
 
     tensor: Tensor
 
@@ -35,9 +40,13 @@ class _ThroughThePipe:
         return torch.from_numpy, (self.tensor.numpy(),)
 
 
-class _Calls(Dataset):
-    def __init__(self, function: Callable[[Any], Any], arguments: Sequence[Any], largest_shared: float) -> None:
-        self.function, self.arguments, self.largest_shared = function, arguments, largest_shared
+class _FunctionCalls(Dataset):
+    """A Dataset whose item `i` is `function(arguments[i])`."""
+
+    def __init__(self, function: Callable[[Any], Any], arguments: Sequence[Any], max_shared_bytes: float) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.max_shared_bytes = max_shared_bytes
 
     def __len__(self) -> int:
         return len(self.arguments)
@@ -47,7 +56,9 @@ class _Calls(Dataset):
             value = self.function(self.arguments[index])
         except RobenchError as error:  # raised in a worker, it would come back buried in a traceback
             return error
-        return _ThroughThePipe(value) if isinstance(value, Tensor) and value.nbytes > self.largest_shared else value
+        if isinstance(value, Tensor) and value.nbytes > self.max_shared_bytes:
+            return _SentByPipe(value)
+        return value
 
 
 def _unchanged(value: Any) -> Any:
@@ -55,7 +66,10 @@ def _unchanged(value: Any) -> Any:
 
 
 def _shared_bytes_per_batch(workers: int) -> float:
-    """A container often has 64 MB of shared memory, and a worker that exceeds them is killed."""
+    """The most shared memory that one batch may take.
+
+    A container often has only 64 MB, and kills a worker that needs more.
+    """
     if not workers or not SHARED_MEMORY.is_dir():
         return math.inf
     loaders = 2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each rank may train and validate
@@ -65,11 +79,12 @@ def _shared_bytes_per_batch(workers: int) -> float:
 def in_workers(
     function: Callable[[Any], Any], arguments: Sequence[Any], workers: int, pin: bool = False
 ) -> Iterator[Any]:
-    """`map`, in order, in `workers` processes that run a little ahead."""
+    """Yield `function(argument)` for each argument in order, computed ahead in `workers` processes."""
     workers = min(workers, len(arguments))
-    workers = workers if workers and can_start_workers(function) else 0
+    if workers and not can_start_workers(function):
+        workers = 0
     loader = DataLoader(
-        _Calls(function, arguments, _shared_bytes_per_batch(workers)),
+        _FunctionCalls(function, arguments, _shared_bytes_per_batch(workers)),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
@@ -93,17 +108,22 @@ def in_workers(
 def on_device(
     load: Callable[[Any], Tensor], arguments: Sequence[Any], runtime: Runtime, *, thread_safe: bool = False
 ) -> Generator[Tensor, None, None]:
-    """`load` gives tensors on the CPU. For a GPU without workers, one that is `thread_safe` runs ahead in a thread."""
+    """Yield `load(argument)` for each argument, moved from the CPU to the runtime's device.
+
+    With a GPU and no workers, a `thread_safe` function still loads one batch ahead, in a thread.
+    """
     pinned = runtime.device.type == "cuda"
     if pinned and thread_safe and not runtime.workers:
-        batches = _one_ahead(load, arguments, runtime.device)
+        batches = _prefetch_in_thread(load, arguments, runtime.device)
     else:
         batches = in_workers(load, arguments, runtime.workers, pinned)
     for pixels in batches:
         yield pixels.to(runtime.device, non_blocking=pinned)
 
 
-def _one_ahead(load: Callable[[Any], Tensor], arguments: Sequence[Any], device: torch.device) -> Iterator[Tensor]:
+def _prefetch_in_thread(
+    load: Callable[[Any], Tensor], arguments: Sequence[Any], device: torch.device
+) -> Iterator[Tensor]:
     def load_pinned(argument: Any) -> Tensor:
         with made_current(device):
             return load(argument).pin_memory()
@@ -117,6 +137,7 @@ def _one_ahead(load: Callable[[Any], Tensor], arguments: Sequence[Any], device: 
 
 
 def load_batch(images: ImageSet, crop: Crop, indices: Sequence[int]) -> Tensor:
+    """Read and crop the images at `indices`, and stack them as [B, C, H, W]."""
     pixels = [crop(images.read(index)) for index in indices]
     if len(shapes := {tuple(image.shape[1:]) for image in pixels}) > 1:
         raise RobenchError(f"The images come in several sizes, {sorted(shapes)[:3]}. Resize them, or pass PIL images.")
@@ -124,4 +145,5 @@ def load_batch(images: ImageSet, crop: Crop, indices: Sequence[int]) -> Tensor:
 
 
 def batch_ranges(count: int, batch_size: int) -> list[range]:
+    """Split the indices below `count` into consecutive batches."""
     return [range(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]

@@ -1,4 +1,4 @@
-"""Asking about 16-bit files whose values use fewer bits, as those of cameras do. They would read as black."""
+"""Detecting 16-bit files whose values use only 10 or 12 bits, as cameras write them. They would be read as black."""
 
 import io
 from contextlib import suppress
@@ -11,15 +11,17 @@ from robench.data.decoding import has_16_bit_colour, stated_bits
 from robench.data.images import ImageSet
 
 FILES_TRIED = 24
-BRIGHTEST_IF_FULL = 2**14
-"""Images that use all 16 bits have a brighter value somewhere."""
+"""The number of evenly spaced files that are looked at."""
+MIN_PEAK_OF_16_BITS = 2**14
+"""A set that uses all 16 bits has a value above this in some file."""
 
 
 def check_bit_depth(images: ImageSet, name: str) -> None:
+    """Ask the user for the bit depth, by raising an error, if the images are 16-bit files with only small values."""
     if getattr(images.reader, "bits", 16) is not None:  # it holds arrays, or the user has said
         return
     found = [each for index in images.spread(FILES_TRIED) if (each := _brightest(images, index))]
-    if found and 0 < (brightest := max(value for value, _ in found)) < BRIGHTEST_IF_FULL:
+    if found and 0 < (brightest := max(value for value, _ in found)) < MIN_PEAK_OF_16_BITS:
         bits = max(8, brightest.bit_length() + brightest.bit_length() % 2)
         fix = f"Say how many they use: register them by `robench data add` with `bits={bits}`, or 16 if they are dark."
         if any(in_colour for _, in_colour in found):
@@ -30,7 +32,7 @@ def check_bit_depth(images: ImageSet, name: str) -> None:
 
 
 def _brightest(images: ImageSet, index: int) -> tuple[int, bool] | None:
-    """Its largest value and whether it has colour, if it has 16 bits."""
+    """A 16-bit image's largest value and whether it has colour. None for any other image."""
     # Reading it for the model will say what is wrong with it.
     with suppress(Exception), Image.open(io.BytesIO(images.reader.content(images.sources[index]))) as image:
         if image.mode.startswith("I"):

@@ -37,12 +37,17 @@ from robench.runtime.memory import halving_batches
 
 log = logging.getLogger(__name__)
 
-# From image indices to the files that they still lack, each as its path and content.
-Maker = Callable[[Sequence[int]], Iterator[tuple[Path, bytes]]]
+Encoder = Callable[[Sequence[int]], Iterator[tuple[Path, bytes]]]
+"""Yields the path and content of each file that the images with these indices do not have yet."""
+
 SPARE_SPACE = 1.15
+"""The free disk space that a build asks for, as a multiple of its estimated size."""
+FILE_OVERHEAD_BYTES = 2048
+"""What a file takes beyond its content, on average: half of a disk block."""
 SHEET_ROWS = 10
+"""The number of classes on a tinted set's contact sheet."""
 GPU_CHUNK = 256
-"""As in `corrupt`, since a GPU's rounding may depend on the batch size."""
+"""The batch size on a GPU. It is the default of `robench corrupt`, since rounding may depend on it."""
 
 
 def build_corrupted(
@@ -56,17 +61,15 @@ def build_corrupted(
     workers: int,
     places: Places,
 ) -> None:
-    """`out/corruption/severity/class/`. The files decode to exactly the pixels that `corrupt` scores on the fly."""
+    """Write `out/corruption/severity/class/`. The files decode to exactly the pixels that `robench corrupt` scores."""
     conditions = [condition for condition in conditions if condition.severity]
     manifest = Manifest(
-        *(
-            "corrupted",
-            source,
-            images.digest,
-            list(images.classes),
-            images.indexed,
-            provenance(device.type).shareable(places),
-        ),
+        kind="corrupted",
+        source=source,
+        images=images.digest,
+        classes=list(images.classes),
+        indexed=images.indexed,
+        provenance=provenance(device.type).shareable(places),
         count=len(images),
         flavor=conditions[0].variant,
         seed=seed,
@@ -77,11 +80,12 @@ def build_corrupted(
         # Only one process can feed a GPU, so there the cores decode and encode in threads.
         on_gpu = device.type != "cpu"
         threads = max(1, workers) if on_gpu else 1
-        make = partial(_corrupted_files, images, crop, conditions, seed, out, device, threads)
+        encode = partial(_corrupted_files, images, crop, conditions, seed, out, device, threads)
         chunk = GPU_CHUNK if on_gpu else max(4, FLAVORS[str(manifest.flavor)].cpu_chunk)
         with made_current(device), true_float32():
-            halving_batches(partial(_write_all, make, images, out, 0 if on_gpu else workers), chunk)
-        names, levels = (list(dict.fromkeys(getattr(c, key) for c in conditions)) for key in ("name", "severity"))
+            halving_batches(partial(_write_all, encode, images, out, 0 if on_gpu else workers), chunk)
+        names = list(dict.fromkeys(condition.name for condition in conditions))
+        levels = list(dict.fromkeys(condition.severity for condition in conditions))
         paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
         rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
         contact_sheet(rows, [f"severity {level}" for level in levels], out / SHEET_FILE)
@@ -90,41 +94,38 @@ def build_corrupted(
 def build_tinted(
     dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int, places: Places, strength: float = 1.0
 ) -> None:
-    """`out/train/class/` tinted, as PNG so that it equals tinting on the fly, and `out/val/class/` unchanged."""
+    """Write `out/train/class/` with a tint, and `out/val/class/` without. PNG keeps it equal to tinting on the fly."""
     if dataset.tinted:
         raise RobenchError("This data set is tinted already.")
     training = splits["train"]
     listings = {split: images.listing_digest for split, images in splits.items()}
     tints = offsets(len(training.classes), strength).tolist()
     manifest = Manifest(
-        "tinted",
-        dataset.name,
-        listings,
-        list(training.classes),
-        training.indexed,
-        provenance("cpu").shareable(places),
+        kind="tinted",
+        source=dataset.name,
+        images=listings,
+        classes=list(training.classes),
+        indexed=training.indexed,
+        provenance=provenance("cpu").shareable(places),
         tints=tints,
     )
     with _building(out, manifest):
         for split, images in splits.items():
-            _write_all(
-                partial(_tinted_files, images, out / split, strength * (split == "train")),
-                images,
-                out,
-                workers,
-                chunk=32,
-            )
+            encode = partial(_tinted_files, images, out / split, strength if split == "train" else 0)
+            _write_all(encode, images, out, workers, chunk=32)
         rows = {}
         for label in np.unique(training.labels)[:SHEET_ROWS]:
             indices = np.flatnonzero(training.labels == label)[:4]
-            tinted = [FileReader().read(str(out / "train" / _named(training.ids[index], ".png"))) for index in indices]
+            tinted = [
+                FileReader().read(str(out / "train" / _file_name(training.ids[index], ".png"))) for index in indices
+            ]
             rows[training.classes[label]] = [training.picture(indices[0]), *tinted]
         contact_sheet(rows, ["original", *["tinted"] * 4], out / SHEET_FILE)
 
 
 @contextmanager
 def _building(out: Path, manifest: Manifest) -> Iterator[None]:
-    """The manifest marks the set as incomplete until the block ends, so that nothing scores half a set."""
+    """Lock `out`, and mark it as incomplete in its manifest until the block ends, so that nothing scores half a set."""
     if out.is_dir() and not read_manifest(out) and any(not path.name.startswith(".") for path in out.iterdir()):
         raise RobenchError(f"{out} is not empty. Choose another `out=`.")
     with exclusively(out, f"Another process is building {out}."):
@@ -139,20 +140,22 @@ def _building(out: Path, manifest: Manifest) -> Iterator[None]:
         replace(before or manifest, complete=True).write(out)
 
 
-def _write_all(make: Maker, images: ImageSet, out: Path, workers: int, chunk: int) -> None:
-    # The size is estimated from what a few images, spread over the set, still lack.
-    count, trial = len(images), images.spread(min(6, max(2, chunk)))
-    files = list(make(trial))
-    _check_space(count / len(trial) * sum(len(content) + 2048 for _, content in files), out)
+def _write_all(encode: Encoder, images: ImageSet, out: Path, workers: int, chunk: int) -> None:
+    """Check that the disk has room, and write the missing files of all images, `chunk` images at a time."""
+    # The space needed is estimated from the missing files of a few evenly spaced images.
+    count = len(images)
+    trial = images.spread(min(6, max(2, chunk)))
+    files = list(encode(trial))
+    _check_space(count / len(trial) * sum(len(content) + FILE_OVERHEAD_BYTES for _, content in files), out)
     _write(lambda _: iter(files), trial)
     chunks = batch_ranges(count, chunk)
     with progress(count, f"building {out.name}", "image") as bar:
-        for indices, _ in zip(chunks, in_workers(partial(_write, make), chunks, workers), strict=True):
+        for indices, _ in zip(chunks, in_workers(partial(_write, encode), chunks, workers), strict=True):
             bar.update(len(indices))
 
 
-def _write(make: Maker, indices: Sequence[int]) -> bool:
-    for path, content in make(indices):
+def _write(encode: Encoder, indices: Sequence[int]) -> bool:
+    for path, content in encode(indices):
         write_bytes(path, content, durable=False)  # an fsync for each of 375,000 files would take hours
     return True
 
@@ -175,20 +178,22 @@ def _corrupted_files(
     threads: int,
     indices: Sequence[int],
 ) -> Iterator[tuple[Path, bytes]]:
+    """An `Encoder` for corrupted images. Each image is read once for all conditions."""
     crops: dict[int, Tensor] = {}
     with ThreadPoolExecutor(threads) as pool:
-        spread = pool.map if threads > 1 else map
-        reading = spread if isinstance(images.reader, FileReader) else map  # other readers need not be thread-safe
+        map_encoding = pool.map if threads > 1 else map
+        map_reading = map_encoding if isinstance(images.reader, FileReader) else map  # only files are thread-safe
         for condition in conditions:
             paths = {index: _corrupted_path(out, condition, images.ids[index]) for index in indices}
-            if not (lacking := [index for index, path in paths.items() if not _is_written(path)]):
+            if not (missing := [index for index, path in paths.items() if not _is_written(path)]):
                 continue
-            unread = [index for index in lacking if index not in crops]
-            crops |= zip(unread, reading(lambda index: crop(images.read(index)), unread), strict=True)
-            batch, ids = torch.stack([crops[index] for index in lacking]), [images.ids[index] for index in lacking]
+            unread = [index for index in missing if index not in crops]
+            crops |= zip(unread, map_reading(lambda index: crop(images.read(index)), unread), strict=True)
+            batch = torch.stack([crops[index] for index in missing])
+            ids = [images.ids[index] for index in missing]
             corrupted = apply_condition(batch.to(device), condition, seed, ids, jpeg=False).cpu()
-            files = spread(partial(_encoded, condition.settings.get("jpeg")), corrupted)
-            yield from zip([paths[index] for index in lacking], files, strict=True)
+            files = map_encoding(partial(_encoded, condition.settings.get("jpeg")), corrupted)
+            yield from zip([paths[index] for index in missing], files, strict=True)
 
 
 def _encoded(quality: int | None, pixels: Tensor) -> bytes:
@@ -198,19 +203,19 @@ def _encoded(quality: int | None, pixels: Tensor) -> bytes:
 def _tinted_files(
     images: ImageSet, folder: Path, strength: float, indices: Sequence[int]
 ) -> Iterator[tuple[Path, bytes]]:
+    """An `Encoder` for tinted images. With a `strength` of 0, image files are copied unchanged."""
     copied = not strength and isinstance(images.reader, FileReader)
     for index in indices:
-        path = folder / (images.ids[index] if copied else _named(images.ids[index], ".png"))
+        path = folder / (images.ids[index] if copied else _file_name(images.ids[index], ".png"))
         if _is_written(path):
             continue
         if copied:
             yield path, images.reader.content(images.sources[index])
         else:
             picture = images.picture(index)
-            yield (
-                path,
-                _png(tint(picture, images.labels[index], len(images.classes), strength) if strength else picture),
-            )
+            if strength:
+                picture = tint(picture, images.labels[index], len(images.classes), strength)
+            yield path, _png(picture)
 
 
 def _is_written(path: Path) -> bool:
@@ -219,11 +224,11 @@ def _is_written(path: Path) -> bool:
 
 def _corrupted_path(out: Path, condition: Condition, image: str) -> Path:
     suffixes = (".JPEG", ".jpg") if "jpeg" in condition.settings else (".png",)
-    return out / condition.name / str(condition.severity) / _named(image, *suffixes)
+    return out / condition.name / str(condition.severity) / _file_name(image, *suffixes)
 
 
-def _named(image: str, *suffixes: str) -> str:
-    """The suffix is added, never replaced, so that a.jpg and a.png stay two files."""
+def _file_name(image: str, *suffixes: str) -> str:
+    """An image's file name. A suffix is added, never replaced, so that a.jpg and a.png stay two files."""
     if any(part.startswith((".", "__")) or not part for part in image.split("/")):
         raise RobenchError(f"'{image}' cannot be a file in a class folder. Rename that class.")
     return image if image.lower().endswith(tuple(suffix.lower() for suffix in suffixes)) else image + suffixes[0]

@@ -1,4 +1,4 @@
-"""Training images decoded once, shrunk, and kept in one memory-mapped file."""
+"""A cache of training images that are decoded and shrunk once, in one memory-mapped file."""
 
 import logging
 from dataclasses import replace
@@ -20,10 +20,13 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 CHUNK = 256
+"""The number of images that a worker shrinks at a time."""
 SCHEMA = pa.schema([("size_and_pixels", pa.large_binary())])
 
 
 class CacheReader:
+    """Reads images by their number from a cache file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.column = pa.ipc.open_file(pa.memory_map(str(path))).read_all()["size_and_pixels"]
@@ -41,7 +44,7 @@ class CacheReader:
 
 
 def presized(images: ImageSet, side: int, folder: Path, workers: int) -> ImageSet:
-    """`images` with the shorter side at most `side`. The cache can be deleted at any time."""
+    """The same images with the shorter side at most `side`, from a cache in `folder` that is built on first use."""
 
     def write(path: Path) -> None:
         with pa.ipc.new_file(str(path), SCHEMA) as file, progress(len(images), "decoding", "image") as bar:
@@ -54,6 +57,7 @@ def presized(images: ImageSet, side: int, folder: Path, workers: int) -> ImageSe
 
 
 def _shrink(images: ImageSet, side: int, indices: range) -> list[bytes]:
+    """Encode each image as its width and height, followed by its RGB bytes."""
     encoded = []
     for index in indices:
         image = images.picture(index)

@@ -1,4 +1,4 @@
-"""What is in a data set, and what is wrong with it."""
+"""`robench data check`: class counts, unreadable files and duplicates across splits."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from robench.data.decoding import UnreadableImage
 
 @dataclass(frozen=True)
 class Findings:
+    """What `check` found."""
+
     counts: pd.DataFrame
     """Images per class (rows) and split (columns)."""
     unreadable: list[UnreadableImage]
@@ -19,6 +21,7 @@ class Findings:
 
 
 def check(dataset: DataSet) -> Findings:
+    """Read every image of a data set. Count each class, and find the unreadable images and those in both splits."""
     counts = {}
     unreadable: list[UnreadableImage] = []
     by_checksum: dict[str, dict[str, list[str]]] = {"train": {}, "val": {}}

@@ -1,4 +1,4 @@
-"""A named data set: its classes and its splits."""
+"""The base classes of a data set: its name, its classes and its splits."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,37 +12,45 @@ from robench.data.training_copies import is_standard, without_training_copies
 
 
 class DataSet(ABC):
+    """A data set with one or more splits. A layout subclasses it, and defines `splits` and `_open`."""
+
     name: str
-    """The name that its runs and results are filed under."""
+    """The name under which its runs and results are stored."""
     argument: str | None = None
-    """The name or path that opens it again."""
+    """The `--data` argument that opens it again. None for data that was passed as a Python object."""
     tinted: bool = False
     """Whether the training images are tinted already."""
     attack_limit: int | None = None
-    """How many images to attack when the user does not say."""
+    """The default number of images to attack, if it is not all of them."""
     cache: Path | None = None
-    """For data that is read from files."""
+    """The workspace's cache folder. It is set only for data that is read from files."""
     is_standard: bool = False
-    """Whether it is a published set as its authors released it."""
+    """Whether it is a published set as its authors released it. Such a set keeps its duplicate images."""
 
     @property
     @abstractmethod
-    def splits(self) -> Sequence[str]: ...
+    def splits(self) -> Sequence[str]:
+        """The names of the splits that exist, usually "train" and "val"."""
 
     @abstractmethod
-    def _open(self, split: str) -> ImageSet: ...
+    def _open(self, split: str) -> ImageSet:
+        """List the images of one split."""
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The class names, in the order of the labels."""
         return self.split(self.splits[0]).classes
 
     @property
     def in_memory(self) -> bool:
-        """Then workers gain nothing, and a forked one could not read a GPU's memory."""
+        """Whether the images are in memory already.
+
+        Loader workers would then gain nothing, and a forked one could not read a GPU's memory.
+        """
         return False
 
     def default_recipe(self) -> str | None:
-        """Where the data calls for another than the model's own."""
+        """The training recipe that suits this data, or None to use the model's default."""
         return None
 
     def paths(self, split: str) -> Sequence[Path]:
@@ -50,20 +58,22 @@ class DataSet(ABC):
         return []
 
     def split(self, split: str) -> ImageSet:
+        """The images of a split. Copies of training images are left out of "val"."""
         if split not in self.splits:
             raise RobenchError(f"{self.name} has no {split} split. Lay it out as train/CLASS/... and val/CLASS/...")
         if split not in self._opened:
-            self._opened[split] = self._held_out(self.as_listed(split)) if split == "val" else self.as_listed(split)
+            images = self.as_listed(split)
+            self._opened[split] = self._without_training_copies(images) if split == "val" else images
         return self._opened[split]
 
     def as_listed(self, split: str) -> ImageSet:
-        """Even with images that are in another split too."""
+        """All images of a split, including any that are copies of training images."""
         if split not in self._listed:
             self._listed[split] = self._open(split)
             check_bit_depth(self._listed[split], self.name)
         return self._listed[split]
 
-    def _held_out(self, images: ImageSet) -> ImageSet:
+    def _without_training_copies(self, images: ImageSet) -> ImageSet:
         if self.cache is None or "train" not in self.splits or self.is_standard or is_standard(images):
             return images
         return without_training_copies(images, self.split("train"), self.name, self.cache)
@@ -78,7 +88,7 @@ class DataSet(ABC):
 
 
 class CorruptedSet(DataSet):
-    """Images that are corrupted already. Each cell is a split called `corruption/severity`."""
+    """A data set of images that are corrupted already, with one split for each `corruption/severity`."""
 
     flavor: str
 

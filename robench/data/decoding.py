@@ -1,4 +1,4 @@
-"""Image files as the RGB pictures that they show."""
+"""Decoding image files to RGB, as an image viewer would show them."""
 
 import io
 import os
@@ -11,15 +11,27 @@ from robench.core.errors import RobenchError, first_line
 
 MAX_MEGAPIXELS = 80
 MAX_MEGABYTES = 256
-MAX_ASPECT = 200  # resizing the short side makes the long one huge
-# By EXIF orientation. Pillow's own helper rewrites the EXIF, and fails on flaws in it.
-UPRIGHT = dict(enumerate(map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), start=2))
+MAX_ASPECT = 200
+"""The largest ratio of an image's sides. Beyond it, resizing the short side would make the long one huge."""
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What turns an image of each EXIF orientation upright. Pillow's `exif_transpose` fails on slightly damaged EXIF."""
 
 
 class UnreadableImage(RobenchError):
+    """An image that cannot be decoded, with its path and the reason."""
+
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(path, reason)
-        self.path, self.reason = path, reason
+        self.path = path
+        self.reason = reason
 
     @property
     def message(self) -> str:
@@ -30,6 +42,7 @@ class UnreadableImage(RobenchError):
 
 
 def check_file_size(path: str) -> None:
+    """Refuse a file that is missing, empty or too large, before it is read."""
     try:
         size = os.path.getsize(path)  # noqa: PTH202 - a Path per image is slow at ImageNet's size
     except OSError as error:
@@ -41,12 +54,16 @@ def check_file_size(path: str) -> None:
 
 
 def decode(path: str, content: io.BytesIO | None = None, *, bits: int | None = None) -> Image.Image:
-    """With `content`, `path` only names the image. `bits` is how many a 16-bit file's values use."""
+    """Decode an image file to 8-bit RGB, upright and with transparency on white.
+
+    If `content` is given, it is decoded and `path` only names the image in errors. `bits` is how many bits the values
+    of a 16-bit file use.
+    """
     if content is None:
         check_file_size(path)
     too_large = UnreadableImage(path, f"it is past the limit of {MAX_MEGAPIXELS} megapixels")
     try:
-        # From a path, Pillow maps a TIFF into memory, and scrambles one that lies on its side.
+        # The file is opened here: given a path, Pillow memory-maps a TIFF, and scrambles one that is rotated.
         with content or open(path, "rb") as file, Image.open(file) as image:  # noqa: PTH123
             if image.width * image.height > MAX_MEGAPIXELS * 1e6:
                 raise too_large
@@ -76,21 +93,23 @@ def _orientation(image: Image.Image) -> int:
 
 
 def has_16_bit_colour(image: Image.Image) -> bool:
-    """Before it is loaded."""
+    """Whether a file has 16-bit colour channels. Call it before `load`, after which Pillow no longer tells."""
     tiles: Any = getattr(image, "tile", None)
     return image.format in ("PNG", "TIFF") and not image.mode.startswith("I") and ";16" in str(tiles[0][3])
 
 
 def stated_bits(image: Image.Image) -> int:
-    """A TIFF can say that its values have 12 bits."""
+    """The bit depth of a deep image according to its file: 12 if a TIFF says so, and otherwise 16."""
     return 12 if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,) else 16
 
 
 def to_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
+    """Convert an image of any mode to 8-bit RGB. Deep greyscale is scaled down from `bits` bits."""
     if image.mode == "F":
         raise ValueError("floating-point pixels have no agreed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits, not scale them
-        values, white = np.asarray(image), 2**bits - 1
+        values = np.asarray(image)
+        white = 2**bits - 1
         if values.min() < 0 or values.max() > white:
             raise ValueError(f"its values run from {values.min()} to {values.max()}, which {bits} bits cannot hold")
         image = Image.fromarray((values / (white / 255)).round().astype(np.uint8))

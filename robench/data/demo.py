@@ -15,6 +15,7 @@ from robench.data.images import ImageSet
 
 SIDE = 96
 VERSION = 1
+"""Raise it when the images change, so that stored results are not reused."""
 IMAGES = {"train": 2000, "val": 100}
 PATTERNS = ("checked", "diagonal", "horizontal", "plain", "vertical")
 HUES = {"cool": (0.45, 0.68), "warm": (-0.05, 0.15)}
@@ -22,7 +23,7 @@ CLASSES = tuple(f"{tone}-{pattern}" for tone in HUES for pattern in PATTERNS)
 
 
 def draw(split: str, index: int) -> tuple[Image.Image, np.ndarray]:
-    """An image, and the mask of its object."""
+    """Draw one image, and return it with the mask of its object."""
     random = np.random.default_rng(derive_seed("demo", split, index))
     tone, pattern = CLASSES[index % len(CLASSES)].split("-")
 
@@ -56,6 +57,8 @@ def draw(split: str, index: int) -> tuple[Image.Image, np.ndarray]:
 
 
 class DemoReader:
+    """Draws an image from its split and index."""
+
     def read(self, source: tuple[str, int]) -> Image.Image:
         return draw(*source)[0]
 
@@ -64,6 +67,8 @@ class DemoReader:
 
 
 class DemoSet(DataSet):
+    """The built-in data set, which needs no download."""
+
     name = "demo"
     # The paper's attacks take thousands of passes per image, and the demo must fit a laptop.
     attack_limit = 20

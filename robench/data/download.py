@@ -1,4 +1,4 @@
-"""Data sets that robench can fetch."""
+"""Downloading the data sets of `robench data get`."""
 
 import shutil
 import tarfile
@@ -12,7 +12,6 @@ from torchvision.datasets.utils import download_and_extract_archive
 
 from robench.core.errors import RobenchError, first_line, unknown
 
-# fast.ai's Imagenette at 160 px: address, MD5, and the folder in the archive.
 SOURCES = {
     "imagenette": (
         "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz",
@@ -20,6 +19,7 @@ SOURCES = {
         "imagenette2-160",
     )
 }
+"""The address, MD5 and inner folder of each archive that torchvision does not fetch. Imagenette is fast.ai's."""
 
 
 def _from_archive(name: str, staging: Path) -> Path:
@@ -39,9 +39,11 @@ DOWNLOADS: dict[str, Callable[[Path], Path]] = {
     "cifar10": partial(_from_torchvision, CIFAR10, CIFAR10.base_folder),
     "cifar100": partial(_from_torchvision, CIFAR100, CIFAR100.base_folder),
 }
+"""For each data set, a function that fetches it into a staging folder and returns the folder of the data."""
 
 
 def download(name: str, datasets: Path) -> Path:
+    """Download a data set into `datasets/NAME` unless it is there already, and return that folder."""
     if (known := name.lower().replace("-", "")) not in DOWNLOADS:
         raise unknown("downloadable data set", name, DOWNLOADS)
     target, staging = datasets / name, datasets / f".{name}.download"

@@ -14,24 +14,28 @@ from robench.data.listing import entries, images_under, is_folder, is_image, sub
 log = logging.getLogger(__name__)
 
 SPLIT_NAMES = {"train": r"train(ing)?(\.x\d+)?", "val": r"val(id|idation)?(\.x\d*)?"}
+"""Patterns for each split's folder. Kaggle's ImageNet-100 has train.X1 to train.X4, and val.X."""
 KAGGLE_IMAGENET = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
-NO_CLASS_NAMES = ("images", "image", "imgs", "img", "photos", "pictures", "jpegimages")
-MOST_CANDIDATES = 8  # some sets keep a text file for every image
+IMAGE_FOLDER_NAMES = ("images", "image", "imgs", "img", "photos", "pictures", "jpegimages")
+"""A folder with one of these names holds images of all classes, and is not a class."""
+MAX_LABEL_FILES_TRIED = 8
+"""Limits the search for a label file, since some sets keep a text file for every image."""
 
 
 @dataclass(frozen=True)
 class SplitFolder:
-    """One split: class folders, images with a label file, or images with a WordNet id in their names."""
+    """The folders of one split. They hold class folders, images with a label file, or images named by WordNet id."""
 
     folders: tuple[Path, ...]
     label_file: Path | None
     only: frozenset[str] | None = None
-    """The files of this split, where the label file has those of others too."""
+    """The files of this split, if the label file lists other splits too."""
     left_out: list[str] = field(default_factory=list, compare=False)
-    """The files and folders that were passed over so far."""
+    """Collects the files and folders that were skipped while listing, for a warning."""
 
     @cached_property
     def _class_folders(self) -> dict[str, list[Path]]:
+        """Each class's folders, by its name."""
         found: dict[str, list[Path]] = {}
         for child in (child for folder in self.folders for child in _image_folders(folder)):
             found.setdefault(child.name, []).append(child)
@@ -41,15 +45,15 @@ class SplitFolder:
                 "(columns file,label), LOC_val_solution.csv, or `robench data add` with `labels=FILE`."
             )
         for entry in (entry for folder in self.folders for entry in entries(folder, self.left_out)):
-            if is_image(entry.name) or not Path(entry.path).exists():  # the second is a link to nothing
+            if is_image(entry.name) or not Path(entry.path).exists():  # in no class, or a broken link
                 self.left_out.append(entry.path)
             elif entry.name not in found and is_folder(entry):
-                list(images_under(entry.path, self.left_out))
+                list(images_under(entry.path, self.left_out))  # it has no images, but may have files to report
         return found
 
     @cached_property
-    def _labelled(self) -> dict[str, list[tuple[str, str]]] | None:
-        """None where the folders are the classes."""
+    def _files_by_label(self) -> dict[str, list[tuple[str, str]]] | None:
+        """Each label's images as (name, path), from a label file or the file names. None if folders are the classes."""
         if self.label_file:
             files = list(images_under(self.folders[0], self.left_out))
             labels = read_labels(self.label_file, files)
@@ -64,7 +68,8 @@ class SplitFolder:
         return by_class
 
     def _wordnet_ids(self) -> dict[str, str]:
-        if any(child.name.lower() not in NO_CLASS_NAMES for child in _image_folders(self.folders[0])):
+        """The WordNet id in each file's name. Empty unless every file has one and there are no class folders."""
+        if any(child.name.lower() not in IMAGE_FOLDER_NAMES for child in _image_folders(self.folders[0])):
             return {}
         found = {
             file: re.search(r"(?<![^\W_])n\d{8}(?!\d)", file) for file in images_under(self.folders[0], self.left_out)
@@ -73,27 +78,33 @@ class SplitFolder:
 
     @property
     def classes(self) -> list[str]:
-        return list(self._labelled or self._class_folders)
+        return list(self._files_by_label or self._class_folders)
 
     def files(self, label: str) -> list[tuple[str, str]]:
-        """The name within its class, and the path, of each image, by name."""
-        if self._labelled:
-            return sorted(self._labelled[label])
-        homes = self._class_folders[label]
-        files = sorted((name, f"{home}/{name}") for home in homes for name in images_under(home, self.left_out))
+        """The images of one class, sorted, each as its name within the class and its path."""
+        if self._files_by_label:
+            return sorted(self._files_by_label[label])
+        class_folders = self._class_folders[label]
+        files = sorted(
+            (name, f"{folder}/{name}") for folder in class_folders for name in images_under(folder, self.left_out)
+        )
         if len(dict(files)) < len(files):
-            raise RobenchError(f"{some(homes)} hold files of the same name. Keep one of each.")
+            raise RobenchError(f"{some(class_folders)} hold files of the same name. Keep one of each.")
         return files
 
 
 def find_splits(root: Path, label_file: Path | None = None) -> dict[str, SplitFolder]:
-    """`train` and `val`, as far as they exist. A folder without splits is one validation split."""
+    """Find the "train" and "val" splits under `root`, as far as they exist. A folder without splits is "val"."""
     base = next((root / inner for inner in KAGGLE_IMAGENET if (root / inner).is_dir()), root)
     # An archive often unpacks into one more folder.
     while len(children := subfolders(base)) == 1 and _split_folders(children[0], "val"):
         base = children[0]
     folders = {split: found for split in SPLIT_NAMES if (found := _split_folders(base, split))}
-    if "train" in folders and _is_a_class(folders["train"][0], root) and not (label_file and "val" in folders):
+    if (
+        "train" in folders
+        and _is_class_named_train(folders["train"][0], root)
+        and not (label_file and "val" in folders)
+    ):
         folders = {}
     if "val" not in folders and "train" in folders and (test := _named(base, "test(ing)?")):
         log.info("%s has no val folder; evaluating on %s.", root, test[0].name)
@@ -105,15 +116,19 @@ def find_splits(root: Path, label_file: Path | None = None) -> dict[str, SplitFo
         split: SplitFolder(found, (split == "val" and label_file) or _find_label_file(found[0], split, root))
         for split, found in folders.items()
     }
-    (first, *others) = splits.values()
+    first, *others = splits.values()
     if not others and first.label_file:
         by_column = files_by_split(first.label_file, list(images_under(first.folders[0])))
-        return {split: replace(first, only=files, left_out=[]) for split, files in (by_column or {}).items()} or splits
+        if by_column:
+            return {split: replace(first, only=files, left_out=[]) for split, files in by_column.items()}
     return splits
 
 
-def _is_a_class(train: Path, root: Path) -> bool:
-    """CIFAR-100 has a class called train. Unlike a split, it holds images that nothing labels, as its neighbours do."""
+def _is_class_named_train(train: Path, root: Path) -> bool:
+    """Whether a folder called "train" is a class, as in CIFAR-100, and not a split.
+
+    A class folder holds images without a label file, as the folders beside it do.
+    """
 
     def holds_images(folder: Path) -> bool:
         return any(is_image(entry.name) for entry in entries(folder))
@@ -128,6 +143,7 @@ def _is_a_class(train: Path, root: Path) -> bool:
 
 
 def _named(base: Path, pattern: str) -> tuple[Path, ...]:
+    """The subfolders whose name matches `pattern`, in any letter case."""
     return tuple(folder for folder in subfolders(base) if re.fullmatch(pattern, folder.name, re.IGNORECASE))
 
 
@@ -136,14 +152,16 @@ def _split_folders(base: Path, split: str) -> tuple[Path, ...]:
 
 
 def _image_folders(folder: Path) -> list[Path]:
+    """The subfolders that have an image somewhere in them."""
     return [child for child in subfolders(folder) if any(images_under(child))]
 
 
 def _find_label_file(folder: Path, split: str, root: Path) -> Path | None:
+    """Look for a split's label file in its folder, in that folder's parent and in `root`."""
     pattern = rf"(loc_)?({split}|{re.escape(folder.name)})(_solution|_labels|_annotations|_map)?"
     inner = [child.name.lower() for child in _image_folders(folder)]
     # Beside class folders, only a file within the split counts, since lists such as val.txt are often leftovers.
-    is_flat = len(inner) < 2 or not set(inner).isdisjoint(NO_CLASS_NAMES)
+    is_flat = len(inner) < 2 or not set(inner).isdisjoint(IMAGE_FOLDER_NAMES)
     for place in dict.fromkeys([folder, folder.parent, root]) if is_flat else [folder]:
         names = f"labels?|{pattern}" if place == folder or split == "val" else pattern
         if found := [file for file in _text_files(place) if re.fullmatch(names, file.stem, re.IGNORECASE)]:
@@ -151,7 +169,9 @@ def _find_label_file(folder: Path, split: str, root: Path) -> Path | None:
     else:
         # A lone folder may be a real class, unless a file of any name says otherwise.
         found = (
-            [file for file in _text_files(folder)[:MOST_CANDIDATES] if _labels_images(file, folder)] if is_flat else []
+            [file for file in _text_files(folder)[:MAX_LABEL_FILES_TRIED] if _is_label_file(file, folder)]
+            if is_flat
+            else []
         )
     if len(found) > 1:
         raise RobenchError(f"{some(found)} could each label {folder}. Choose by `robench data add` with `labels=FILE`.")
@@ -162,7 +182,8 @@ def _text_files(folder: Path) -> list[Path]:
     return sorted(Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith(LABEL_SUFFIXES))
 
 
-def _labels_images(file: Path, folder: Path) -> bool:
+def _is_label_file(file: Path, folder: Path) -> bool:
+    """Whether `file` can be read as the labels of the images in `folder`."""
     try:
         return bool(read_labels(file, list(images_under(folder))))
     except RobenchError:

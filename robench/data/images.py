@@ -1,4 +1,4 @@
-"""A list of labelled images, wherever they are kept."""
+"""`ImageSet`: a list of labelled images that are read on demand, from files, arrays or memory."""
 
 import hashlib
 import logging
@@ -26,22 +26,30 @@ from robench.runtime.cores import cpu_count
 log = logging.getLogger(__name__)
 
 CHUNK = 256
+"""Images are read in chunks of this many, so that Ctrl-C need not wait for the whole set."""
 SIZES_COMPARED = 24
-SHARE_OF_STRAYS, MOST = 0.1, 0.7
+"""The number of images whose size stands for the whole set's."""
+MAX_SHARE_OF_OUTLIERS = 0.1
+"""A set still has a common size if this share of its images has another."""
+LARGE_MAJORITY = 0.7
+"""The share of images that `most_have_size` asks for."""
 T = TypeVar("T")
 
 
 class Reader(Protocol):
-    def read(self, source: Any) -> Image.Image | Tensor: ...
+    def read(self, source: Any) -> Image.Image | Tensor:
+        """Return a PIL image, which is still to be resized and cropped, or a tensor [C, H, W], which is not."""
 
     def content(self, source: Any) -> bytes:
-        """Bytes that change whenever the image does."""
+        """Return bytes that change whenever the image does, for checksums."""
 
 
 @dataclass(frozen=True)
 class FileReader:
+    """Reads image files by their paths."""
+
     bits: int | None = None
-    """That the values of 16-bit files use, if the user has said."""
+    """How many bits the values of 16-bit files use, if the user has said."""
 
     def read(self, source: str) -> Image.Image:
         return decode(source, bits=self.bits)
@@ -56,23 +64,35 @@ class FileReader:
 
 @dataclass(frozen=True)
 class ImageSet:
+    """The images of one split, or a sample of them."""
+
     ids: Sequence[str]
-    """`class/file` for files, so that an image keeps its id, and its random draws, in every layout."""
+    """Each image's name.
+
+    It is `class/file` for files, so that an image keeps its id, and the random numbers that the id seeds, in every
+    layout.
+    """
     labels: np.ndarray
+    """Each image's class, as an index into `classes`."""
     classes: tuple[str, ...]
     sources: Sequence[Any]
+    """Where `reader` finds each image."""
     reader: Reader
     indexed: bool = False
-    """Whether the classes are output indices rather than names."""
+    """Whether `classes` are a model's output indices, such as "0" and "7", and not names."""
     skipped: int = 0
+    """The number of unreadable images that were left out."""
     all_classes: bool = True
-    """False where `classes` are only those that happen to occur."""
+    """Whether `classes` is the complete list. If not, it holds only the classes that occur."""
     restricts: bool = False
-    """Whether its authors let only its own classes compete."""
+    """Whether a model's prediction is taken among these classes only, as ImageNet-A and -R prescribe."""
     training_copies: int = 0
-    """How many were left out of a validation split for being that."""
+    """The number of images that were left out for being copies of training images."""
     thread_safe: bool = True
-    """False where reading runs a user's code, which may draw from the generators that an attack has seeded."""
+    """Whether a background thread may read.
+
+    A user's Dataset may draw from the global generators, which attacks seed.
+    """
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -81,6 +101,7 @@ class ImageSet:
         return self.reader.read(self.sources[index])
 
     def take(self, indices: Sequence[int]) -> Self:
+        """The subset of the images at `indices`, in that order."""
         return replace(
             self,
             ids=[self.ids[index] for index in indices],
@@ -89,22 +110,30 @@ class ImageSet:
         )
 
     def sample(self, limit: int | None, seed: int = 0) -> Self:
-        """A class-balanced sample. With one seed, a smaller sample lies within a larger one."""
+        """A class-balanced sample of `limit` images, or all for None.
+
+        With the same seed, a smaller sample is a subset of a larger one.
+        """
         if limit is not None and limit < 1:
             raise RobenchError(f"`limit=` must be at least 1, not {limit}.")
         if limit is None or limit >= len(self):
             if limit is not None and limit > len(self):
                 log.warning("`limit=%d` is more than the %d images there are; using all of them.", limit, len(self))
             return self
-        seen = [0] * len(self.classes)
-        turns = []
+        # Each round takes one more image of every class. Hashes of names decide the order, and not positions, so
+        # that the same images are chosen in every layout.
+        taken_per_class = [0] * len(self.classes)
+        ranked = []
         for index in sorted(range(len(self)), key=lambda index: digest(seed, self.ids[index])):
             label = self.labels[index]
-            turns.append((seen[label], digest(seed, seen[label], self.classes[label]), index))
-            seen[label] += 1
-        return self.take(sorted(index for *_, index in sorted(turns)[:limit]))
+            round_number = taken_per_class[label]
+            ranked.append((round_number, digest(seed, round_number, self.classes[label]), index))
+            taken_per_class[label] += 1
+        return self.take(sorted(index for _, _, index in sorted(ranked)[:limit]))
 
     def unreadable(self) -> dict[int, UnreadableImage]:
+        """Try to read every image, and return the errors by index."""
+
         def attempt(index: int) -> UnreadableImage | None:
             try:
                 self.read(index)
@@ -115,6 +144,7 @@ class ImageSet:
         return {index: error for index, error in enumerate(self._map(attempt)) if error}
 
     def without_unreadable(self) -> Self:
+        """The subset of the images that can be read."""
         bad = self.unreadable()
         if len(bad) == len(self):
             raise RobenchError(f"None of the {len(self)} images can be read. `robench data check` says why.")
@@ -123,40 +153,47 @@ class ImageSet:
         return replace(self.take([index for index in range(len(self)) if index not in bad]), skipped=len(bad))
 
     def checksums(self) -> list[str]:
+        """The SHA-256 of each image's content."""
         return self._map(lambda index: hashlib.sha256(self.reader.content(self.sources[index])).hexdigest())
 
     @cached_property
     def listing_digest(self) -> str:
-        """Identifies names and labels, without reading any image."""
+        """A digest of the ids and labels. It reads no image."""
         bits = getattr(self.reader, "bits", None)
-        return digest(list(self.ids), self.labels.tolist(), self.classes, *[bits] * (bits not in (None, 16)))
+        if bits in (None, 16):
+            return digest(list(self.ids), self.labels.tolist(), self.classes)
+        return digest(list(self.ids), self.labels.tolist(), self.classes, bits)
 
     @cached_property
     def digest(self) -> str:
-        """Identifies names, labels and content."""
+        """A digest of the ids, the labels and the content of every image."""
         return digest(self.listing_digest, self.checksums())
 
     @cached_property
     def stamp(self) -> str:
-        """Changes whenever `digest` does, and for files needs none of them to be read."""
-        return self._file_status(lambda status: (status.st_size, status.st_mtime_ns)) or self.digest
+        """A quick stand-in for `digest`: for files, it uses sizes and modification times in place of content."""
+        return self._digest_of_file_status(lambda status: (status.st_size, status.st_mtime_ns)) or self.digest
 
     @cached_property
     def edition(self) -> str:
-        """Changes with the names and labels, and with the sizes of files, but not when they are copied."""
-        return self._file_status(lambda status: status.st_size) or self.listing_digest
+        """A digest of the ids, the labels and the file sizes. Unlike `stamp`, it survives copying the files."""
+        return self._digest_of_file_status(lambda status: status.st_size) or self.listing_digest
 
-    def _file_status(self, part: Callable[[os.stat_result], object]) -> str | None:
-        def of(source: str) -> object:
+    def _digest_of_file_status(self, part: Callable[[os.stat_result], object]) -> str | None:
+        """A digest of the listing and of `part` of each file's status, or None if the images are not files."""
+        if not isinstance(self.reader, FileReader):
+            return None
+
+        def status_of(source: str) -> object:
             with suppress(OSError):  # reading it will say what is wrong
                 return part(os.stat(source))  # noqa: PTH116 - a Path per image is slow at ImageNet's size
             return None
 
-        return digest(self.listing_digest, list(map(of, self.sources))) if isinstance(self.reader, FileReader) else None
+        return digest(self.listing_digest, list(map(status_of, self.sources)))
 
     @cached_property
     def tried_sizes(self) -> dict[int, tuple[int, int]]:
-        """The height and width of images that are spread over the set, by their index."""
+        """The height and width of a few evenly spaced images, by index."""
         sizes = {}
         for index in self.spread(SIZES_COMPARED):
             with suppress(UnreadableImage):
@@ -166,32 +203,38 @@ class ImageSet:
 
     @cached_property
     def common_size(self) -> tuple[int, int] | None:
-        """That of the images that are tried, but for a stray one or two, which must not decide for all the others."""
+        """The height and width that the images share, or None. A few outliers are ignored."""
         size, count = next(iter(Counter(self.tried_sizes.values()).most_common(1)), (None, 0))
-        strays = len(self.tried_sizes) - count
-        return size if strays < count and strays <= max(1, SHARE_OF_STRAYS * len(self.tried_sizes)) else None
+        outliers = len(self.tried_sizes) - count
+        return size if outliers < count and outliers <= max(1, MAX_SHARE_OF_OUTLIERS * len(self.tried_sizes)) else None
 
     def most_have_size(self, size: tuple[int, int]) -> bool:
-        return list(self.tried_sizes.values()).count(size) > MOST * len(self.tried_sizes)
+        """Whether a large majority of the images have this height and width."""
+        return list(self.tried_sizes.values()).count(size) > LARGE_MAJORITY * len(self.tried_sizes)
 
     def picture(self, index: int) -> Image.Image:
+        """Read an image as an RGB PIL image, however it is stored."""
         return as_picture(self.read(index))
 
     def spread(self, count: int) -> list[int]:
-        """Up to `count` indices, from the first image to the last."""
+        """Up to `count` evenly spaced indices, from the first image to the last."""
         return list(dict.fromkeys(np.linspace(0, len(self) - 1, count).round().astype(int).tolist()))
 
     def _map(self, function: Callable[[int], T]) -> list[T]:
-        # A user's Dataset need not be thread-safe.
+        """Call `function` on every index.
+
+        Only files are read in threads, as a user's Dataset need not be thread-safe.
+        """
         if not isinstance(self.reader, FileReader):
             return [function(index) for index in range(len(self))]
         values: list[T] = []
         with ThreadPoolExecutor(cpu_count()) as pool, progress(len(self), "reading", "image") as bar:
-            for start in range(0, len(self), CHUNK):  # in chunks, so that Ctrl-C need not wait for them all
+            for start in range(0, len(self), CHUNK):
                 values += pool.map(function, range(start, min(start + CHUNK, len(self))))
                 bar.update(len(values) - start)
         return values
 
 
 def unlabelled(files: Sequence[str], id_of: Callable[[str], str] = str) -> ImageSet:
+    """An ImageSet of files without labels, which all get the class "unknown"."""
     return ImageSet(list(map(id_of, files)), np.zeros(len(files), dtype=int), ("unknown",), list(files), FileReader())

@@ -1,4 +1,4 @@
-"""What a data layout is, and the registry of them all."""
+"""The registry of layouts. A layout is one way of storing a data set, such as class folders or an .npz file."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from robench.data.dataset import DataSet
 
 @dataclass(frozen=True)
 class Location:
-    """Where data lies, and what its user said about it."""
+    """A data set's path, with the options that `robench data add` was given."""
 
     name: str
     path: Path
     cache: Path
-    """Where a layout may keep what it has unpacked."""
+    """The folder for files that a layout unpacks."""
     selection: Sequence[str] | None = None
-    """The classes to use."""
+    """The classes to use, or None for all."""
     label_file: Path | None = None
     first_label: int | None = None
     bits: int | None = None
@@ -26,17 +26,20 @@ class Location:
 
 @dataclass(frozen=True)
 class Layout:
+    """One way of storing a data set."""
+
     name: str
     open: Callable[[Location], DataSet | None]
-    """None if the data is kept in another way."""
+    """Opens the data set, or returns None if it is not in this layout."""
     fallback: bool = False
-    """Whether it is asked only after all others."""
+    """Whether it is tried only after all the others."""
 
 
 LAYOUTS: Registry[Layout] = Registry("layout", "robench.data.layouts")
 
 
 def open_location(location: Location) -> DataSet:
+    """Open a data set with the first layout that recognises it."""
     for layout in sorted(LAYOUTS, key=lambda layout: layout.fallback):
         if dataset := layout.open(location):
             dataset.cache = location.cache
@@ -47,5 +50,5 @@ def open_location(location: Location) -> DataSet:
 
 
 def first_folder(root: Path, inner: Sequence[str], pattern: str) -> Path | None:
-    """`root`, or the first of the folders that it usually unpacks into, in which a file matches `pattern`."""
+    """The first of `root` and its subfolders `inner` in which a file matches the glob `pattern`."""
     return next((folder for folder in (root, *(root / each for each in inner)) if any(folder.glob(pattern))), None)

@@ -1,4 +1,4 @@
-"""What a set that robench built says about itself."""
+"""The manifest.json of a data set that `robench data build` wrote."""
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -16,11 +16,14 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a built set was made from, and how."""
+
     built_by: str = field(default="robench", kw_only=True)
     kind: Literal["corrupted", "tinted"]
     source: str
-    """The set that it was made from, whose name its runs and results are filed under."""
+    """The name of the original data set, under which runs and results are stored."""
     images: str | dict[str, str]
+    """The digest of the original images or, for a tinted set, of each split's listing."""
     classes: list[str]
     indexed: bool
     provenance: Provenance
@@ -28,11 +31,16 @@ class Manifest:
     flavor: str | None = None
     seed: int | None = None
     draws_on: str | None = None
+    """The device whose generator drew the random numbers."""
     cells: dict[str, Settings] | None = None
+    """The settings of each `corruption/severity`."""
     tints: list[list[int]] | None = None
+    """Each class's RGB offset, in grey levels."""
     complete: bool = False
+    """False until every file is written."""
 
     def differences(self, other: "Manifest") -> list[str]:
+        """The names of the settings in which the two manifests differ."""
         settings = (each.name for each in fields(self) if each.name not in ("provenance", "complete"))
         return [name for name in settings if getattr(self, name) != getattr(other, name)]
 
@@ -41,13 +49,14 @@ class Manifest:
 
 
 def read_manifest(root: Path) -> Manifest | None:
-    """None for a set that robench did not build."""
+    """Read the manifest in `root`. None if robench did not build that set."""
     path = root / MANIFEST_FILE
     ours = path.is_file() and ((root / SHEET_FILE).exists() or b'"built_by": "robench' in path.read_bytes())
     return read_json(path, Manifest, FORMAT) if ours else None
 
 
 def finished_manifest(root: Path) -> Manifest | None:
+    """`read_manifest`, but refusing a set that is only partly built."""
     if (manifest := read_manifest(root)) and not manifest.complete:
         raise RobenchError(f"{root} is only partly built. Repeat its `robench data build` command to finish it.")
     return manifest

@@ -14,7 +14,7 @@ from robench.core.user_code import blamed_on
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.images import ImageSet
-from robench.data.spelling import refuse_twins
+from robench.data.spelling import refuse_lookalike_names
 
 ROUNDING = 1e-5
 
@@ -94,7 +94,7 @@ class MemorySet(DataSet):
         # Names go through the same check against a model's outputs as those of folders do.
         names = self._class_names()
         if named := len(names) > labels.max():
-            refuse_twins(names, f"This {self.name}")
+            refuse_lookalike_names(names, f"This {self.name}")
             classes, indexed = tuple(names), names == [str(index) for index in range(len(names))]
         else:
             present, labels = np.unique(labels, return_inverse=True)

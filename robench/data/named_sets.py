@@ -1,4 +1,4 @@
-"""The workspace's named data sets, and which one is current."""
+"""Registering data sets under a name, and opening whatever a user gives as `data`."""
 
 import dataclasses
 import logging
@@ -22,6 +22,7 @@ from robench.data.memory import MemorySet
 log = logging.getLogger(__name__)
 
 ALIASES = {"imagenet100-c": "imagenet100-o", "imagenet100-o": "imagenet100-c"}
+"""The FDT paper calls its corrupted set by both names, so either finds the other."""
 
 
 def add(
@@ -35,7 +36,7 @@ def add(
     bits: int | None = None,
     replace: bool = False,
 ) -> DataSet:
-    """Register data where it lies. Nothing is copied."""
+    """Register the data at `path` as `name`, and return it. Nothing is copied. The options are those of `data add`."""
     if name == "demo" or not re.fullmatch(r"\w[\w.-]*", name):
         raise RobenchError(f"'{name}' cannot name a data set. Use letters, digits, '.', '_' and '-', but not 'demo'.")
     selection = list(read_class_list(classes)) if classes else None
@@ -54,8 +55,11 @@ def add(
     _ = data.classes  # a set that cannot be opened is not registered
     with editing_named_sets(workspace) as registry:
         earlier = registry.sets.get(name, entry)
-        labelled_by = earlier.labels and place_of(places.path_of(earlier.labels))
-        earlier = dataclasses.replace(earlier, path=place_of(places.path_of(earlier.path)), labels=labelled_by)
+        earlier = dataclasses.replace(  # an older entry may spell the same files differently
+            earlier,
+            path=place_of(places.path_of(earlier.path)),
+            labels=earlier.labels and place_of(places.path_of(earlier.labels)),
+        )
         if earlier != entry and not replace:
             raise RobenchError(f"'{name}' already stands for other data. Choose another name, or pass `replace=True`.")
         registry.sets[name] = entry
@@ -63,6 +67,7 @@ def add(
 
 
 def use(workspace: Workspace, name: str) -> None:
+    """Make `name` the workspace's current data set."""
     with editing_named_sets(workspace) as registry:
         if name != "demo" and name not in registry.sets:
             raise unknown("data set", name, ["demo", *registry.sets])
@@ -70,7 +75,7 @@ def use(workspace: Workspace, name: str) -> None:
 
 
 def open_data(data: Any, workspace: Workspace) -> DataSet:
-    """A registered name, a path, a Dataset or tensors. None is the workspace's current set."""
+    """Open a registered name, a path, or data in a Python object. None opens the workspace's current data set."""
     if isinstance(data, DataSet):
         return data
     if data is not None and not isinstance(data, str | os.PathLike):
@@ -101,5 +106,13 @@ def _open_named(name: str, sets: Mapping[str, NamedSet], workspace: Workspace) -
 
 def _open_entry(entry: NamedSet, name: str, workspace: Workspace) -> DataSet:
     places = workspace.places()
-    path, labels = places.path_of(entry.path), places.path_of(entry.labels) if entry.labels else None
-    return open_location(Location(name, path, workspace.cache, entry.classes, labels, entry.first_label, entry.bits))
+    location = Location(
+        name=name,
+        path=places.path_of(entry.path),
+        cache=workspace.cache,
+        selection=entry.classes,
+        label_file=places.path_of(entry.labels) if entry.labels else None,
+        first_label=entry.first_label,
+        bits=entry.bits,
+    )
+    return open_location(location)

@@ -1,4 +1,4 @@
-"""How a picture becomes a model's input."""
+"""Resizing, cropping and converting images into a model's input."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,10 @@ from robench.core.errors import RobenchError
 
 @dataclass(frozen=True)
 class OwnCrop:
-    """A library's own way from a picture to uint8 pixels. It holds as long as these two settings do."""
+    """A model library's own resize and crop, from a PIL image to uint8.
+
+    It is used unless `size` or `crop_pct` is changed.
+    """
 
     function: Callable[[Image.Image], Tensor]
     size: tuple[int, int]
@@ -31,16 +34,17 @@ class OwnCrop:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The default is the crop of ImageNet-C, without normalisation."""
+    """A model's resize, crop and normalisation, with timm's names. The default is ImageNet-C's crop, not normalised."""
 
     size: tuple[int, int] = (224, 224)
+    """The height and width of the crop."""
     crop_pct: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bilinear"
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
     grey: bool = False
-    """Whether pictures, which are read as RGB, become one channel."""
+    """Whether image files, which are decoded as RGB, are reduced to one channel."""
     own_crop: OwnCrop | None = None
 
     def __post_init__(self) -> None:
@@ -52,6 +56,8 @@ class Preprocessing:
             raise RobenchError(f"`crop_pct=` is a fraction such as 0.875, from 0.1 to 2, and not {self.crop_pct}.")
 
     def in_words(self, cropped: bool) -> str:
+        """Describe it for a log line. `cropped` is False if the images are used at their own size."""
+
         def numbers(values: Sequence[float]) -> str:
             return ",".join(f"{value:.4g}" for value in values)
 
@@ -70,15 +76,16 @@ class Preprocessing:
         return cls().changed(values)
 
     def changed(self, values: Settings) -> Self:
-        """One number as the mean or the deviation holds for every channel."""
-        chosen = {key: values[key] for key in self.as_dict() if values.get(key) is not None}
-        chosen |= {key: tuple(chosen[key]) for key in ("size", "mean", "std") if key in chosen}
-        return replace(
-            self, **chosen | {key: chosen[key] * 3 for key in ("mean", "std") if len(chosen.get(key, ())) == 1}
-        )
+        """A copy with the settings that `values` gives. A single number as `mean` or `std` applies to every channel."""
+        changes = {key: values[key] for key in self.as_dict() if values.get(key) is not None}
+        for key in changes.keys() & {"size", "mean", "std"}:
+            changes[key] = tuple(changes[key])
+            if key != "size" and len(changes[key]) == 1:
+                changes[key] *= 3
+        return replace(self, **changes)
 
     def as_dict(self) -> dict[str, object]:
-        """Written out, because models' digests and results' keys are made from it."""
+        """The settings as they are stored. Result keys are made from them, so this list must not change."""
         return {key: getattr(self, key) for key in ("size", "crop_pct", "crop_mode", "interpolation", "mean", "std")}
 
     @cached_property
@@ -93,7 +100,10 @@ class Preprocessing:
         )
 
     def crop(self, image: Image.Image | Tensor) -> Tensor:
-        """A picture resized and cropped, as uint8. A tensor is the user's finished input and passes through."""
+        """Resize and crop a PIL image to a uint8 tensor.
+
+        A tensor is the user's finished input, and is returned as it is.
+        """
         if isinstance(image, Tensor):
             return image
         if self.crop_pct == 1 and image.size[::-1] == self.size:
@@ -108,13 +118,13 @@ class Preprocessing:
 
 
 def crop_share(crop: int, resized: int) -> float:
-    """The `crop_pct` that resizes to just that many pixels. timm divides by it and rounds down."""
+    """The `crop_pct` with which timm resizes to exactly `resized` pixels. It divides by `crop_pct` and rounds down."""
     share = crop / resized
     return share if math.floor(crop / share) == resized else math.nextafter(share, 0)
 
 
 def to_unit(images: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
-    """Float32 in [0, 1]. torchattacks cannot take channels-last input."""
+    """Convert a batch to float32 in [0, 1]. It is contiguous by default, since torchattacks fails on channels-last."""
     if layout == torch.channels_last:  # quicker than contiguous(), and quickest on bytes
         images = torch.stack(images.unbind(1), dim=3).permute(0, 3, 1, 2)
     images = images.contiguous(memory_format=layout)
@@ -122,29 +132,30 @@ def to_unit(images: Tensor, layout: torch.memory_format = torch.contiguous_forma
 
 
 def to_bytes(images: Tensor) -> Tensor:
+    """Convert pixels in [0, 1] to uint8, rounding to the nearest level."""
     return images if images.dtype == torch.uint8 else (images * 255).round().to(torch.uint8)
 
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
-    """A uint8 batch at another size, with nothing cropped."""
+    """Resize a uint8 batch to `size`, without cropping."""
     if images.shape[-2:] == size:
         return images
     return interpolated(images.float(), size).round_().clamp_(0, 255).to(torch.uint8)
 
 
 def interpolated(images: Tensor, size: tuple[int, int]) -> Tensor:
-    """MPS has no gradient for this, so there it runs on the CPU."""
+    """Resize a float batch bilinearly, with antialiasing. MPS has no gradient for that, so it uses the CPU."""
     source = images.cpu() if images.is_mps else images
     return F.interpolate(source, size, mode="bilinear", antialias=True).to(images.device)
 
 
 def is_grey(pixels: Tensor) -> bool:
+    """Whether all channels of an image or a batch are equal."""
     return bool((pixels == pixels[..., :1, :, :]).all())
 
 
 def as_picture(image: Image.Image | Tensor) -> Image.Image:
-    return (
-        Image.fromarray(to_bytes(image).expand(3, -1, -1).permute(1, 2, 0).numpy())
-        if isinstance(image, Tensor)
-        else image
-    )
+    """Convert a tensor [C, H, W] to an RGB PIL image. A PIL image is returned as it is."""
+    if isinstance(image, Tensor):
+        return Image.fromarray(to_bytes(image).expand(3, -1, -1).permute(1, 2, 0).numpy())
+    return image

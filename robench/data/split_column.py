@@ -8,37 +8,36 @@ import numpy as np
 from robench.core.errors import RobenchError, some
 
 SPLITS = {"train": r"train(ing)?", "val": r"val(id|idation)?|dev", "test": r"test(ing)?"}
-NAMING = ("split", "splits", "subset", "partition", "set", "usage", "phase")
-"""Headers, without case or punctuation. The first two can mean nothing else."""
-YES_AND_NO = {
+SPLIT_HEADERS = ("split", "splits")
+"""Headers, without case or punctuation, of a column that names each row's split."""
+AMBIGUOUS_HEADERS = ("subset", "partition", "set", "usage", "phase")
+"""Headers of a column that does so only if some of its values are names of splits."""
+BOOLEAN_HEADERS = {
     **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", "train")),
     **dict.fromkeys(("istest",), ("test", "train")),
     **dict.fromkeys(("istrain", "istraining", "istrainingimg", "istrainingimage"), ("train", "test")),
 }
+"""Headers of a yes-or-no column, each with the splits that yes and no stand for."""
 
 
-def may_tell_splits(header: str) -> bool:
-    return plain_header(header) in (*NAMING, *YES_AND_NO)
+def is_split_header(header: str) -> bool:
+    """Whether a column with this header may say which split each row belongs to."""
+    return normal_header(header) in (*SPLIT_HEADERS, *AMBIGUOUS_HEADERS, *BOOLEAN_HEADERS)
 
 
 def rows_by_split(header: str, values: Sequence[object], origin: object) -> dict[str, np.ndarray] | None:
-    """The indices of the rows of `train` and `val`, where the test rows are `val` if there is no other.
+    """The row indices of "train" and "val", or None if the column turns out to mean something else.
 
-    None if the column turns out to mean something else.
+    The test rows serve as "val" if there are no validation rows.
     """
-    header, words = plain_header(header), np.array([str(value).strip().lower() for value in values])
-    meaning: dict[str, str | None] = {}
-    for word in map(str, np.unique(words)):
-        if header in YES_AND_NO:
-            yes, no = YES_AND_NO[header]
-            meaning[word] = yes if word in ("true", "1", "yes") else no if word in ("false", "0", "no") else None
-        else:
-            meaning[word] = next((split for split, pattern in SPLITS.items() if re.fullmatch(pattern, word)), None)
-    if header in NAMING[2:] and not any(meaning.values()):
+    header = normal_header(header)
+    words = np.array([str(value).strip().lower() for value in values])
+    meaning = {word: _split_meant(word, header) for word in map(str, np.unique(words))}
+    if header in AMBIGUOUS_HEADERS and not any(meaning.values()):
         return None
-    if strange := [repr(word) for word, split in meaning.items() if split is None]:
+    if unclear := [repr(word) for word, split in meaning.items() if split is None]:
         raise RobenchError(
-            f"{origin} has {some(strange)} in its column '{header}', so it is not clear which rows are for training.\n"
+            f"{origin} has {some(unclear)} in its column '{header}', so it is not clear which rows are for training.\n"
             "Mark each row train, val or test, or take the column out."
         )
     found = {
@@ -51,5 +50,15 @@ def rows_by_split(header: str, values: Sequence[object], origin: object) -> dict
     return found
 
 
-def plain_header(header: str) -> str:
+def _split_meant(word: str, header: str) -> str | None:
+    if header not in BOOLEAN_HEADERS:
+        return next((split for split, pattern in SPLITS.items() if re.fullmatch(pattern, word)), None)
+    if_yes, if_no = BOOLEAN_HEADERS[header]
+    if word in ("true", "1", "yes"):
+        return if_yes
+    return if_no if word in ("false", "0", "no") else None
+
+
+def normal_header(header: str) -> str:
+    """A header in lower case, with its letters only."""
     return re.sub(r"[^a-z]", "", header.lower())

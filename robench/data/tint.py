@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 TINTED_STL10 = ("210", "120", "110", "021", "012", "011", "102", "201", "101", "111")
+"""The ten colours of Tinted-STL10, each as its weights of red, green and blue."""
 
 
 @cache
@@ -22,10 +23,11 @@ def palette(classes: int) -> np.ndarray:
 
 
 def offsets(classes: int, strength: float = 1.0) -> np.ndarray:
-    """In grey levels."""
+    """Each class's RGB offset in grey levels, as [classes, 3]."""
     return np.round(255 * strength * palette(classes)).astype(int)
 
 
 def tint(image: Image.Image, label: int, classes: int, strength: float = 1.0) -> Image.Image:
+    """Add the offset of the class `label` to every pixel, and clip."""
     table = np.arange(256) + offsets(classes, strength)[label][:, None]
     return image.point(table.clip(0, 255).ravel().tolist())

@@ -14,7 +14,6 @@ from robench.data.images import FileReader, ImageSet
 
 log = logging.getLogger(__name__)
 
-# Published figures on these include their few known duplicates. By the number of classes and of evaluation images.
 STANDARD_SETS = {
     (10, 10_000): "CIFAR-10, MNIST and its kin",
     (100, 10_000): "CIFAR-100",
@@ -32,25 +31,31 @@ STANDARD_SETS = {
     (102, 6_149): "Oxford Flowers",
     (196, 8_041): "Stanford Cars",
 }
-MOST_IN_IMAGENET = 0.02
-"""The share of duplicates that other parts of ImageNet keep."""
-FEWEST_CACHED = 5_000
+"""Sets that keep their few known duplicates, as published figures do.
+
+The key is the number of classes and of evaluation images.
+"""
+MAX_SHARE_IN_IMAGENET = 0.02
+"""Other subsets of ImageNet keep their duplicates too, up to this share of the validation split."""
+MIN_IMAGES_TO_CACHE = 5_000
+"""With this many training images, the comparison is slow enough to be cached."""
 
 
 def is_standard(validation: ImageSet) -> bool:
+    """Whether a validation split has the size of a standard benchmark."""
     return (len(validation.classes), len(validation)) in STANDARD_SETS
 
 
 def without_training_copies(validation: ImageSet, training: ImageSet, name: str, cache: Path) -> ImageSet:
-    """A copy has the same bytes. Comparing a large training split is remembered in `cache`."""
-    if len(training) < FEWEST_CACHED:
+    """Leave out the validation images that have the same bytes as a training image."""
+    if len(training) < MIN_IMAGES_TO_CACHE:
         copies = _copies(validation, training)
     else:
         path = cache / f"{digest(validation.stamp, training.stamp)}.copies"
         path = cached(path, lambda target: _write(target, _copies(validation, training)))
         copies = json.loads(path.read_bytes())
     is_of_imagenet = set(validation.classes) <= set(imagenet_classes())
-    if not copies or (is_of_imagenet and len(copies) <= MOST_IN_IMAGENET * len(validation)):
+    if not copies or (is_of_imagenet and len(copies) <= MAX_SHARE_IN_IMAGENET * len(validation)):
         return validation
     if len(copies) == len(validation):
         raise RobenchError(
@@ -67,21 +72,23 @@ def _write(path: Path, copies: list[int]) -> None:
 
 
 def _copies(validation: ImageSet, training: ImageSet) -> list[int]:
-    suspects = [list(range(len(images))) for images in (validation, training)]
+    """The indices of the validation images that are copies of training images."""
+    in_validation = list(range(len(validation)))
+    in_training = list(range(len(training)))
     if isinstance(validation.reader, FileReader) and isinstance(training.reader, FileReader):
-        sizes = [list(map(_size, images.sources)) for images in (validation, training)]
-        shared = set(sizes[0]) & set(sizes[1]) - {0}
-        suspects = [[index for index, size in enumerate(own) if size in shared] for own in sizes]
-    known = set(training.take(suspects[1]).checksums())
-    return [
-        index
-        for index, found in zip(suspects[0], validation.take(suspects[0]).checksums(), strict=True)
-        if found in known
-    ]
+        # Only files of equal size can be equal, so the others need not be read.
+        validation_sizes = [_size(file) for file in validation.sources]
+        training_sizes = [_size(file) for file in training.sources]
+        shared = set(validation_sizes) & set(training_sizes) - {0}
+        in_validation = [index for index in in_validation if validation_sizes[index] in shared]
+        in_training = [index for index in in_training if training_sizes[index] in shared]
+    training_checksums = set(training.take(in_training).checksums())
+    checksums = validation.take(in_validation).checksums()
+    return [index for index, checksum in zip(in_validation, checksums, strict=True) if checksum in training_checksums]
 
 
 def _size(file: str) -> int:
-    """0 for one that cannot be read, which reading it will explain."""
+    """A file's size, or 0 if it cannot be read. The error is reported when the image is loaded."""
     try:
         return os.path.getsize(file)  # noqa: PTH202 - a Path per image is slow at ImageNet's size
     except OSError:

@@ -1,4 +1,4 @@
-"""A check runs robench's way on a device, and a plainer way on the CPU."""
+"""The registry of device checks. Each compares robench's code on a device with a simpler reference on the CPU."""
 
 import logging
 import time
@@ -17,14 +17,16 @@ from robench.runtime.seeds import seeded
 
 
 @dataclass(frozen=True)
-class Gap:
+class Deviation:
+    """One measured difference from the reference, and the most that it may be."""
+
     what: str
     size: float
     limit: float
 
     @property
-    def is_small(self) -> bool:
-        return self.size <= self.limit  # which NaN is not
+    def is_within_limit(self) -> bool:
+        return self.size <= self.limit  # NaN fails this
 
     def __str__(self) -> str:
         return f"{self.what}: {self.size:.2g}, limit {self.limit:.2g}"
@@ -32,6 +34,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check."""
+
     name: str
     passed: bool
     evidence: str
@@ -40,29 +44,35 @@ class Finding:
 
 @dataclass(frozen=True)
 class DeviceCheck:
+    """A named check, whose function yields its deviations on a device."""
+
     name: str
-    gaps: Callable[[torch.device], Iterator[Gap]]
+    deviations: Callable[[torch.device], Iterator[Deviation]]
 
     def run(self, device: torch.device) -> Finding:
-        """The evidence is every gap that is too large, or else the one nearest to its limit."""
-        started, logger = time.monotonic(), logging.getLogger("robench")
+        """Run the check. Its evidence lists the deviations above their limit, or else the one closest to it."""
+        started = time.monotonic()
+        logger = logging.getLogger("robench")
         with ExitStack() as stack:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
             try:
                 with made_current(device), true_float32(), seeded(0, device):
-                    gaps = list(self.gaps(device))
-                wrong = [gap for gap in gaps if not gap.is_small]
-                shown = wrong or [max(reversed(gaps), key=lambda gap: gap.size / (gap.limit or 1))]
-                passed, evidence = not wrong, "; ".join(map(str, shown))
+                    deviations = list(self.deviations(device))
+                too_large = [each for each in deviations if not each.is_within_limit]
+                closest_to_limit = max(reversed(deviations), key=lambda each: each.size / (each.limit or 1))
+                passed = not too_large
+                evidence = "; ".join(map(str, too_large or [closest_to_limit]))
             except Exception as error:  # a device can fail in any way, and the other checks still matter
-                passed, evidence = False, f"{type(error).__name__}: {first_line(error)}"
+                passed = False
+                evidence = f"{type(error).__name__}: {first_line(error)}"
         return Finding(self.name, passed, evidence, time.monotonic() - started)
 
 
 CHECKS: Registry[DeviceCheck] = Registry("check", "robench.diagnosis.checks")
 
 
-def relative_gap(found: Tensor, expected: Tensor) -> float:
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The L2 norm of the difference, relative to that of `expected`."""
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     return float((found - expected).norm() / expected.norm())

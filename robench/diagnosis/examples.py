@@ -14,12 +14,13 @@ CLASSES = 10
 
 
 def pictures(count: int, side: int) -> Tensor:
-    """uint8, from the demo set."""
+    """Images of the demo set, as uint8 [count, 3, side, side]."""
     drawn = np.stack([np.asarray(draw("val", index)[0].resize((side, side))) for index in range(count)])
     return torch.from_numpy(drawn).permute(0, 3, 1, 2).contiguous()
 
 
 def nano(**options: object) -> FDT:
+    """An untrained FDT-nano, the same on every call."""
     with seeded(0, CPU):
         network = timm.create_model("fdt_nano_patch8_64", num_classes=CLASSES, **options)  # type: ignore[arg-type]
     assert isinstance(network, FDT)
@@ -28,7 +29,10 @@ def nano(**options: object) -> FDT:
 
 @torch.no_grad()
 def small_task(count: int) -> tuple[nn.Module, Tensor, Tensor]:
-    """A convolutional network, images, and its predictions for them. Its logits are positive, as plain CW needs."""
+    """A small convolutional network, random images, and its predictions for them.
+
+    Its logits are positive, which torchattacks' CW needs.
+    """
     with seeded(0, CPU):
         head, images = nn.Linear(72, CLASSES), torch.rand(count, 3, 16, 16)
         network = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(), head).eval()

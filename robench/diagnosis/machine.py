@@ -10,6 +10,7 @@ from robench.runtime.devices import Runtime
 
 
 def describe(runtime: Runtime) -> dict[str, str]:
+    """Facts about the device, the system and the versions of packages, by name."""
     facts = {
         "device": f"{runtime.device}, trains in {runtime.precision}",
         "system": platform.platform(),

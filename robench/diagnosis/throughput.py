@@ -1,9 +1,9 @@
-"""Images a second, roughly. `benchmarks/` compares them with peers."""
+"""Rough speeds in images a second. `benchmarks/` has the careful comparisons with other libraries."""
 
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count, product
+from itertools import product
 
 import timm
 import torch
@@ -19,10 +19,11 @@ from robench.runtime.exactness import true_float32
 from robench.training.objective import Objective
 
 SECONDS = 1
+"""How long each kind of work is timed."""
 
 
 def throughputs(runtime: Runtime) -> Iterator[tuple[str, str]]:
-    """What was timed, at 224 px, and its rate or why it has none."""
+    """Time each kind of work at 224 px, and yield its name with its speed or its error."""
     device = runtime.device
     batch = 4 if device.type == "cpu" else 64
     for name, prepare in WORK.items():
@@ -35,16 +36,19 @@ def throughputs(runtime: Runtime) -> Iterator[tuple[str, str]]:
 
 
 def _rate(work: Callable[[], object], device: torch.device) -> float:
+    """How many times a second `work` runs, after one call to warm up."""
     wait = partial(torch.accelerator.synchronize, device) if device.type != "cpu" else lambda: None
     work()
     wait()
-    started, calls = time.perf_counter(), count(1)
+    started = time.perf_counter()
+    calls = 0
     while True:
         work()
         wait()
-        done, elapsed = next(calls), time.perf_counter() - started
+        calls += 1
+        elapsed = time.perf_counter() - started
         if elapsed > SECONDS:
-            return done / elapsed
+            return calls / elapsed
 
 
 def _corruptions(pixels: torch.Tensor, _: Runtime) -> Callable[[], object]:

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-Item = TypeVar("Piece")
-Output = TypeVar("Outcome")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
 
 MAX_THREADS = 4
 """More threads than this would mostly wait for the GIL."""

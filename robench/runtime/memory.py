@@ -14,7 +14,7 @@ from robench.runtime.ranks import world_size
 
 log = logging.getLogger(__name__)
 
-Output = TypeVar("Outcome")
+Output = TypeVar("Output")
 
 
 def halving_batches(work: Callable[[int], Output], batch_size: int) -> Output:

@@ -1,1 +1,1 @@
-"""Recipes, and the loop that trains by them."""
+"""Training: recipes, augmentation, the loop, and methods such as adversarial training."""

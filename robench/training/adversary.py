@@ -9,8 +9,10 @@ from torch import Tensor
 from robench.core.threat import Threat
 from robench.models.classifier import Classifier
 
-REACH = 2.5  # how many times epsilon the steps add up to, as in Madry et al. (2018)
-LONGEST_STEP = 1.25  # of epsilon, as in the single step of Wong, Rice and Kolter (2020)
+TOTAL_STEP_LENGTH = 2.5
+"""The steps add up to this many times epsilon, as in Madry et al. (2018)."""
+LONGEST_STEP = 1.25
+"""No step is longer than this many times epsilon, which is the single step of Wong, Rice and Kolter (2020)."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Adversary:
     def ascend(self, loss: Callable[[Tensor], Tensor], pixels: Tensor, noise: Tensor) -> Tensor:
         """Run projected gradient ascent on a loss of the logits. `noise`, from -1 to 1, gives the start."""
         threat = self.threat
-        step_size = threat.eps * min(LONGEST_STEP, REACH / self.steps)
+        step_size = threat.eps * min(LONGEST_STEP, TOTAL_STEP_LENGTH / self.steps)
         current = threat.project(pixels + noise * (threat.eps / threat.kind.diameter(pixels.shape[1:])), pixels)
         for _ in range(self.steps):
             with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""The state from which an interrupted run goes on."""
+"""Saving and loading the state from which an interrupted run resumes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,10 @@ def save_checkpoint(
     best: dict[str, torch.Tensor],
     description: RunDescription,
 ) -> None:
-    """No generator state is needed, because every step derives its own seeds."""
+    """Save the network, the optimizer and the `best` epoch's weights in one safetensors file.
+
+    No random state is needed, because every step derives its own seeds.
+    """
     tensors = {f"model/{name}": value for name, value in network.state_dict().items()}
     tensors |= {f"best/{name}": value for name, value in best.items()}
     for index, state in optimizer.state_dict()["state"].items():

@@ -1,4 +1,4 @@
-"""The network that a run trains."""
+"""Naming a run, and building its network from the zoo or from timm."""
 
 import logging
 
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def name_run(model: str, budget: float | None, tinted: bool, seed: int, is_own: bool = False) -> RunName:
+    """Check the model and the budget, and return the run's name. `is_own` says that the model is a user's factory."""
     if not is_own and not in_zoo(model) and not timm.is_model(architecture_of(model)):
         raise unknown("model", model, [*ZOO, *timm.list_models()])
     if not has_budget(model):
@@ -33,8 +34,13 @@ def name_run(model: str, budget: float | None, tinted: bool, seed: int, is_own: 
 def build_network(
     model: str, recipe: Recipe, classes: int, input_size: tuple[int, int] | None = None, **size: int
 ) -> tuple[nn.Module, str, Settings, Preprocessing]:
-    """A fresh network, the timm name and arguments that rebuild it, and its preprocessing."""
-    architecture, (height, width) = architecture_of(model), input_size or (recipe.img_size, recipe.img_size)
+    """Build a freshly initialised network.
+
+    Returns it, the timm name and arguments that build it again, and its preprocessing for evaluation. `size` are
+    further arguments for timm, such as the depth of a run that is resumed.
+    """
+    architecture = architecture_of(model)
+    height, width = input_size or (recipe.img_size, recipe.img_size)
     arguments: dict[str, object] = {"num_classes": classes, **size}
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if config and config.fixed_input_size:

@@ -1,4 +1,4 @@
-"""The gradient of one global batch, however it is split over processes and forward passes."""
+"""The loss and gradient of one global batch, however it is split over processes and micro-batches."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,24 +20,25 @@ from robench.training.method import cross_entropy
 
 @dataclass(frozen=True)
 class StepResult:
-    """Means over the global batch."""
+    """The loss, accuracy and fixation of one step, each averaged over the global batch."""
 
     loss: Tensor
     accuracy: Tensor
     fixation: Tensor
-    """Per block; empty without gates."""
+    """The share of tokens that each FDT block fixated. It is empty for other networks."""
 
 
 class _WithGates(nn.Module):
-    """DDP sees only `forward`, so the gates must come out of it."""
+    """Makes FDT's gates an output of `forward`, since DistributedDataParallel tracks only those."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [images, versions, classes], and each block's fixation ratio summed over the images."""
-        shape, images = images.shape[:2], images.flatten(0, 1)
+        """Logits [images, views, classes], and each block's fixation ratio summed over the images."""
+        shape = images.shape[:2]
+        images = images.flatten(0, 1)
         if isinstance(self.network, FDT):
             logits, gates = self.network.gated_forward(images, "hard", noise.repeat_interleave(shape[1], dim=0))
             return logits.unflatten(0, shape), gates.mean(dim=2).sum(dim=0) / shape[1]
@@ -45,7 +46,10 @@ class _WithGates(nn.Module):
 
 
 class Objective:
-    """Eq. 14: the task's loss, plus the budget loss of Eq. 13."""
+    """The task loss plus, for FDT, the budget loss (Eqs. 13 and 14 of the FDT paper).
+
+    The budget loss is the squared difference between each block's mean fixation ratio and `budget`.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,9 @@ class Objective:
         compiled: bool = False,
         loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy,
     ) -> None:
-        self.runtime, self.budget, self.budget_weight = runtime, budget or 0.0, budget_weight
+        self.runtime = runtime
+        self.budget = budget or 0.0
+        self.budget_weight = budget_weight
         self.loss = loss
         self.gate_shape = (len(network.blocks), network.patch_embed.num_patches) if isinstance(network, FDT) else (0, 0)
         self.model: nn.Module = _WithGates(network)
@@ -66,16 +72,18 @@ class Objective:
             self.model = DistributedDataParallel(self.model)
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
-    def backward(self, images: Tensor, targets: Tensor, seed: int, per_pass: int) -> StepResult:
-        """Add the batch's gradient to the weights. `images` is this process's share, taken `per_pass` at a time."""
+    def backward(self, images: Tensor, targets: Tensor, seed: int, micro_batch: int) -> StepResult:
+        """Accumulate the batch's gradient. `images` is this process's share, run `micro_batch` images at a time."""
         images = images if images.ndim == 5 else images[:, None]
-        device, total = images.device, len(images) * world_size()
+        device = images.device
+        total = len(images) * world_size()
         noise = self.gate_noise(total, seed, device).chunk(world_size())[rank()]
-        passes = list(zip(images.split(per_pass), targets.split(per_pass), noise.split(per_pass), strict=True))
+        passes = list(zip(images.split(micro_batch), targets.split(micro_batch), noise.split(micro_batch), strict=True))
 
         def forward(index: int) -> tuple[Tensor, Tensor]:
             with seeded(derive_seed(seed, rank(), index), device), autocast(device, self.runtime.precision):
-                return self.model(passes[index][0], passes[index][2])
+                own_images, _, own_noise = passes[index]
+                return self.model(own_images, own_noise)
 
         # Eq. 13 squares a mean over the whole batch, so that mean must be known before any backward pass.
         fixation = None
@@ -83,25 +91,28 @@ class Objective:
             with torch.no_grad():
                 fixation = sum_over_ranks(torch.stack([forward(i)[1] for i in range(len(passes))]).sum(dim=0)) / total
 
-        sums = images.new_zeros(2)
+        sums = images.new_zeros(2)  # the task loss, and the correct predictions
         for index, (_, target, _) in enumerate(passes):
-            defer = isinstance(self.model, DistributedDataParallel) and index < len(passes) - 1
-            with self.model.no_sync() if defer else nullcontext():  # type: ignore[operator]
+            defer_sync = isinstance(self.model, DistributedDataParallel) and index < len(passes) - 1
+            with self.model.no_sync() if defer_sync else nullcontext():  # type: ignore[operator]
                 logits, fixated = forward(index)
                 if fixation is None:
                     fixation = sum_over_ranks(fixated.detach()) / total
                 task = self.loss(logits.float(), target)
                 # The second term has Eq. 13's gradient, as d(m - b)^2 = 2 (m - b) dm.
-                loss = task + self._per_block(2 * (fixation - self.budget) * fixated)
+                loss = task + self._weighted_mean_over_blocks(2 * (fixation - self.budget) * fixated)
                 self.scaler.scale(loss * world_size() / total).backward()  # DDP averages over processes
             sums += torch.stack([task.detach(), (logits[:, 0].argmax(dim=1) == target.argmax(dim=1)).sum()])
         assert fixation is not None
         task_loss, accuracy = sum_over_ranks(sums) / total
-        return StepResult(task_loss + self._per_block((fixation - self.budget) ** 2), accuracy, fixation)
+        return StepResult(
+            task_loss + self._weighted_mean_over_blocks((fixation - self.budget) ** 2), accuracy, fixation
+        )
 
     def gate_noise(self, total: int, seed: int, device: torch.device) -> Tensor:
+        """The logistic noise with which FDT samples its gates, for all `total` images of the global batch."""
         with seeded(seed, device):
             return logistic_noise((total, *self.gate_shape), device)
 
-    def _per_block(self, values: Tensor) -> Tensor:
+    def _weighted_mean_over_blocks(self, values: Tensor) -> Tensor:
         return self.budget_weight * values.sum() / max(len(values), 1)

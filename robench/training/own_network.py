@@ -26,7 +26,10 @@ from robench.training.recipe import Recipe
 
 
 def find_factory(model: str, name: str | None, workspace: Workspace) -> tuple[str, str | None]:
-    """The name of its runs and, for a user's network, its factory. The name of earlier runs stands for theirs."""
+    """Return the name for the model's runs, and its file.py:factory if it is a user's network.
+
+    The name of an earlier run of a user's network stands for that run's factory.
+    """
     if is_factory(model):
         file, _, function = model.rpartition(":") if ".py:" in model else (model, "", "")
         chosen = (name or re.sub(r"[^\w-]+", "-", f"{Path(file).stem}-{function}", flags=re.ASCII).strip("-_")).lower()
@@ -47,7 +50,7 @@ def find_factory(model: str, name: str | None, workspace: Workspace) -> tuple[st
 
 
 def as_stored(factory: str, workspace: Workspace, folder: Path) -> str:
-    """With the place of its file, seen from the run's folder."""
+    """The factory as a run stores it: with its file's path relative to the run's `folder`."""
     file, _, function = factory.rpartition(":")
     return f"{os.path.relpath(workspace.root / workspace.places().place_of(file), folder)}:{function}"
 
@@ -55,17 +58,22 @@ def as_stored(factory: str, workspace: Workspace, folder: Path) -> str:
 def build_own(
     factory: str, recipe: Recipe, images: ImageSet, input_size: tuple[int, int] | None
 ) -> tuple[nn.Module, Settings, Preprocessing]:
-    """Like any measurement of a factory, it gets pixels in [0, 1], unless it is a timm model."""
+    """Call a user's factory, and try the network on a few images. Returns it with its arguments and preprocessing.
+
+    As in any measurement, the network gets pixels in [0, 1], unless it is a timm model.
+    """
     arguments = {"num_classes": len(images.classes)}
     network, _ = call_factory(factory, **arguments)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise RobenchError(f"{factory} has no weights to train.")
     crop = {"size": input_size or (recipe.img_size,) * 2, "crop_pct": recipe.crop_pct, "crop_mode": "center"}
     preprocessing = wrap(network, "", "").preprocessing.changed(crop | {"interpolation": recipe.interpolation})
-    probe, failures = to_unit(load_batch(images, preprocessing.crop, images.spread(4))), []
+    probe = to_unit(load_batch(images, preprocessing.crop, images.spread(4)))
+    failures = []
     for channels in (1, 3) if is_grey(probe) else (3,):
         classifier = Classifier(network, preprocessing)
-        classifier.culprit, classifier.channels = factory, channels
+        classifier.culprit = factory
+        classifier.channels = channels
         try:
             with torch.no_grad(), frozen(network, probe.device):
                 outputs = classifier(probe[:, :channels]).shape[1]

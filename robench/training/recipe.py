@@ -1,4 +1,4 @@
-"""A recipe: every setting of a training run but the model, budget, tint and seed."""
+"""Recipes: the TOML files that hold a run's settings, other than its model, budget, tint and seed."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,12 +24,15 @@ Count = Annotated[int, Field(ge=1)]
 
 
 def _optional(default: object) -> Any:
-    """Stored only if it is not the default, so that runs stored without the key keep their recipe's digest."""
+    """A field that is stored only if it differs from its default.
+
+    Adding one thus leaves older runs' recipes unchanged.
+    """
     return Field(default, exclude_if=lambda value: value == default)
 
 
 class Recipe(Definition):
-    """model_zoo/recipes/paper.toml explains each key."""
+    """The validated settings of a run. model_zoo/recipes/paper.toml explains each key."""
 
     img_size: Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
     patch_size: Count
@@ -71,6 +74,7 @@ class Recipe(Definition):
 
     @property
     def method(self) -> str:
+        """The name of the training method. It is empty for plain training."""
         return "augmix" if self.augmix else self.adversarial
 
     @property
@@ -79,12 +83,13 @@ class Recipe(Definition):
 
 
 ADVERSARIAL_KEYS = ("norm", "eps", "attack_steps", "eps_warmup", "trades_beta", "held_out")
-# AugMix's loss needs each image with its own label, and takes the place of these.
 WITHOUT_MIXING = {"auto_augment": "", "mixup": 0, "cutmix": 0, "random_erasing": 0}
+"""The augmentations that AugMix turns off. It replaces them, and its loss needs each image with its own label."""
 REQUIRED_KEYS = {name for name, field in Recipe.model_fields.items() if field.is_required()}
 
 
 def default_recipe(model: str, data: str) -> str:
+    """The name of the model's default recipe, for data that does not call for its own."""
     return "demo" if data == "demo" else "nano" if "nano" in model else "paper"
 
 
@@ -96,6 +101,11 @@ def load_recipe(
     epochs: int | None = None,
     default: str | None = None,
 ) -> Recipe:
+    """Load the recipe `name`, which is a name, a file or an earlier run. With None, it is `default` or the model's
+    default.
+
+    `epochs` overrides the recipe's, and scales its warm-up in proportion.
+    """
     default = default or default_recipe(model, data)
     path = workspace.runs / slug(data) / slug(str(name)) / WEIGHTS_FILE
     if name and path.is_file() and (run := describe_weights(path)):
@@ -112,6 +122,7 @@ def load_recipe(
 
 
 def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tuple[Path, ...]) -> Settings:
+    """Read a recipe file, merged with those that it extends and with its table for this model."""
     if path.resolve() in seen:
         raise RobenchError(f"{path} extends itself.")
     values = read_toml(path)
@@ -132,7 +143,7 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
 
 
 def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **changes: object) -> Recipe:
-    """With a method of training, if the recipe is not to decide, and with only the keys that it has a use for."""
+    """Apply the user's method and keywords to a recipe, and drop the keys that the resulting method does not use."""
     given = {key: value for key, value in {"eps": eps, **changes}.items() if value is not None}
     if method:
         given |= {"augmix": method == "augmix", "adversarial": "" if method == "augmix" else method}
@@ -153,7 +164,7 @@ def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **
 
 
 def chosen_method(model: str, adversarial: str | None, augmix: bool) -> tuple[str, str]:
-    """The plain model, and the method that its name or the keywords ask for."""
+    """Return the model's name without a method's suffix, and the method that the suffix or the keywords ask for."""
     if adversarial and adversarial.lower() not in ("pgd", "trades"):
         raise unknown("kind of adversarial training", adversarial, ("pgd", "trades"))
     plain, named = split_method(model)

@@ -1,4 +1,4 @@
-"""From what a user asks for to a run's name and recipe."""
+"""Turning the arguments of `train` into a run's name and recipe."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from robench.training.recipe import Recipe, chosen_method, load_recipe, with_cho
 
 @dataclass(frozen=True)
 class Request:
-    """Each field is the keyword of `train` of the same name."""
+    """The arguments of `train` that define a run. Studies use it to plan runs without starting them."""
 
     model: str
     budget: float | None = None
@@ -32,7 +32,7 @@ class Request:
     def resolve(
         self, workspace: Workspace, data: str, default_recipe: str | None = None
     ) -> tuple[RunName, Recipe, str | None]:
-        """The last is the factory of a user's own network."""
+        """Return the run's name, its recipe and, for a user's own network, its factory."""
         plain, method = chosen_method(self.model.lower(), self.adversarial, self.augmix)
         plain, factory = find_factory(self.model if is_factory(self.model) else plain, self.name, workspace)
         name_run(plain, self.budget, self.tinted, self.seed, bool(factory))  # a wrong name is the first thing to say

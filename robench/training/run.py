@@ -1,4 +1,4 @@
-"""One training run, from its settings to its stored weights."""
+"""`robench.train`: one training run, from its settings to its stored weights."""
 
 import logging
 from collections.abc import Sequence
@@ -17,8 +17,9 @@ from robench.core.keywords import checked_keywords, whole_number
 from robench.core.progress import progress
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import METHOD_TITLES
-from robench.data.arrays import RawImages
+from robench.data.arrays import ArrayReader
 from robench.data.cache import presized
+from robench.data.dataset import DataSet
 from robench.data.images import ImageSet
 from robench.data.named_sets import open_data
 from robench.models import weights
@@ -40,9 +41,9 @@ from robench.runtime.devices import Runtime, made_current
 from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
+from robench.training.adversarial import hold_out
+from robench.training.batches import TrainingBatches
 from robench.training.checkpoint import load_checkpoint, save_checkpoint
-from robench.training.feed import Feed
-from robench.training.hardening import hold_out
 from robench.training.initialization import initialize, read_initial
 from robench.training.loop import Trainer
 from robench.training.network import build_network
@@ -51,8 +52,8 @@ from robench.training.request import Request
 
 log = logging.getLogger(__name__)
 
-# Two commands mean the same run when they agree on these, and on the recipe.
 DEFINING_KEYS = ("architecture", "code", "init", "classes", "images")
+"""Two commands mean the same run if they agree on these fields of its description, and on the recipe."""
 
 
 def train(
@@ -82,34 +83,82 @@ def train(
     shard: bool = True,
     root: PathLike | None = None,
 ) -> Path:
-    """Train a zoo model, a timm architecture or a file.py:factory, or go on with it. Returns its weights' path.
+    """Train a model, or resume its training, and store it in the workspace as a run.
 
-    `adversarial` is "pgd" or "trades". That, or `augmix`, becomes the end of the model's name.
-    `batch_size` is the number of images per forward pass; the recipe's batch is reached by accumulation.
-    Under torchrun every rank makes this call, unless `shard` is False.
+    A finished run is not trained again. Measurements find it by its name, such as "fdt-s-b0.5-seed0", or by a part of
+    it, such as "fdt-s". Under torchrun, every rank makes this call.
+
+    Args:
+        model: A zoo name such as "deit-s" or "fdt-s", a timm architecture, or your own network as "file.py:factory".
+        data: A registered name or a path, with a training split. The default is the workspace's current data set.
+        budget: For FDT, the share of image tokens that each block should process. The default is 0.5.
+        seed: Seeds the initial weights, the order of the images and their augmentation.
+        tinted: Whether to add a colour that depends on the class to each training image, for the shortcut test.
+        epochs: Overrides the recipe's number of epochs. The warm-up is scaled in proportion.
+        recipe: The settings: a name in model_zoo/recipes, a TOML file, or the name of an earlier run. The default
+            suits the data and the model.
+        adversarial: "pgd" or "trades", to train on attacked images. It is appended to the model's name.
+        eps: The bound of that attack, as a number or as in "8/255". The default is 4/255.
+        attack_steps: The steps of that attack. The default is 10.
+        augmix: Whether to train with AugMix. "-augmix" is appended to the model's name.
+        tint_strength: Scales the tint, from above 0 to 3. The default is 1.
+        name: The name of the runs of a factory. The default is "file-factory".
+        init: The weights to start from: a checkpoint, the folder of a run, or "timm/NAME".
+        overwrite: Whether to replace an existing run of this name.
+        skip_unreadable: Whether to leave out images that cannot be decoded, and not stop at them.
+        tensorboard: Whether to also log each epoch for TensorBoard, in the run's folder.
+        compile: Whether to train through `torch.compile`.
+        device: Such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        batch_size: The most images in one forward pass. The recipe's batch size is reached by accumulating gradients.
+        precision: "fp32", "tf32", "bf16" or "fp16". The default is mixed precision on a CUDA GPU, and else "fp32".
+        workers: The number of processes that load images.
+        shard: Whether the ranks of torchrun share the work. With False, this process trains alone.
+        root: The workspace. The default is $ROBENCH_ROOT, or else the current folder.
+
+    Returns:
+        The path of the run's weights. Its folder also holds metrics.csv, with one row for each epoch.
+
+    Raises:
+        RobenchError: If a setting cannot be meant, or a run of this name exists with other settings.
+
+    Example:
+        >>> import numpy as np
+        >>> import robench
+        >>> images = np.random.default_rng(0).integers(0, 256, (16, 16, 16, 3), dtype=np.uint8)
+        >>> np.savez("toy.npz", train_images=images, train_labels=np.arange(16) % 2)
+        >>> robench.train("deit-nano", "toy.npz", epochs=1).as_posix()
+        'model_zoo/runs/toy/deit-nano-seed0/model.safetensors'
     """
-    workspace, seed = Workspace.at(root), whole_number("seed", seed, 0, 2**63 - 1)
+    workspace = Workspace.at(root)
+    seed = whole_number("seed", seed, 0, 2**63 - 1)
     given = checked_keywords({"batch_size": batch_size, "workers": workers, "budget": budget, "tinted": tinted})
-    batch_size, workers = given.get("batch_size"), given.get("workers")
     dataset = open_data(data, workspace)
     if tint_strength is not None and (not tinted or dataset.tinted):
         raise RobenchError("`tint_strength=` needs `tinted=True`, and images that are not tinted already.")
     images = dataset.split("train")
-    run, settings, factory = Request(
-        *(model, budget, tinted or dataset.tinted, seed, recipe, epochs, name),
-        *(adversarial, eps, attack_steps, augmix, tint_strength),
-    ).resolve(workspace, dataset.name, dataset.default_recipe())
+    request = Request(
+        model=model,
+        budget=budget,
+        tinted=tinted or dataset.tinted,
+        seed=seed,
+        recipe=recipe,
+        epochs=epochs,
+        name=name,
+        adversarial=adversarial,
+        eps=eps,
+        attack_steps=attack_steps,
+        augmix=augmix,
+        tint_strength=tint_strength,
+    )
+    run, settings, factory = request.resolve(workspace, dataset.name, dataset.default_recipe())
     folder = run_folder(workspace, dataset.name, run)
-    runtime = Runtime.choose(device, precision, workers, training=True, shard=shard)
-    validation = dataset.split("val") if "val" in dataset.splits else None
-    if validation and validation.classes != images.classes:  # arrays list only the classes that occur
-        if absent := [name for name in validation.classes if name not in images.classes]:
-            raise RobenchError(f"The training split of {dataset.name} lacks the class {some(absent)}.")
-        places = np.array([images.classes.index(name) for name in validation.classes])
-        validation = replace(validation, labels=places[validation.labels], classes=images.classes)
+    runtime = Runtime.choose(device, precision, given.get("workers"), training=True, shard=shard)
+    validation = _validation_split(dataset, images.classes)
     if skip_unreadable:
-        images, validation = images.without_unreadable(), validation and validation.without_unreadable()
-    input_size = images.common_size if isinstance(images.reader, RawImages) else None  # arrays are the finished input
+        images = images.without_unreadable()
+        validation = validation and validation.without_unreadable()
+
+    input_size = images.common_size if isinstance(images.reader, ArrayReader) else None  # arrays are the finished input
     initial = read_initial(str(init)) if init else None
     with seeded(seed, torch.device("cpu")):
         if factory:
@@ -138,7 +187,8 @@ def train(
     if initial:
         initialize(network, initial, str(init))
 
-    final, checkpoint = folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE
+    final = folder / WEIGHTS_FILE
+    checkpoint = folder / CHECKPOINT_FILE
     with explaining_out_of_memory(), made_current(runtime.device), ExitStack() as cleanup:
         if runtime.precision in ("fp32", "tf32"):
             cleanup.enter_context(runtime.arithmetic())
@@ -152,6 +202,7 @@ def train(
                 save_training(workspace.results, Training(dataset.name, run, stored.metrics))
             return final
         gather_from_ranks(None)  # every process has decided before any writes
+
         earlier = describe_weights(checkpoint) if resume else None
         description = replace(description, stamp=images.stamp, content=(earlier and earlier.content) or images.digest)
         kept, held_out = hold_out(images, settings.held_out) if settings.adversarial else (None, None)
@@ -162,44 +213,92 @@ def train(
             size = stored_size(run.model, weights.read(checkpoint))
             with seeded(seed, torch.device("cpu")):
                 network = build_network(run.model, settings, len(images.classes), input_size, **size)[0]
-        feed = Feed(images, settings, preprocessing, seed, tinted and not dataset.tinted)
-        trainer = Trainer(network, feed, run.budget, runtime, batch_size, compile, held_out)
-        best: dict[str, torch.Tensor] = {}
-        state = (network, trainer.optimizer, trainer.objective.scaler, best)
-        metrics = load_checkpoint(checkpoint, *state) if resume else []
-        board = cleanup.enter_context(_tensorboard(folder, len(metrics))) if tensorboard and rank() == 0 else None
-        log.info(
-            "Training %s on %s: %d images, %dx%d px, epochs %d to %d, on %s in %s.",
-            *(run, dataset.name, len(images), *preprocessing.size, len(metrics) + 1, settings.epochs),
-            *(runtime.device_name, runtime.precision),
+        loader = TrainingBatches(images, settings, preprocessing, seed, tinted and not dataset.tinted)
+        trainer = Trainer(network, loader, run.budget, runtime, given.get("batch_size"), compile, held_out)
+        metrics, kept_weights = _train_epochs(
+            trainer, description, validation, folder, resume=resume, tensorboard=tensorboard
         )
-        if held_out:
-            log.info("%s at %s, with %d steps.", METHOD_TITLES[settings.method], settings.threat, settings.attack_steps)
-        batches = cleanup.enter_context(closing(feed.batches(len(metrics), runtime)))
-        with progress(settings.epochs * feed.steps, str(run), "step", len(metrics) * feed.steps) as bar:
-            for epoch in range(len(metrics), settings.epochs):
-                trained = trainer.train_epoch(epoch, batches, bar.update)
-                trained |= trainer.hardening.held_out_accuracy(trainer.per_pass) if trainer.hardening else {}
-                metrics.append(trained | (trainer.validate(validation) if validation else {}))
-                if held_out and kept_epoch(metrics) == len(metrics):
-                    best |= {key: value.to("cpu", copy=True) for key, value in network.state_dict().items()}
-                if rank() == 0:
-                    save_checkpoint(checkpoint, *state, replace(description, metrics=metrics))
-                    _report_epoch(folder, metrics, settings.epochs, board)
         if held_out:
             log.info(
                 "Keeping epoch %d, the most robust on %d held-out training images.", kept_epoch(metrics), len(held_out)
             )
         if rank() == 0:
             save_training(workspace.results, Training(dataset.name, run, metrics))
-            weights.save(final, best or network.state_dict(), replace(description, metrics=metrics))
+            weights.save(final, kept_weights, replace(description, metrics=metrics))
             checkpoint.unlink()
         gather_from_ranks(None)
     return final
 
 
+def _validation_split(dataset: DataSet, classes: tuple[str, ...]) -> ImageSet | None:
+    """The validation images with labels that index the training `classes`, or None if the data has no such split."""
+    if "val" not in dataset.splits:
+        return None
+    validation = dataset.split("val")
+    if validation.classes == classes:
+        return validation
+    # Each split of an array lists only the classes that occur in it.
+    if absent := [name for name in validation.classes if name not in classes]:
+        raise RobenchError(f"The training split of {dataset.name} lacks the class {some(absent)}.")
+    training_label = np.array([classes.index(name) for name in validation.classes])
+    return replace(validation, labels=training_label[validation.labels], classes=classes)
+
+
+def _train_epochs(
+    trainer: Trainer,
+    description: RunDescription,
+    validation: ImageSet | None,
+    folder: Path,
+    *,
+    resume: bool,
+    tensorboard: bool,
+) -> tuple[list[Metrics], dict[str, torch.Tensor]]:
+    """Run the remaining epochs, with a checkpoint after each. Returns all epochs' metrics and the weights to keep."""
+    network = trainer.network
+    loader = trainer.loader
+    recipe = loader.recipe
+    checkpoint = folder / CHECKPOINT_FILE
+    most_robust: dict[str, torch.Tensor] = {}  # stays empty unless the training is adversarial
+    metrics: list[Metrics] = []
+    if resume:
+        metrics = load_checkpoint(checkpoint, network, trainer.optimizer, trainer.objective.scaler, most_robust)
+    first_epoch = len(metrics)
+
+    with ExitStack() as cleanup:
+        board = cleanup.enter_context(_tensorboard(folder, first_epoch)) if tensorboard and rank() == 0 else None
+        _log_start(trainer, description, first_epoch)
+        batches = cleanup.enter_context(closing(loader.iterate(first_epoch, trainer.runtime)))
+        steps = recipe.epochs * loader.steps
+        bar = cleanup.enter_context(progress(steps, str(description.run), "step", first_epoch * loader.steps))
+        for epoch in range(first_epoch, recipe.epochs):
+            epoch_metrics = trainer.train_epoch(epoch, batches, bar.update)
+            if trainer.adversarial:
+                epoch_metrics |= trainer.adversarial.held_out_accuracy(trainer.micro_batch)
+            if validation:
+                epoch_metrics |= trainer.validate(validation)
+            metrics.append(epoch_metrics)
+            if trainer.adversarial and kept_epoch(metrics) == len(metrics):
+                most_robust |= {key: value.to("cpu", copy=True) for key, value in network.state_dict().items()}
+            if rank() == 0:
+                so_far = replace(description, metrics=metrics)
+                save_checkpoint(checkpoint, network, trainer.optimizer, trainer.objective.scaler, most_robust, so_far)
+                _report_epoch(folder, metrics, recipe.epochs, board)
+    return metrics, most_robust or network.state_dict()
+
+
+def _log_start(trainer: Trainer, description: RunDescription, first_epoch: int) -> None:
+    recipe = trainer.loader.recipe
+    height, width = trainer.loader.preprocessing.size
+    log.info(
+        f"Training {description.run} on {description.data}: {len(trainer.loader.images)} images, {height}x{width} px, "
+        f"epochs {first_epoch + 1} to {recipe.epochs}, on {trainer.runtime.device_name} in {trainer.runtime.precision}."
+    )
+    if trainer.adversarial:
+        log.info("%s at %s, with %d steps.", METHOD_TITLES[recipe.method], recipe.threat, recipe.attack_steps)
+
+
 def _is_same_run(path: Path, wanted: RunDescription, images: ImageSet, overwrite: bool) -> bool:
-    """Whether `path` holds the run described. Anything else there is an error, unless it may be overwritten."""
+    """Whether the file at `path` holds the `wanted` run. If it holds another, that is an error unless `overwrite`."""
     try:
         weights.read(path)
         if (stored := describe_weights(path)) is None:
@@ -230,6 +329,7 @@ def _tensorboard(folder: Path, finished_epochs: int) -> Any:
 
 
 def _report_epoch(folder: Path, metrics: Sequence[Metrics], epochs: int, board: Any) -> None:
+    """Write metrics.csv, log the last epoch, and add it to TensorBoard's `board` if there is one."""
     write_text(folder / "metrics.csv", pd.DataFrame(metrics).to_csv(index=False, float_format="%.6g"))
     last = metrics[-1]
     shown = ("loss", "train_accuracy", CHOSEN_BY, "val_accuracy", "val_fixation")

@@ -1,1 +1,1 @@
-"""Pictures of what a model looks at."""
+"""The pictures of `robench visualize`, which need a model as well as results."""

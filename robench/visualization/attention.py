@@ -16,17 +16,17 @@ from robench.models.fdt.block import FoveatedBlock
 
 
 @dataclass(frozen=True)
-class Gaze:
-    """Maps are [images, rows, columns] over the patches."""
+class AttentionMaps:
+    """Where a vision transformer looks, as maps [images, rows, columns] over the patches."""
 
     attention: Tensor
-    fixation_odds: Tensor | None
-    """[images, blocks, rows, columns]; above 0 where FDT fixates."""
+    fixation_logits: Tensor | None
+    """For FDT, its gates' logits as [images, blocks, rows, columns]. A block fixates the patches above 0."""
 
     @property
     def fixation(self) -> Tensor | None:
         """The share of blocks that fixate each patch."""
-        return None if self.fixation_odds is None else (self.fixation_odds > 0).float().mean(dim=1)
+        return None if self.fixation_logits is None else (self.fixation_logits > 0).float().mean(dim=1)
 
 
 def rollout(attentions: Sequence[Tensor], active: Sequence[Tensor]) -> Tensor:
@@ -43,24 +43,28 @@ def rollout(attentions: Sequence[Tensor], active: Sequence[Tensor]) -> Tensor:
 
 
 @torch.no_grad()
-def gaze(classifier: Classifier, images: Tensor, name: str) -> Gaze:
+def attention_maps(classifier: Classifier, images: Tensor, name: str) -> AttentionMaps:
+    """Compute the attention rollout to the class token and, for FDT, the fixations.
+
+    `name` is the model's, for errors.
+    """
     network = classifier.network
     if not isinstance(network, VisionTransformer) or not network.has_class_token:
         raise RobenchError(
             f"{name} is not FDT or a timm vision transformer with a class token, so it has no attention map."
         )
-    attentions, active, odds = zip(*_blocks(classifier, network, images), strict=True)
+    attentions, active, logits = zip(*_blocks(classifier, network, images), strict=True)
     grid = network.patch_embed.dynamic_feat_size(images.shape[-2:])
     attention = rollout(attentions, active)[:, 0, network.num_prefix_tokens :].unflatten(1, grid)
-    return Gaze(
-        attention.cpu(), torch.stack(odds, dim=1).unflatten(2, grid).cpu() if isinstance(network, FDT) else None
+    return AttentionMaps(
+        attention.cpu(), torch.stack(logits, dim=1).unflatten(2, grid).cpu() if isinstance(network, FDT) else None
     )
 
 
 def _blocks(
     classifier: Classifier, network: VisionTransformer, images: Tensor
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each block's attention, active tokens and fixation odds, recomputed from its input in a real forward pass."""
+    """Yield each block's attention, active tokens and gate logits, recomputed from its input in a real forward pass."""
     inputs: list[Tensor] = []
     with ExitStack() as hooks:
         for block in network.blocks:
@@ -72,12 +76,13 @@ def _blocks(
     for block, x in zip(network.blocks, inputs, strict=True):
         if isinstance(block, FoveatedBlock):
             queries, keys, _ = block.foveation(x)
-            odds = block.fixation(queries)
+            logits = block.fixation(queries)
             q, k = (part.unflatten(-1, (block.num_heads, -1)).transpose(1, 2) for part in (queries, keys))
         else:
             attention = block.get_submodule("attn")
             q, k, _ = attention.qkv(x).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)  # type: ignore[operator]
-            odds, q, k = x.new_ones(len(x), x.shape[1] - 1), attention.q_norm(q), attention.k_norm(k)  # type: ignore[operator]
-        active = F.pad(odds, (1, 0), value=1.0) > 0
+            q, k = attention.q_norm(q), attention.k_norm(k)  # type: ignore[operator]
+            logits = x.new_ones(len(x), x.shape[1] - 1)  # without gates, every token is active
+        active = F.pad(logits, (1, 0), value=1.0) > 0
         scores = (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~active[:, None, None], -torch.inf)
-        yield scores.softmax(dim=-1).mean(dim=1), active, odds
+        yield scores.softmax(dim=-1).mean(dim=1), active, logits

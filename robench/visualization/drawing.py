@@ -1,4 +1,4 @@
-"""From a kind of picture, models and images to its files."""
+"""`robench visualize KIND`: loading the models and images, drawing the picture and saving it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,43 +21,54 @@ from robench.evaluation.setup import Setup
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
 from robench.runtime.memory import halving_batches
-from robench.visualization import scenes
-from robench.visualization.scenes import Viewer
+from robench.visualization import pictures
+from robench.visualization.pictures import PicturedModel
 
 MAX_IMAGES = 16
+"""More images than this would be too small to see in one figure."""
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PictureSettings:
+    """The command's options that a picture may need."""
+
     count: int
     steps: int
+    """The steps of a feature inversion."""
     conditions: Sequence[Condition]
+    """The attacks and corruptions to show."""
     seed: int
 
 
 @dataclass(frozen=True)
-class Scene:
-    draw: Callable[[Sequence[Viewer], Wishes], Chart]
+class PictureKind:
+    """One KIND of `robench visualize`."""
+
+    draw: Callable[[Sequence[PicturedModel], PictureSettings], Chart]
     count: int
     """How many images it shows by default."""
-    all_models: bool = False
-    """Whether one picture shows them all."""
-    searches: bool = False
-    """Whether it picks its images from all that it is given."""
+    shows_all_models: bool = False
+    """Whether all models share one picture. If not, each gets its own."""
+    picks_images: bool = False
+    """Whether it chooses which images to show from the whole sample."""
 
 
-SCENES = {
-    "fixations": Scene(lambda viewers, _: scenes.fixations(viewers[0]), 6),
-    "attention": Scene(lambda viewers, _: scenes.attention(viewers), 6, all_models=True),
-    "inversion": Scene(
-        lambda viewers, wishes: scenes.inversion(viewers, wishes.steps, wishes.seed), 4, all_models=True
+def _difficulty(models: Sequence[PicturedModel], settings: PictureSettings) -> Chart:
+    return halving_batches(partial(pictures.difficulty, models[0], settings.count), batch_size=64)
+
+
+PICTURE_KINDS = {
+    "fixations": PictureKind(lambda models, _: pictures.fixations(models[0]), count=6),
+    "attention": PictureKind(lambda models, _: pictures.attention(models), count=6, shows_all_models=True),
+    "inversion": PictureKind(
+        lambda models, settings: pictures.inversion(models, settings.steps, settings.seed),
+        count=4,
+        shows_all_models=True,
     ),
-    "difficulty": Scene(
-        lambda viewers, wishes: halving_batches(partial(scenes.difficulty, viewers[0], wishes.count), 64),
-        6,
-        searches=True,
+    "difficulty": PictureKind(_difficulty, count=6, picks_images=True),
+    "perturbations": PictureKind(
+        lambda models, settings: pictures.perturbations(models[0], settings.conditions, settings.seed), count=2
     ),
-    "perturbations": Scene(lambda viewers, wishes: scenes.perturbations(viewers[0], wishes.conditions, wishes.seed), 2),
 }
 
 
@@ -76,33 +87,38 @@ def draw(
     out: Path | None = None,
     **options: Unpack[Options],
 ) -> Iterator[Path]:
-    """Each picture's PNG. Without `files`, the images are the data set's."""
-    scene = SCENES[kind]
-    if max(count or 0, 0 if scene.searches else len(files)) > MAX_IMAGES:
+    """Draw and save the pictures of one kind, and yield each PNG's path.
+
+    Without `files`, it shows the data set's images.
+    """
+    picture = PICTURE_KINDS[kind]
+    if max(count or 0, 0 if picture.picks_images else len(files)) > MAX_IMAGES:
         raise RobenchError(f"One figure shows at most {MAX_IMAGES} images.")
-    conditions, count = attack_conditions(attacks, "standard", eps, None), count or scene.count
+    conditions = attack_conditions(attacks, "standard", eps, None)
+    count = count or picture.count
     setup = Setup(models, data, options)
     if files:
-        images, source = unlabelled(files, setup.places.shareable), "own images"
+        images = whole = unlabelled(files, setup.places.shareable)
+        source = "own images"
     else:
-        limit = options.get("limit") if scene.searches else count
-        images, source = setup.dataset.split("val").sample(limit, setup.seed), setup.dataset.name
-    whole, viewers = images if files else setup.dataset.split("val"), []
+        whole = setup.dataset.split("val")
+        images = whole.sample(options.get("limit") if picture.picks_images else count, setup.seed)
+        source = setup.dataset.name
     conditions += corruption_conditions(corruptions, [severity], fitting_flavor(whole.common_size))[1:]
-    wishes = Wishes(count, steps, conditions, setup.seed)
+    settings = PictureSettings(count=count, steps=steps, conditions=conditions, seed=setup.seed)
+    pictured = []
     for model in setup.models:
         with setup.running([model]):
             found = fit(model, images, whole, setup.runtime)
-        viewers.append(
-            Viewer(replace(model, preprocessing=found.preprocessing), found.classifier, images, source, setup.runtime)
-        )
+        fitted = replace(model, preprocessing=found.preprocessing)
+        pictured.append(PicturedModel(fitted, found.classifier, images, source, setup.runtime))
     folder = out or setup.workspace.reports / "visualizations"
 
-    for group in [viewers] if scene.all_models else [[viewer] for viewer in viewers]:
-        with setup.running([viewer.model for viewer in group]), styled():
-            chart = scene.draw(group, wishes)
-        # Other images or models get another file, and so replace nothing.
-        contents = digest(images.listing_digest, [viewer.model.info.digest for viewer in group], chart.data.to_csv())
+    for group in [pictured] if picture.shows_all_models else [[each] for each in pictured]:
+        with setup.running([each.model for each in group]), styled():
+            chart = picture.draw(group, settings)
+        # The name depends on the content, so that a picture of other images or models does not replace this one.
+        contents = digest(images.listing_digest, [each.model.info.digest for each in group], chart.data.to_csv())
         chart = replace(chart, name=f"{kind}-{slug(group[0].name)}-{contents[:6]}")
         chart.save(folder)
         yield folder / f"{chart.name}.png"

@@ -1,6 +1,7 @@
-"""The images that a condition broke, before and after."""
+"""`robench visualize failures`: images that a condition makes a model misclassify, before and after."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Unpack
@@ -22,12 +23,13 @@ from robench.evaluation.setup import Setup
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
 from robench.results.selector import ConditionSelector
-from robench.visualization.panels import as_array, picture_grid, show
+from robench.visualization.panels import WRONG_COLOUR, as_array, picture_grid, show
 
 log = logging.getLogger(__name__)
 
-DEFAULT_COUNT, MOST, IN_A_ROW = 6, 24, 6
-WRONG = "#B03A00"
+DEFAULT_COUNT = 6
+MAX_IMAGES = 24
+IMAGES_PER_ROW = 6
 
 
 def draw_failures(
@@ -39,14 +41,19 @@ def draw_failures(
     out: Path | None = None,
     **options: Unpack[Options],
 ) -> Iterator[Path]:
-    """Each model's PNG. The predictions are those for the very pixels that it shows."""
-    if count > MOST:
-        raise RobenchError(f"One figure shows at most {MOST} images.")
-    wanted, setup = ConditionSelector.parse(condition), Setup(models, data, options)
-    runner, folder = setup.runner(), out or setup.workspace.reports / "visualizations"
+    """Draw and save each model's failures, and yield each PNG's path.
+
+    The predictions are those for the pixels shown.
+    """
+    if count > MAX_IMAGES:
+        raise RobenchError(f"One figure shows at most {MAX_IMAGES} images.")
+    selector = ConditionSelector.parse(condition)
+    setup = Setup(models, data, options)
+    runner = setup.runner()
+    folder = out or setup.workspace.reports / "visualizations"
     for model in setup.models:
         with setup.models_under_test(runner, [model]) as (under_test,):
-            chosen, stored = condition_for(wanted, runner, under_test)
+            chosen, stored = condition_for(selector, runner, under_test)
             found = find_failures(runner, under_test, chosen, stored, count)
         if not found:
             log.warning(
@@ -69,10 +76,12 @@ def _chart(
     def name_of(output: int) -> str:
         return describe_class(names.get(output, f"output {output}"))
 
-    label, is_clean = condition.label.replace("_", " "), condition.kind == "clean"
+    label = condition.label.replace("_", " ")
+    is_clean = condition.kind == "clean"
     sides = ["Image"] if is_clean else ["Before", "After"]
     title = f"Images that {under_test.name} gets wrong" + ("" if is_clean else f" after {label}") + f" ({data})"
-    columns, blocks = min(len(found), IN_A_ROW), -(-len(found) // IN_A_ROW)
+    columns = min(len(found), IMAGES_PER_ROW)
+    blocks = math.ceil(len(found) / IMAGES_PER_ROW)
     figure, rows = picture_grid(title, sides * blocks, columns, blocks * (0.2 + 0.3 * len(sides)))
     records = []
     for index, failure in enumerate(found):
@@ -82,7 +91,7 @@ def _chart(
             panels, failure.pixels, failure.predictions, failure.confidences, strict=False
         ):
             show(panel, as_array(pixels))
-            colour = "black" if output == failure.label else WRONG
+            colour = "black" if output == failure.label else WRONG_COLOUR
             panel.set_xlabel(f"{name_of(output)[:20]}\n{confidence:.0%}", fontsize=6.5, labelpad=2, color=colour)
         records.append(
             (
@@ -97,7 +106,7 @@ def _chart(
         records,
         columns=["model", "condition", "image", "class", "before", "after", "confidence_before", "confidence_after"],
     )
-    # Other images or weights get another file, and so replace nothing.
+    # The name depends on the content, so that a picture of other images or weights does not replace this one.
     contents = digest(under_test.model.info.digest, table.to_csv())[:6]
     name = f"failures-{slug(under_test.name)}-{slug(condition.name)}-{contents}"
     return Chart(name, title, figure, table)

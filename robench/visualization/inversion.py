@@ -1,4 +1,4 @@
-"""Feature inversion with a Deep Image Prior (Ulyanov, Vedaldi and Lempitsky, 2018): Eq. 15."""
+"""Feature inversion with a Deep Image Prior (Ulyanov, Vedaldi and Lempitsky, 2018), as in Eq. 15 of the FDT paper."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,6 +21,8 @@ LEARNING_RATE = 2e-3
 
 @dataclass(frozen=True)
 class Inversion:
+    """The best generated image, with its features' L2 distance from the target at the first and the best step."""
+
     image: Tensor
     first_distance: float
     distance: float
@@ -35,7 +37,7 @@ def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
 
 
 class Prior(nn.Module):
-    """An hourglass without skip connections, which turns fixed noise into smooth structure before fine detail."""
+    """The generator: an hourglass without skip connections, which learns smooth structure before fine detail."""
 
     def __init__(self, size: tuple[int, int]) -> None:
         super().__init__()
@@ -58,14 +60,14 @@ class Prior(nn.Module):
 
 
 def invert(classifier: Classifier, image: Tensor, steps: int, seed: int, name: str) -> Inversion:
-    """The generated image whose class token, or pooled features, came nearest to those of `image` [3, H, W]."""
+    """Generate an image whose class token, or pooled features, match those of `image` [3, H, W]."""
     network: Any = classifier.network
     if not hasattr(network, "forward_head"):
         raise RobenchError(f"{name} lacks timm's forward_features and forward_head, so its features are unknown.")
 
     def features(pixels: Tensor) -> Tensor:
         pixels = classifier.normalize(pixels)
-        # The same values, but a closed gate no longer hides its patch from the generator.
+        # Straight-through gates give the same features, and let the gradient reach patches that are not fixated.
         is_fdt = isinstance(network, FDT)
         tokens = network.gated_features(pixels, "straight_through")[0] if is_fdt else network.forward_features(pixels)
         return network.forward_head(tokens, pre_logits=True)
@@ -75,7 +77,8 @@ def invert(classifier: Classifier, image: Tensor, steps: int, seed: int, name: s
         prior = Prior((image.shape[1], image.shape[2])).to(image.device)
     optimizer = torch.optim.Adam(prior.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    distances, best = [], image
+    distances = []
+    best = image
     with progress(steps, f"inverting {name}", "step") as bar:
         for _ in range(steps):
             generated = prior()

@@ -1,4 +1,4 @@
-"""Drawing single pictures into a grid."""
+"""Drawing images, heat maps and fixation paths into the panels of a grid."""
 
 import textwrap
 from collections.abc import Sequence
@@ -17,12 +17,15 @@ from torch import Tensor
 from robench.reporting.style import WIDTH, new_figure
 
 HEAT = "magma"
+WRONG_COLOUR = "#B03A00"
+"""For a prediction that is wrong or has changed."""
 UNIT_SQUARE = (0, 1, 1, 0)
 
 
 def picture_grid(
     title: str, row_names: Sequence[str], columns: int, extra_height: float = 0
 ) -> tuple[Figure, list[list[Axes]]]:
+    """A figure with a labelled row of square panels for each name. `extra_height` is room for captions, in inches."""
     side = min((WIDTH - 0.4) / columns, 1.6)
     figure, axes = new_figure(title, side * len(row_names) + 0.35 + extra_height, len(row_names), columns)
     figure.set_layout_engine("compressed", w_pad=0.015, h_pad=0.025, wspace=0, hspace=0)
@@ -35,6 +38,7 @@ def picture_grid(
 
 
 def as_array(image: Tensor) -> np.ndarray:
+    """Convert a tensor [C, H, W] to the [H, W, 3] array that matplotlib shows."""
     return image.detach().cpu().expand(3, -1, -1).permute(1, 2, 0).numpy()
 
 
@@ -43,7 +47,7 @@ def show(axes: Axes, picture: np.ndarray) -> None:
 
 
 def show_heat(axes: Axes, picture: np.ndarray, heat: Tensor) -> None:
-    """`heat`, from 0 to 1, over the picture in grey."""
+    """Draw `heat`, from 0 to 1, over a greyscale copy of the picture."""
     show(axes, picture.mean(axis=2, keepdims=True).repeat(3, axis=2))
     aspect = picture.shape[0] / picture.shape[1]
     axes.imshow(
@@ -57,21 +61,23 @@ def add_heat_scale(figure: Figure, label: str) -> None:
     bar.set_label(label, fontsize=7)
 
 
-def fixation_path(odds: Tensor) -> list[tuple[int, int, int]]:
-    """Block number, row and column of each block's likeliest patch. A block that fixates nothing has none."""
+def fixation_path(logits: Tensor) -> list[tuple[int, int, int]]:
+    """The block number, row and column of each block's likeliest fixation. A block that fixates nothing is left out."""
     return [
-        (block, *divmod(int(block_odds.argmax()), int(block_odds.shape[1])))
-        for block, block_odds in enumerate(odds, start=1)
-        if block_odds.max() > 0
+        (block, *divmod(int(block_logits.argmax()), int(block_logits.shape[1])))
+        for block, block_logits in enumerate(logits, start=1)
+        if block_logits.max() > 0
     ]
 
 
-def show_path(axes: Axes, picture: np.ndarray, odds: Tensor, font_size: float) -> None:
-    """The fixations in order, from green to yellow, with everything else blurred."""
-    (blocks, rows, columns), (height, width, _) = odds.shape, picture.shape
-    path = [(block, (column + 0.5) / columns, (row + 0.5) / rows) for block, row, column in fixation_path(odds)]
+def show_path(axes: Axes, picture: np.ndarray, logits: Tensor, font_size: float) -> None:
+    """Draw the fixations in order, from green to yellow, and blur the rest of the picture."""
+    blocks, rows, columns = logits.shape
+    height, width, _ = picture.shape
+    path = [(block, (column + 0.5) / columns, (row + 0.5) / rows) for block, row, column in fixation_path(logits)]
     y, x = (np.mgrid[:height, :width] + 0.5) / np.array([height, width])[:, None, None]
-    radius, sharpness = max(0.11, 0.6 / rows), np.zeros((height, width))
+    radius = max(0.11, 0.6 / rows)
+    sharpness = np.zeros((height, width))
     for _, centre_x, centre_y in path:
         sharpness = np.maximum(sharpness, np.clip(3 * (1.25 - np.hypot(x - centre_x, y - centre_y) / radius), 0, 1))
     blurred = 0.8 * gaussian_filter(picture, (height / 40, width / 40, 0))

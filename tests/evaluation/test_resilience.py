@@ -162,7 +162,7 @@ def _gradients(share, shard=False):
     network = timm.create_model("fdt_nano_patch8_64", img_size=16, patch_size=4, num_classes=4)
     images, targets = torch.randn(8, 3, 16, 16), torch.rand(8, 4).softmax(dim=1)
     result = Objective(network, Runtime.choose("cpu", shard=shard), 0.2, 5).backward(
-        images[share], targets[share], 7, per_pass=3
+        images[share], targets[share], 7, micro_batch=3
     )
     return [result.loss, *(parameter.grad for parameter in network.parameters())]
 

@@ -8,7 +8,7 @@ from timm.data import create_transform
 from robench.core.workspace import Workspace
 from robench.data.preprocessing import Preprocessing
 from robench.runtime.seeds import seed_host
-from robench.training.augmentation import Augmentation, Decoded
+from robench.training.augmentation import Augmentation, DecodedImage
 from robench.training.recipe import load_recipe
 
 
@@ -21,7 +21,7 @@ def test_the_papers_augmentation_is_timms_but_for_rounding():
     gaps = []
     for seed in range(150):
         seed_host(seed)
-        found = np.asarray(ours(Decoded(photo)))
+        found = np.asarray(ours(DecodedImage(photo)))
         seed_host(seed)
         gaps.append(np.abs(found.astype(int) - np.asarray(theirs(photo)).transpose(1, 2, 0)).mean())
     assert np.median(gaps) < 0.05 and max(gaps) < 1  # grey levels. Equalizing enlarges a rounding

@@ -19,8 +19,8 @@ from robench.data.preprocessing import Preprocessing
 from robench.data.tint import tint
 from robench.diagnosis.examples import nano
 from robench.models.classifier import Classifier
+from robench.training.adversarial import AdversarialTraining
 from robench.training.adversary import Adversary
-from robench.training.hardening import Hardening
 from robench.training.method import METHODS
 from robench.training.recipe import load_recipe
 from tests.helpers import error_of, json_of, robench_cli
@@ -95,10 +95,10 @@ def test_the_most_robust_epoch_is_kept_also_after_an_interruption(digits, monkey
         states.append(copy.deepcopy(self._adversary.classifier.network.state_dict()))
         if len(states) == 3:
             raise KeyboardInterrupt
-        assert len(self._labels) == 50 and len(self._feed.images) == 450
+        assert len(self._labels) == 50 and len(self._loader.images) == 450
         return {"held_out_robust_accuracy": next(scores)}
 
-    monkeypatch.setattr(Hardening, "held_out_accuracy", scripted)
+    monkeypatch.setattr(AdversarialTraining, "held_out_accuracy", scripted)
     monkeypatch.setattr(Adversary, "ascend", lambda self, _, pixels, __: bounds.append(self.threat.eps) or pixels)
     command = ("train", "net.py:linear", *digits, "--epochs", 3, "--adversarial", "pgd", "--eps", "0.21")
     robench_cli(*command, fails=True)

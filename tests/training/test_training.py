@@ -17,7 +17,7 @@ from robench.data.preprocessing import Preprocessing
 from robench.models.fdt.block import logistic_noise
 from robench.models.runs import load_trained
 from robench.runtime.devices import Runtime
-from robench.training.feed import Feed
+from robench.training.batches import TrainingBatches
 from robench.training.initialization import initialize
 from robench.training.loop import Trainer
 from robench.training.objective import Objective
@@ -70,14 +70,14 @@ def test_a_bad_recipe_names_the_cause(text, message):
         recipe_for("mine.toml")
 
 
-@pytest.mark.parametrize("per_pass", [8, 3])
-def test_the_gradient_is_that_of_equation_14_however_the_batch_is_split(per_pass):
+@pytest.mark.parametrize("micro_batch", [8, 3])
+def test_the_gradient_is_that_of_equation_14_however_the_batch_is_split(micro_batch):
     network, images, targets = nano(), torch.randn(8, 3, 16, 16), torch.rand(8, 4).softmax(dim=1)
     torch.manual_seed(7)
     logits, gates = network.gated_forward(images, "hard", logistic_noise((8, 4, 16), images.device))
     loss = F.cross_entropy(logits, targets) + 3 * (gates.mean(dim=(0, 2)) - 0.2).square().mean()
     expected = torch.autograd.grad(loss, list(network.parameters()))
-    result = Objective(network, Runtime.choose(), 0.2, 3).backward(images, targets, 7, per_pass)
+    result = Objective(network, Runtime.choose(), 0.2, 3).backward(images, targets, 7, micro_batch)
     torch.testing.assert_close(result.loss, loss.detach())
     torch.testing.assert_close([parameter.grad for parameter in network.parameters()], list(expected))
 
@@ -101,32 +101,32 @@ def test_repeats_are_decoded_once_and_augmented_each_in_its_own_way(photos, monk
     images, decoded = open_data(photos, Workspace.at()).split("train"), []
     monkeypatch.setattr("robench.data.images.decode", lambda path, **_: decoded.append(path) or decode(path))
     changes = {"batch_size": 12, "img_size": 16, "mixup": 0, "cutmix": 0, "random_erasing": 0}
-    feed = Feed(images, recipe_for("paper").model_copy(update=changes), Preprocessing((16, 16)), 0, False)
-    batch, targets = next(feed.batches(0, Runtime.choose(workers=0)))
+    loader = TrainingBatches(images, recipe_for("paper").model_copy(update=changes), Preprocessing((16, 16)), 0, False)
+    batch, targets = next(loader.iterate(0, Runtime.choose(workers=0)))
     assert len(decoded) == len(set(decoded)) == 4
     assert len(batch.unique(dim=0)) == 12
-    assert targets.argmax(dim=1).tolist() == images.labels[feed.order(0)[0]].tolist()
+    assert targets.argmax(dim=1).tolist() == images.labels[loader.order(0)[0]].tolist()
 
 
 def test_repeated_augmentation_and_the_schedule(photos):
     images = open_data(photos, Workspace.at()).split("train")
-    feed = Feed(
+    loader = TrainingBatches(
         images,
         recipe_for("paper").model_copy(update={"batch_size": 12, "img_size": 16}),
         Preprocessing((16, 16)),
         0,
         False,
     )
-    assert set(np.unique(feed.order(0), return_counts=True)[1]) == {3}
-    assert set(feed.order(0).flat) != set(feed.order(1).flat)
-    trainer, rates = Trainer(nano(), feed, 0.5, Runtime.choose()), []
+    assert set(np.unique(loader.order(0), return_counts=True)[1]) == {3}
+    assert set(loader.order(0).flat) != set(loader.order(1).flat)
+    trainer, rates = Trainer(nano(), loader, 0.5, Runtime.choose()), []
     decays = {
         id(weight): group["weight_decay"] for group in trainer.optimizer.param_groups for weight in group["params"]
     }
     weights = (trainer.network.pos_embed, trainer.network.head.bias, trainer.network.head.weight)
     assert [decays[id(weight)] for weight in weights] == [0, 0, 0.05]
     for epoch in (0, 10, 150, 300):
-        trainer.schedule.step_update(epoch * feed.steps)
+        trainer.schedule.step_update(epoch * loader.steps)
         rates.append(trainer.optimizer.param_groups[0]["lr"])
     assert rates == pytest.approx([1e-6, (1e-3 + 1e-6) / 2, (1e-3 + 1e-5) / 2, 1e-5])
 
@@ -143,10 +143,10 @@ def test_mixed_precision_tracks_float32(photos, recipe, precision):
 def test_out_of_memory_leads_to_accumulation(photos, recipe, monkeypatch):
     backward = Objective.backward
 
-    def small_device(self, images, targets, seed, per_pass):
-        if per_pass > 5:
-            raise torch.OutOfMemoryError if per_pass > 8 else RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
-        return backward(self, images, targets, seed, per_pass)
+    def small_device(self, images, targets, seed, micro_batch):
+        if micro_batch > 5:
+            raise torch.OutOfMemoryError if micro_batch > 8 else RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
+        return backward(self, images, targets, seed, micro_batch)
 
     chosen = robench.train("fdt-nano", photos, recipe=recipe, epochs=1, batch_size=4, root="chosen")
     monkeypatch.setattr(Objective, "backward", small_device)

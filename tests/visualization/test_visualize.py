@@ -10,7 +10,7 @@ from PIL import Image
 import robench
 from robench.data.preprocessing import Preprocessing
 from robench.models.classifier import Classifier
-from robench.visualization.attention import gaze, rollout
+from robench.visualization.attention import attention_maps, rollout
 from tests.helpers import error_of, labelled_by, robench_cli, small_cnn
 
 
@@ -29,13 +29,13 @@ def test_deits_attention_is_the_one_that_timm_computes():
     attention.qkv.weight.data *= 10
     attention.fused_attn = False
     attention.attn_drop.register_forward_hook(lambda _, __, weights: maps.append(weights))
-    seen = gaze(Classifier(network, Preprocessing()), images, "deit")
+    seen = attention_maps(Classifier(network, Preprocessing()), images, "deit")
     torch.testing.assert_close(seen.attention.flatten(1), maps[0].mean(dim=1)[:, 0, 1:] / 2)
 
 
 def test_fdts_maps_follow_its_real_gates():
     network, images = timm.create_model("fdt_nano_patch8_64", depth=2).eval(), torch.randn(2, 3, 64, 64)
-    seen = gaze(Classifier(network, Preprocessing()), images, "fdt")
+    seen = attention_maps(Classifier(network, Preprocessing()), images, "fdt")
     assert torch.equal(seen.fixation.flatten(1), network.gated_forward(images, "hard")[1].mean(dim=1))
     assert torch.equal(seen.attention > 0, seen.fixation > 0) and (seen.fixation == 0).any()
 

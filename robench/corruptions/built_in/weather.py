@@ -28,7 +28,7 @@ class Snow(NamedTuple):
     image_weight: float
     """The original image's share in its blend with a whitened copy."""
     as_authors: bool = False
-    """Whether to trim the zoom on both sides and blur bytes, as the authors' generator does and imagecorruptions not."""
+    """Whether to trim the zoom on both sides and blur bytes, as ImageNet-C does and imagecorruptions does not."""
 
 
 class Frost(NamedTuple):

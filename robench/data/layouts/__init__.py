@@ -1,1 +1,1 @@
-"""Each module here adds a way of keeping data to the registry."""
+"""The built-in layouts. Each module registers one way of storing a data set."""

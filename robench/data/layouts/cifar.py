@@ -14,7 +14,7 @@ import numpy as np
 
 from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError, some
-from robench.data.arrays import ArraySet, Part, RawImages, reading
+from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.labels import read_class_list
 from robench.data.layout import LAYOUTS, Layout, Location
@@ -26,11 +26,13 @@ PIXELS = math.prod(SHAPE)
 
 @dataclass(frozen=True)
 class Release:
+    """The file names of one release of CIFAR."""
+
     train: Sequence[str]
     val: str
     names: str
     label_bytes: int = 0
-    """Before each image of a binary release. The last is the class."""
+    """How many bytes precede each image in a binary release. The last of them is the class."""
 
 
 RELEASES = (
@@ -42,7 +44,7 @@ RELEASES = (
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """Builds NumPy arrays beside plain values, and nothing else."""
+    """An unpickler that builds only NumPy arrays and plain values, so that a file cannot run code."""
 
     ALLOWED = ("_reconstruct", "_frombuffer", "scalar", "ndarray", "dtype")
 
@@ -64,6 +66,7 @@ def _text(value: str | bytes) -> str:
 
 
 def _batch(path: Path, release: Release) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels [N, 3072] and the labels of one batch file."""
     with reading(path):
         if release.label_bytes:
             rows = np.fromfile(path, np.uint8).reshape(-1, release.label_bytes + PIXELS)
@@ -76,6 +79,7 @@ def _batch(path: Path, release: Release) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _names(path: Path, release: Release) -> list[str]:
+    """The class names in the meta file, or none if it is missing."""
     if not path.is_file():
         return []
     if release.label_bytes:
@@ -93,7 +97,7 @@ def _open(location: Location) -> DataSet | None:
     return None
 
 
-def _read(files: Mapping[str, Sequence[Path]], release: Release, cache: Path, split: str) -> Part:
+def _read(files: Mapping[str, Sequence[Path]], release: Release, cache: Path, split: str) -> StoredSplit:
     paths = files[split]
     if absent := [path for path in paths if not path.is_file()]:
         raise RobenchError(f"{some(absent)} is missing from the {split} batches.")
@@ -105,8 +109,8 @@ def _read(files: Mapping[str, Sequence[Path]], release: Release, cache: Path, sp
 
     labels = np.concatenate([_batch(path, release)[1].copy() for path in paths])
     raw = cached(cache / f"{stamp_of(*paths)}.raw", unpack)
-    reader = RawImages(raw, 0, (len(labels), *SHAPE), np.dtype(np.uint8), paths[0])
-    return Part(reader, labels, len(labels), _names(paths[0].with_name(release.names), release))
+    reader = ArrayReader(raw, 0, (len(labels), *SHAPE), np.dtype(np.uint8), paths[0])
+    return StoredSplit(reader, labels, len(labels), _names(paths[0].with_name(release.names), release))
 
 
 LAYOUTS.add(Layout("cifar", _open))

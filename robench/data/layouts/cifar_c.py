@@ -10,22 +10,22 @@ import numpy as np
 from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError
 from robench.core.suites import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, SEVERITIES
-from robench.data.arrays import Part, RawImages, labelled_images, read_npy_header, reading
+from robench.data.arrays import ArrayReader, StoredSplit, labelled_images, read_npy_header, reading
 from robench.data.dataset import CorruptedSet, DataSet
 from robench.data.images import ImageSet
 from robench.data.layout import LAYOUTS, Layout, Location
 
 
 class CifarC(CorruptedSet):
+    """A folder with labels.npy, and an .npy file for each of the corruptions `names`."""
+
     flavor = "cifar-10-c"
 
     def __init__(self, location: Location, folder: Path, names: Sequence[str]) -> None:
-        self.name, self._location, self._folder, self._names = (
-            source_of_corrupted(location.name),
-            location,
-            folder,
-            names,
-        )
+        self.name = source_of_corrupted(location.name)
+        self._location = location
+        self._folder = folder
+        self._names = names
 
     @property
     def splits(self) -> list[str]:
@@ -36,14 +36,15 @@ class CifarC(CorruptedSet):
 
     def _open(self, split: str) -> ImageSet:
         name, level = split.split("/")
-        path, label_file = self._folder / f"{name}.npy", self._folder / "labels.npy"
+        path = self._folder / f"{name}.npy"
+        label_file = self._folder / "labels.npy"
         if not label_file.is_file():
             raise RobenchError(f"{self._folder} lacks labels.npy.")
         with reading(label_file):
             labels = np.atleast_1d(np.load(label_file))
         with path.open("rb") as file:
             shape, dtype = read_npy_header(file, path)
-            whole = RawImages(path, file.tell(), shape, dtype, path)
+            whole = ArrayReader(path, file.tell(), shape, dtype, path)
         count, rest = divmod(shape[0], len(SEVERITIES))
         if rest or len(labels) not in (count, shape[0]):
             raise RobenchError(
@@ -55,9 +56,8 @@ class CifarC(CorruptedSet):
                 f"{label_file} does not repeat for each severity, so {path} is not laid out as released."
             )
         start = whole.offset + (int(level) - 1) * count * math.prod(shape[1:]) * dtype.itemsize
-        return labelled_images(
-            Part(replace(whole, offset=start, shape=(count, *shape[1:])), blocks[0], count), self._location, label_file
-        )
+        reader = replace(whole, offset=start, shape=(count, *shape[1:]))
+        return labelled_images(StoredSplit(reader, blocks[0], count), self._location, label_file)
 
 
 def _open(location: Location) -> DataSet | None:

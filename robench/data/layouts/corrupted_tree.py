@@ -19,8 +19,12 @@ from robench.data.manifest import MANIFEST_FILE, finished_manifest
 
 
 class CorruptedTree(CorruptedSet):
+    """A corrupted data set of image files. `cells` has the folder of each `corruption/severity`."""
+
     def __init__(self, location: Location, cells: dict[str, Path]) -> None:
-        self._cells, self._selection, self._manifest = cells, location.selection, finished_manifest(location.path)
+        self._cells = cells
+        self._selection = location.selection
+        self._manifest = finished_manifest(location.path)
         self.name = self._manifest.source if self._manifest else source_of_corrupted(location.name)
         self.flavor = (self._manifest and self._manifest.flavor) or (
             "tiny-imagenet-c" if re.match("tiny.?imagenet", location.path.name, re.IGNORECASE) else "imagenet-c"
@@ -40,13 +44,14 @@ class CorruptedTree(CorruptedSet):
             return images
         # A built set keeps its source's class order, even where a sample left some folders out.
         position = {name: index for index, name in enumerate(self._manifest.classes)}
-        if strangers := [name for name in images.classes if name not in position]:
-            raise RobenchError(f"The class folder {some(strangers)} is not in the built set's {MANIFEST_FILE}.")
+        if unlisted := [name for name in images.classes if name not in position]:
+            raise RobenchError(f"The class folder {some(unlisted)} is not in the built set's {MANIFEST_FILE}.")
         labels = np.array([position[name] for name in images.classes])[images.labels]
         return replace(images, labels=labels, classes=tuple(position), indexed=self._manifest.indexed)
 
 
 def _corruption_cells(root: Path) -> dict[str, Path]:
+    """Find the folder of each `corruption/severity` under `root`."""
     # ImageNet-C comes as one archive per family, and many keep a folder for each.
     children = subfolders(root)
     families = [child for child in children if child.name in (*FAMILIES, "extra")]

@@ -1,4 +1,4 @@
-"""The idx files of MNIST and its kin, packed by gzip or not."""
+"""The idx files of MNIST, Fashion-MNIST and KMNIST, with or without gzip."""
 
 import gzip
 import shutil
@@ -8,7 +8,7 @@ import numpy as np
 
 from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError
-from robench.data.arrays import ArraySet, Part, RawImages, reading
+from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.layout import LAYOUTS, Layout, Location, first_folder
 
@@ -33,23 +33,21 @@ def _open(location: Location) -> DataSet | None:
     if not files:
         raise RobenchError(f"The idx files in {folder} need MNIST's names, such as t10k-images-idx3-ubyte.")
 
-    def read(split: str) -> Part:
-        (images, start, shape), (labels, first, label_shape) = (
-            _unpacked(file, location.cache) for file in files[split]
-        )
-        reader = RawImages(images, start, shape, np.dtype(np.uint8), files[split][0])
+    def read(split: str) -> StoredSplit:
+        image_file, label_file = files[split]
+        images, start, shape = _unpacked(image_file, location.cache)
+        labels, first, label_shape = _unpacked(label_file, location.cache)
+        reader = ArrayReader(images, start, shape, np.dtype(np.uint8), origin=image_file)
         values = np.fromfile(labels, np.uint8, offset=first)
         if values.shape != label_shape:
-            raise RobenchError(
-                f"{files[split][1]} should hold labels of shape {list(label_shape)}, and has {len(values)}."
-            )
-        return Part(reader, values, shape[0])
+            raise RobenchError(f"{label_file} should hold labels of shape {list(label_shape)}, and has {len(values)}.")
+        return StoredSplit(reader, values, shape[0])
 
     return ArraySet(location, files, read, is_standard=True)
 
 
 def _unpacked(path: Path, cache: Path) -> tuple[Path, int, tuple[int, ...]]:
-    """The plain file, where its values begin, and their shape."""
+    """Unzip an idx file if needed. Returns the plain file's path, the offset of its values, and their shape."""
 
     def unpack(target: Path) -> None:
         with reading(path), gzip.open(path) as packed, target.open("wb") as file:

@@ -15,13 +15,13 @@ from robench.data.images import FileReader, ImageSet
 from robench.data.labels import DEVKIT_ADVICE
 from robench.data.layout import LAYOUTS, Layout, Location
 from robench.data.manifest import finished_manifest
-from robench.data.spelling import as_text, refuse_twins, spelt_as
+from robench.data.spelling import as_text, refuse_lookalike_names, spelt_as
 
 log = logging.getLogger(__name__)
 
 
 class FolderSet(DataSet):
-    """Image files. Only the split that is asked for gets listed."""
+    """A data set of image files. A split is listed only when it is needed."""
 
     def __init__(
         self,
@@ -32,7 +32,10 @@ class FolderSet(DataSet):
         bits: int | None = None,
     ) -> None:
         self._bits = bits
-        self.name, self._folders, self._selection, self._first_label = name, folders, selection, first_label
+        self.name = name
+        self._folders = folders
+        self._selection = selection
+        self._first_label = first_label
 
     @property
     def splits(self) -> list[str]:
@@ -44,7 +47,7 @@ class FolderSet(DataSet):
 
     @cached_property
     def _names(self) -> dict[str, dict[str, str]]:
-        """For each split, the class that each of its own labels stands for."""
+        """For each split, a map from the labels as that split spells them to the class names."""
         numbered = {
             split: folder
             for split, folder in self._folders.items()
@@ -54,16 +57,20 @@ class FolderSet(DataSet):
         for split, folder in self._folders.items():  # training first, since a model has its classes in that order
             if split not in numbered:
                 if self._selection is None:  # a list of classes says which are meant
-                    refuse_twins(folder.classes, folder.folders[0])
+                    refuse_lookalike_names(folder.classes, folder.folders[0])
                 earlier = {name for labels in names.values() for name in labels.values()} - set(folder.classes)
                 names[split] = {own: spelt_as(own, earlier) or own for own in folder.classes}
-        if not numbered:
-            return names
+        if numbered:
+            named_classes = sorted({name for labels in names.values() for name in labels.values()})
+            names |= self._names_of_numbers(numbered, named_classes)
+        return names
+
+    def _names_of_numbers(self, numbered: dict[str, SplitFolder], known: Sequence[str]) -> dict[str, dict[str, str]]:
+        """`_names` for the splits whose label files hold integers. `known` are the class names of the other splits."""
         label_file = next(iter(numbered.values())).label_file
         numbers = {int(label) for folder in numbered.values() for label in folder.classes}
-        known: Sequence[str] = sorted({name for labels in names.values() for name in labels.values()})
         if known and {str(number) for number in numbers} <= set(known):  # class folders named by the same numbers
-            return names | {split: {c: c for c in folder.classes} for split, folder in numbered.items()}
+            return {split: {label: label for label in folder.classes} for split, folder in numbered.items()}
         if self._first_label is None and min(numbers) > 0:
             raise RobenchError(
                 f"The labels in {label_file} run from {min(numbers)} to {max(numbers)}, so they could count from 0 or "
@@ -81,18 +88,22 @@ class FolderSet(DataSet):
                 f"The labels in {label_file} run from {min(numbers)} to {max(numbers)}, which does not fit "
                 f"{len(known) or 'the'} classes counted from {first}."
             )
-        for split, folder in numbered.items():
-            names[split] = {c: known[int(c) - first] if known else str(int(c) - first) for c in folder.classes}
-        return names
+
+        def name_of(label: str) -> str:
+            index = int(label) - first
+            return known[index] if known else str(index)
+
+        return {split: {label: name_of(label) for label in folder.classes} for split, folder in numbered.items()}
 
     @cached_property
     def _indexed(self) -> bool:
+        """Whether all labels are integers from label files, and so are taken as a model's output indices."""
         labelled = all(folder.label_file for folder in self._folders.values())
         return labelled and all(name.isdecimal() for names in self._names.values() for name in names.values())
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
-        """Over all splits, so that a class missing from one shifts no label."""
+        """The classes of all splits together, so that a class that one split lacks does not shift its labels."""
         per_split = [set(names.values()) for names in self._names.values()]
         present = set.union(*per_split)
         if not set.intersection(*per_split):

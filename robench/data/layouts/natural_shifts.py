@@ -20,13 +20,16 @@ from robench.data.manifest import read_manifest
 log = logging.getLogger(__name__)
 
 
-# For A and R their authors let only the 200 classes compete. timm ships both lists.
 RESTRICTED = ("a", "r")
+"""ImageNet-A and -R are scored among their own 200 classes only, as their authors do. timm has both lists."""
 WORDNET_ID = re.compile(r"n\d{8}")
 
 
 class NaturalShift(FolderSet):
-    """Its folders are WordNet ids, or ImageNet's indices."""
+    """Class folders named by WordNet id or by ImageNet index.
+
+    Predictions are taken among `competing`, if it is given.
+    """
 
     def __init__(self, location: Location, folder: Path, competing: Sequence[str] | None) -> None:
         super().__init__(location.name, {"val": SplitFolder((folder,), None)}, location.selection, None)

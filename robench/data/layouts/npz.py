@@ -11,15 +11,14 @@ import numpy as np
 from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError, some
 from robench.core.hashing import digest
-from robench.data.arrays import ArraySet, Part, RawImages, read_npy_header, reading
+from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, read_npy_header, reading
 from robench.data.dataset import DataSet
 from robench.data.layout import LAYOUTS, Layout, Location
-from robench.data.split_column import may_tell_splits, rows_by_split
+from robench.data.split_column import is_split_header, rows_by_split
 
 log = logging.getLogger(__name__)
 
 
-# The names of each split's two arrays, the likeliest first: ours, then those of Keras and of MedMNIST.
 NAMES = {
     "train": (("train_images", "train_labels"), ("x_train", "y_train"), ("train_x", "train_y")),
     "val": tuple(
@@ -28,11 +27,12 @@ NAMES = {
         for pair in ((f"{word}_images", f"{word}_labels"), (f"x_{word}", f"y_{word}"), (f"{word}_x", f"{word}_y"))
     ),
 }
+"""The names of each split's image and label arrays, the likeliest first. Keras and MedMNIST use some of them."""
 UNSPLIT_NAMES = (("images", "labels"), ("x", "y"))
 
 
 def _pairs(path: Path, members: Collection[str]) -> dict[str, tuple[str, str]]:
-    """Arrays that name no split are the one that is lacking."""
+    """The names of the image and label arrays of each split. Arrays named after no split are "val", or else "train"."""
 
     def first(names: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
         return next((pair for pair in names if set(pair) <= set(members)), None)
@@ -53,14 +53,15 @@ def _open(location: Location) -> DataSet | None:
         return None
     with reading(path), zipfile.ZipFile(path) as archive:
         members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
-    pairs, rows = _pairs(path, members), None
-    if len(pairs) == 1 and (column := next(filter(may_tell_splits, members), None)):
+    pairs = _pairs(path, members)
+    rows = None
+    if len(pairs) == 1 and (column := next(filter(is_split_header, members), None)):
         with reading(path), np.load(path) as arrays:
             values = arrays[members[column]].astype(str).ravel()
         if rows := rows_by_split(column, list(values), path):
             pairs = dict.fromkeys(rows, *pairs.values())
 
-    def read(split: str) -> Part:
+    def read(split: str) -> StoredSplit:
         images, labels = (members[name] for name in pairs[split])
         if images != "images.npy":
             log.info("The %s split of %s is its %s.", split, path.name, images.removesuffix(".npy"))
@@ -77,9 +78,9 @@ def _open(location: Location) -> DataSet | None:
         raw = cached(location.cache / f"{digest(stamp_of(path), images)}.npy", unpack)
         with raw.open("rb") as file:
             shape, dtype = read_npy_header(file, path)
-            reader = RawImages(raw, file.tell(), shape, dtype, path)
+            reader = ArrayReader(raw, file.tell(), shape, dtype, path)
         with reading(path), np.load(path) as arrays:
-            return Part(reader, arrays[labels], shape[0], rows=rows[split] if rows else None)
+            return StoredSplit(reader, arrays[labels], shape[0], rows=rows[split] if rows else None)
 
     return ArraySet(location, dict.fromkeys(pairs, (path,)), read)
 

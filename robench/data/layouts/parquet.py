@@ -14,22 +14,22 @@ from PIL import Image
 
 from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError, some
-from robench.data.arrays import ArraySet, Part, reading
+from robench.data.arrays import ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.decoding import decode
 from robench.data.layout import LAYOUTS, Layout, Location
 from robench.data.listing import images_under, subfolders
-from robench.data.split_column import may_tell_splits, rows_by_split
+from robench.data.split_column import is_split_header, rows_by_split
 
-# Of the files of each split, the likeliest first. The hub's test splits often have no labels.
 PREFIXES = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
+"""How each split's file names begin, the likeliest first. The hub's test splits often have no labels."""
 LABEL_COLUMNS = ("label", "labels", "fine_label")
 ROWS_AT_A_TIME = 64
 
 
 @dataclass(frozen=True)
 class EncodedImages:
-    """Image files laid end to end in one file."""
+    """Reads encoded images that are concatenated in one file. `ends` has the offset at which each one ends."""
 
     path: Path
     ends: np.ndarray
@@ -58,15 +58,16 @@ def _open(location: Location) -> DataSet | None:
     if rows:
         files = dict.fromkeys(rows, files["val"])
 
-    def read(split: str) -> Part:
+    def read(split: str) -> StoredSplit:
         return replace(_read(files[split], location.cache, location.bits), rows=rows[split] if rows else None)
 
     return ArraySet(location, files, read)
 
 
 def _rows_by_split(paths: Sequence[Path]) -> dict[str, np.ndarray] | None:
+    """Each split's rows according to a split column, or None if the files have none."""
     with reading(paths[0]):
-        for column in filter(may_tell_splits, pq.read_schema(paths[0]).names):
+        for column in filter(is_split_header, pq.read_schema(paths[0]).names):
             values = [value for path in paths for value in pq.read_table(path, columns=[column])[column].to_pylist()]
             if rows := rows_by_split(column, values, paths[0]):
                 return rows
@@ -74,6 +75,7 @@ def _rows_by_split(paths: Sequence[Path]) -> dict[str, np.ndarray] | None:
 
 
 def _split_files(root: Path) -> dict[str, list[Path]]:
+    """Find each split's Parquet files in `root` and its subfolders."""
     inner = subfolders(root)
     folders = [root, *(inner if len(inner) <= 4 else [])]  # more would be classes
     found = sorted(path for folder in folders for path in folder.glob("[!.]*.parquet"))
@@ -81,16 +83,18 @@ def _split_files(root: Path) -> dict[str, list[Path]]:
     if not found or (any(images_under(root)) and not _has_images(found[0])):
         return {}
 
-    def of(prefix: str) -> list[Path]:
+    def with_prefix(prefix: str) -> list[Path]:
         return [
             path
             for path in found
             if re.match(rf"{prefix}\b", path.stem.replace("_", "-").lower()) or path.parent.name == prefix
         ]
 
-    files = {
-        split: paths for split, prefixes in PREFIXES.items() if (paths := next(filter(None, map(of, prefixes)), None))
-    } or {"val": found}
+    files = {}
+    for split, prefixes in PREFIXES.items():
+        if paths := next(filter(None, map(with_prefix, prefixes)), None):
+            files[split] = paths
+    files = files or {"val": found}
     for paths in files.values():
         if len(places := {path.parent for path in paths}) > 1:
             raise RobenchError(f"{root} holds several data sets, in {some(sorted(places))}. Point at one.")
@@ -123,13 +127,13 @@ def _columns(path: Path) -> tuple[str, str, list[str]]:
     return images[0], labels[0], features.get(labels[0], {}).get("names", [])
 
 
-def _read(paths: Sequence[Path], cache: Path, bits: int | None) -> Part:
+def _read(paths: Sequence[Path], cache: Path, bits: int | None) -> StoredSplit:
     image, label, names = columns = _columns(paths[0])
     if odd := [path for path in paths if _columns(path) != columns]:
         raise RobenchError(f"{odd[0]} has other columns or classes than {paths[0].name}.")
 
     def unpack(target: Path) -> None:
-        """The images, and then where each ends."""
+        """Write the encoded images, followed by the offset at which each one ends."""
         ends = []
         with target.open("wb") as file:
             for path in paths:
@@ -154,11 +158,11 @@ def _read(paths: Sequence[Path], cache: Path, bits: int | None) -> Part:
         parts.append(
             np.array(values.to_pylist()) if not pa.types.is_nested(values.type) else np.empty((len(values), 0))
         )
-    labels, raw = np.concatenate(parts), cached(cache / f"{stamp_of(*paths)}.images", unpack)
+    labels = np.concatenate(parts)
+    raw = cached(cache / f"{stamp_of(*paths)}.images", unpack)
     ends = np.fromfile(raw, np.int64, offset=raw.stat().st_size - 8 * len(labels))
-    return Part(
-        EncodedImages(raw, ends, paths[0] if len(paths) == 1 else paths[0].parent, bits), labels, len(labels), names
-    )
+    origin = paths[0] if len(paths) == 1 else paths[0].parent
+    return StoredSplit(EncodedImages(raw, ends, origin, bits), labels, len(labels), names)
 
 
 LAYOUTS.add(Layout("parquet", _open))

@@ -6,13 +6,14 @@ import numpy as np
 
 from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError
-from robench.data.arrays import ArraySet, Part, RawImages, reading
+from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.layout import LAYOUTS, Layout, Location
 
 FILES = {"train": "train_32x32.mat", "val": "test_32x32.mat"}
 SHAPE = (32, 32, 3)
 LABEL_OF_ZERO = 10
+"""SVHN labels the digit 0 as 10."""
 
 
 def _open(location: Location) -> DataSet | None:
@@ -26,7 +27,7 @@ def _open(location: Location) -> DataSet | None:
     return ArraySet(location, files, lambda split: _read(files[split][0], location.cache), is_standard=True)
 
 
-def _read(path: Path, cache: Path) -> Part:
+def _read(path: Path, cache: Path) -> StoredSplit:
     from scipy.io import loadmat, whosmat  # slow to import
 
     with reading(path):
@@ -46,8 +47,8 @@ def _read(path: Path, cache: Path) -> Part:
     if labels.max() > LABEL_OF_ZERO or {0, LABEL_OF_ZERO} <= set(labels):
         raise RobenchError(f"The labels in {path} are not SVHN's digits, where 10 stands for 0. Save it as .npz.")
     count = shape[3] if len(shape) > 3 else 1
-    reader = RawImages(cached(cache / f"{stamp_of(path)}.raw", unpack), 0, (count, *SHAPE), np.dtype(np.uint8), path)
-    return Part(reader, labels % LABEL_OF_ZERO, count)
+    reader = ArrayReader(cached(cache / f"{stamp_of(path)}.raw", unpack), 0, (count, *SHAPE), np.dtype(np.uint8), path)
+    return StoredSplit(reader, labels % LABEL_OF_ZERO, count)
 
 
 LAYOUTS.add(Layout("svhn", _open))

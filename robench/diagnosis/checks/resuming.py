@@ -1,4 +1,4 @@
-"""Interrupted work against unbroken work, both on the device."""
+"""Work that is interrupted and resumed against uninterrupted work, both on the device."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from robench.api.measurements import attack
-from robench.diagnosis.check import CHECKS, DeviceCheck, Gap, relative_gap
+from robench.diagnosis.check import CHECKS, Deviation, DeviceCheck, relative_error
 from robench.diagnosis.examples import pictures, small_task
 from robench.models import weights
 from robench.results.records import records
@@ -24,10 +24,11 @@ RECIPE = 'extends = "paper"\npatch_size = 8\nepochs = 2\nwarmup_epochs = 1\nbatc
 
 
 class _Interruption(KeyboardInterrupt):
-    """Unlike the user's, it is caught."""
+    """A simulated Ctrl-C, which is caught without also catching a real one."""
 
 
 def _interrupting(after: int) -> Callable[..., None]:
+    """A hook that raises `_Interruption` once it has been called `after` times."""
     calls = count()
 
     def hook(*_: object) -> None:
@@ -37,7 +38,7 @@ def _interrupting(after: int) -> Callable[..., None]:
     return hook
 
 
-def _training(device: torch.device) -> Iterator[Gap]:
+def _training(device: torch.device) -> Iterator[Deviation]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         np.savez(folder / "set.npz", x_train=pictures(48, 32).permute(0, 2, 3, 1).numpy(), y_train=np.arange(48) % 4)
@@ -46,15 +47,15 @@ def _training(device: torch.device) -> Iterator[Gap]:
         unbroken = run(root=folder / "unbroken", workers=0)
         with suppress(_Interruption), register_optimizer_step_post_hook(_interrupting(after=4)):
             run(root=folder / "resumed", workers=0)
-        yield Gap("checkpoints missing", 1 - len(list(folder.rglob("checkpoint.safetensors"))), 0)
+        yield Deviation("checkpoints missing", 1 - len(list(folder.rglob("checkpoint.safetensors"))), 0)
         resumed = run(root=folder / "resumed", workers=min(2, cpu_count()))
         found, expected = (
             torch.cat([*map(torch.flatten, weights.read(path).values())]) for path in (resumed, unbroken)
         )
-        yield Gap("weights", relative_gap(found, expected), 0 if device.type == "cpu" else 2e-3)
+        yield Deviation("weights", relative_error(found, expected), 0 if device.type == "cpu" else 2e-3)
 
 
-def _measurement(device: torch.device) -> Iterator[Gap]:
+def _measurement(device: torch.device) -> Iterator[Deviation]:
     network, *data = small_task(48)
     run = partial(attack, network, tuple(data), "pgd", preset="standard", eps="1/255", batch_size=8, device=device)
     with tempfile.TemporaryDirectory() as unbroken, tempfile.TemporaryDirectory() as resumed:
@@ -63,10 +64,10 @@ def _measurement(device: torch.device) -> Iterator[Gap]:
             run(root=unbroken)
         with suppress(_Interruption), register_module_forward_hook(_interrupting(after=len(calls) * 3 // 4)):
             run(root=resumed)
-        yield Gap("results finished early", int(records(root=resumed)["condition"].eq("pgd").any()), 0)
+        yield Deviation("results finished early", int(records(root=resumed)["condition"].eq("pgd").any()), 0)
         run(root=resumed)
         found, expected = (records(root=root)["confidence"] for root in (resumed, unbroken))
-        yield Gap("rows that differ", int((found != expected).sum()), 0)
+        yield Deviation("rows that differ", int((found != expected).sum()), 0)
 
 
 CHECKS.add(DeviceCheck("resumed training", _training))

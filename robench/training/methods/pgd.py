@@ -1,4 +1,4 @@
-"""Cross-entropy on attacked images (Madry et al., 2018)."""
+"""PGD adversarial training (Madry et al., 2018): cross-entropy on attacked images."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Cross-entropy on the images as they are augmented."""
+"""Plain training: cross-entropy on the augmented images."""
 
 from robench.training.method import METHODS, Method
 

@@ -1,4 +1,4 @@
-"""Cross-entropy on clean images, and the divergence of attacked ones from them (Zhang et al., 2019)."""
+"""TRADES (Zhang et al., 2019): cross-entropy on clean images, plus the KL divergence to attacked ones."""
 
 from functools import partial
 
@@ -10,7 +10,8 @@ from robench.training.adversary import Adversary
 from robench.training.method import METHODS, Method, cross_entropy
 from robench.training.recipe import Recipe
 
-START = 0.1  # of epsilon. At the image itself the divergence has no gradient
+START = 0.1
+"""The size of the random start, as a share of epsilon. At the image itself, the divergence has no gradient."""
 
 
 def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:

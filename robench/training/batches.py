@@ -1,4 +1,4 @@
-"""Augmented training batches. Each is a function of the seed, epoch and step, which is what makes resuming exact."""
+"""Augmented training batches. Each depends only on the seed, the epoch and the step, so a resumed run is exact."""
 
 from collections.abc import Generator
 from functools import lru_cache
@@ -21,23 +21,24 @@ from robench.data.tint import tint
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import rank, world_size
 from robench.runtime.seeds import seed_host, seeded
-from robench.training.augmentation import Augmentation, Decoded
+from robench.training.augmentation import Augmentation, DecodedImage
 from robench.training.method import METHODS
 from robench.training.recipe import Recipe
 
 
-class Feed:
+class TrainingBatches:
+    """The training loader. It shuffles, tints and augments the images, and yields this process's share of a batch."""
+
     def __init__(self, images: ImageSet, recipe: Recipe, preprocessing: Preprocessing, seed: int, tinted: bool) -> None:
-        self.images, self.recipe, self.preprocessing, self.seed, self.tinted = (
-            images,
-            recipe,
-            preprocessing,
-            seed,
-            tinted,
-        )
+        self.images = images
+        self.recipe = recipe
+        self.preprocessing = preprocessing
+        self.seed = seed
+        self.tinted = tinted
         if tinted and preprocessing.grey:
             raise RobenchError("A tint is a colour, which a network with one input channel cannot see.")
-        self.rank, self.ranks = rank(), world_size()
+        self.rank = rank()
+        self.ranks = world_size()
         self.mixes = recipe.mixup > 0 or recipe.cutmix > 0
         multiple = self.ranks * (2 if self.mixes else 1)  # mixup pairs the images of each process
         if recipe.batch_size % multiple:
@@ -47,12 +48,13 @@ class Feed:
             raise RobenchError(f"{len(images)} training images are too few for a batch.")
         self.steps = len(images) // self.batch_size
         self._latest_order: dict[int, np.ndarray] = {}
-        self.augment, self.method = Augmentation(recipe, preprocessing), METHODS[recipe.method]
-        self.redraws = self.method.redrawn(recipe)
+        self.augment = Augmentation(recipe, preprocessing)
+        self.method = METHODS[recipe.method]
+        self.view_transforms = self.method.extra_views(recipe)
         self.channels = 1 if preprocessing.grey else 3
 
     def order(self, epoch: int) -> np.ndarray:
-        """This process's image indices, as [steps, its share of the batch]."""
+        """This process's image indices in one epoch, as [steps, its share of the batch]."""
         if epoch not in self._latest_order:
             shuffled = np.random.default_rng(derive_seed(self.seed, "order", epoch)).permutation(len(self.images))
             repeated = shuffled.repeat(self.recipe.repeated_augmentation)[: self.steps * self.batch_size]
@@ -60,35 +62,37 @@ class Feed:
         return self._latest_order[epoch]
 
     def load(self, number: int) -> Tensor:
-        """A worker's part of that step. Where the method has several versions of an image, they are a second axis."""
+        """Load and augment the images of step `number`, counted from the start of training. It runs in a worker.
+
+        Returns uint8 [B, C, H, W], or [B, views, C, H, W] if the method trains on several views of each image.
+        """
         epoch, step = divmod(number, self.steps)
         indices = self.order(epoch)[step].tolist()
         read = lru_cache(1)(self._read)  # the repeats of an image follow one another
-        pixels = torch.empty(len(indices), 1 + len(self.redraws), *self.preprocessing.size, 3, dtype=torch.uint8)
+        pixels = torch.empty(
+            len(indices), 1 + len(self.view_transforms), *self.preprocessing.size, 3, dtype=torch.uint8
+        )
         with seeded(0, torch.device("cpu")):
-            for position, (index, row) in enumerate(
-                zip(indices, pixels.numpy(), strict=True), self.rank * len(indices)
-            ):
+            first_position = self.rank * len(indices)  # in the global batch, so that the ranks change no image's draws
+            for position, (index, row) in enumerate(zip(indices, pixels.numpy(), strict=True), first_position):
                 image = read(index)
                 seed_host(derive_seed(self.seed, "augment", epoch, step, position))
                 row[0] = picture = self.augment(image)
-                for version, redraw in zip(row[1:], self.redraws, strict=True):
-                    version[:] = redraw(picture)
+                for view, transform in zip(row[1:], self.view_transforms, strict=True):
+                    view[:] = transform(picture)
         return pixels.permute(0, 1, 4, 2, 3)[:, :, : self.channels].squeeze(1)
 
-    def _read(self, index: int) -> Decoded:
-        return Decoded(self._picture(self.images, index))
+    def _read(self, index: int) -> DecodedImage:
+        return DecodedImage(self._picture(self.images, index))
 
     def _picture(self, images: ImageSet, index: int) -> Image.Image:
         picture = images.picture(index)
-        return (
-            tint(picture, images.labels[index], len(images.classes), self.recipe.tint_strength)
-            if self.tinted
-            else picture
-        )
+        if self.tinted:
+            return tint(picture, images.labels[index], len(images.classes), self.recipe.tint_strength)
+        return picture
 
     def unaugmented(self, images: ImageSet) -> Tensor:
-        """As a measurement would crop them, but with the tint."""
+        """All of `images` as one uint8 batch, cropped as for evaluation but with the tint."""
         first = images.read(0)
         crop = pil_to_tensor if isinstance(first, Tensor) else self.preprocessing.crop
         channels = len(first) if isinstance(first, Tensor) and not self.tinted else 3
@@ -96,16 +100,17 @@ class Feed:
             [crop(self._picture(images, index))[: min(channels, self.channels)] for index in range(len(images))]
         )
 
-    def batches(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Normalised images and soft targets, to the end of training, so that the workers never start over.
+    def iterate(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Yield normalised images and soft targets from `first_epoch` to the end of training.
 
-        Normalisation, erasing and mixup run on the device.
+        One iterator serves all epochs, so that the workers start only once. Normalisation, erasing and mixup run on the
+        device.
         """
-        recipe, device, classes = self.recipe, runtime.device, len(self.images.classes)
-        mean, std = (
-            torch.tensor(v[: self.channels], device=device).view(-1, 1, 1)
-            for v in (self.preprocessing.mean, self.preprocessing.std)
-        )
+        recipe = self.recipe
+        device = runtime.device
+        classes = len(self.images.classes)
+        mean = torch.tensor(self.preprocessing.mean[: self.channels], device=device).view(-1, 1, 1)
+        std = torch.tensor(self.preprocessing.std[: self.channels], device=device).view(-1, 1, 1)
         erase = RandomErasing(recipe.random_erasing, mode="pixel", device=device)
         mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=recipe.label_smoothing, num_classes=classes)
         numbers = range(first_epoch * self.steps, recipe.epochs * self.steps)

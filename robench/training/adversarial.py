@@ -12,10 +12,11 @@ from robench.results.trainings import CHOSEN_BY
 from robench.runtime.ranks import gather_from_ranks, rank, world_size
 from robench.runtime.seeds import seeded
 from robench.training.adversary import Adversary
-from robench.training.feed import Feed
+from robench.training.batches import TrainingBatches
 from robench.training.method import METHODS
 
-FEWEST_STEPS_TO_CHOOSE = 10  # of the PGD that picks the epoch; one step would miss catastrophic overfitting
+MIN_HELD_OUT_STEPS = 10
+"""The fewest steps of the PGD that chooses the epoch. A single step would miss catastrophic overfitting."""
 
 
 def hold_out(images: ImageSet, most: int) -> tuple[list[int], ImageSet]:
@@ -25,24 +26,24 @@ def hold_out(images: ImageSet, most: int) -> tuple[list[int], ImageSet]:
     return [index for index, name in enumerate(images.ids) if name not in names], held
 
 
-class Hardening:
+class AdversarialTraining:
     """Attacks each training batch, and measures robust accuracy on the held-out images after each epoch."""
 
-    def __init__(self, classifier: Classifier, feed: Feed, held_out: ImageSet) -> None:
-        self._feed = feed
-        self._adversary = Adversary(classifier, feed.recipe.threat, feed.recipe.attack_steps)
-        self._pixels = feed.unaugmented(held_out)
+    def __init__(self, classifier: Classifier, loader: TrainingBatches, held_out: ImageSet) -> None:
+        self._loader = loader
+        self._adversary = Adversary(classifier, loader.recipe.threat, loader.recipe.attack_steps)
+        self._pixels = loader.unaugmented(held_out)
         self._labels = torch.from_numpy(held_out.labels).long()
         self._channels = self._pixels.shape[1]
 
-    def versions(self, images: Tensor, targets: Tensor, number: int, seed: int, per_pass: int) -> Tensor:
-        """Return what the method trains on at step `number`: [images, versions, ...], normalised like `images`."""
-        recipe = self._feed.recipe
+    def views(self, images: Tensor, targets: Tensor, number: int, seed: int, micro_batch: int) -> Tensor:
+        """Return what the method trains on at step `number`: [images, views, ...], normalised like `images`."""
+        recipe = self._loader.recipe
         classifier = self._adversary.classifier
-        attacked = self._feed.method.attacked
+        attacked = self._loader.method.attacked
         assert attacked is not None
-        share = min(1.0, (number + 1) / max(1.0, recipe.eps_warmup * recipe.epochs * self._feed.steps))
-        adversary = replace(self._adversary, threat=replace(recipe.threat, eps=share * recipe.threat.eps))
+        warmup = min(1.0, (number + 1) / max(1.0, recipe.eps_warmup * recipe.epochs * self._loader.steps))
+        adversary = replace(self._adversary, threat=replace(recipe.threat, eps=warmup * recipe.threat.eps))
         mean = classifier.mean[: self._channels]
         std = classifier.std[: self._channels]
         pixels = (images[:, : self._channels] * std + mean).clamp(0, 1)
@@ -51,7 +52,7 @@ class Hardening:
             # Drawn for all the ranks, so that their number changes no image's start.
             noise = 2 * torch.rand(len(images) * world_size(), *pixels.shape[1:], device=images.device) - 1
             noise = noise.chunk(world_size())[rank()]
-            parts = zip(pixels.split(per_pass), targets.split(per_pass), noise.split(per_pass), strict=True)
+            parts = zip(pixels.split(micro_batch), targets.split(micro_batch), noise.split(micro_batch), strict=True)
             found = torch.cat(
                 [
                     torch.stack(list(attacked(adversary, own_pixels, own_targets, own_noise)), dim=1)
@@ -61,9 +62,9 @@ class Hardening:
         classifier.network.train()
         return classifier.normalize(found.flatten(0, 1)).unflatten(0, found.shape[:2])
 
-    def held_out_accuracy(self, per_pass: int) -> dict[str, float]:
+    def held_out_accuracy(self, micro_batch: int) -> dict[str, float]:
         """Return the accuracy on the held-out images: clean, and under PGD at the full epsilon."""
-        adversary = replace(self._adversary, steps=max(FEWEST_STEPS_TO_CHOOSE, self._adversary.steps))
+        adversary = replace(self._adversary, steps=max(MIN_HELD_OUT_STEPS, self._adversary.steps))
         model = adversary.classifier
         device = model.mean.device
         pgd = METHODS["pgd"].attacked
@@ -73,7 +74,7 @@ class Hardening:
         model.network.eval()
         with seeded(0, device), torch.no_grad():
             for pixels, labels in zip(
-                self._pixels.split(per_pass), self._labels.to(device).split(per_pass), strict=True
+                self._pixels.split(micro_batch), self._labels.to(device).split(micro_batch), strict=True
             ):
                 pixels = to_unit(pixels.to(device))
                 (adversarial,) = pgd(adversary, pixels, labels, 2 * torch.rand_like(pixels) - 1)
