@@ -121,7 +121,7 @@ def test_draws_that_are_made_ahead_give_the_same_bytes():
             drawn += draws is not None
             definition, flavor = CORRUPTIONS[condition.name], FLAVORS["cifar-10-c"]
             own = Draws(image_seeds(7, condition.name, 3, ids), images.device)
-            assert torch.equal(*(definition.values(images, 3, each, flavor) for each in (draws or own, own)))
+            assert torch.equal(*(definition.run_kernel(images, 3, each, flavor) for each in (draws or own, own)))
     assert drawn == 9  # the other six are deterministic
 
 

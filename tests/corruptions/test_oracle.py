@@ -17,7 +17,7 @@ PHOTOS = {"square": data.astronaut()[30:254, 110:334].copy(), "wide": data.astro
 
 
 def ours(photo, name, severity, *draws):
-    return as_array(truncate(CORRUPTIONS[name].values(as_batch(photo), severity, GivenDraws(*draws))))
+    return as_array(truncate(CORRUPTIONS[name].run_kernel(as_batch(photo), severity, GivenDraws(*draws))))
 
 
 def same_draws(name, severity, height, width):
