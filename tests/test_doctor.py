@@ -39,7 +39,7 @@ def forgetting_the_optimizer(path, model, optimizer, *others, load=run.load_chec
 
 FAULTS = {
     "gaussian_noise": (draws.Draws, "normal", lambda self, *shape: torch.randn(len(self.seeds), *shape)),
-    "final JPEG": (jpeg, "_doubled", changing(jpeg._doubled, lambda chroma: chroma + 1)),
+    "final JPEG": (jpeg, "_upsample_chroma", changing(jpeg._upsample_chroma, lambda chroma: chroma + 1)),
     "packed FDT": (
         network,
         "run_packed",

@@ -2,12 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MAX_WORD_LENGTH = 200
 """A longer word in a message, such as a label file's runaway cell, loses its middle."""
 MAX_MESSAGE_LENGTH = 590
 """With the command line's "Error: " in front, a message stays under 600 characters."""
+MIN_SIMILARITY = 0.8
+"""A name is suggested from this similarity on, which is one wrong letter in five."""
+MIN_ABBREVIATION = 4
+"""The fewest letters that count as the beginning of a longer name, as "jpeg" does for "jpeg_compression"."""
 
 
 class RobenchError(Exception):
@@ -43,14 +47,38 @@ def _shortened(text: str, length: int) -> str:
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> RobenchError:
-    """Build the error for a misspelt name. It suggests the closest valid one, or else lists them."""
-    by_lowercase = {choice.lower(): choice for choice in valid}
-    closest = difflib.get_close_matches(name.lower()[:MAX_WORD_LENGTH], by_lowercase, n=1, cutoff=0.5)
-    if closest:
-        hint = f"Did you mean '{by_lowercase[closest[0]]}'?"
+    """Build the error for a misspelt name. It suggests a valid one that is close, or else lists them."""
+    choices = list(dict.fromkeys(valid))
+    if meant := likely_meant(name, choices):
+        hint = "Did you mean " + " or ".join(f"'{choice}'" for choice in meant) + "?"
     else:
-        hint = f"Choose from: {some(by_lowercase.values(), limit=16)}."
+        hint = f"Choose from: {some(choices, limit=16)}."
     return RobenchError(f"Unknown {kind} '{name}'. {hint}")
+
+
+def likely_meant(name: str, choices: Sequence[str]) -> list[str]:
+    """The one or two `choices` that `name` is a slip of the keys or an abbreviation for. Often there is none."""
+    typed = _plain(name[:MAX_WORD_LENGTH])
+    similarity = {choice: _similarity(typed, _plain(choice)) for choice in choices}
+    best = max(similarity.values(), default=0)
+    if best >= MIN_SIMILARITY:
+        meant = [choice for choice in choices if similarity[choice] == best]
+    else:
+        meant = [choice for choice in choices if len(typed) >= MIN_ABBREVIATION and _plain(choice).startswith(typed)]
+    return meant if len(meant) <= 2 else []
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+def _similarity(typed: str, choice: str) -> float:
+    """difflib's ratio, from 0 to 1. Two swapped neighbours always count as close, which it misses in short names."""
+    if typed != choice and len(typed) == len(choice):
+        for at in range(len(typed) - 1):
+            if typed[:at] + typed[at + 1] + typed[at] + typed[at + 2 :] == choice:
+                return 0.99
+    return difflib.SequenceMatcher(None, typed, choice).ratio()
 
 
 def some(items: Iterable[object], limit: int = 3) -> str:

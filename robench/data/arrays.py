@@ -17,8 +17,8 @@ from robench.core.keywords import LARGEST_SIDE
 from robench.data.dataset import DataSet
 from robench.data.imagenet import as_wordnet_ids
 from robench.data.images import ImageSet, Reader
+from robench.data.items import checked_pixels
 from robench.data.layout import Location
-from robench.data.memory import checked_pixels
 from robench.data.spelling import refuse_lookalike_names
 
 MAX_SMALL_SIDE = 64

@@ -2,17 +2,22 @@
 
 import io
 import textwrap
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from robench.core.derived_files import write_derived
+from robench.core.fonts import default_font, fallback_fonts
 from robench.reporting.formats import safe_csv
 
 Style = dict[str, Any]  # keywords of matplotlib
@@ -78,6 +83,32 @@ def add_legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     figure.legend(handles.values(), [f" {name}" for name in handles], loc="outside lower center", ncols=columns)
 
 
+@contextmanager
+def _with_fallback_fonts(figure: Figure) -> Iterator[None]:
+    """A context for drawing `figure`, in which installed fonts supply the characters that the default font lacks."""
+    texts = figure.findobj(Text)
+    tick_labels = [
+        label
+        for axes in figure.axes
+        for axis in (axes.xaxis, axes.yaxis)
+        for label in axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))
+    ]
+    fonts = fallback_fonts("".join([*(text.get_text() for text in texts), *tick_labels]))
+    settings: dict[Any, Any] = {}
+    if fonts:
+        for font in fonts:
+            font_manager.fontManager.addfont(font.path)
+        settings["font.family"] = [default_font().family, *(font.family for font in fonts)]
+        for text in texts:
+            text.set_fontfamily(settings["font.family"])
+        if any(font.path.suffix.lower() != ".ttf" for font in fonts):
+            settings["pdf.fonttype"] = 3  # type 42 can embed only TrueType outlines
+    with mpl.rc_context(settings), warnings.catch_warnings():
+        # `fallback_fonts` has said so once, with the remedy. matplotlib would for every character.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        yield
+
+
 @dataclass(frozen=True)
 class Chart:
     name: str
@@ -94,7 +125,7 @@ class Chart:
 
     def render(self, suffix: str) -> bytes:
         if suffix not in self._rendered:
-            with styled():
+            with styled(), _with_fallback_fonts(self.figure):
                 self.figure.savefig(file := io.BytesIO(), format=suffix, metadata=UNDATED.get(suffix))
             self.figure.set_layout_engine("none")  # laid out once is enough, and it is the slow part
             self._rendered[suffix] = file.getvalue()

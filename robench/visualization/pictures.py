@@ -14,6 +14,7 @@ from robench.attacks.definition import ATTACKS, Problem
 from robench.core.class_names import describe_class
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
+from robench.core.fonts import cut_to_width
 from robench.corruptions.applying import apply_condition
 from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for
@@ -228,7 +229,7 @@ def perturbations(pictured: PicturedModel, conditions: Sequence[Condition], seed
             predicted = pictured.class_name(int(predictions[index]))
             changed = bool(predictions[index] != logits[index].argmax())
             show(panel, as_array(image))
-            caption = f"{predicted[:22]}\n{confidences[index]:.0%}{', changed' if changed else ''}"
+            caption = f"{cut_to_width(predicted, 22)}\n{confidences[index]:.0%}{', changed' if changed else ''}"
             panel.set_xlabel(caption, fontsize=6.5, labelpad=2, color=WRONG_COLOUR if changed else "black")
             data.append(
                 {

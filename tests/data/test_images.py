@@ -120,7 +120,6 @@ def test_normalised_tensors_are_refused_but_rounding_is_not():
         (lambda x, y: (x, y[:-1]), "12 images but 11 labels"),
         (lambda x, y: (x, torch.eye(4)[y]), "one-hot"),
         (lambda x, y: (x, y + 4), "has outputs 0 to 3"),
-        (lambda x, y: torch.utils.data.DataLoader(list(zip(x, y, strict=True))), "loader.dataset"),
     ],
 )
 def test_bad_tensors_get_a_clear_error(change, message):

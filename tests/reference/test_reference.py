@@ -104,7 +104,7 @@ def test_elastic_matches_imagenet_c(severity):
     )
     legacy = np.random.RandomState(severity)
     draws = GivenDraws(legacy.uniform(size=(3, 2)), legacy.uniform(size=(2, 224, 224)))
-    actual = as_array(truncate(CORRUPTIONS["elastic_transform"].values(as_batch(source), severity, draws)))
+    actual = as_array(truncate(CORRUPTIONS["elastic_transform"].run_kernel(as_batch(source), severity, draws)))
     assert within_one_level(actual, np.asarray(expected)) >= 0.99
 
 
