@@ -30,6 +30,9 @@ from robench.cli.options import (
 @click.option("--eps", help="The bound of that attack, as in 8/255. Default: 4/255.")
 @click.option("--attack-steps", type=click.IntRange(1), help="The steps of that attack. Default: 10.")
 @click.option("--augmix", is_flag=True, help="Train with AugMix and its consistency loss.")
+@click.option(
+    "--noise", type=float, metavar="SIGMA", help="Add Gaussian noise, as in 0.25, to prepare for `robench certify`."
+)
 @click.option("--name", help="The name of the runs of a file.py:factory. Default: file-factory.")
 @click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
 @click.option("--recipe", metavar="NAME|FILE|RUN", help="Default: one that fits the data and the model.")

@@ -11,6 +11,8 @@ from robench.core.errors import RobenchError, unknown
 
 MOST_STEPS = 100_000
 LARGEST_SIDE = 4096
+MAX_SIGMA = 4
+"""The most Gaussian noise that can be meant for pixels in [0, 1]. Published work goes up to 3.5."""
 
 
 def whole_number(keyword: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -69,6 +71,22 @@ def _input_size(value: Any) -> int | tuple[int, int]:
     sides = list(value) if isinstance(value, list | tuple) and len(value) in (1, 2) else [value]
     height, width = (whole_number("input_size", side, 1, LARGEST_SIDE) for side in (sides[0], sides[-1]))
     return height if height == width else (height, width)
+
+
+def checked_sigma(keyword: str, value: Any) -> float:
+    """The standard deviation of Gaussian noise on pixels in [0, 1]."""
+    if isinstance(value, bool) or not isinstance(value, Real | float):
+        raise RobenchError(f"`{keyword}=` takes the standard deviation of the noise, such as 0.25, and not {value!r}.")
+    sigma = float(value)
+    if not sigma > 0:  # NaN fails too
+        raise RobenchError(
+            f"`{keyword}=` must be above 0, such as 0.25, and not {sigma:g}: without noise, nothing can be certified."
+        )
+    if sigma > MAX_SIGMA:
+        raise RobenchError(
+            f"`{keyword}=` applies to pixels from 0 to 1, and {sigma:g} is too much. For grey levels, divide by 255."
+        )
+    return sigma
 
 
 def one_or_more(value: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Self
 
 from robench.core.commands import command_line
@@ -41,6 +42,8 @@ ZOO = {
 DEFAULT_BUDGET = 0.5
 # A model that was trained in one of these ways is another model, with that at the end of its name.
 METHOD_TITLES = {"pgd": "PGD", "trades": "TRADES", "augmix": "AugMix"}
+NOISE_SUFFIX = re.compile(r"noise(\d+(?:\.\d+)?)")
+"""Training with Gaussian noise is such a method too. Its name has the sigma, as in deit-s-noise0.25."""
 RUN_LABELS = ("budget", "tinted", "seed")
 
 
@@ -89,7 +92,17 @@ class RunName:
 def split_method(model: str) -> tuple[str, str]:
     """Split a name into the model and its training method: "deit-s-pgd" into "deit-s" and "pgd", or "" if plain."""
     plain, _, method = model.rpartition("-")
-    return (plain, method) if plain and method in METHOD_TITLES else (model, "")
+    return (plain, method) if plain and (method in METHOD_TITLES or noise_of(method)) else (model, "")
+
+
+def noise_suffix(sigma: float) -> str:
+    """The name of the method that trains with this much noise. It has no exponent, whose sign would split it."""
+    return f"noise{Decimal(repr(sigma)).normalize():f}"
+
+
+def noise_of(method: str) -> float:
+    """The sigma in the name of a method, or 0 if it trains without noise."""
+    return float(match[1]) if (match := NOISE_SUFFIX.fullmatch(method)) else 0.0
 
 
 def with_method(plain: str, method: str) -> str:
@@ -104,7 +117,7 @@ def in_zoo(model: str) -> ZooModel | None:
 def title_of(model: str) -> str:
     """Return the name as tables print it, such as DeiT-S-PGD."""
     plain, method = split_method(model)
-    return model if plain not in ZOO else with_method(ZOO[plain].title, METHOD_TITLES.get(method, ""))
+    return model if plain not in ZOO else with_method(ZOO[plain].title, METHOD_TITLES.get(method, method))
 
 
 def size_of(model: str) -> str | None:

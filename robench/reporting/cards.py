@@ -75,6 +75,8 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
 
 def _hardening(seeds: Sequence[Trained]) -> str:
     recipe = seeds[0].description.recipe
+    if sigma := recipe.get("noise"):
+        return f"It was trained with Gaussian noise of sigma {sigma:g}, for randomised smoothing."
     if not (method := recipe.get("adversarial")):
         return "It was made to be measured, and has had no adversarial training."
     epochs = ", ".join(str(kept_epoch(run.description.metrics)) for run in seeds)

@@ -54,7 +54,7 @@ def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[
                     "recipe": study.recipe,
                     "epochs": study.epochs,
                 }
-                asked |= entry.model_dump(include={"model", "adversarial", "eps", "augmix"}, exclude_none=True)
+                asked |= entry.model_dump(include={"model", "adversarial", "eps", "augmix", "noise"}, exclude_none=True)
                 run, recipe, factory = Request(**asked).resolve(workspace, data_name)  # type: ignore[arg-type]
                 named = {"budget": run.budget} if factory or recipe.method else asdict(run)
                 training = recipe, Job("train", str(run), {**named, **asked, **named, "data": data})

@@ -26,6 +26,7 @@ class ModelEntry(Definition):
     adversarial: Annotated[str, AnyCase] | None = None
     eps: float | str | None = None
     augmix: bool | None = None
+    noise: float | None = None
     pretrained: bool = False
     """Measure it as it is, without training."""
 
@@ -113,7 +114,7 @@ def read_study(workspace: Workspace, name: PathLike) -> tuple[Path, Study]:
     # Mistakes surface now, and not after days of training.
     for entry in study.models:
         if (entry.pretrained or find_saved(workspace, entry.model)) and (
-            entry.budgets or any(entry.tinted) or entry.adversarial or entry.eps or entry.augmix
+            entry.budgets or any(entry.tinted) or entry.adversarial or entry.eps or entry.augmix or entry.noise
         ):
             raise RobenchError(
                 f"{path}: {entry.model} is pretrained, so budgets, tinted and methods of training cannot apply to it."

@@ -1,7 +1,7 @@
 """Augmented training batches. Each depends only on the seed, the epoch and the step, so a resumed run is exact."""
 
 from collections.abc import Generator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -53,6 +53,12 @@ class TrainingBatches:
         self.view_transforms = self.method.extra_views(recipe)
         self.channels = 1 if preprocessing.grey else 3
 
+    @cached_property
+    def input_channels(self) -> int:
+        """The channels that a measurement perturbs. A greyscale array has one, even for a network that takes three."""
+        first = self.images.read(0)
+        return min(len(first), self.channels) if isinstance(first, Tensor) and not self.tinted else self.channels
+
     def order(self, epoch: int) -> np.ndarray:
         """This process's image indices in one epoch, as [steps, its share of the batch]."""
         if epoch not in self._latest_order:
@@ -93,12 +99,8 @@ class TrainingBatches:
 
     def unaugmented(self, images: ImageSet) -> Tensor:
         """All of `images` as one uint8 batch, cropped as for evaluation but with the tint."""
-        first = images.read(0)
-        crop = pil_to_tensor if isinstance(first, Tensor) else self.preprocessing.crop
-        channels = len(first) if isinstance(first, Tensor) and not self.tinted else 3
-        return torch.stack(
-            [crop(self._picture(images, index))[: min(channels, self.channels)] for index in range(len(images))]
-        )
+        crop = pil_to_tensor if isinstance(images.read(0), Tensor) else self.preprocessing.crop
+        return torch.stack([crop(self._picture(images, index))[: self.input_channels] for index in range(len(images))])
 
     def iterate(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:
         """Yield normalised images and soft targets from `first_epoch` to the end of training.
@@ -127,4 +129,6 @@ class TrainingBatches:
                 else:
                     one_hot = F.one_hot(labels[step], classes)
                     targets = one_hot * (1 - recipe.label_smoothing) + recipe.label_smoothing / classes
+                if self.method.perturbation:  # last, since mixup would average it away
+                    images = images + self.method.perturbation(images[:, : self.input_channels], recipe) / std
             yield images, targets

@@ -31,6 +31,8 @@ class Method:
     """The transforms with which the loader makes further views of each image."""
     attacked: Callable[[Adversary, Tensor, Tensor, Tensor], Sequence[Tensor]] | None = None
     """For adversarial training: makes the views from pixels, soft targets and uniform noise in [-1, 1]."""
+    perturbation: Callable[[Tensor, Recipe], Tensor] | None = None
+    """Makes what is added to a batch of pixels in [0, 1], in the shape of the tensor it is given. It is not clipped."""
 
 
 METHODS: Registry[Method] = Registry("method of training", "robench.training.methods")

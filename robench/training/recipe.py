@@ -10,10 +10,10 @@ from robench.core.condition import Settings
 from robench.core.definitions import AnyCase, Definition, normal_key, read_toml, validate
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
-from robench.core.keywords import LARGEST_SIDE, MOST_STEPS
+from robench.core.keywords import LARGEST_SIDE, MAX_SIGMA, MOST_STEPS, checked_sigma
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import ZOO, split_method
+from robench.core.zoo import ZOO, noise_of, noise_suffix, split_method
 from robench.models.gating import GateGradient
 from robench.results.trainings import WEIGHTS_FILE, describe_weights
 
@@ -64,6 +64,7 @@ class Recipe(Definition):
     crop_padding: Annotated[int, Field(ge=0, le=LARGEST_SIDE)] = _optional(0)
     tint_strength: Annotated[float, Field(gt=0, le=3)] = _optional(1.0)
     augmix: bool = _optional(False)
+    noise: Annotated[float, Field(ge=0, le=MAX_SIGMA)] = _optional(0.0)
     adversarial: Annotated[Literal["", "pgd", "trades"], AnyCase] = _optional("")
     norm: Annotated[Literal["linf", "l2"], AnyCase] = _optional("linf")
     eps: float | str | None = _optional(None)
@@ -75,7 +76,14 @@ class Recipe(Definition):
     @property
     def method(self) -> str:
         """The name of the training method. It is empty for plain training."""
+        if self.noise:
+            return "noise"
         return "augmix" if self.augmix else self.adversarial
+
+    @property
+    def method_suffix(self) -> str:
+        """The method as the end of a model's name. With noise it has the sigma, since people train with several."""
+        return noise_suffix(self.noise) if self.noise else self.method
 
     @property
     def threat(self) -> Threat:
@@ -146,10 +154,14 @@ def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **
     """Apply the user's method and keywords to a recipe, and drop the keys that the resulting method does not use."""
     given = {key: value for key, value in {"eps": eps, **changes}.items() if value is not None}
     if method:
-        given |= {"augmix": method == "augmix", "adversarial": "" if method == "augmix" else method}
+        given |= {
+            "adversarial": method if method in ("pgd", "trades") else "",
+            "augmix": method == "augmix",
+            "noise": noise_of(method),
+        }
     values: dict[str, Any] = recipe.model_dump() | given
-    if values.get("augmix") and values.get("adversarial"):
-        raise RobenchError("A run is adversarial or uses AugMix, and cannot be both.")
+    if len(methods := [key for key in ("adversarial", "augmix", "noise") if values.get(key)]) > 1:
+        raise RobenchError(f"A run has one method of training, and this recipe sets {' and '.join(methods)}.")
     if values.get("adversarial"):
         values["eps"] = Threat.parse(values.get("norm", "linf"), values.get("eps")).eps
         if not values["eps"]:
@@ -163,11 +175,12 @@ def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **
     return validate(Recipe, values | (WITHOUT_MIXING if values.get("augmix") else {}), "The settings")
 
 
-def chosen_method(model: str, adversarial: str | None, augmix: bool) -> tuple[str, str]:
+def chosen_method(model: str, adversarial: str | None, augmix: bool, noise: float | None) -> tuple[str, str]:
     """Return the model's name without a method's suffix, and the method that the suffix or the keywords ask for."""
     if adversarial and adversarial.lower() not in ("pgd", "trades"):
         raise unknown("kind of adversarial training", adversarial, ("pgd", "trades"))
     plain, named = split_method(model)
-    if len(asked := {named, (adversarial or "").lower(), "augmix" if augmix else ""} - {""}) > 1:
+    with_noise = "" if noise is None else noise_suffix(checked_sigma("noise", noise))
+    if len(asked := {named, (adversarial or "").lower(), "augmix" if augmix else "", with_noise} - {""}) > 1:
         raise RobenchError(f"A run has one method of training, and this asks for {' and '.join(sorted(asked))}.")
     return plain, next(iter(asked), "")

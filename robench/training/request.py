@@ -27,20 +27,21 @@ class Request:
     eps: float | str | None = None
     attack_steps: int | None = None
     augmix: bool = False
+    noise: float | None = None
     tint_strength: float | None = None
 
     def resolve(
         self, workspace: Workspace, data: str, default_recipe: str | None = None
     ) -> tuple[RunName, Recipe, str | None]:
         """Return the run's name, its recipe and, for a user's own network, its factory."""
-        plain, method = chosen_method(self.model.lower(), self.adversarial, self.augmix)
+        plain, method = chosen_method(self.model.lower(), self.adversarial, self.augmix, self.noise)
         plain, factory = find_factory(self.model if is_factory(self.model) else plain, self.name, workspace)
         name_run(plain, self.budget, self.tinted, self.seed, bool(factory))  # a wrong name is the first thing to say
         recipe = load_recipe(workspace, self.recipe, plain, data, self.epochs, default_recipe)
         recipe = with_choices(
             recipe, method, self.eps, attack_steps=self.attack_steps, tint_strength=self.tint_strength
         )
-        run = name_run(with_method(plain, recipe.method), self.budget, self.tinted, self.seed, bool(factory))
+        run = name_run(with_method(plain, recipe.method_suffix), self.budget, self.tinted, self.seed, bool(factory))
         if find_saved(workspace, run.model):
             raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
         return run, recipe, factory

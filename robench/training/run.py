@@ -69,6 +69,7 @@ def train(
     eps: float | str | None = None,
     attack_steps: int | None = None,
     augmix: bool = False,
+    noise: float | None = None,
     tint_strength: float | None = None,
     name: str | None = None,
     init: PathLike | None = None,
@@ -101,6 +102,8 @@ def train(
         eps: The bound of that attack, as a number or as in "8/255". The default is 4/255.
         attack_steps: The steps of that attack. The default is 10.
         augmix: Whether to train with AugMix. "-augmix" is appended to the model's name.
+        noise: The standard deviation of Gaussian noise to add to the pixels, which run from 0 to 1. It prepares a
+            model for `robench.certify` with the same `sigma`, and is appended to its name, as in "-noise0.25".
         tint_strength: Scales the tint, from above 0 to 3. The default is 1.
         name: The name of the runs of a factory. The default is "file-factory".
         init: The weights to start from: a checkpoint, the folder of a run, or "timm/NAME".
@@ -148,6 +151,7 @@ def train(
         eps=eps,
         attack_steps=attack_steps,
         augmix=augmix,
+        noise=noise,
         tint_strength=tint_strength,
     )
     run, settings, factory = request.resolve(workspace, dataset.name, dataset.default_recipe())

@@ -15,14 +15,17 @@ from torch import nn
 import robench
 from robench.core.threat import Threat
 from robench.core.workspace import Workspace
+from robench.data.named_sets import open_data
 from robench.data.preprocessing import Preprocessing
 from robench.data.tint import tint
 from robench.diagnosis.examples import nano
 from robench.models.classifier import Classifier
+from robench.runtime.devices import Runtime
 from robench.training.adversarial import AdversarialTraining
 from robench.training.adversary import Adversary
+from robench.training.batches import TrainingBatches
 from robench.training.method import METHODS
-from robench.training.recipe import load_recipe
+from robench.training.recipe import load_recipe, with_choices
 from tests.helpers import error_of, json_of, robench_cli
 
 LOGITS, LABELS = np.random.default_rng(0).normal(0, 2, (5, 3, 4)), np.array([0, 1, 2, 3, 1])
@@ -120,6 +123,29 @@ def test_fdt_trains_alike_however_the_batch_is_split(photos, recipe, method):
     assert row["model"] == f"fdt-nano-{method.get('adversarial', 'augmix')}-b0.5-seed0"
 
 
+@pytest.mark.parametrize("grey_network", [True, False])
+def test_noise_has_its_sigma_on_the_pixels_that_certify_perturbs(digits, grey_network):
+    images = open_data("digits.npz", Workspace.at(None)).split("train")
+    preprocessing = Preprocessing((8, 8), std=(0.2,) * 3, grey=grey_network)
+    plain = load_recipe(Workspace.at(None), "mnist", "deit-nano", "set").model_copy(update={"mixup": 1})
+
+    def pixels(recipe):
+        loader = TrainingBatches(images, recipe, preprocessing, 0, False)
+        return 0.2 * next(loader.iterate(0, Runtime.choose(workers=0)))[0]
+
+    noise = pixels(with_choices(plain, "noise0.5")) - pixels(plain)
+    assert float(noise.std()) == pytest.approx(0.5, rel=0.03) and noise.max() > 1.5  # so it is not clipped
+    torch.testing.assert_close(noise, noise[:, :1].expand_as(noise))
+
+
+def test_each_sigma_is_a_run_of_its_own_that_its_name_trains_again(digits):
+    for sigma in (0.25, 1):
+        robench_cli("train", "net.py:linear", *digits, "--epochs", 1, "--noise", sigma)
+    runs = sorted(path.name for path in Path("model_zoo/runs/digits").iterdir())
+    assert runs == ["net-linear-noise0.25-seed0", "net-linear-noise1-seed0"]
+    assert "already trained" in robench_cli("train", "net-linear-noise0.25", *digits, "--epochs", 1).stderr
+
+
 def test_the_tint_scales():
     black = Image.new("RGB", (1, 1))
     assert [tint(black, 0, 10, *strength).getpixel((0, 0)) for strength in ((), (0.25,))] == [(57, 28, 0), (14, 7, 0)]
@@ -131,6 +157,9 @@ def test_the_tint_scales():
         (("deit-nano", "--eps", "0.1"), "Add --adversarial pgd"),
         (("deit-nano", "--adversarial", "pgd", "--eps", "8"), "8/255"),
         (("deit-nano", "--adversarial", "pgd", "--augmix"), "one method"),
+        (("deit-nano", "--noise", "0.25", "--augmix"), "one method"),
+        (("deit-nano", "--noise", "0"), "above 0"),
+        (("deit-nano", "--noise", "25"), "divide by 255"),
         (("deit-nano", "--tint-strength", "0.5"), "needs --tinted"),
         (("deit-nano", "--name", "mine"), "is for a file.py:factory"),
         (("net.py:linear", "--tinted"), "one input channel"),
