@@ -120,10 +120,12 @@ def search_step(kind: str, batch: int) -> Cost:
         torch.manual_seed(0)
         if kind == "audit":
             searching = BoundedSearch(target, Threat("linf", 1 / 255), images, labels, lambda _: next(steps))
+            searching.first_look()
+            searching.press()
         else:
-            searching = SmallestSearch(target, THREATS["linf"], images, labels, lambda _: next(steps))
-        searching.first_look()
-        searching.press()
+            smallest = SmallestSearch(target, THREATS["linf"], images, labels, lambda _: next(steps))
+            smallest.first_look()
+            smallest.refine()
 
     return counted(search) / next(steps)
 

@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def short_autoattack(monkeypatch):
     monkeypatch.setattr(autoattack, "FAB_STEPS", 3)
     monkeypatch.setattr(autoattack, "APGD_STEPS", 8)
     monkeypatch.setattr(bounded, "FEWEST_ROUNDS", 3)
-    monkeypatch.setattr(smallest, "TRIES", smallest.TRIES[:3])
+    monkeypatch.setattr(smallest, "DENSE", replace(smallest.DENSE, attempts=smallest.DENSE.attempts[:3]))
 
 
 @pytest.fixture

@@ -55,6 +55,10 @@ class ThreatKind(ABC):
     """As a sentence spells it."""
     default_eps: float | None = None
     """None where the user must give a bound."""
+    is_sparse: bool = False
+    """Whether its strongest perturbations change few pixels by a lot, which takes other starts and steps to find."""
+    is_discrete: bool = False
+    """Whether its distances are whole numbers. Its methods round a fractional bound down."""
 
     def check_bound(self, eps: float, typed: str, keyword: str) -> None:
         """Raise a `RobenchError` for a bound that cannot be meant. `eps` is 0 or more, and was written as `typed`."""
@@ -67,6 +71,10 @@ class ThreatKind(ABC):
     def spell(self, eps: float) -> str:
         """Return the bound as the keys of stored results hold it. This must never change."""
         return f"{eps:g}"
+
+    def describe(self, bound: str) -> str:
+        """Return what it allows within a bound that is spelled already, for a sentence."""
+        return f"{self.title} perturbations of at most {bound}"
 
     @abstractmethod
     def diameter(self, shape: Shape) -> float:
@@ -158,7 +166,7 @@ class Threat:
     @property
     def in_words(self) -> str:
         """The spelling for a sentence, such as "L-infinity perturbations of at most 8/255"."""
-        return f"{self.kind.title} perturbations of at most {format_eps(self.eps, self.norm)}"
+        return self.kind.describe(format_eps(self.eps, self.norm))
 
     def contains(self, other: Threat, shape: Shape) -> bool:
         """Return whether this threat allows every perturbation that `other` allows, on any image of that shape."""

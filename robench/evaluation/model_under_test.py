@@ -76,6 +76,8 @@ class ModelUnderTest:
         self._unrestricted = self.classifier.unrestricted(runtime.precision)
         self._probe = found.probe
         self.size = (self._probe.shape[2], self._probe.shape[3])
+        self.shape = tuple(self._probe.shape[1:])
+        """Of one image: channels, height and width."""
         self.values = self._probe[0].numel()
         """The number of values in one image."""
         has_wide_floats = self.classifier.input_dtype in (torch.float32, torch.float64)

@@ -1,11 +1,11 @@
-"""Each image's smallest breaking perturbation, as a stored result."""
+"""Each image's smallest adversarial perturbation, as a stored result."""
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from robench.attacks.search.smallest import SmallestSearch, planned_steps
 from robench.core.condition import Condition
@@ -23,10 +23,28 @@ from robench.results.recorder import Rows
 from robench.results.store import Result
 from robench.runtime.seeds import seeded
 
-# An image that only just fell may hold in another batch. It is then moved on by these factors.
+# A point just past the boundary may be classified correctly in another batch. Its change then grows by these factors.
 STRETCHES = (1, 1.001, 1.01, 1.1, 2)
-MOST_LOST = 0.25
-DRAWS_AVERAGED = 16
+UNKNOWN_FROM = 0.25  # the share of the images without a useful gradient, from which the radii show nothing
+DRAWS_AVERAGED = 16  # of a random model
+
+
+def measure_radius(runner: Runner, under_test: ModelUnderTest, norm: str, own_gradients: bool) -> Result:
+    """Return each image's radius in `norm`, from the store if it is there.
+
+    Beside the clean image's columns, a row has `radius`, `fell_to` (the class that is predicted at that distance) and
+    `lost` (whether no gradient did better than a straight line to another image). With `own_gradients`, no surrogate
+    is followed.
+    """
+    runner = for_thousands_of_steps(runner, under_test)
+    under_test.prepare_gradients()
+
+    def measure(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
+        # Some draw of a random model is wrong at any distance, so its radius is that of its mean probabilities.
+        with under_test.classifier.averaging(1 if under_test.traits.deterministic else DRAWS_AVERAGED):
+            return _measure(phases, under_test, THREATS[norm], own_gradients)
+
+    return in_phases(runner, _trial(under_test, norm, own_gradients), measure)
 
 
 def _trial(under_test: ModelUnderTest, norm: str, own_gradients: bool) -> Trial:
@@ -35,78 +53,109 @@ def _trial(under_test: ModelUnderTest, norm: str, own_gradients: bool) -> Trial:
     return Trial(under_test, Condition("radius", "radius", settings=settings, changes=changes))
 
 
-def measure_radius(runner: Runner, under_test: ModelUnderTest, norm: str, own_gradients: bool) -> Result:
-    runner = for_thousands_of_steps(runner, under_test)
-    under_test.prepare_gradients()
+def _measure(
+    phases: Phases, under_test: ModelUnderTest, kind: ThreatKind, own_gradients: bool
+) -> tuple[pd.DataFrame, Assessor]:
+    runner = phases.runner
+    passes_before = under_test.classifier.passes
+    surrogates = own_gradient(under_test) if own_gradients else find_surrogates(runner, under_test)
+    passes_to_choose = under_test.classifier.passes - passes_before
+    names = list(surrogates.by_name)
 
-    def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
-        runner, before = phases.runner, under_test.classifier.passes
-        guides = own_gradient(under_test) if own_gradients else find_surrogates(runner, under_test)
-        choosing = under_test.classifier.passes - before
-        # Without a repair, the search with the model's own gradient comes first and need not be repeated.
-        starts_alike = not (own_gradients or guides.adaptation or runner.fresh)
-        own = starts_alike and runner.find(_trial(under_test, norm, True), under_test.preprocessing.crop)
-        rows = scorers_rows(own) if own else _search(phases, guides, [guides.best], THREATS[norm], None)
-        names = list(guides.by_name)
-        for count in range(2, len(names) + 1):
-            rows = _search(phases, guides, names[:count], THREATS[norm], rows)
-        radii = Radii(
-            THREATS[norm].diameter((under_test.values, 1, 1)),
-            round(rows["passes"].sum() + choosing),
-            names,
-            guides.adaptation,
-        )
-        lost = rows["lost"].sum() >= max(2, MOST_LOST * rows["correct"].sum())
-        doubts = [] if guides.adaptation or lost else under_test.gradient_flags
-        return rows, lambda _, __, details: replace(details, radii=radii, flags=(*[UNKNOWN] * int(lost), *doubts))
+    # Unless a surrogate does better, the model's own gradient comes first, and that search may be stored already.
+    stored = None
+    if not (own_gradients or surrogates.adaptation or runner.fresh):
+        stored = runner.find(_trial(under_test, kind.name, own_gradients=True), under_test.preprocessing.crop)
+    rows = scorers_rows(stored) if stored else _search(phases, surrogates, names[:1], kind, earlier=None)
+    for count in range(2, len(names) + 1):
+        rows = _search(phases, surrogates, names[:count], kind, earlier=rows)
 
-    def averaged(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
-        """The smallest change that any one draw of a random model gets wrong is 0."""
-        with under_test.classifier.averaging(1 if under_test.traits.deterministic else DRAWS_AVERAGED):
-            return work(phases)
-
-    return in_phases(runner, _trial(under_test, norm, own_gradients), averaged)
+    radii = Radii(
+        largest=kind.diameter(under_test.shape),
+        passes=round(rows["passes"].sum() + passes_to_choose),
+        gradients=names,
+        repair=surrogates.adaptation,
+    )
+    flags: tuple[str, ...] = ()
+    if rows["lost"].sum() >= max(2, UNKNOWN_FROM * rows["correct"].sum()):
+        flags = (UNKNOWN,)
+    elif not surrogates.adaptation:
+        flags = tuple(under_test.gradient_flags)
+    return rows, lambda _, __, details: replace(details, radii=radii, flags=flags)
 
 
 def _search(
-    phases: Phases, guides: Surrogates, names: list[str], norm: ThreatKind, earlier: pd.DataFrame | None
+    phases: Phases, surrogates: Surrogates, names: list[str], kind: ThreatKind, earlier: pd.DataFrame | None
 ) -> pd.DataFrame:
-    """The last of `names`, after the others gave `earlier`. Each is a phase, so that an interruption costs only one."""
+    """Search with the last of `names`, after the others gave the rows `earlier`.
+
+    Each search is a phase of its own, so that an interruption loses only one.
+    """
     runner = phases.runner
-    score = partial(_score, guides, names[-1], earlier, norm, runner.batch_size)
-    rows = phases.run(f"search-{digest(names)[:6]}", shuffled(runner), pool_size(runner, guides.under_test), score)
+    scorer = _Scorer(surrogates, names[-1], kind, runner.batch_size, earlier)
+    unit = pool_size(runner, surrogates.under_test)
+    rows = phases.run(f"search-{digest(names)[:6]}", shuffled(runner), unit, scorer.score)
     return rows if earlier is None else rows.assign(passes=rows["passes"] + earlier["passes"])
 
 
-def _score(
-    guides: Surrogates, name: str, earlier: pd.DataFrame | None, norm: ThreatKind, batch_size: int, batch: Batch
-) -> Rows:
-    """The clean records, with the radius of the smallest version that the real model, scored anew, gets wrong."""
-    under_test, images = guides.under_test, to_unit(batch.pixels)
-    score = partial(under_test.score_in_batches, seed=batch.seed, size=batch_size)
-    rows = score(images, batch.ids, batch.labels)
-    right, radius = np.flatnonzero(rows["correct"]), np.where(rows["correct"], np.inf, 0)
-    fell_to, lost = rows["prediction"].copy(), rows["correct"].copy()
-    if earlier is not None:
-        found = earlier.set_index("image").loc[list(batch.ids)]
-        radius, fell_to, lost = (found[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost"))
-    if len(right):
-        pressed, target = name != OWN or not guides.adaptation, guides.search_model(name, batch_size)
-        steps = len(right) * planned_steps(under_test.outputs, pressed)
+@dataclass(frozen=True)
+class _Scorer:
+    """Turns a pool of images into rows, by a search with one surrogate."""
+
+    surrogates: Surrogates
+    name: str
+    kind: ThreatKind
+    batch_size: int
+    earlier: pd.DataFrame | None
+
+    def score(self, batch: Batch) -> Rows:
+        images = to_unit(batch.pixels)
+        rows = self._score(batch, images, np.arange(len(images)))
+        if self.earlier is None:
+            rows["radius"] = np.where(rows["correct"], np.inf, 0)
+            rows["fell_to"] = rows["prediction"].copy()
+            rows["lost"] = rows["correct"].copy()
+        else:
+            earlier = self.earlier.set_index("image").loc[list(batch.ids)]
+            rows |= {column: earlier[column].to_numpy(copy=True) for column in ("radius", "fell_to", "lost")}
+
+        correct = np.flatnonzero(rows["correct"])
+        if len(correct):
+            search = self._search(images[correct], batch.labels[correct], batch.seed)
+            rows["lost"][correct] &= ~search.found_by_gradient.cpu().numpy()
+            is_smaller = search.radius.cpu().numpy() < rows["radius"][correct]
+            self._confirm(rows, batch, correct[is_smaller], search.adversarial[is_smaller])
+        return rows
+
+    def _search(self, images: Tensor, labels: np.ndarray, seed: int) -> SmallestSearch:
+        under_test = self.surrogates.under_test
+        model = self.surrogates.search_model(self.name, self.batch_size)
+        first_look_only = self.name == OWN and bool(self.surrogates.adaptation)  # which has beaten it already
+        steps = len(images) * planned_steps(self.kind, under_test.outputs, first_look_only=first_look_only)
         # One pool can take many minutes, in which the runner's bar stands still.
-        with seeded(batch.seed, images.device), progress(steps, f"{name}, {len(right)} images", "step") as bar:
-            search = SmallestSearch(target, norm, images[right], under_test.targets(batch.labels[right]), bar.update)
+        with seeded(seed, images.device), progress(steps, f"{self.name}, {len(images)} images", "step") as bar:
+            search = SmallestSearch(model, self.kind, images, under_test.targets(labels), bar.update)
             search.first_look()
-            if pressed:
-                search.press()
-        lost[right] &= ~search.by_gradient.cpu().numpy()
-        waiting = np.flatnonzero(search.radius.cpu().numpy() < radius[right])
+            if not first_look_only:
+                search.refine()
+        return search
+
+    def _confirm(self, rows: Rows, batch: Batch, places: np.ndarray, adversarial: Tensor) -> None:
+        """Score the adversarial images anew on the real model, and lower the radii of those that it gets wrong."""
+        images = to_unit(batch.pixels)
         for stretch in STRETCHES:
-            if len(places := right[waiting]):
-                points = torch.lerp(images[places], search.adversarial[waiting], stretch).clamp(0, 1)
-                scored = score(points, [batch.ids[index] for index in places.tolist()], batch.labels[places])
-                length = norm.distance(points, images[places]).cpu().numpy()
-                better = ~scored["correct"] & (length < radius[places])
-                radius[places[better]], fell_to[places[better]] = length[better], scored["prediction"][better]
-                waiting = waiting[scored["correct"]]
-    return rows | {"radius": radius, "fell_to": fell_to, "lost": lost}
+            if not len(places):
+                return
+            points = torch.lerp(images[places], adversarial, stretch).clamp(0, 1)
+            scored = self._score(batch, points, places)
+            distances = self.kind.distance(points, images[places]).cpu().numpy()
+            better = ~scored["correct"] & (distances < rows["radius"][places])
+            rows["radius"][places[better]] = distances[better]
+            rows["fell_to"][places[better]] = scored["prediction"][better]
+            places = places[scored["correct"]]
+            adversarial = adversarial[scored["correct"]]
+
+    def _score(self, batch: Batch, points: Tensor, places: np.ndarray) -> Rows:
+        ids = [batch.ids[place] for place in places.tolist()]
+        under_test = self.surrogates.under_test
+        return under_test.score_in_batches(points, ids, batch.labels[places], seed=batch.seed, size=self.batch_size)

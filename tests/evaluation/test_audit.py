@@ -2,6 +2,7 @@ import copy
 import functools
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from robench.attacks.built_in.autoattack import STANDARD_PARTS
 from robench.attacks.repairs.repaired import choose_repair
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.search.model import SearchModel
-from robench.attacks.search.smallest import TRIES, SmallestSearch
+from robench.attacks.search.smallest import DENSE, SmallestSearch
 from robench.core.threat import THREATS, Threat
 from robench.data.preprocessing import Preprocessing
 from robench.evaluation.audit.cascade import Cascade
@@ -275,9 +276,9 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
     network = DeclaredHardGate(trained_network()) if gated else trained_network()
     measure = functools.partial(robench.radius, network, task(12, 2), name="net")
     monkeypatch.setattr("robench.evaluation.surrogates._repair", lambda *_: None)
-    monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
-    searches, press = [], SmallestSearch.press
-    monkeypatch.setattr(SmallestSearch, "press", lambda self: searches.append(1) or press(self))
+    monkeypatch.setattr("robench.attacks.search.smallest.DENSE", replace(DENSE, attempts=DENSE.attempts[:1]))
+    searches, press = [], SmallestSearch.refine
+    monkeypatch.setattr(SmallestSearch, "refine", lambda self: searches.append(1) or press(self))
     alone = measure(root="alone").iloc[0]
     needed = len(searches)
     measure(root="both", own_gradients=True)
@@ -293,8 +294,8 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
 def test_an_interrupted_radius_repeats_no_finished_search(monkeypatch):
     measure = functools.partial(robench.radius, DeclaredHardGate(trained_network()), task(12, 2), name="net")
     monkeypatch.setattr("robench.evaluation.surrogates._repair", lambda *_: None)
-    monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
-    searches, press = [], SmallestSearch.press
+    monkeypatch.setattr("robench.attacks.search.smallest.DENSE", replace(DENSE, attempts=DENSE.attempts[:1]))
+    searches, press = [], SmallestSearch.refine
 
     def interrupted_in_the_last(self):
         searches.append(1)
@@ -302,7 +303,7 @@ def test_an_interrupted_radius_repeats_no_finished_search(monkeypatch):
             raise KeyboardInterrupt
         press(self)
 
-    monkeypatch.setattr(SmallestSearch, "press", interrupted_in_the_last)
+    monkeypatch.setattr(SmallestSearch, "refine", interrupted_in_the_last)
     with pytest.raises(KeyboardInterrupt):
         measure(root="resumed")
     measure(root="resumed")
@@ -313,7 +314,7 @@ def test_an_interrupted_radius_repeats_no_finished_search(monkeypatch):
 
 def test_the_progress_of_a_radius_search_ends_at_its_total(monkeypatch):
     bars = []
-    monkeypatch.setattr("robench.attacks.search.smallest.TRIES", TRIES[:1])
+    monkeypatch.setattr("robench.attacks.search.smallest.DENSE", replace(DENSE, attempts=DENSE.attempts[:1]))
     monkeypatch.setattr(
         "robench.evaluation.radius.progress", lambda total, *_: bars.append(tqdm(total=total)) or bars[-1]
     )

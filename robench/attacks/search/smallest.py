@@ -1,12 +1,19 @@
-"""Each image's smallest breaking perturbation, by a descent whose bound follows the boundary (Pintor et al., 2021)."""
+"""Each image's smallest adversarial perturbation.
 
-from collections.abc import Callable
-from dataclasses import replace
+As in the Fast Minimum-Norm attack (Pintor et al., 2021), a descent lowers the margin within a bound, and that bound
+follows the decision boundary. Every target class gets a short descent first. The longer ones then go to whichever
+class has the nearest boundary so far.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from robench.attacks.search.model import SearchModel, is_misclassified, likeliest_targets, margin_weights, per_image
+from robench.attacks.search.sparse_starts import BlendedStart
 from robench.attacks.search.starts import (
     Ball,
     Descent,
@@ -19,176 +26,285 @@ from robench.attacks.search.starts import (
 )
 from robench.core.threat import ThreatKind
 
-RIVALS, RIVALS_SCREENED = 9, 32
-FIRST_LOOK = Schedule(6, 0.8, at_the_image, momentum=0.3, last_size=0.2)
-# Each image's tries, in turn, against whichever rival is then the most promising.
-TRIES = (
-    Schedule(30, 0.8, towards_the_target, last_size=0.005),
-    Schedule(30, 0.8, at_the_image, last_size=0.005),
-    Schedule(30, 0.8, towards_the_target, last_size=0.005),
-    Schedule(30, 1.5, odi_start, last_size=0.005),
-    Schedule(30, 0.6, from_further_out, last_size=0.005),
-    Schedule(30, 1.5, towards_the_target, last_size=0.005),
-    Schedule(30, 0.8, odi_start, last_size=0.005),
-    Schedule(60, 0.8, towards_the_target, last_size=0.005),
-    Schedule(60, 0.8, odi_start, last_size=0.005),
+TARGETS = 9  # classes for each image, as in AutoAttack
+SCREENED_TARGETS = 32  # the likeliest classes, of which those with the nearest linear boundaries become the targets
+PENALTY = 1.06  # multiplies a target's estimated distance for each attempt on it, so that close seconds get a turn
+OVERSHOOT = 1e-3  # the bound aims this far past the estimated boundary, or a descent would creep up on it for ever
+BISECTIONS = 14  # which leave less than 1e-4 of a radius
+WIDEST_FIRST_BOUND = 0.25  # of the distance from black to white
+ATTEMPTED_SHARE = 0.97  # of the best radius so far, within which an attempt starts
+CLEARLY_SMALLER = 0.95  # than the radius found without a gradient
+
+# By what share of itself the bound may change in one step, early in a descent.
+CHANGE_IN_FIRST_LOOK = 5
+CHANGE_IN_ATTEMPT = 0.15
+CHANGE_IN_POLISH = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The descents of a search. Their values were tuned on the models of the benchmarks."""
+
+    first_look: Schedule
+    """Against every target class."""
+    attempts: Sequence[Schedule]
+    """In turn, each against the target class that is then the most promising."""
+    polish: Schedule
+    """From the best point that the attempts found."""
+
+
+DENSE = Plan(
+    first_look=Schedule(steps=6, first_size=0.8, start=at_the_image, momentum=0.3, last_size=0.2),
+    attempts=(
+        Schedule(steps=30, first_size=0.8, start=towards_the_target, last_size=0.005),
+        Schedule(steps=30, first_size=0.8, start=at_the_image, last_size=0.005),
+        Schedule(steps=30, first_size=0.8, start=towards_the_target, last_size=0.005),
+        Schedule(steps=30, first_size=1.5, start=odi_start, last_size=0.005),
+        Schedule(steps=30, first_size=0.6, start=from_further_out, last_size=0.005),
+        Schedule(steps=30, first_size=1.5, start=towards_the_target, last_size=0.005),
+        Schedule(steps=30, first_size=0.8, start=odi_start, last_size=0.005),
+        Schedule(steps=60, first_size=0.8, start=towards_the_target, last_size=0.005),
+        Schedule(steps=60, first_size=0.8, start=odi_start, last_size=0.005),
+    ),
+    polish=Schedule(steps=40, first_size=0.2, start=at_the_image, last_size=0.002),
 )
-POLISH = Schedule(40, 0.2, at_the_image, last_size=0.002)
-PENALTY = 1.06
-OVERSHOOT = 1e-3
-BISECTIONS = 14
+
+_NOISE = BlendedStart(steps=10, blend=0.7)
+_TARGET = BlendedStart(steps=10, blend=0.6, with_target=True)
+SPARSE = Plan(
+    first_look=Schedule(steps=6, first_size=1, start=at_the_image, momentum=0.3, last_size=0.6),
+    attempts=tuple(
+        Schedule(steps=20, first_size=0.7, start=start, last_size=0.03)
+        for start in (_NOISE, _TARGET, _NOISE, at_the_image, _TARGET, _NOISE, _TARGET, _NOISE, _TARGET, _NOISE)
+    ),
+    polish=Schedule(steps=40, first_size=0.2, start=at_the_image, last_size=0.002),
+)
 
 
-def planned_steps(classes: int, pressed: bool) -> int:
-    """For each image: those of the first look and, if `pressed`, those after it."""
-    return min(RIVALS, classes - 1) * FIRST_LOOK.steps + pressed * sum(plan.steps for plan in (*TRIES, POLISH))
+def plan_for(kind: ThreatKind) -> Plan:
+    """Return the descents that suit a kind of threat."""
+    return SPARSE if kind.is_sparse else DENSE
+
+
+def planned_steps(kind: ThreatKind, classes: int, *, first_look_only: bool) -> int:
+    """Return how many steps a search reports for each image."""
+    plan = plan_for(kind)
+    steps = min(TARGETS, classes - 1) * plan.first_look.steps
+    if not first_look_only:
+        steps += sum(schedule.steps for schedule in (*plan.attempts, plan.polish))
+    return steps
 
 
 class SmallestSearch:
-    """Over images that are classified correctly. `radius` is infinite where nothing has broken an image."""
+    """A search over images that are classified correctly: `first_look`, and then `refine`.
+
+    `on_step` is told how many images each step has moved.
+
+    Attributes:
+        adversarial: Each image's nearest misclassified version so far, or the image itself.
+        radius: The distance to that version. It is infinite where there is none.
+    """
 
     def __init__(
         self,
-        target: SearchModel,
-        norm: ThreatKind,
+        model: SearchModel,
+        kind: ThreatKind,
         images: Tensor,
         labels: Tensor,
         on_step: Callable[[int], object] = lambda image_count: None,
     ) -> None:
+        self._model = model
+        self._kind = kind
+        self._images = images
+        self._labels = labels
         self._on_step = on_step
-        self._target, self._norm, self._images, self._labels = target, norm, images, labels
+        self._plan = plan_for(kind)
+        self._diameter = kind.diameter(images.shape[1:])
         self._all = torch.arange(len(images), device=images.device)
-        self._largest = norm.diameter(images.shape[1:])
-        self.adversarial, self.radius = images.clone(), torch.full_like(images[:, 0, 0, 0], torch.inf)
-        self._logits = target.logits(images)
-        self._without_gradients = self.radius.clone()
+        self._clean_logits = model.logits(images)
+
+        self.adversarial = images.clone()
+        self.radius = images.new_full((len(images),), torch.inf)
+        self._radius_without_gradient = self.radius.clone()
 
     @property
-    def by_gradient(self) -> Tensor:
-        """Where a gradient did clearly better than heading for another image."""
-        return self.radius < 0.95 * self._without_gradients
+    def found_by_gradient(self) -> Tensor:
+        """For which images a gradient did clearly better than a straight line to another image."""
+        return self.radius < CLEARLY_SMALLER * self._radius_without_gradient
 
-    def first_look(self, rivals: int = RIVALS, plan: Schedule = FIRST_LOOK) -> None:
-        """At the rivals whose boundaries seem nearest from the image itself."""
-        screened = likeliest_targets(self._logits, self._labels, RIVALS_SCREENED if rivals == RIVALS else rivals)
-        guesses = torch.stack(
-            [torch.cat([self._guess(part, column[part]) for part in self._batches()]) for column in screened.T], 1
+    def first_look(self, targets: int = TARGETS, schedule: Schedule | None = None) -> None:
+        """Run a short descent against each of the classes whose boundaries seem nearest from the image itself."""
+        screened = likeliest_targets(
+            self._clean_logits, self._labels, SCREENED_TARGETS if targets == TARGETS else targets
         )
-        guesses, order = guesses.sort(dim=1, stable=True)
-        # By image and rival.
-        self._rivals, self._hope = (
-            screened.gather(1, order[:, :rivals]),
-            torch.full_like(guesses[:, :rivals], torch.inf),
-        )
-        for rank in range(self._rivals.shape[1]):
-            eps = torch.minimum(guesses[:, rank], self.radius).clamp(max=self._largest / 4)
-            self._run(torch.full_like(self._all, rank), eps, plan, most_change=5)
+        linear = torch.stack([self._linear_distances(classes) for classes in screened.T], dim=1)
+        linear, order = linear.sort(dim=1, stable=True)
+        # These two have a row for each image, and a column for each of its targets.
+        self._targets = screened.gather(1, order[:, :targets])
+        self._estimates = torch.full_like(linear[:, :targets], torch.inf)
+
+        for column in range(self._targets.shape[1]):
+            eps = torch.minimum(linear[:, column], self.radius).clamp(max=WIDEST_FIRST_BOUND * self._diameter)
+            columns = torch.full_like(self._all, column)
+            self._attack(columns, eps, schedule or self._plan.first_look, CHANGE_IN_FIRST_LOOK, full_first_step=True)
 
     def overshoot(self) -> None:
         """Follow the gradient at each unbroken image far out. A descent can stall on a step short of the boundary."""
-        unbroken, ends = self._all[self.radius.isinf()], self._images.clone()
-        for part in unbroken.split(self._target.batch_size) if len(unbroken) else ():
-            ball = Ball(self._norm, self._images[part], self._largest / 4)
-            gradient = self._target.gradient(ball.centres, self._weights(part, self._rivals[part, 0]))[1]
-            ends[part] = ball.descend(ball.centres, gradient, 1)
+        unbroken = self._all[self.radius.isinf()]
+        ends = self._images.clone()
+        for rows in self._batches(unbroken):
+            ball = Ball(self._kind, self._images[rows], WIDEST_FIRST_BOUND * self._diameter)
+            _, gradient = self._model.gradient(ball.centres, self._weights(rows, self._targets[rows, 0]))
+            ends[rows] = ball.descend(ball.centres, gradient, 1)
         self._bisect(unbroken, ends)
 
-    def press(self) -> None:
-        unbroken = self.radius.isinf()
-        self._cross_to_other_classes()
-        self._without_gradients[unbroken] = self.radius[unbroken]
-        tries = torch.zeros_like(self._rivals)
-        for plan in TRIES:
-            ranks = (self._hope.clamp(max=self._largest) * PENALTY**tries).argmin(dim=1)
-            self._run(ranks, 0.97 * self.radius.clamp(max=self._largest), plan, most_change=0.15)
-            tries[self._all, ranks] += 1
-        self._run(self._hope.argmin(dim=1), self.radius.clamp(max=self._largest), POLISH, 0.1, self.adversarial)
+    def refine(self) -> None:
+        """Run the longer descents, each of which tries to beat the best radius so far."""
+        self._head_for_other_images()
+        attempts = torch.zeros_like(self._targets)
+        for schedule in self._plan.attempts:
+            columns = (self._estimates.clamp(max=self._diameter) * PENALTY**attempts).argmin(dim=1)
+            eps = ATTEMPTED_SHARE * self.radius.clamp(max=self._diameter)
+            self._attack(columns, eps, schedule, CHANGE_IN_ATTEMPT)
+            attempts[self._all, columns] += 1
+
+        nearest = self._estimates.argmin(dim=1)
+        eps = self.radius.clamp(max=self._diameter)
+        self._attack(nearest, eps, self._plan.polish, CHANGE_IN_POLISH, starts=self.adversarial)
         self._bisect(self._all[self.radius.isfinite()], self.adversarial.clone())
 
-    def _batches(self) -> tuple[Tensor, ...]:
-        return self._all.split(self._target.batch_size)
+    def _batches(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split(self._model.batch_size) if len(rows) else ()
 
-    def _weights(self, images: Tensor, rivals: Tensor) -> Tensor:
-        return margin_weights(self._labels[images], rivals, self._logits.shape[1])
+    def _weights(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return margin_weights(self._labels[rows], targets, self._clean_logits.shape[1])
 
-    def _guess(self, images: Tensor, rivals: Tensor) -> Tensor:
-        """How far the boundary is if the model is linear. Pixels at 0 or 1 cannot help."""
-        clean, weights = self._images[images], self._weights(images, rivals)
-        logits, gradient = self._target.gradient(clean, weights)
-        usable = gradient * torch.where(gradient > 0, clean > 0, clean < 1)
-        fall = (usable * self._norm.steepest(usable, clean)).flatten(1).sum(dim=1)
-        return (_lead(logits, weights) / fall).nan_to_num(torch.inf, torch.inf).clamp(min=1e-6)
+    def _linear_distances(self, targets: Tensor) -> Tensor:
+        """Return how far each image is from the boundary with its target, if the model is linear."""
+        distances = []
+        for rows in self._batches(self._all):
+            images = self._images[rows]
+            weights = self._weights(rows, targets[rows])
+            logits, gradient = self._model.gradient(images, weights)
+            can_move = torch.where(gradient > 0, images > 0, images < 1)
+            downhill = -gradient * can_move
+            fall_per_unit = (downhill * self._kind.steepest(downhill, images)).flatten(1).sum(dim=1)
+            distances.append(_margins(logits, weights) / fall_per_unit)
+        return torch.cat(distances).nan_to_num(torch.inf, torch.inf).clamp(min=1e-6)
 
-    def _run(
-        self, ranks: Tensor, eps: Tensor, plan: Schedule, most_change: float, points: Tensor | None = None
+    def _attack(
+        self,
+        columns: Tensor,
+        eps: Tensor,
+        schedule: Schedule,
+        most_change: float,
+        *,
+        starts: Tensor | None = None,
+        full_first_step: bool = False,
     ) -> None:
-        for part in self._batches():
-            self._descend(part, ranks[part], eps[part], plan, most_change, None if points is None else points[part])
+        """Run one descent for each image, against the target in its column and at first within its `eps`."""
+        for rows in self._batches(self._all):
+            targets = self._targets[rows, columns[rows]]
+            ball = Ball(self._kind, self._images[rows], per_image(self._usable(eps[rows])))
+            descent = Descent(self._model, ball, self._weights(rows, targets), partial(self._examples, targets))
+            points = schedule.start(descent) if starts is None else starts[rows]
+            estimates = self._descend(rows, descent, points, schedule, most_change, full_first_step)
+            self._estimates[rows, columns[rows]] = torch.minimum(self._estimates[rows, columns[rows]], estimates)
 
     def _descend(
-        self, images: Tensor, ranks: Tensor, eps: Tensor, plan: Schedule, most_change: float, current: Tensor | None
-    ) -> None:
-        ball, rivals = Ball(self._norm, self._images[images], per_image(eps)), self._rivals[images, ranks]
-        weights = self._weights(images, rivals)
-        if current is None:
-            current = plan.start(
-                Descent(self._target, ball, weights, lambda: self._images[examples_of(rivals, self._labels)])
-            )
-        velocity, hope = torch.zeros_like(current), self._hope[images, ranks]
-        first_lead = _lead(self._logits[images], weights)
-        for step in range(plan.steps):
-            logits, gradient = self._target.gradient(current, weights)
-            self._on_step(len(images))
-            self._note(images, current, logits)
-            if step:
-                # By the secant from the image, because a repaired gradient may have any scale.
-                taken = (first_lead - _lead(logits, weights)).clamp(min=1e-30)
-                boundary = (self._norm.distance(current, ball.centres) * first_lead / taken).nan_to_num(torch.inf)
-                boundary = torch.where(taken > 1e-30, boundary, torch.inf)
-                hope = torch.minimum(hope, torch.maximum(boundary, 0.9 * eps))
-                change = 1 + most_change * (1 - 0.9 * step / plan.steps) ** 2
-                growth = (boundary * (1 + OVERSHOOT) / eps).clamp(1 / change, change)
-                # Beyond the best radius there is nothing to gain.
-                grown = torch.minimum(eps * growth, self.radius[images] * (1 - OVERSHOOT)).clamp(1e-8, self._largest)
-                current = torch.lerp(ball.centres, current, per_image(grown / eps))
-                eps, ball = grown, replace(ball, eps=per_image(grown))
-            current = ball.descend(
-                current, plan.accelerate(velocity, gradient), plan.size(step) if step or most_change < 1 else 1
-            )
-        self._note(images, current, self._target.logits(current))
-        self._hope[images, ranks] = hope
+        self,
+        rows: Tensor,
+        descent: Descent,
+        points: Tensor,
+        schedule: Schedule,
+        most_change: float,
+        full_first_step: bool,
+    ) -> Tensor:
+        """Return the smallest estimate of each row's distance from the boundary."""
+        ball = descent.ball
+        eps = torch.as_tensor(ball.eps).flatten()
+        clean_margins = _margins(self._clean_logits[rows], descent.weights)
+        estimates = torch.full_like(eps, torch.inf)
+        velocity = torch.zeros_like(points)
+        for step in range(schedule.steps):
+            logits, gradient = self._model.gradient(points, descent.weights)
+            self._on_step(len(rows))
+            self._record(rows, points, logits)
+            if step > 0:
+                distances = self._kind.distance(points, ball.centres)
+                boundary = _secant(distances, clean_margins, _margins(logits, descent.weights))
+                # A secant that reaches far inside the bound is not to be trusted.
+                estimates = torch.minimum(estimates, torch.maximum(boundary, 0.9 * eps))
+                change = 1 + most_change * (1 - 0.9 * step / schedule.steps) ** 2
+                next_eps = self._next_bound(rows, eps, boundary, change)
+                if not self._kind.is_discrete:
+                    points = torch.lerp(ball.centres, points, per_image(next_eps / eps))
+                eps = next_eps
+                ball = replace(ball, eps=per_image(eps))
+            size = 1 if step == 0 and full_first_step else schedule.size(step)
+            points = ball.descend(points, schedule.accelerate(velocity, gradient), size)
+        self._record(rows, points, self._model.logits(points))
+        return estimates
 
-    def _note(self, images: Tensor, points: Tensor, logits: Tensor) -> Tensor:
-        """Which of them fell."""
-        fell, length = (
-            is_misclassified(logits, self._labels[images]),
-            self._norm.distance(points, self._images[images]),
-        )
-        better = fell & (length < self.radius[images])
+    def _next_bound(self, rows: Tensor, eps: Tensor, boundary: Tensor, change: float) -> Tensor:
+        """Move each bound towards the boundary by a factor of at most `change`, and keep it below the best radius."""
+        wanted = eps * (boundary * (1 + OVERSHOOT) / eps).clamp(1 / change, change)
+        if self._kind.is_discrete:
+            wanted = wanted.ceil()
+        below_the_best = torch.minimum(wanted, self.radius[rows] * (1 - OVERSHOOT))
+        return self._usable(below_the_best.clamp(1e-8, self._diameter))
+
+    def _usable(self, eps: Tensor) -> Tensor:
+        return eps.floor().clamp(min=1) if self._kind.is_discrete else eps
+
+    def _examples(self, classes: Tensor) -> Tensor:
+        return self._images[examples_of(classes, self._labels)]
+
+    def _record(self, rows: Tensor, points: Tensor, logits: Tensor) -> Tensor:
+        """Keep the points that beat their image's radius. Return which points are misclassified."""
+        misclassified = is_misclassified(logits, self._labels[rows])
+        distances = self._kind.distance(points, self._images[rows])
+        better = misclassified & (distances < self.radius[rows])
         if points.is_cpu:  # which gains by copying less, where a GPU would lose by waiting for the count
-            self.radius[images[better]], self.adversarial[images[better]] = length[better], points[better]
+            self.radius[rows[better]] = distances[better]
+            self.adversarial[rows[better]] = points[better]
         else:
-            self.radius[images] = torch.where(better, length, self.radius[images])
-            self.adversarial[images] = torch.where(per_image(better), points, self.adversarial[images])
-        return fell
+            self.radius[rows] = torch.where(better, distances, self.radius[rows])
+            self.adversarial[rows] = torch.where(per_image(better), points, self.adversarial[rows])
+        return misclassified
 
-    def _cross_to_other_classes(self) -> None:
-        """Where no gradient has led over the boundary, the way to another image does."""
-        others = self._images[examples_of(self._rivals[:, 0], self._labels)]
-        for ends in (others, 1 - self._images, torch.rand_like(others).round()):
+    def _head_for_other_images(self) -> None:
+        """Where no gradient has led over the boundary, find it on the way to another image."""
+        unbroken = self.radius.isinf()
+        examples = self._examples(self._targets[:, 0])
+        for ends in (examples, 1 - self._images, torch.rand_like(examples).round()):
             self._bisect(self._all[self.radius.isinf()], ends)
+        self._radius_without_gradient[unbroken] = self.radius[unbroken]
 
     def _bisect(self, images: Tensor, ends: Tensor) -> None:
-        for part in images.split(self._target.batch_size) if len(images) else ():
-            ball, end = Ball(self._norm, self._images[part], 0.0), ends[part]
-            high = self._norm.distance(end, ball.centres)
-            low, middle = torch.zeros_like(high), high
+        """Find the smallest bound within which the projection of each image's end is misclassified."""
+        for rows in self._batches(images):
+            centres = self._images[rows]
+            high = self._kind.distance(ends[rows], centres)
+            low = torch.zeros_like(high)
+            middle = high  # the end itself comes first
             for _ in range(BISECTIONS + 1):
-                points = replace(ball, eps=per_image(middle)).project(end)
-                fell = self._note(part, points, self._target.logits(points))
-                low, high = torch.where(fell, low, middle), torch.where(fell, middle, high)
+                points = self._kind.project(ends[rows], centres, per_image(middle))
+                misclassified = self._record(rows, points, self._model.logits(points))
+                low = torch.where(misclassified, low, middle)
+                high = torch.where(misclassified, middle, high)
                 middle = (low + high) / 2
 
 
-def _lead(logits: Tensor, weights: Tensor) -> Tensor:
+def _margins(logits: Tensor, weights: Tensor) -> Tensor:
     return (logits * weights).nan_to_num(0).sum(dim=1)
+
+
+def _secant(distances: Tensor, clean_margins: Tensor, margins: Tensor) -> Tensor:
+    """Return where the margin reaches 0, if it goes on falling as it has from the image.
+
+    The gradient would not do for this, since a surrogate's may have any scale.
+    """
+    fall = (clean_margins - margins).clamp(min=1e-30)
+    boundary = (distances * clean_margins / fall).nan_to_num(torch.inf)
+    return torch.where(fall > 1e-30, boundary, torch.inf)
