@@ -31,7 +31,7 @@ def load_model(
 
     Args:
         model: A trained run such as "fdt-s-b0.5-seed1", a saved name, "file.py:factory", "timm/NAME",
-            "torchvision/NAME" or "hf/ORG/NAME".
+            "torchvision/NAME", "hf/ORG/NAME", or an exported .onnx or .pt2 file.
         data: The data set that a named run was trained on. By default the workspace's current one.
         root: The workspace. By default $ROBENCH_ROOT, or the current folder.
         **options: Any of these.
@@ -40,6 +40,8 @@ def load_model(
             class_list: The class of each output, as a list or as a file with one a line.
             input_size: A side, or a height and a width.
             crop_pct: The share of a picture that the centre crop keeps.
+            interpolation: How pictures are resized, such as "bilinear" or "bicubic".
+            input_range: "0-1" or "0-255", the pixels that an exported file takes.
             mean, std: The normalisation of pixels in [0, 1], as one number or three.
             budget, seed, tinted: Choose among the trained runs that `model` names.
 
@@ -48,10 +50,12 @@ def load_model(
         `transform(picture)`, which resizes and crops a PIL image for it. Any measurement takes it as its model.
 
     Example:
-        >>> import robench, torch
-        >>> _ = Path("net.py").write_text("import timm\\nbuild = lambda: timm.create_model('test_vit', num_classes=5)")
-        >>> model = robench.load_model("net.py:build", name="mine")
-        >>> model.name, model(torch.rand(2, 3, 160, 160)).shape
+        >>> import robench, tempfile, torch
+        >>> network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 5)).eval()
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     torch.export.save(torch.export.export(network, (torch.rand(1, 3, 8, 8),)), f"{folder}/net.pt2")
+        ...     model = robench.load_model(f"{folder}/net.pt2", input_range="0-1", name="mine")
+        >>> model.name, model(torch.rand(2, 3, 8, 8)).shape
         ('mine', torch.Size([2, 5]))
     """
     options = checked_keywords(options, ModelOptions.__annotations__)

@@ -39,7 +39,7 @@ def models(context: click.Context, cards: bool, root: str) -> None:
 def add(name: str, spec: str, checkpoints: tuple[str, ...], replace: bool, root: str, **options: Any) -> None:
     """Save a model, so that --model NAME stands for it and all its seeds.
 
-    SPEC is file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. The files are not copied.
+    SPEC is FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. No file is copied.
     """
     from robench.api.saved_models import add_model
     from robench.cli.output.models import print_saved

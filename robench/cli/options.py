@@ -9,6 +9,7 @@ import click
 
 from robench.core.condition import Settings
 from robench.core.errors import some
+from robench.core.model_spec import INPUT_RANGES, INTERPOLATIONS
 from robench.core.user_imports import Imports
 
 Decorator = Callable[[Any], Any]
@@ -95,8 +96,12 @@ input_options = combine(
     click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
     click.option("--input-size", metavar="SIDE|HxW", help="Override the model's input size, as in 224 or 32x48."),
     click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
+    click.option("--interpolation", type=click.Choice(INTERPOLATIONS), help="Override how pictures are resized."),
     click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
     click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
+    click.option(
+        "--input-range", type=click.Choice(list(INPUT_RANGES)), help="The pixels that a .onnx or .pt2 file takes."
+    ),
 )
 model_options = combine(
     click.option(
@@ -105,7 +110,8 @@ model_options = combine(
         metavar="MODEL",
         multiple=True,
         required=True,
-        help="A saved or zoo name, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. Repeatable.",
+        help="A saved or zoo name, FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. "
+        "Repeatable.",
     ),
     data_option,
     click.option("--budget", type=float, help="Only the runs with this budget."),

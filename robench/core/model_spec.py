@@ -10,6 +10,10 @@ from robench.core.condition import Settings
 from robench.core.errors import RobenchError
 from robench.core.zoo import RUN_LABELS, RunName
 
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+INPUT_RANGES = {"0-1": 1, "0-255": 255}
+"""The value of white in each."""
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -22,8 +26,11 @@ class ModelSpec:
     class_list: str | tuple[str, ...] | None = None
     input_size: int | tuple[int, int] | None = None
     crop_pct: float | None = None
+    interpolation: str | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    input_range: str | None = None
+    """The range of the pixels that an exported file takes."""
     budget: float | None = None
     """This, `seed` and `tinted` choose among trained runs."""
     seed: int | None = None
@@ -34,6 +41,9 @@ class ModelSpec:
             isinstance(self.name, str) and not re.search(r"[\x00-\x1f]", self.name) and len(self.name) <= 200
         ):
             raise RobenchError("`name=` takes one line of up to 200 characters.")
+        for keyword, choices in (("interpolation", INTERPOLATIONS), ("input_range", tuple(INPUT_RANGES))):
+            if (value := getattr(self, keyword)) not in (None, *choices):
+                raise RobenchError(f"`{keyword}=` is one of {', '.join(choices)}, and not {value!r}.")
 
     @classmethod
     def parse(cls, model: object, keywords: Settings) -> Self:

@@ -16,6 +16,8 @@ from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, is_grey, to_unit
 from robench.evaluation.normalisation import check_normalisation
 from robench.models.classifier import Classifier
+from robench.models.external import ExternalModel
+from robench.models.function import FunctionModel
 from robench.models.model import Model
 from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
@@ -44,6 +46,22 @@ def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fi
 
     `images` are a sample of `whole`. The choice depends on `whole` alone, so that every sample is treated alike.
     """
+    network = model.network
+    if isinstance(network, ExternalModel) and not network.obeys_precision and runtime.precision != "fp32":
+        raise RobenchError(f"{model.info.name} runs in the precision that it was exported in.\nLeave `precision=` out.")
+    found = _best_candidate(model, images, whole, runtime)
+    if isinstance(network, FunctionModel) and network.has_failed:
+        # A server that was down for a moment has not rejected a size or a number of channels, so ask again.
+        found = _best_candidate(model, images, whole, runtime)
+    _check_outputs(model, found)
+    check_normalisation(model, found.classifier, found.probe)
+    _log_preprocessing(model, found)
+    _check_size(model, found)
+    return found
+
+
+def _best_candidate(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fit:
+    """Return the first of the `_candidates` that the model runs on."""
     fits: list[Fit] = []
     failures: list[RobenchError] = []
     for preprocessing, cropped in _candidates(model, images, whole):
@@ -57,10 +75,6 @@ def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fi
             break
     if not fits:
         raise failures[0]
-    _check_outputs(model, fits[-1])
-    check_normalisation(model, fits[-1].classifier, fits[-1].probe)
-    _log_preprocessing(model, fits[-1])
-    _check_size(model, fits[-1])
     return fits[-1]
 
 
@@ -84,7 +98,8 @@ def _first_that_runs(
     if may_be_grey:
         channels = [1, 3] if probe.shape[1] == 1 else [3, 1]
     failures = []
-    for dtype, count in product(dict.fromkeys([torch.float32, own]), channels):
+    declared = model.network.input_dtype if isinstance(model.network, ExternalModel) else None
+    for dtype, count in product([declared] if declared else dict.fromkeys([torch.float32, own]), channels):
         classifier = Classifier(
             model.network, preprocessing, runtime.precision, widths=widths, imports=model.imports
         ).to(runtime.device)

@@ -22,11 +22,12 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.fingerprints import Fingerprinter
 from robench.evaluation.fitting import fit
 from robench.evaluation.gradient_check import gradient_misses
-from robench.evaluation.traits import FEW_CALLS, Traits, examine, repeats, sum_to_one
+from robench.evaluation.traits import FEW_CALLS, Traits, examine, repeats
 from robench.models.class_mapping import map_classes
 from robench.models.external import ExternalModel
 from robench.models.macs import count_macs
 from robench.models.model import Model
+from robench.models.outputs import sum_to_one
 from robench.results.flags import MISSES
 from robench.results.identity import Identity, Sample
 from robench.results.recorder import Rows, joined
@@ -177,6 +178,12 @@ class ModelUnderTest:
     @cached_property
     def static_macs(self) -> float:
         """The MACs of one image, or NaN if the model uses no counted operation or cannot run under the counter."""
+        if isinstance(network := self.model.network, ExternalModel):
+            if self.is_black_box:
+                return float("nan")
+            images = self.classifier.normalize(self._probe[:1]).expand(network.macs_batch_size, -1, -1, -1)
+            with seeded(0, images.device), self._unrestricted.running(images.device):
+                return count_macs(network.for_counting_macs(images.device), images) / len(images) or float("nan")
         for images in (self._probe[:1], self._probe):  # some normalisation needs two
             with suppress(RobenchError), seeded(0, self.runtime.device):
                 return count_macs(self.classifier.unrestricted("fp32"), images) / len(images) or float("nan")
@@ -185,7 +192,8 @@ class ModelUnderTest:
     @cached_property
     def fastest_layout(self) -> torch.memory_format:
         """Channels-last if the model gives the same logits for it, since a CPU convolves such images faster."""
-        if self.runtime.device.type == "cpu" and self.traits.per_image:
+        is_module = not isinstance(self.model.network, ExternalModel)
+        if self.runtime.device.type == "cpu" and is_module and self.traits.per_image:
             with suppress(RobenchError):
                 logits = self.run(self._probe.contiguous(memory_format=torch.channels_last), 0)[0]
                 if torch.allclose(logits, self.run(self._probe, 0)[0], rtol=1e-4, atol=1e-4):
@@ -233,7 +241,8 @@ class ModelUnderTest:
                     (gradient,) = torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), images)
                 return [logits, gradient], None
             except (RobenchError, RuntimeError) as error:
-                if is_out_of_memory(error):
+                # A function or a file that got here has a gradient, so this is a failure of another kind.
+                if is_out_of_memory(error) or isinstance(self.model.network, ExternalModel):
                     raise
                 failure = error
         with seeded(0, pixels.device), torch.no_grad():

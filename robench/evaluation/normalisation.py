@@ -8,8 +8,9 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
+from robench.models.captured import class_names, is_captured
 from robench.models.classifier import Classifier
-from robench.models.exported import class_names, is_captured
+from robench.models.exported.model import ExportedModel
 from robench.models.model import Model
 from robench.runtime.seeds import seeded
 
@@ -25,7 +26,13 @@ def check_normalisation(model: Model, classifier: Classifier, probe: Tensor) -> 
     if not model.users_code or model.trained_as_stated:
         return
     name, modules = model.info.name, list(model.network.modules())
-    if model.preprocessing.normalises:
+    if isinstance(model.network, ExportedModel):
+        if model.network.normalises and model.preprocessing.normalises:
+            raise RobenchError(
+                f"{name} takes plain pixels, as its input shows, and would get normalised ones.\n"
+                "Leave `mean=` and `std=` out."
+            )
+    elif model.preprocessing.normalises:
         if any(_is_normaliser(layer) for layer, _ in _up_to_the_first_weights(model.network, classifier, probe)):
             raise RobenchError(
                 f"{name} normalises its input itself, and would get normalised images too.\n"

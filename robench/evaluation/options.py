@@ -18,6 +18,8 @@ class ModelOptions(TypedDict, total=False):
     class_list: PathLike | Sequence[str] | None
     input_size: int | tuple[int, int] | str | None
     crop_pct: float | None
+    interpolation: str | None
+    input_range: str | None
     mean: Sequence[float] | None
     std: Sequence[float] | None
     name: str | None

@@ -10,6 +10,7 @@ from torch import Tensor
 from robench.core.device_errors import is_out_of_memory
 from robench.core.errors import RobenchError
 from robench.models.classifier import Classifier
+from robench.models.outputs import sum_to_one
 from robench.runtime.seeds import generator_states, seeded
 
 FEW_CALLS = 12
@@ -124,11 +125,6 @@ def _gives_again(classifier: Classifier, images: Tensor, logits: Tensor, calls: 
         if not torch.allclose(logits, _run(classifier, images, seed), rtol=1e-5, atol=1e-6, equal_nan=True):
             return False
     return True
-
-
-def sum_to_one(outputs: Tensor) -> bool:
-    """Whether every row of `outputs` could be probabilities."""
-    return bool(outputs.min() >= 0 and (outputs.sum(dim=1) - 1).abs().max() < 5e-3)
 
 
 def _kind_of_outputs(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from robench.core.user_code import blamed_on
 from robench.core.user_imports import Imports
 from robench.data.preprocessing import Preprocessing
-from robench.models.exported import fixed_batch_size, in_batches_of
+from robench.models.captured import fixed_batch_size, in_batches_of
 from robench.models.gating import Gated, GateMode
 from robench.models.outputs import as_two_logits, extract_logits
 from robench.runtime.devices import autocast
@@ -148,7 +148,7 @@ class Classifier(nn.Module):
         return torch.stack(log_probabilities).logsumexp(dim=0), gates
 
     def _logits(self, output: Any) -> Tensor:
-        logits = extract_logits(output, self._widths)
+        logits = extract_logits(output, self._widths, getattr(self.network, "how_to_choose_an_output", None))
         if logits.shape[1] == 1 and self._one_output:
             logits = as_two_logits(logits, self._one_output == "probability")
         self.count_passes(len(logits))

@@ -1,5 +1,7 @@
 """The base of the models that do not come as a PyTorch module: functions and exported files."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,20 @@ class ExternalModel(nn.Module):
 
     is_converted = False
     """Whether its gradient is that of a copy, and not of what gives the scores."""
+    digest = ""
+    """Of the file or the code, which `network_digest` cannot see into."""
+    input_dtype: torch.dtype | None = None
+    """The floating-point type that it declares for its input, if any."""
+    obeys_precision = True
+    """False if it runs outside torch, where autocast has no effect."""
+    macs_batch_size = 1
+    """The fewest images that it does the work of in one pass."""
+    how_to_choose_an_output = "Make it return the scores alone."
+    """The advice if several outputs could be the class scores."""
+
+    def for_counting_macs(self, device: torch.device) -> Callable[[Tensor], object]:
+        """Return a function that does its work in torch operations. It is not called for a black box."""
+        return self
 
     def why_no_gradient(self, images: Tensor) -> str | None:
         """Try a gradient on these normalised images. Return None if that works, or else the cause as a clause."""

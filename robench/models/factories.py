@@ -17,8 +17,16 @@ def is_factory(text: str) -> bool:
 def call_factory(spec: str, **offered: object) -> tuple[nn.Module, Imports]:
     """Call the factory `file.py:function`. Return the network, and the `Imports` that it must run under.
 
-    The function gets those keywords of `offered` that it has a parameter for.
+    The factory gets those keywords of `offered` that it has a parameter for.
     """
+    network, imports = run_factory(spec, **offered)
+    if not isinstance(network, nn.Module):
+        raise RobenchError(f"{spec} returned a {type(network).__name__}. It must return a torch.nn.Module.")
+    return network, imports
+
+
+def run_factory(spec: str, **offered: object) -> tuple[object, Imports]:
+    """Like `call_factory`, but return whatever the factory does."""
     file, _, function = spec.rpartition(":")
     if spec.endswith(".py"):
         raise RobenchError(f"Name the function that builds the model, as in {spec}:build.")
@@ -29,6 +37,4 @@ def call_factory(spec: str, **offered: object) -> tuple[nn.Module, Imports]:
     with imports.active(), blamed_on(spec):
         wanted = inspect.signature(definitions[function]).parameters if offered else {}
         network = definitions[function](**{key: value for key, value in offered.items() if key in wanted})
-    if not isinstance(network, nn.Module):
-        raise RobenchError(f"{spec} returned a {type(network).__name__}. It must return a torch.nn.Module.")
     return network, imports

@@ -17,12 +17,13 @@ from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.preprocessing import to_unit
 from robench.models.classifier import Classifier, set_eval
+from robench.models.function import Function, FunctionModel
 from robench.models.identity import network_digest
 from robench.models.model import Model, customize, wrap
-from robench.models.source import load, resolve
+from robench.models.source import load, refuse_input_range, resolve
 from robench.results.identity import ModelInfo
 
-ModelArgument = nn.Module | PathLike
+ModelArgument = nn.Module | Function | PathLike
 Models = ModelArgument | Sequence[ModelArgument]
 
 
@@ -38,7 +39,8 @@ class LoadedModel(Classifier):
     """
 
     def __init__(self, model: Model) -> None:
-        super().__init__(set_eval(model.network), model.preprocessing, imports=model.imports)
+        widths = [len(model.classes)] if model.classes else []
+        super().__init__(set_eval(model.network), model.preprocessing, widths=widths, imports=model.imports)
         self.name = model.info.name
         self.classes = model.classes
         self._model = model
@@ -78,7 +80,7 @@ def load_models(
 
 
 def _named_apart(models: list[Model]) -> list[Model]:
-    """Number the modules that would share a name, as two of one class do."""
+    """Number the modules that would share a name, as two of one class do, and likewise the functions."""
     namesakes = group_by([model for model in models if model.is_passed], lambda model: model.info.name)
     numbers = {id(model): n for same in namesakes.values() if len(same) > 1 for n, model in enumerate(same, start=1)}
     return [
@@ -105,6 +107,8 @@ def _load(
     """Return the models that one argument stands for."""
     if isinstance(argument, nn.Module) and spec.checkpoint:
         raise RobenchError("`checkpoint=` would change the module that you passed. Load it with load_state_dict first.")
+    if spec.model is None:
+        refuse_input_range(spec)
     if isinstance(argument, LoadedModel):
         return [_as_loaded(argument, spec)]
     if isinstance(argument, nn.Module):
@@ -112,7 +116,7 @@ def _load(
         sources = sorted(source_files({type(module) for module in argument.modules()}))
         return [customize(replace(model, users_code=True, files=tuple(("code", file) for file in sources)), spec)]
     if spec.model is None:
-        raise RobenchError(f"A {type(argument).__name__} is no model. Pass a name, a path or a torch.nn.Module.")
+        return [customize(_of_function(argument, spec), spec)]
     source, spec = resolve(spec, workspace)
     models = load(source, spec, workspace, data, places)
     if spec.name and len(models) > 1:
@@ -120,6 +124,22 @@ def _load(
     # A source that chose among several gives each the name that means it alone.
     spec = spec.without_labels()
     return [customize(model, replace(spec, model=model.spec.model) if model.spec else spec) for model in models]
+
+
+def _of_function(function: object, spec: ModelSpec) -> Model:
+    if isinstance(function, type):
+        raise RobenchError(f"{function.__name__} is a class. Pass an instance of it, as in {function.__name__}().")
+    if not callable(function):
+        raise RobenchError(
+            f"A {type(function).__name__} is no model.\n"
+            "Pass a name, a path, a torch.nn.Module, or a function from a batch of images to scores."
+        )
+    if spec.checkpoint:
+        raise RobenchError("`checkpoint=` cannot be loaded into a function. Load the weights first.")
+    network = FunctionModel(function)
+    files = sorted(source_files([function, type(function), getattr(function, "__func__", None)]))
+    model = wrap(network, network.name, network.digest)
+    return replace(model, users_code=True, files=tuple(("code", file) for file in files))
 
 
 def _as_loaded(loaded: LoadedModel, spec: ModelSpec) -> Model:

@@ -82,8 +82,16 @@ def customize(model: Model, spec: ModelSpec) -> Model:
     """Apply the name, classes and preprocessing that the user gave in `spec`, and fold them into the digest."""
     as_loaded = model
     size = spec.size
-    changes = {"size": size, "crop_pct": spec.crop_pct, "mean": spec.mean, "std": spec.std}
+    changes = {
+        "size": size,
+        "crop_pct": spec.crop_pct,
+        "interpolation": spec.interpolation,
+        "mean": spec.mean,
+        "std": spec.std,
+    }
     preprocessing = model.preprocessing.changed(changes)
+    if preprocessing.interpolation != model.preprocessing.interpolation:
+        preprocessing = replace(preprocessing, own_crop=None)  # a library's own resize would ignore it
     listed = spec.class_list
     if listed is not None:
         model = replace(model, classes=listed if isinstance(listed, tuple) else read_class_list(listed))

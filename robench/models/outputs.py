@@ -11,10 +11,11 @@ from robench.core.errors import RobenchError
 SMALLEST_PROBABILITY = 1e-7
 
 
-def extract_logits(output: Any, widths: Collection[int] = ()) -> Tensor:
+def extract_logits(output: Any, widths: Collection[int] = (), advice: str | None = None) -> Tensor:
     """Return the logits [batch, classes] from a tensor, tuple, dictionary or object with `.logits`.
 
-    Among several tensors, they are the one called `logits`, or else the one whose width is in `widths`.
+    Among several tensors, they are the one called `logits`, or else the one whose width is in `widths`. If that leaves
+    a doubt, `advice` says how the user can settle it.
     """
     if hasattr(output, "logits"):
         output = output.logits
@@ -30,9 +31,10 @@ def extract_logits(output: Any, widths: Collection[int] = ()) -> Tensor:
         candidates = [part for part in candidates if part.shape[1] in widths]
     if len(candidates) != 1:
         shapes = [list(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        described = dict(zip(output, shapes, strict=True)) if isinstance(output, Mapping) else shapes
         raise RobenchError(
-            f"The model returns {shapes}, in which robench cannot single out logits of shape [batch, classes]. "
-            "Wrap it so that it returns the logits alone."
+            f"The model returns {described}, in which robench cannot single out logits of shape [batch, classes].\n"
+            + (advice or "Wrap it so that it returns the logits alone.")
         )
     return candidates[0]
 
@@ -41,3 +43,13 @@ def as_two_logits(output: Tensor, is_probability: bool) -> Tensor:
     """Turn a binary classifier's one output [batch, 1], the score of the second class, into two logits."""
     logit = output.float().logit(SMALLEST_PROBABILITY) if is_probability else output
     return torch.cat([-logit, logit], dim=1) / 2
+
+
+def sum_to_one(outputs: Tensor) -> bool:
+    """Whether every row of `outputs` could be probabilities."""
+    return bool(outputs.min() >= 0 and (outputs.sum(dim=1) - 1).abs().max() < 5e-3)
+
+
+def as_logits(probabilities: Tensor) -> Tensor:
+    """Return their logarithm, which ranks the classes alike, and still shows an attack's progress near 0 and 1."""
+    return (probabilities.cpu().double() + torch.finfo(torch.float64).tiny).log()

@@ -30,7 +30,7 @@ def describe(name: str, spec: ModelSpec, checkpoints: Sequence[str], workspace: 
     if source.moved is None:
         raise RobenchError(
             f"'{spec.model}' is no source of a model. Give file.py:factory, timm/NAME, torchvision/NAME, "
-            "hf/ORG/NAME or the weights of a run."
+            "hf/ORG/NAME, FILE.onnx, FILE.pt2 or the weights of a run."
         )
     if checkpoints and spec.checkpoint != checkpoints[0]:
         raise RobenchError("Give the weights as MODEL@FILE or with `checkpoint=`, and not both ways.")

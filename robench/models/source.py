@@ -43,6 +43,7 @@ class Source:
     """Whether a value of `--model` is of this form."""
     load: Callable[[Request], list[Model]]
     takes_checkpoint: bool = False
+    takes_input_range: bool = False
     takes_run_labels: bool = False
     """Whether a budget, seed or tint chooses among its models."""
     moved: Callable[[str, Callable[[str], str]], str] | None = lambda text, _: text
@@ -58,9 +59,20 @@ def load(
     source: Source, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet], places: Places
 ) -> list[Model]:
     """Load the models of a spec that `resolve` returned."""
+    if not source.takes_input_range:
+        refuse_input_range(spec)
     checkpoint = read_checkpoint(spec.checkpoint) if spec.checkpoint else None
     models = source.load(Request(str(spec.model), spec, checkpoint, workspace, data, places))
     return [replace(each, files=(*each.files, ("weights", checkpoint.file))) if checkpoint else each for each in models]
+
+
+def refuse_input_range(spec: ModelSpec) -> None:
+    """Raise if the spec has an `input_range`, for a model that is no exported file."""
+    if spec.input_range:
+        raise RobenchError(
+            "`input_range=` goes with FILE.onnx or FILE.pt2. Other models get pixels in [0, 1].\n"
+            "Leave it out, or save each exported file with its own settings: robench models add NAME FILE"
+        )
 
 
 def resolve(spec: ModelSpec, workspace: Workspace) -> tuple[Source, ModelSpec]:
