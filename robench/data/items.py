@@ -25,6 +25,20 @@ def as_pair(item: Any) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
+def is_batch(images: Any) -> bool:
+    """Whether the first part of a pair holds several images, and not one."""
+    return isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
+
+
+def checked_label(label: Any) -> int:
+    """The class index in a number, or in a list of one number, as MedMNIST has them."""
+    if isinstance(label, list) and len(label) == 1:
+        (label,) = label
+    if isinstance(label, list) or not float(label).is_integer() or label < 0:
+        raise RobenchError("Labels must be class indices from 0, one per image, and not one-hot.")
+    return int(label)
+
+
 def checked_image(image: Any, origin: object) -> Image.Image | Tensor:
     """An RGB PIL image, or `checked_pixels` of anything else. `origin` is the Dataset or loader that gave it."""
     return to_rgb(image) if isinstance(image, Image.Image) else checked_pixels(torch.as_tensor(image), origin)
@@ -36,7 +50,7 @@ def checked_pixels(image: Tensor, origin: object = None) -> Tensor:
         raise RobenchError(f"Images must have the shape [3 or 1, height, width], not {list(image.shape)}.")
     image = image.detach().cpu()
     if image.dtype == torch.uint8:
-        return image
+        return image.clone()  # a Dataset may write its next image into the same buffer
     low = image.min().item()
     high = image.max().item()
     if not (low >= -ROUNDING and high <= 1 + ROUNDING):  # NaN fails too

@@ -15,7 +15,7 @@ from torch import Tensor
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
 from robench.core.user_code import blamed_on
-from robench.data.items import as_pair, checked_image, image_bytes, random_data_error
+from robench.data.items import as_pair, checked_image, image_bytes, is_batch, random_data_error
 from robench.runtime.seeds import seeded
 
 MIN_IMAGES_TO_JUDGE_REPEATS = 2000
@@ -108,7 +108,7 @@ class StoredStream:
 
 def _unbatched(images: Any, labels: Any) -> Iterable[tuple[Any, Any]]:
     """The pairs of a batch, or the one pair of a single image."""
-    if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
+    if not is_batch(images):
         return [(images, labels)]
     if len(images) != len(labels):
         raise RobenchError(f"A batch of the data has {len(images)} images but {len(labels)} labels.")

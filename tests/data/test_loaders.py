@@ -34,6 +34,17 @@ class Inverting(D.DataLoader):
         return ((1 - images, labels) for images, labels in super().__iter__())
 
 
+class Changed(D.Dataset):
+    def __init__(self, image=lambda image: image, label=lambda label: label):
+        self.image, self.label = image, label
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return self.image(IMAGES[index]), self.label(LABELS[index])
+
+
 def digest_of(data):
     return MemorySet(data).split("val").digest
 
@@ -50,6 +61,8 @@ def test_batching_and_shuffling_a_dataset_change_no_result():
     "make",
     [
         Stream,
+        lambda: list(D.DataLoader(PAIRS, 6)),
+        lambda: Changed(label=lambda label: label.view(1).numpy()),
         lambda: D.DataLoader(Stream(shuffle=True), 6),
         lambda: zip(IMAGES.numpy(), LABELS.numpy(), strict=True),
         lambda: iter(D.DataLoader(PAIRS, 6, shuffle=True)),
@@ -71,6 +84,32 @@ def test_a_stream_keeps_its_order_unless_it_is_shuffled_and_leaves_the_callers_g
     assert digest_of(Stream(shuffle=True)) == digest_of(iter(Stream())) != digest_of(PAIRS)
     assert digest_of(D.DataLoader(PAIRS, shuffle=True)) == digest_of(PAIRS)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_dataset_may_write_each_image_into_one_buffer():
+    buffer, as_bytes = torch.empty_like(IMAGES[0], dtype=torch.uint8), (255 * IMAGES).byte()
+    expected = robench.evaluate(NETWORK, (as_bytes, LABELS))["correct"][0]
+    assert robench.evaluate(NETWORK, Changed(lambda image: buffer.copy_(255 * image)))["correct"][0] == expected > 10
+
+
+def test_a_collate_function_that_uses_the_whole_batch_gets_the_loaders_own_batches():
+    def centred(items):
+        images, labels = D.default_collate(items)
+        return (images - images.mean(dim=0) + 0.5).clamp(0, 1), labels
+
+    loader = D.DataLoader(PAIRS, 10, collate_fn=centred)
+    assert digest_of(loader) == digest_of([torch.cat(parts) for parts in zip(*loader, strict=True)])
+
+
+def test_the_labels_of_an_image_folder_are_read_without_its_images(photos):
+    decoded = []
+    folder = ImageFolder(photos / "val", lambda image: decoded.append(1) or torch.zeros(3, 2, 2))
+    chosen = list(range(len(folder)))[::-1] * 200
+    labels = MemorySet(D.Subset(folder, chosen)).split("val").labels
+    assert len(decoded) < len(chosen) / 2
+    assert list(labels[:8]) == [folder[index][1] for index in chosen[:8]]
+    folder.target_transform = lambda label: 3 - label
+    assert list(MemorySet(folder).split("val").labels) == [label for _, label in folder]
 
 
 def test_a_sampler_chooses_the_images():
@@ -124,7 +163,10 @@ def test_a_transform_that_is_unfit_for_evaluation_is_named(photos, step, message
         (lambda: itertools.cycle(Stream()), "repeats itself"),
         (lambda: iter(()), "only once"),
         (lambda: iter([{"image": IMAGES[0]}]), "pair of an image and a class"),
-        (lambda: 3, "cannot be the data"),
+        (lambda: Changed(T.RandomInvert(p=0.004)), "random augmentation"),
+        (lambda: iter(D.DataLoader(Changed(T.RandomHorizontalFlip()), 6)), "random augmentation"),
+        (lambda: Changed(label=lambda label: torch.randint(4, ())), "other labels each time"),
+        (lambda: 3, "cannot be of type int"),
     ],
 )
 def test_data_that_is_no_fixed_set_of_images_is_refused(make, message, monkeypatch):
