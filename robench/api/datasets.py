@@ -37,9 +37,33 @@ def build_data(
     workers: int | None = None,
     root: PathLike | None = None,
 ) -> tuple[Path, str]:
-    """Write a corrupted or tinted set, or resume writing it, and register it.
+    """Write a corrupted or tinted set as class folders and register it, as `robench data build` does. It resumes.
 
-    The keywords are the command's flags. Returns the set's folder, and the `--data` argument that opens it.
+    Args:
+        target: "corrupted" or "tinted", or the FDT paper's "imagenet100-o" or "tinted-imagenet100".
+        data: The source, as a registered name or a path. The default is the target's own, or the current data set.
+        out: The folder to write. The default is in the workspace's `datasets`.
+        corruptions: Names or families of corruptions. The default is the 15 of ImageNet-C.
+        severities: Some of 1 to 5. The default is all five.
+        flavor: Whose parameters the corruptions use, as for `robench.corrupt`.
+        limit: Corrupt only a seeded, class-balanced sample of this many images.
+        eval_seed: Seeds that sample and the corruptions.
+        tint_strength: Scales the tint, from above 0 to 3. The default is 1.
+        skip_unreadable: Whether to leave out images that cannot be decoded, and not stop at them.
+        device: Where corruptions are computed, such as "cpu" or "cuda:1". The default is a GPU if there is one.
+        workers: The number of processes. The default is one for each core.
+        root: The workspace. The default is $ROBENCH_ROOT, or else the current folder.
+
+    Returns:
+        The set's folder, and the `data` argument that opens it: its name or, if that is taken, its path.
+
+    Example:
+        >>> import numpy as np
+        >>> from robench.api.datasets import build_data
+        >>> np.savez("toy.npz", images=np.zeros((6, 32, 32, 3), dtype=np.uint8), labels=np.arange(6) % 2)
+        >>> folder, name = build_data("corrupted", "toy.npz", corruptions=["fog"], severities=[3], workers=0)
+        >>> name, sum(path.is_file() for path in (folder / "fog" / "3").rglob("*"))
+        ('toy-c', 6)
     """
     if (target := target.lower()) not in BUILD_TARGETS:
         raise unknown("build target", target, BUILD_TARGETS)

@@ -86,7 +86,7 @@ def build_corrupted(
             halving_batches(partial(_write_all, encode, images, out, 0 if on_gpu else workers), chunk)
         names = list(dict.fromkeys(condition.name for condition in conditions))
         levels = list(dict.fromkeys(condition.severity for condition in conditions))
-        paths = {(c.name, c.severity): _corrupted_path(out, c, images.ids[0]) for c in conditions}
+        paths = {(c.name, c.severity): _corrupted_path(out, c, _in_class_folder(images, 0)) for c in conditions}
         rows = {name: [FileReader().read(str(paths[name, level])) for level in levels] for name in names}
         contact_sheet(rows, [f"severity {level}" for level in levels], out / SHEET_FILE)
 
@@ -117,7 +117,8 @@ def build_tinted(
         for label in np.unique(training.labels)[:SHEET_ROWS]:
             indices = np.flatnonzero(training.labels == label)[:4]
             tinted = [
-                FileReader().read(str(out / "train" / _file_name(training.ids[index], ".png"))) for index in indices
+                FileReader().read(str(out / "train" / _file_name(_in_class_folder(training, index), ".png")))
+                for index in indices
             ]
             rows[training.classes[label]] = [training.picture(indices[0]), *tinted]
         contact_sheet(rows, ["original", *["tinted"] * 4], out / SHEET_FILE)
@@ -184,7 +185,7 @@ def _corrupted_files(
         map_encoding = pool.map if threads > 1 else map
         map_reading = map_encoding if isinstance(images.reader, FileReader) else map  # only files are thread-safe
         for condition in conditions:
-            paths = {index: _corrupted_path(out, condition, images.ids[index]) for index in indices}
+            paths = {index: _corrupted_path(out, condition, _in_class_folder(images, index)) for index in indices}
             if not (missing := [index for index, path in paths.items() if not _is_written(path)]):
                 continue
             unread = [index for index in missing if index not in crops]
@@ -206,7 +207,7 @@ def _tinted_files(
     """An `Encoder` for tinted images. With a `strength` of 0, image files are copied unchanged."""
     copied = not strength and isinstance(images.reader, FileReader)
     for index in indices:
-        path = folder / (images.ids[index] if copied else _file_name(images.ids[index], ".png"))
+        path = folder / (images.ids[index] if copied else _file_name(_in_class_folder(images, index), ".png"))
         if _is_written(path):
             continue
         if copied:
@@ -216,6 +217,16 @@ def _tinted_files(
             if strength:
                 picture = tint(picture, images.labels[index], len(images.classes), strength)
             yield path, _png(picture)
+
+
+def _in_class_folder(images: ImageSet, index: int) -> str:
+    """An image's place in a split. The id of a file starts with its class, and that of an array's row is a number."""
+    image, name = images.ids[index], images.classes[images.labels[index]]
+    if isinstance(images.reader, FileReader):
+        return image
+    if "/" in name or "\\" in name:
+        raise RobenchError(f"The class '{name}' cannot be the name of a folder. Rename that class.")
+    return f"{name}/{image}"
 
 
 def _is_written(path: Path) -> bool:

@@ -21,7 +21,24 @@ class Findings:
 
 
 def check(dataset: DataSet) -> Findings:
-    """Read every image of a data set. Count each class, and find the unreadable images and those in both splits."""
+    """Read every image of a data set, as `robench data check` does.
+
+    Args:
+        dataset: What `open_data` returned.
+
+    Returns:
+        The number of images in each class and split, the unreadable images, and those that are in both splits.
+
+    Example:
+        >>> import numpy as np
+        >>> from robench.core.workspace import Workspace
+        >>> from robench.data.check import check
+        >>> from robench.data.named_sets import open_data
+        >>> np.savez("toy.npz", images=np.zeros((6, 32, 32, 3), dtype=np.uint8), labels=np.arange(6) % 2)
+        >>> found = check(open_data("toy.npz", Workspace.at(".")))
+        >>> found.counts["val"].tolist(), found.unreadable
+        ([3, 3], [])
+    """
     counts = {}
     unreadable: list[UnreadableImage] = []
     by_checksum: dict[str, dict[str, list[str]]] = {"train": {}, "val": {}}

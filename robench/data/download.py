@@ -43,7 +43,25 @@ DOWNLOADS: dict[str, Callable[[Path], Path]] = {
 
 
 def download(name: str, datasets: Path) -> Path:
-    """Download a data set into `datasets/NAME` unless it is there already, and return that folder."""
+    """Download and verify a data set, as `robench data get` does. One that is there already is left alone.
+
+    Args:
+        name: "imagenette", "mnist", "cifar10" or "cifar100".
+        datasets: The folder to put it in.
+
+    Returns:
+        The folder `datasets/name`, which exists only once the data is complete.
+
+    Raises:
+        RobenchError: If the name is unknown, or the download fails.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from robench.data.download import download
+        >>> Path("datasets/mnist").mkdir(parents=True)  # as after an earlier download
+        >>> download("mnist", Path("datasets")).as_posix()
+        'datasets/mnist'
+    """
     if (known := name.lower().replace("-", "")) not in DOWNLOADS:
         raise unknown("downloadable data set", name, DOWNLOADS)
     target, staging = datasets / name, datasets / f".{name}.download"

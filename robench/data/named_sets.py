@@ -36,7 +36,33 @@ def add(
     bits: int | None = None,
     replace: bool = False,
 ) -> DataSet:
-    """Register the data at `path` as `name`, and return it. Nothing is copied. The options are those of `data add`."""
+    """Register a folder or a file under a name, as `robench data add` does. Nothing is copied.
+
+    Args:
+        workspace: The workspace that will know the name.
+        name: Letters, digits, ".", "_" and "-".
+        path: The data, in any layout that docs/data.md lists.
+        classes: Use only some classes: "kaggle" or "cmc" for the two lists of ImageNet-100, or a file of names.
+        labels: The label file of flat validation images.
+        first_label: Whether integer labels count from 0 or from 1, where the file leaves that open.
+        bits: How many bits the values of 16-bit greyscale files use.
+        replace: Whether the name may stand for other data already.
+
+    Returns:
+        The opened data set.
+
+    Raises:
+        RobenchError: If the data cannot be opened, or the name is taken.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from robench.core.workspace import Workspace
+        >>> from robench.data.named_sets import add
+        >>> np.savez("toy.npz", images=np.zeros((6, 32, 32, 3), dtype=np.uint8), labels=np.arange(6) % 2)
+        >>> len(add(Workspace.at("."), "mine", Path("toy.npz")).split("val"))
+        6
+    """
     if name == "demo" or not re.fullmatch(r"\w[\w.-]*", name):
         raise RobenchError(f"'{name}' cannot name a data set. Use letters, digits, '.', '_' and '-', but not 'demo'.")
     selection = list(read_class_list(classes)) if classes else None
@@ -67,7 +93,22 @@ def add(
 
 
 def use(workspace: Workspace, name: str) -> None:
-    """Make `name` the workspace's current data set."""
+    """Choose the data set of the commands and functions that are given none, as `robench data use` does.
+
+    Args:
+        workspace: The workspace whose current data set changes.
+        name: A registered name, or "demo".
+
+    Raises:
+        RobenchError: If no data set has that name.
+
+    Example:
+        >>> from robench.core.workspace import Workspace
+        >>> from robench.data.named_sets import open_data, use
+        >>> use(Workspace.at("."), "demo")
+        >>> open_data(None, Workspace.at(".")).name
+        'demo'
+    """
     with editing_named_sets(workspace) as registry:
         if name != "demo" and name not in registry.sets:
             raise unknown("data set", name, ["demo", *registry.sets])
@@ -75,7 +116,24 @@ def use(workspace: Workspace, name: str) -> None:
 
 
 def open_data(data: Any, workspace: Workspace) -> DataSet:
-    """Open a registered name, a path, or data in a Python object. None opens the workspace's current data set."""
+    """Open whatever a user gives as `data`.
+
+    Args:
+        data: A registered name, a path, `(images, labels)`, a Dataset, a DataLoader or another iterable. None stands
+            for the workspace's current data set.
+        workspace: Where names are looked up, and compressed files are unpacked.
+
+    Returns:
+        The data set. Its `split("val")` has the images, with their ids and labels.
+
+    Example:
+        >>> import numpy as np
+        >>> from robench.core.workspace import Workspace
+        >>> from robench.data.named_sets import open_data
+        >>> np.savez("toy.npz", images=np.zeros((6, 32, 32, 3), dtype=np.uint8), labels=np.arange(6) % 2)
+        >>> open_data("toy.npz", Workspace.at(".")).split("val").labels.tolist()
+        [0, 1, 0, 1, 0, 1]
+    """
     if isinstance(data, DataSet):
         return data
     if data is not None and not isinstance(data, str | os.PathLike):

@@ -50,7 +50,21 @@ class DeviceCheck:
     deviations: Callable[[torch.device], Iterator[Deviation]]
 
     def run(self, device: torch.device) -> Finding:
-        """Run the check. Its evidence lists the deviations above their limit, or else the one closest to it."""
+        """Run the check, as `robench doctor` does with each in turn.
+
+        Args:
+            device: The device to check.
+
+        Returns:
+            Whether it passed. The evidence lists the deviations above their limit, or else the one closest to it. A
+            check that raises has failed, and its error is the evidence.
+
+        Example:
+            >>> import torch
+            >>> from robench.diagnosis.check import CHECKS
+            >>> CHECKS["gaussian_noise"].run(torch.device("cpu")).passed
+            True
+        """
         started = time.monotonic()
         logger = logging.getLogger("robench")
         with ExitStack() as stack:

@@ -10,7 +10,20 @@ from robench.runtime.devices import Runtime
 
 
 def describe(runtime: Runtime) -> dict[str, str]:
-    """Facts about the device, the system and the versions of packages, by name."""
+    """Describe the machine, as the first lines of `robench doctor` do.
+
+    Args:
+        runtime: The chosen device and precision.
+
+    Returns:
+        Facts about the device, the system and the versions of packages, by name.
+
+    Example:
+        >>> from robench.diagnosis.machine import describe
+        >>> from robench.runtime.devices import Runtime
+        >>> describe(Runtime.choose("cpu"))["device"]
+        'cpu, trains in fp32'
+    """
     facts = {
         "device": f"{runtime.device}, trains in {runtime.precision}",
         "system": platform.platform(),

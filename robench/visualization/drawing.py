@@ -87,9 +87,32 @@ def draw(
     out: Path | None = None,
     **options: Unpack[Options],
 ) -> Iterator[Path]:
-    """Draw and save the pictures of one kind, and yield each PNG's path.
+    """Draw and save the pictures of one kind, as `robench visualize` does. Each is a PNG, a PDF and a CSV.
 
-    Without `files`, it shows the data set's images.
+    Args:
+        kind: "fixations", "attention", "inversion", "difficulty" or "perturbations".
+        files: Your own image files, which need no labels. With none, the data set's images are shown.
+        models: One model or a list, as for `robench.evaluate`.
+        data: A registered name or a path. The default is the workspace's current data set.
+        steps: The optimisation steps of each feature inversion.
+        attacks: The attacks that "perturbations" shows, with the standard preset.
+        corruptions: The corruptions that it shows.
+        severity: Of those corruptions, from 1 to 5.
+        eps: The bound of those attacks, as in "8/255". The default is the preset's.
+        count: How many of the data set's images to show, up to 16. The default depends on the kind.
+        out: The folder to write to. The default is the workspace's reports/visualizations.
+        **options: Those that `robench.evaluate` takes, such as `checkpoint`, `eval_seed`, `device` and `root`.
+
+    Yields:
+        The path of each PNG. "attention" and "inversion" make one for all models, and the others one for each.
+
+    Example:
+        >>> import torch
+        >>> from robench.visualization.drawing import draw
+        >>> model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        >>> shown = {"attacks": ["fgsm"], "corruptions": ["fog"], "severity": 3, "steps": 1, "count": 1}
+        >>> [path.parent.as_posix() for path in draw("perturbations", [], model, "demo", input_size=32, **shown)]
+        ['reports/visualizations']
     """
     picture = PICTURE_KINDS[kind]
     if max(count or 0, 0 if picture.picks_images else len(files)) > MAX_IMAGES:

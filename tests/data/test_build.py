@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch import nn
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
@@ -90,3 +91,21 @@ def test_a_build_checks_space_and_never_mixes_or_overwrites(photos, monkeypatch)
     robench_cli(*build, "out")
     assert "other settings (seed)" in error_of(*build, "out", "--eval-seed", "1")
     assert "is not empty" in error_of(*build, photos)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_sets_built_from_arrays_keep_their_labels(channels):
+    """With more than ten classes, whose folders sort in another order than their numbers."""
+    network = nn.Sequential(nn.Flatten(), nn.Linear(channels * 32 * 32, 12))
+    images = torch.randint(256, (24, channels, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(24) % 12
+    with torch.no_grad():  # each class's weights are the mean of its images
+        network[1].weight.copy_((images[:12] / 255 + images[12:] / 255 - 1).flatten(1))
+        network[1].bias.copy_(-0.5 * network[1].weight.sum(dim=1))
+    np.savez("digits.npz", train_images=255 - images, train_labels=labels, test_images=images, test_labels=labels)
+    cell = {"corruptions": "gaussian_noise", "severities": 1}
+    robench_cli("data", "build", "corrupted", "--data", "digits.npz", "--corruption", "gaussian_noise", "--severity", 1)
+    robench_cli("data", "build", "tinted", "--data", "digits.npz", "--workers", 0)
+    assert robench.corrupt(network, "digits.npz", **cell)["correct"].iloc[-1] == 24
+    assert robench.corrupt(network, "digits-c", input_size=32, **cell)["correct"].iloc[-1] == 24
+    assert robench.evaluate(network, "tinted-digits", input_size=32, crop_pct=1)["correct"][0] == 24

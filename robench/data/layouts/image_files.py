@@ -30,7 +30,10 @@ class FolderSet(DataSet):
         selection: Sequence[str] | None,
         first_label: int | None,
         bits: int | None = None,
+        built_from_indices: bool = False,
     ) -> None:
+        """`built_from_indices` says that robench named the class folders after the integer labels of their source."""
+        self._built_from_indices = built_from_indices
         self._bits = bits
         self.name = name
         self._folders = folders
@@ -97,8 +100,8 @@ class FolderSet(DataSet):
 
     @cached_property
     def _indexed(self) -> bool:
-        """Whether all labels are integers from label files, and so are taken as a model's output indices."""
-        labelled = all(folder.label_file for folder in self._folders.values())
+        """Whether all labels were given as integers, and so are taken as a model's output indices."""
+        labelled = self._built_from_indices or all(folder.label_file for folder in self._folders.values())
         return labelled and all(name.isdecimal() for names in self._names.values() for name in names.values())
 
     @cached_property
@@ -138,7 +141,12 @@ def _open(location: Location) -> DataSet | None:
         return None
     manifest, splits = finished_manifest(location.path), find_splits(location.path, location.label_file)
     dataset = FolderSet(
-        manifest.source if manifest else location.name, splits, location.selection, location.first_label, location.bits
+        manifest.source if manifest else location.name,
+        splits,
+        location.selection,
+        location.first_label,
+        location.bits,
+        built_from_indices=bool(manifest and manifest.indexed),
     )
     dataset.tinted = manifest is not None and manifest.kind == "tinted"
     return dataset
