@@ -4,20 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from robench.core.errors import RobenchError
+from robench.core.gate_failed import GateFailed
+from robench.core.settings import setting
 
 if TYPE_CHECKING:
     from robench.api.measurements import attack, audit, corrupt, evaluate, radius
+    from robench.api.metrics import register_metric
     from robench.api.models import load_model
+    from robench.api.own_measurements import register_measurement
     from robench.api.plugins import register_attack, register_corruption
     from robench.api.reports import report
     from robench.api.tables import table
     from robench.results.comparison import compare
+    from robench.results.measurement import Measurement
     from robench.results.records import records
     from robench.studies.run import study
     from robench.training.run import train
 
 # Imported on first use, so that `robench --help` does not wait for torch.
 _MODULES = {
+    "Measurement": "results.measurement",
     "attack": "api.measurements",
     "audit": "api.measurements",
     "compare": "results.comparison",
@@ -28,12 +34,16 @@ _MODULES = {
     "records": "results.records",
     "register_attack": "api.plugins",
     "register_corruption": "api.plugins",
+    "register_measurement": "api.own_measurements",
+    "register_metric": "api.metrics",
     "report": "api.reports",
     "study": "studies.run",
     "table": "api.tables",
     "train": "training.run",
 }
 __all__ = [
+    "GateFailed",
+    "Measurement",
     "RobenchError",
     "attack",
     "audit",
@@ -45,7 +55,10 @@ __all__ = [
     "records",
     "register_attack",
     "register_corruption",
+    "register_measurement",
+    "register_metric",
     "report",
+    "setting",
     "study",
     "table",
     "train",
@@ -53,6 +66,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'robench' has no attribute '{name}'")
-    return getattr(import_module(f"robench.{_MODULES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"robench.{_MODULES[name]}"), name)
+    if not name.startswith("_"):
+        measurements = import_module("robench.results.measurement").MEASUREMENTS
+        if name in measurements:  # one without a function of its own, such as a plug-in
+            return import_module("robench.api.measurements").function_for(measurements[name])
+    raise AttributeError(f"module 'robench' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

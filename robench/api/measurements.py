@@ -1,40 +1,79 @@
-"""The measurements. Each returns one row per model and condition.
+"""The measurements as Python functions. Each returns one row for each model and condition."""
 
-`model` is an nn.Module that maps images in [0, 1] to logits, the name or path of a model, or a list of
-those. `data` is a name, a path, a Dataset of (image, label) pairs, or a pair of tensors.
-"""
-
-import logging
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import pandas as pd
 
+from robench.api.shared_arguments import with_shared_arguments
 from robench.core.errors import RobenchError
-from robench.core.threat import Threat
+from robench.core.keywords import checked_keywords
+from robench.core.settings import settings_of
 from robench.core.workspace import PathLike
-from robench.corruptions.conditions import corruption_conditions
-from robench.data.corruptible import flavor_for
-from robench.data.dataset import CorruptedSet
-from robench.evaluation.clean import measure_clean
-from robench.evaluation.corrupted import measure_corruptions, measure_prebuilt
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
 from robench.models.loading import Models
-from robench.results.store import Result
+from robench.results.gate import Gate
+from robench.results.measurement import MEASUREMENTS, Measurement
 
-log = logging.getLogger(__name__)
+
+def measure(name: str, model: Models, data: Any, options: Mapping[str, Any], **settings: Any) -> pd.DataFrame:
+    """Run the registered measurement `name` with its own `settings` and the `options` that all share."""
+    measurement = MEASUREMENTS[name]
+    own_keywords = [each.name for each in settings_of(measurement.settings)]
+    checked: Options = checked_keywords(options, [*Options.__annotations__, *own_keywords])
+    if checked.get("per_class") and "correct" not in measurement.columns:
+        raise RobenchError("`per_class=True` is for accuracies. robench.records has each image's values and class.")
+    gate = Gate.parse(checked.get("fail_under"), checked.get("fail_on_flag"))
+    chosen = measurement.settings(**settings)
+    measurement.check(chosen)
+
+    setup = Setup(model, data, checked)
+    rows = setup.summary(measurement.measure(setup, chosen))
+    gate.enforce(rows)
+    return rows
 
 
+def function_for(measurement: Measurement) -> Callable[..., pd.DataFrame]:
+    """Build the function of a measurement that has none written out below, such as a plug-in."""
+    declared = settings_of(measurement.settings)
+
+    def function(model: Models, data: Any = None, **keywords: Any) -> pd.DataFrame:
+        settings = {each.name: keywords.pop(each.name) for each in declared if each.name in keywords}
+        return measure(measurement.name, model, data, keywords, **settings)
+
+    arguments = "".join(f"        {each.name}: {each.help} Default: {each.default!r}.\n" for each in declared)
+    function.__name__ = function.__qualname__ = measurement.name
+    function.__doc__ = (
+        f"{measurement.__doc__}\n\n    Args:\n        MODEL_AND_DATA\n{arguments}        SHARED_OPTIONS\n"
+    )
+    return with_shared_arguments(function)
+
+
+@with_shared_arguments
 def evaluate(model: Models, data: Any = None, **options: Unpack[Options]) -> pd.DataFrame:
-    """Clean accuracy, GMACs and effective fixation."""
-    setup = Setup(model, data, options)
-    runner = setup.runner()
-    with setup.models_under_test(runner) as models_under_test:
-        return setup.summary(measure_clean(runner, models_under_test))
+    """Measure the accuracy on clean images, and what an image costs.
+
+    Args:
+        MODEL_AND_DATA
+        SHARED_OPTIONS
+
+    Returns:
+        One row for each model.
+        SHARED_COLUMNS
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(50, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> robench.evaluate(torch.nn.Flatten(), (images, labels))[["n", "accuracy"]]
+            n  accuracy
+        0  50     100.0
+    """
+    return measure("evaluate", model, data, options)
 
 
+@with_shared_arguments
 def attack(
     model: Models,
     data: Any = None,
@@ -50,33 +89,51 @@ def attack(
     transfer_from: Models = (),
     **options: Unpack[Options],
 ) -> pd.DataFrame:
-    """Accuracy under each attack, after the clean accuracy on the same images. `save` keeps the adversarial images.
+    """Measure the accuracy under named adversarial attacks. For a worst case, use `audit`.
 
-    Several `eps` give a row each. With `stop_early`, APGD, APGDT and CW end once images are misclassified.
-    The accuracy stays the same. `targeted` aims each image at a random other class. With `transfer_from`, the attacks
-    are made on each of those models instead, and scored on `model`.
+    Args:
+        MODEL_AND_DATA
+        attacks: One or more names, such as "pgd" or "autoattack". "all" is the 13 standard attacks.
+        preset: Their settings: "paper" for those inferred from the FDT paper, or "standard" for the customary ones.
+        eps: Overrides the bound, as a number or as in "2/255". The step size follows it. Several give a row each.
+        steps: Overrides the number of steps.
+        alpha: Overrides the step size.
+        stop_early: APGD, APGDT and CW end once images are misclassified. The accuracy stays the same.
+        save: A folder in which to keep the adversarial images, as float32.
+        targeted: Aim each image at a random other class. The column `target_success` says how many get there.
+        transfer_from: Make the attacks on each of these models instead, and score them on `model`.
+        SHARED_OPTIONS
+
+    Returns:
+        For each model, a row with the clean accuracy on the same images, and then one for each attack.
+        SHARED_COLUMNS
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(50, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> rows = robench.attack(torch.nn.Flatten(), (images, labels), "pgd", eps=["8/255", 0.6])
+        >>> rows["condition"].tolist(), float(rows["accuracy"].iloc[-1])
+        (['clean', 'pgd', 'pgd'], 0.0)
     """
-    from robench.attacks.conditions import attack_conditions
-    from robench.evaluation.attacked import measure_attacks, measure_transfers
-
-    conditions = attack_conditions(attacks, preset, eps, steps, stop_early, alpha, bool(targeted))
-    setup = Setup(model, data, options)
-    runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
-    results, folder = [], Path(save) if save else None
-    if sources := setup.load(transfer_from, {}):
-        if len({source.info.name for source in sources}) < len(sources):
-            raise RobenchError("Two models of `transfer_from=` have one name. Save them, or attack from one at a time.")
-        with setup.models_under_test(runner, [*setup.models, *sources]) as ready:
-            results += measure_clean(runner, models_under_test := ready[: len(setup.models)])
-            for source in ready[len(models_under_test) :]:
-                results += measure_transfers(runner, source, models_under_test, conditions, folder)
-    for loaded in () if sources else setup.models:
-        with setup.models_under_test(runner, [loaded]) as (under_test,):
-            results += measure_clean(runner, [under_test])
-            results += measure_attacks(runner, under_test, conditions, folder)
-    return setup.summary(_by_model(setup, results))
+    return measure(
+        "attack",
+        model,
+        data,
+        options,
+        attacks=attacks,
+        preset=preset,
+        eps=eps,
+        steps=steps,
+        alpha=alpha,
+        stop_early=stop_early,
+        save=save,
+        targeted=targeted,
+        transfer_from=transfer_from,
+    )
 
 
+@with_shared_arguments
 def corrupt(
     model: Models,
     data: Any = None,
@@ -86,29 +143,32 @@ def corrupt(
     flavor: str | None = None,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
-    """Accuracy under each corruption and severity, after severity 0: the same crop, untouched.
+    """Measure the accuracy under common corruptions. Data that is corrupted already is scored as it is.
 
-    By default small images get the `flavor` "cifar-10-c" or "tiny-imagenet-c", and others "imagenet-c".
-    Data that is corrupted already is scored as it is.
+    Args:
+        MODEL_AND_DATA
+        corruptions: One or more names, such as "fog", or families, such as "noise". "all" is the 15 of ImageNet-C.
+        severities: One or more of 1 to 5. By default all five.
+        flavor: Whose parameters to use. By default small images get "cifar-10-c" or "tiny-imagenet-c", and others
+            "imagenet-c". "imagecorruptions" is that package's.
+        SHARED_OPTIONS
+
+    Returns:
+        For each model, a row for severity 0 (the same crop, untouched), and one for each corruption and severity.
+        SHARED_COLUMNS
+
+    Example:
+        >>> import robench, torch
+        >>> colours = torch.rand(20, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        >>> data = colours.expand(-1, -1, 32, 32), colours.flatten(1).argmax(dim=1)
+        >>> robench.corrupt(model, data, "contrast", severities=[1, 5])["severity"].tolist()
+        [0, 1, 5]
     """
-    names = [corruptions] if isinstance(corruptions, str) else list(corruptions)
-    levels = None if severities is None else list(severities) if isinstance(severities, Iterable) else [severities]
-    setup = Setup(model, data, options)
-    if isinstance(setup.dataset, CorruptedSet):
-        results = measure_prebuilt(setup, setup.dataset, names, levels, flavor)
-    else:
-        flavor = flavor_for(setup.dataset.split("val"), flavor)
-        conditions, runner = corruption_conditions(names, levels, flavor, setup.runtime.device.type), setup.runner()
-        with setup.models_under_test(runner) as models_under_test:
-            results = measure_corruptions(runner, models_under_test, conditions, flavor)
-    return setup.summary(_by_model(setup, results))
+    return measure("corrupt", model, data, options, corruptions=corruptions, severities=severities, flavor=flavor)
 
 
-def _by_model(setup: Setup, results: Iterable[Result]) -> list[Result]:
-    order = {loaded.info: index for index, loaded in enumerate(setup.models)}
-    return sorted(results, key=lambda result: order[result.identity.model])
-
-
+@with_shared_arguments
 def audit(
     model: Models,
     data: Any = None,
@@ -119,41 +179,55 @@ def audit(
     fast: bool = False,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
-    """Worst-case accuracy under one threat model, with what each stage removed and the gradient-masking checks.
+    """Measure the worst-case accuracy under one threat model, and check for gradient masking.
 
-    `eps` defaults to 4/255 for "linf" and to 0.5 for "l2". With `fast`, AutoAttack runs only on the survivors that
-    are nearest to falling, and on more if that gives cause.
+    Args:
+        MODEL_AND_DATA
+        eps: The bound, as a number or as in "8/255". By default 4/255 for "linf", and 0.5 for "l2".
+        norm: How the size of a perturbation is measured.
+        transfer_from: Further models whose gradients the attacks may use.
+        fast: Run AutoAttack only on the survivors with the smallest margins, and on more if that gives cause.
+        SHARED_OPTIONS
+
+    Returns:
+        One row for each model, whose `accuracy` is the worst case. `stages` says how many images each attack removed,
+        `checks` has the verdict of each check for gradient masking, and `unknown` is true if no gradient worked.
+        SHARED_COLUMNS
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.tensor([[0.9, 0.1, 0.1], [0.1, 0.5, 0.45]]).view(2, 3, 1, 1)
+        >>> labels = torch.tensor([0, 1])  # the brightest channel
+        >>> robench.audit(torch.nn.Flatten(), (images, labels), eps=0.1, fast=True)[["clean_accuracy", "accuracy"]]
+           clean_accuracy  accuracy
+        0           100.0      50.0
     """
-    from robench.evaluation.audit.measure import measure_audit  # torchattacks is slow to import
-
-    threat = Threat.parse(norm, eps)
-    setup = Setup(model, data, options)
-    sources = setup.load(transfer_from, {})
-    runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
-    results = []
-    for loaded in setup.models:
-        others = [source for source in sources if source.info.digest != loaded.info.digest]
-        if len(others) < len(sources) and len(setup.models) == 1:
-            log.warning("`transfer_from=` names %s itself, which adds nothing.", loaded.info.name)
-        with setup.models_under_test(runner, [loaded, *others]) as (under_test, *surrogates):
-            results.append(measure_audit(runner, under_test, threat, surrogates, bool(fast)))
-    return setup.summary(results)
+    return measure("audit", model, data, options, eps=eps, norm=norm, transfer_from=transfer_from, fast=fast)
 
 
+@with_shared_arguments
 def radius(
     model: Models, data: Any = None, *, norm: str = "linf", own_gradients: bool = False, **options: Unpack[Options]
 ) -> pd.DataFrame:
-    """The median of each image's smallest breaking perturbation, and the `curve` of accuracy against epsilon.
+    """Find each image's smallest adversarial perturbation, which gives the accuracy at every bound.
 
-    It follows the audit's adaptive gradients, or with `own_gradients` the model's own alone.
+    Args:
+        MODEL_AND_DATA
+        norm: How the size of a perturbation is measured.
+        own_gradients: Follow only the model's own gradient, and none of the audit's adaptive ones.
+        SHARED_OPTIONS
+
+    Returns:
+        One row for each model. `median_radius` lies between `median_low` and `median_high` with 95% confidence, and
+        counts a misclassified image as 0. `curve` lists pairs of a bound and the accuracy there. `accuracy` is the
+        clean one.
+        SHARED_COLUMNS
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.tensor([[0.8, 0.2, 0.0], [0.2, 0.6, 0.0], [0.0, 0.4, 0.6]]).view(3, 3, 1, 1)
+        >>> rows = robench.radius(torch.nn.Flatten(), (images, torch.arange(3)))
+        >>> round(float(rows["median_radius"][0]), 2)  # half the gap between the two brightest channels
+        0.2
     """
-    from robench.evaluation.radius import measure_radius
-
-    if options.get("per_class"):
-        raise RobenchError("`per_class=True` is for accuracies. robench.records has each image's radius and class.")
-    norm, setup = Threat.parse(norm, None).norm, Setup(model, data, options)
-    runner, results = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit), []
-    for loaded in setup.models:
-        with setup.models_under_test(runner, [loaded]) as (under_test,):
-            results.append(measure_radius(runner, under_test, norm, bool(own_gradients)))
-    return setup.summary(results)
+    return measure("radius", model, data, options, norm=norm, own_gradients=own_gradients)

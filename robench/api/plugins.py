@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,18 +10,31 @@ from torch import Tensor
 from robench.attacks.definition import ATTACKS, Attack, Problem
 from robench.core.condition import PLUGIN_PREFIX, RESERVED_SETTINGS, Settings
 from robench.core.errors import RobenchError, unknown
+from robench.core.origins import origin_of
 from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES
 from robench.core.threat import parse_eps, threat_names
 from robench.core.user_code import blamed_on
-from robench.core.user_imports import Imports, source_files
 from robench.corruptions.definition import CORRUPTIONS, Corruption
 from robench.corruptions.draws import Draws
 
 
 def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | None = "linf", **settings: Any) -> None:
-    """Add `function(model, images, labels, **settings)`, which returns adversarial images in [0, 1].
+    """Add an attack, which `attack` and `audit` then know by name. "all" keeps meaning the standard 13.
 
-    With a `norm`, the settings must include `eps`, and robench checks that bound. "all" keeps meaning the 13.
+    Args:
+        name: Lower-case letters, digits and "_".
+        function: `function(model, images, labels, **settings)` returns adversarial images in [0, 1].
+        norm: The norm in which `eps` bounds it, which robench checks. None for an unbounded attack.
+        **settings: Its keywords with their defaults. With a `norm`, they must include `eps`.
+
+    Example:
+        >>> import robench, torch
+        >>> def darken(model, images, labels, eps):
+        ...     return (images - eps).clamp(0, 1)
+        >>> robench.register_attack("darken", darken, eps="8/255")
+        >>> images = torch.eye(3).view(3, 3, 1, 1)
+        >>> robench.attack(torch.nn.Flatten(), (images, torch.arange(3)), "darken")["accuracy"].tolist()
+        [100.0, 100.0]
     """
     _check_name(name, ATTACK_SUITE)
     if norm is not None and norm not in threat_names():
@@ -36,44 +47,47 @@ def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | N
             parsed = parse_eps(settings[key], norm or "l2", key)
             settings[key] = parsed if isinstance(settings[key], str) else settings[key]
     stored_as = {key: PLUGIN_PREFIX + key if key in RESERVED_SETTINGS else key for key in settings}
-    among_its_modules, files = _origin_of(function)
+    origin = origin_of(function)
 
     def search(problem: Problem, chosen: Settings) -> Tensor:
         own = {key: chosen[stored] for key, stored in stored_as.items()}
-        with among_its_modules(), blamed_on(f"The attack '{name}'"):
+        with origin.context(), blamed_on(f"The attack '{name}'"):
             return function(problem.model, problem.images.clone(), problem.labels.clone(), **own)
 
     stored_settings = {stored_as[key]: value for key, value in settings.items()}
-    ATTACKS.replace(Attack(name, search, stored_settings, norm=norm, user_code=function, files=files))
+    ATTACKS.replace(Attack(name, search, stored_settings, norm=norm, user_code=function, files=origin.files))
 
 
 def register_corruption(name: str, function: Callable[[Tensor, int, torch.Generator], Tensor]) -> None:
-    """Add `function(image, severity, generator)`, which maps one uint8 image [3, H, W] to another.
+    """Add a corruption, which `corrupt` then knows by name. "all" keeps meaning the standard 15.
 
-    It should draw from `generator`, which is seeded for that image. "all" keeps meaning the standard 15.
+    Args:
+        name: Lower-case letters, digits and "_".
+        function: `function(image, severity, generator)` maps one uint8 image [3, H, W] to another. It should draw
+            from `generator`, which is seeded for that image.
+
+    Example:
+        >>> import robench, torch
+        >>> robench.register_corruption("negative", lambda image, severity, generator: 255 - image)
+        >>> model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        >>> images = torch.eye(3).view(3, 3, 1, 1).expand(-1, -1, 32, 32)
+        >>> robench.corrupt(model, (images, torch.arange(3)), "negative", severities=1)["accuracy"].tolist()
+        [100.0, 0.0]
     """
     _check_name(name, [*CORRUPTION_SUITE, *FAMILIES])
-    among_its_modules, files = _origin_of(function)
+    origin = origin_of(function)
 
     def kernel(images: Tensor, severity: int, draws: Draws) -> Tensor:
         corrupted = []
         for image, seed in zip(images, draws.seeds, strict=True):
-            with among_its_modules(), blamed_on(f"The corruption '{name}'"):
+            with origin.context(), blamed_on(f"The corruption '{name}'"):
                 result = function(image.clone(), severity, torch.Generator(images.device).manual_seed(seed))
             if not isinstance(result, Tensor) or result.dtype != torch.uint8 or result.shape != image.shape:
                 raise RobenchError(f"The corruption '{name}' must return a uint8 tensor of the shape it was given.")
             corrupted.append(result.to(images.device))
         return torch.stack(corrupted)
 
-    CORRUPTIONS.replace(Corruption(name, kernel, user_code=function, files=files))
-
-
-def _origin_of(function: object) -> tuple[Callable[[], AbstractContextManager[None]], Callable[[], list[Path]]]:
-    """The context that it must run in, and what lists its source files."""
-    if imports := Imports.running():  # it is being registered by a --plugin file
-        return imports.active, lambda: imports.files
-    files = sorted(source_files([function]))
-    return nullcontext, lambda: files
+    CORRUPTIONS.replace(Corruption(name, kernel, user_code=function, files=origin.files))
 
 
 def _check_name(name: str, suite: Collection[str]) -> None:

@@ -16,10 +16,27 @@ def report(
     limit: int | None = None,
     root: PathLike | None = None,
 ) -> list[Report]:
-    """Write Tables 1-8, the figures and index.html for each data set with results, or for `data` alone.
+    """Write a page, tables and figures of the stored results, into the workspace's `reports/DATA/`.
 
-    Where results were measured in several ways, `preset`, `flavor` and `limit` choose among them. With `published`,
-    the report is of the FDT paper's own numbers.
+    Args:
+        data: The data set. By default each one with results gets a report.
+        published: Report the numbers that the FDT paper published instead, and check its arithmetic.
+        preset: Which to show, where attacks were run with several.
+        flavor: Likewise for corruptions.
+        limit: Prefer the results on this many images.
+        root: The workspace. By default `$ROBENCH_ROOT`, or the working directory.
+
+    Returns:
+        A `Report` for each data set. `page` is the path of its index.html, `tables` has each table as a DataFrame,
+        and `missing` lists the commands that would fill the empty cells.
+
+    Example:
+        >>> import robench, torch
+        >>> data = torch.eye(3).view(3, 3, 1, 1), torch.arange(3)
+        >>> _ = robench.evaluate(torch.nn.Flatten(), data, name="brightest", root=".")
+        >>> (written,) = robench.report()
+        >>> written.page.name, written.tables["leaderboard"]["mean"].tolist()
+        ('index.html', [100.0])
     """
     choice = checked_choice(preset, flavor, limit)
     if published and (data or preset or flavor or limit):

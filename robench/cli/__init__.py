@@ -4,27 +4,40 @@ from typing import Any
 
 import click
 
-from robench.cli.attack import attack
-from robench.cli.audit import audit
 from robench.cli.compare import compare
-from robench.cli.corrupt import corrupt
 from robench.cli.data import data
 from robench.cli.demo import demo
 from robench.cli.doctor import doctor
-from robench.cli.evaluate import evaluate
+from robench.cli.measure import command_for
 from robench.cli.models import models
-from robench.cli.options import root_option
+from robench.cli.options import root_option, run_plugins
 from robench.cli.process import short_errors, start_process
-from robench.cli.radius import radius
 from robench.cli.report import report
 from robench.cli.results import results
 from robench.cli.study import study
 from robench.cli.table import table
 from robench.cli.train import train
 from robench.cli.visualize import visualize
+from robench.core.commands import values_of
+from robench.results.measurement import MEASUREMENTS
 
 
 class _Commands(click.Group):
+    """The fixed commands, and one for each registered measurement."""
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted([*self.commands, *(measurement.name for measurement in MEASUREMENTS)])
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name not in self.commands and name in MEASUREMENTS:
+            return command_for(MEASUREMENTS[name])
+        return self.commands.get(name)
+
+    def resolve_command(self, context: click.Context, arguments: list[str]) -> Any:
+        if arguments[0] not in self.list_commands(context):  # a plug-in may define it
+            run_plugins(context, values_of("--plugin", arguments))
+        return super().resolve_command(context, arguments)
+
     def invoke(self, context: click.Context) -> Any:
         with short_errors():
             return super().invoke(context)
@@ -41,7 +54,5 @@ def main(root: str | None) -> None:
     start_process()
 
 
-MEASURING = (evaluate, attack, corrupt, audit, radius)
-READING = (compare, table, report, results)
-for command in (demo, train, *MEASURING, *READING, visualize, data, models, study, doctor):
+for command in (demo, train, compare, table, report, results, visualize, data, models, study, doctor):
     main.add_command(command)

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from robench.cli.corrupt import cell_options
 from robench.cli.options import (
     data_option,
     device_option,
@@ -14,11 +13,11 @@ from robench.cli.options import (
     limit_option,
     plugin_option,
     root_option,
-    run_plugins,
     skip_option,
     tint_strength_option,
 )
 from robench.core.build_targets import BUILD_TARGETS
+from robench.core.suites import FLAVOR_NAMES
 from robench.core.workspace import Workspace
 
 
@@ -117,7 +116,12 @@ def check(name: str | None, data: str | None, root: str) -> None:
 @data_option
 @click.option("--out", type=click.Path(path_type=Path), help="Default: datasets/NAME in the workspace.")
 @click.option("--corruption", "corruptions", multiple=True, help="Repeatable. Default: all 15.")
-@cell_options
+@click.option("--severity", "severities", type=click.IntRange(1, 5), multiple=True, help="Repeatable. Default: all.")
+@click.option(
+    "--flavor",
+    type=click.Choice(FLAVOR_NAMES, case_sensitive=False),
+    help="Default: the one that fits the images' size.",
+)
 @tint_strength_option
 @limit_option
 @eval_seed_option
@@ -130,6 +134,5 @@ def build(plugins: tuple[str, ...], **options: Any) -> None:
     """Write a corrupted or tinted data set as ordinary folders, and register it. Repeat the command to resume."""
     from robench.api.datasets import build_data
 
-    run_plugins(plugins)
     folder, name = build_data(**given(options))
     click.echo(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}")

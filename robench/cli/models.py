@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from robench.cli.options import Measuring, given, input_options, root_option
+from robench.cli.options import SingleValued, given, input_options, root_option
 from robench.core.workspace import Workspace
 
 
@@ -29,7 +29,7 @@ def models(context: click.Context, cards: bool, root: str) -> None:
         print_runs(list(describe_runs(workspace)))
 
 
-@models.command(cls=Measuring)
+@models.command(cls=SingleValued)
 @click.argument("name")
 @click.argument("spec")
 @click.option("--checkpoint", "checkpoints", metavar="FILE", multiple=True, help="Repeat it for each seed.")

@@ -1,15 +1,17 @@
 """Flags that several commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from robench.core.commands import flag
 from robench.core.condition import Settings
 from robench.core.errors import some
 from robench.core.model_spec import INPUT_RANGES, INTERPOLATIONS
+from robench.core.settings import Setting
 from robench.core.user_imports import Imports
 
 Decorator = Callable[[Any], Any]
@@ -24,7 +26,7 @@ def combine(*decorators: Decorator) -> Decorator:
     return apply
 
 
-class Measuring(click.Command):
+class SingleValued(click.Command):
     """Refuses a setting that is given two values, of which click would silently keep the last."""
 
     # These change no number, and scripts override them.
@@ -60,6 +62,39 @@ def _three_numbers(_: click.Context, __: click.Parameter, value: str | None) -> 
         raise click.BadParameter("give one number, or three as in 0.485,0.456,0.406") from error
 
 
+def run_plugins(context: click.Context, files: Iterable[str]) -> None:
+    """Run each file, once in a command."""
+    done = context.meta.setdefault("robench.plugins", set())
+    for file in files:
+        if file not in done:
+            done.add(file)
+            Imports(Path(file)).run()
+
+
+def _run_plugins(context: click.Context, _: click.Parameter, files: tuple[str, ...]) -> tuple[str, ...]:
+    run_plugins(context, files)
+    return files
+
+
+def option_for(setting: Setting) -> Decorator:
+    """The flag of a measurement's setting."""
+    names = (flag(setting.name), setting.name)
+    if setting.type is bool:
+        switch = f"{names[0]}/--no-{names[0][2:]}" if setting.default else names[0]
+        return click.option(switch, setting.name, is_flag=True, default=setting.default, help=setting.help)
+    kind: Any = str
+    if setting.choices:
+        kind = click.Choice(setting.choices, case_sensitive=False)
+    elif setting.type is int:
+        kind = int if setting.least is None and setting.most is None else click.IntRange(setting.least, setting.most)
+    elif setting.type is float:
+        kind = float
+    text = setting.help + (" Repeatable." if setting.repeatable else "")
+    if setting.default not in (None, ()):
+        text += f" Default: {setting.default}."
+    return click.option(*names, type=kind, multiple=setting.repeatable, metavar=setting.metavar, help=text)
+
+
 root_option = click.option(
     "--root", metavar="DIR", callback=_root, help="The workspace. Default: $ROBENCH_ROOT, or here."
 )
@@ -80,7 +115,8 @@ plugin_option = click.option(
     "plugins",
     metavar="FILE.py",
     multiple=True,
-    help="Run this file first, to register attacks or corruptions.",
+    callback=_run_plugins,
+    help="Run this file first. It may register attacks, corruptions, metrics and measurements. Repeatable.",
 )
 runtime_options = combine(
     device_option,
@@ -136,6 +172,9 @@ measurement_options = combine(
     skip_option,
     runtime_options,
     click.option("--per-class", is_flag=True, help="Also give the accuracy on each class."),
+    click.option("--fail-under", metavar="PERCENT", help="Exit with 3 if any accuracy is under this, or is unknown."),
+    click.option("--fail-on-flag", is_flag=True, help="Exit with 3 if any result is flagged."),
+    plugin_option,
     json_option,
     root_option,
 )
@@ -151,8 +190,3 @@ def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[st
         raise click.ClickException(f"Name some {kind}, or pass --all.")
     named = [part for name in names for part in name.split(",") if part]
     return ["all", *named] if everything else named
-
-
-def run_plugins(files: tuple[str, ...]) -> None:
-    for file in files:
-        Imports(Path(file)).run()

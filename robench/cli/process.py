@@ -11,9 +11,11 @@ from tqdm import tqdm
 
 from robench.core.commands import with_flags
 from robench.core.errors import RobenchError
+from robench.core.gate_failed import GateFailed
 from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.workers import allow_spawned_workers
 
+GATE_FAILED = 3  # click exits with 1 or 2 for a mistake, and Python with 1 for a crash
 INTERRUPTED = 130
 READ_AS_TORCH_LOADS = {
     # By default an idle thread spins for milliseconds, on a core that the thread it waits for may need.
@@ -50,6 +52,9 @@ def start_process() -> bool:
 def short_errors() -> Iterator[None]:
     try:
         yield
+    except GateFailed as failure:
+        click.echo(with_flags(str(failure)), err=True)
+        raise click.exceptions.Exit(GATE_FAILED) from None
     except RobenchError as error:
         raise click.ClickException(with_flags(str(error))) from error
     except OSError as error:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from robench.cli.options import (
-    Measuring,
+    SingleValued,
     data_option,
     json_option,
     root_option,
@@ -15,7 +15,7 @@ from robench.cli.options import (
 )
 
 
-@click.command(cls=Measuring)
+@click.command(cls=SingleValued)
 @click.argument("model")
 @data_option
 @click.option(

@@ -5,6 +5,8 @@ Messages name a setting as `limit=` or `device=cpu`, and the command line shows 
 
 import re
 import shlex
+from collections.abc import Iterable
+from itertools import pairwise
 
 SINGULAR = {"corruptions": "corruption", "severities": "severity"}
 
@@ -23,6 +25,12 @@ def command_line(*words: object, **settings: object) -> str:
             elif value is not None and value is not False:
                 parts += [flag(keyword), ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
     return shlex.join(parts)
+
+
+def values_of(flag: str, words: Iterable[str]) -> list[str]:
+    """The values that the words of a command give to `flag`, as `--flag VALUE` or as `--flag=VALUE`."""
+    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return [value for word, value in pairwise(parts) if word == flag]
 
 
 def with_flags(message: str) -> str:

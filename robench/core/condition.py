@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from robench.core.hashing import digest
 from robench.core.threat import as_people_write
 
-Kind = Literal["clean", "attack", "corruption", "audit", "radius"]
 # Open-ended, since a user's attack has settings of its own.
 Settings = Mapping[str, Any]
+# Names a quantity in tables, such as ("clean",), ("attack", "pgd") or ("corruption", "fog", 3).
+Key = tuple[str | int, ...]
 
 STOP_EARLY = "stop_early"  # a setting of an attack that changes its images, but not its accuracy
 # Settings that say how an attack is run, and are not passed to it.
@@ -21,14 +22,21 @@ PLUGIN_PREFIX = "its_"
 
 @dataclass(frozen=True)
 class Condition:
-    kind: Kind
+    """One way of treating the images. With a model and a sample of images, it identifies a result."""
+
+    kind: str
+    """That of the `Measurement` which makes its results."""
     name: str
     severity: int | None = None
     variant: str | None = None
     """The preset of an attack, or the flavor of a corruption."""
     settings: Settings = field(default_factory=dict)
+    """All that its results depend on."""
     changes: str = ""
-    """How the settings depart from the preset, such as `eps=2/255`. Only unchanged attacks count towards the mean."""
+    """How the settings depart from the preset, such as `eps=2/255`. Only unchanged attacks count towards the mean.
+
+    Stored keys include this text, so its spelling must not change. `shown_changes` is the form for people.
+    """
     version: int = 1
     """Of its definition. Raising it sets the results of earlier versions aside."""
 
@@ -40,6 +48,18 @@ class Condition:
     def label(self) -> str:
         severity = f" {self.severity}" if self.severity is not None else ""
         return f"{self.name}{severity}" + (f" ({self.shown_changes})" if self.changes else "")
+
+    @property
+    def key(self) -> Key:
+        if self.severity is not None:
+            return self.kind, self.name, self.severity
+        return (self.kind,) if self.label == self.kind else (self.kind, self.label)
+
+    @property
+    def changed_settings(self) -> list[str]:
+        """The names of the settings that depart from the preset."""
+        without_source = self.changes.removesuffix(f"from {self.settings.get('source')}")
+        return [word.partition("=")[0] for word in without_source.split() if "=" in word]
 
     @property
     def comparable(self) -> str:

@@ -32,7 +32,7 @@ RANGES = {
     "eval_seed": (0, math.inf),
     "seed": (0, math.inf),
 }
-SWITCHES = ("fresh", "per_class", "restrict_classes", "shard", "skip_unreadable", "tinted")
+SWITCHES = ("fail_on_flag", "fresh", "per_class", "restrict_classes", "shard", "skip_unreadable", "tinted")
 
 
 def checked_keywords(given: Mapping[str, object], valid: Collection[str] | None = None) -> Any:

@@ -22,6 +22,7 @@ class Registry(Generic[T]):
     def __init__(self, kind: str, package: str) -> None:
         self.kind, self._package = kind, package
         self._definitions: dict[str, T] = {}
+        self._aliases: dict[str, str] = {}
         self._discovered = False
 
     def add(self, definition: T) -> T:
@@ -32,10 +33,14 @@ class Registry(Generic[T]):
         """Adds a user's definition, which takes the place of any other of its name."""
         self._all()[definition.name] = definition
 
+    def alias(self, alias: str, name: str) -> None:
+        """Let another spelling find the definition `name`."""
+        self._aliases[alias] = name
+
     def __getitem__(self, name: str) -> T:
-        if name not in self:
+        if name not in self and name not in self._aliases:
             raise unknown(self.kind, name, sorted(self._definitions))
-        return self._definitions[name]
+        return self._definitions[name if name in self else self._aliases[name]]
 
     def __contains__(self, name: str) -> bool:
         return name in self._all()

@@ -31,7 +31,7 @@ from robench.results.store import Result
 
 log = logging.getLogger(__name__)
 
-WITNESSED_IMAGES = 8
+FINGERPRINTED_IMAGES = 8
 
 
 def measure_corruptions(
@@ -62,7 +62,7 @@ def _fingerprinter(runner: Runner, condition: Condition, crop: Crop) -> Fingerpr
         return None
 
     def respond() -> list[Tensor]:
-        indices = runner.images.spread(WITNESSED_IMAGES)
+        indices = runner.images.spread(FINGERPRINTED_IMAGES)
         pixels, ids = load_batch(runner.images, crop, indices).to(runner.runtime.device), list(map(str, indices))
         return list(apply_condition(pixels, condition, 0, ids, jpeg=False).float() - pixels)
 

@@ -27,7 +27,7 @@ from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
 from robench.evaluation.surrogates import find_surrogates
 from robench.evaluation.trial import Batch
-from robench.results.columns import MEANS
+from robench.results.measurement import MEASUREMENTS
 from robench.results.selector import ConditionSelector
 from robench.results.staleness import newest
 from robench.results.store import Result
@@ -53,7 +53,7 @@ def condition_for(
     wanted: ConditionSelector, runner: Runner, under_test: ModelUnderTest
 ) -> tuple[Condition, Result | None]:
     """Return the stored condition that `wanted` selects, with its result, or else its default settings and None."""
-    if wanted.name in MEANS:
+    if any(wanted.name in measurement.means for measurement in MEASUREMENTS):
         raise RobenchError(f"'{wanted}' is a mean. Name one condition, such as pgd or fog:3.")
     own = runner.store.scan(runner.sample.data, f"{slug(under_test.name)}/*")
     own = [r for r in own if r.identity.model == under_test.model.info and r.identity.condition.severity != 0]

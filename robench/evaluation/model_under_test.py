@@ -30,6 +30,7 @@ from robench.models.model import Model
 from robench.models.outputs import sum_to_one
 from robench.results.flags import MISSES
 from robench.results.identity import Identity, Sample
+from robench.results.measurement import measurement_of
 from robench.results.recorder import Rows, joined
 from robench.runtime.devices import Runtime
 from robench.runtime.memory import halving_batches
@@ -251,7 +252,7 @@ class ModelUnderTest:
     def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None) -> Identity:
         """Return what identifies this model's result under `condition`."""
         # Corruptions have a crop of their own.
-        preprocessing = self.model.preprocessing if condition.kind == "corruption" else self.preprocessing
+        preprocessing = self.model.preprocessing if measurement_of(condition.kind).own_crop else self.preprocessing
         return Identity(
             model=self.model.info,
             sample=sample,

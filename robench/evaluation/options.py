@@ -34,6 +34,8 @@ class Options(ModelOptions, total=False):
     """Measure again, whatever is stored."""
     per_class: bool
     """Add the column `per_class`, with the accuracy on each class."""
+    fail_under: float | str | None
+    fail_on_flag: bool
     restrict_classes: bool
     skip_unreadable: bool
     device: str | torch.device | None

@@ -131,7 +131,7 @@ class Reuse:
         if details.image_fingerprint or not isinstance(result.source, Path) or details.skipped_because:
             return under_test.image_fingerprinter.contradicts(details.image_fingerprint)
         # An earlier release examined the model less closely.
-        uses_gradients = result.identity.condition.kind in ("attack", "audit", "radius") and not details.flags
+        uses_gradients = result.measurement.adversarial and not details.flags
         return not set(under_test.traits.flags) <= set(details.flags) or (
             uses_gradients and MISSES in under_test.gradient_flags
         )
@@ -169,7 +169,7 @@ def _still_there(result: Result) -> bool:
 def _clean_columns(result: Result) -> Rows:
     """Return the result's columns that describe the logits on its clean images. Earlier releases stored fewer."""
     condition = result.identity.condition
-    is_clean = condition.kind in ("clean", "radius") or condition.severity == 0
+    is_clean = result.measurement.has_clean_predictions(condition)
     found = result.columns(SKETCH, SKETCH_SCALE, "confidence" if is_clean else "logit_range")
     return {name: found[name] for name in (SKETCH, SKETCH_SCALE)} if SKETCH in found else found
 

@@ -92,7 +92,7 @@ class Runner:
     def identity(self, trial: Trial) -> Identity:
         """The batch size is part of it where the rows depend on the batches."""
         under_test, condition = trial.under_test, trial.condition
-        if condition.kind in ("clean", "corruption"):
+        if not trial.measurement.depends_on_batch:
             alone = under_test.identity(self.sample, condition, self.seed, None)
             # A result with a fingerprint was made after the model was examined, and that need not be repeated.
             if (
@@ -134,7 +134,7 @@ class Runner:
     def _clean_rows(self, crop: Crop, trial: Trial, again: bool) -> Rows:
         """For all the images, in the batches and with the draws of a measurement. The model goes over them once."""
         known = trial.under_test.clean_rows
-        key = (self.sample.digest, trial.condition.kind == "corruption", self.batch_size)
+        key = (self.sample.digest, trial.measurement.own_crop, self.batch_size)
         if again or key not in known:
             ranges, parts = batch_ranges(len(self.images), self.batch_size), []
             batches = on_device(partial(load_batch, self.images, crop), ranges, self.runtime)
@@ -149,7 +149,7 @@ class Runner:
 
     def _describe_clean(self, trial: Trial, pixels: Tensor, seed: int) -> Rows:
         under_test = trial.under_test
-        if trial.condition.kind == "corruption":  # which starts from a crop of its own
+        if trial.measurement.own_crop:
             pixels = resize(pixels[:, :1] if under_test.preprocessing.grey else pixels, under_test.size)
         parts = pixels.split(self.images_per_pass or self.batch_size)
         return joined([under_test.describe_clean(to_unit(part), seed) for part in parts])

@@ -1,26 +1,31 @@
 """From the options that all measurements share to models, images and a runner."""
 
+import glob
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
-from robench.core.condition import Settings
+from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.keywords import checked_keywords
+from robench.core.user_code import blamed_on
 from robench.core.workspace import Workspace
 from robench.data.dataset import CorruptedSet
 from robench.data.images import FileReader, ImageSet
 from robench.data.named_sets import open_data
+from robench.data.preprocessing import to_unit
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.names import refuse_taken_data_name, refuse_taken_model_name
 from robench.evaluation.options import Options
 from robench.evaluation.runner import Runner
+from robench.evaluation.trial import Batch, Trial
 from robench.models.classifier import frozen
 from robench.models.loading import Models, load_models, names_runs
 from robench.models.model import Model
@@ -28,19 +33,25 @@ from robench.results.classes import accuracy_per_class
 from robench.results.details import DataState, Details
 from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
+from robench.results.measurement import Measurement
+from robench.results.recorder import Rows, checked_rows
 from robench.results.store import Result, Store
-from robench.results.stored_results import make_current
+from robench.results.stored_results import make_current, read_set
 from robench.results.summary import summary_frame
 from robench.runtime.devices import Runtime, made_current
 from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import rank
+from robench.runtime.seeds import seeded
 
 log = logging.getLogger(__name__)
 
 
 class Setup:
+    """The workspace, data, device and models of one call. Every measurement starts from one."""
+
     def __init__(self, models: Models, data: Any, options: Options) -> None:
-        self.options = options = checked_keywords(options, Options.__annotations__)
+        options = checked_keywords(options, Options.__annotations__)
+        self.options = options
         self.workspace = Workspace.at(options.get("root"))
         # With no run for `seed` to choose, it can only mean the evaluation's.
         seed = None if names_runs(models, self.workspace) else options.get("seed")
@@ -62,9 +73,11 @@ class Setup:
             refuse_taken_model_name(model, self.dataset.name, self.store, self.files)
 
     def load(self, models: Models, keywords: Settings) -> list[Model]:
+        """Load further models, such as surrogates. `keywords` describe them, as `checkpoint` or `mean` do."""
         return load_models(models, keywords, self.workspace, lambda: self.dataset, self.places)
 
     def runner(self, split: str = "val", *, gradients: bool = False, default_limit: int | None = None) -> Runner:
+        """Choose the sample of images. `gradients` makes the default batch smaller on a GPU."""
         whole = self.dataset.split(split)
         limit = self.options.get("limit")
         if limit is None and default_limit:
@@ -97,6 +110,7 @@ class Setup:
         )
 
     def _inputs_of(self, split: str, images: ImageSet) -> tuple[Input, ...]:
+        """The files that the images and labels come from, with their digests."""
         dataset, files, paths = self.dataset, self.files, self.dataset.paths(split)
         if isinstance(images.reader, FileReader):
             inputs = files.of_files("labels", paths)
@@ -109,17 +123,51 @@ class Setup:
             refuse_taken_data_name(dataset.name, dataset.split(split), inputs, self.store, files)
         return tuple(inputs)
 
+    def score_batches(
+        self, condition: Condition, score: Callable[[ModelUnderTest, Tensor, Batch], Rows], measurement: Measurement
+    ) -> list[Result]:
+        """Make one result for each model, from the records that `score` returns for each batch of images in [0, 1]."""
+        runner, origin = self.runner(gradients=measurement.adversarial), measurement.origin
+
+        def scorer(batch: Batch, trials: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
+            for trial in trials:
+                with ExitStack() as stack:
+                    stack.enter_context(seeded(batch.seed, batch.pixels.device))
+                    if origin:
+                        stack.enter_context(origin.context())
+                        stack.enter_context(blamed_on(f"The measurement '{measurement.name}'"))
+                    rows = score(trial.under_test, to_unit(batch.pixels), batch)
+                yield trial, checked_rows(rows, len(batch.ids), measurement.name)
+
+        results = []
+        for model in self.models:
+            with self.models_under_test(runner, [model]) as (under_test,):
+                trial = Trial(under_test, condition, plugin_files=origin.files if origin else tuple)
+                results += runner.run([trial], under_test.preprocessing.crop, scorer)
+        return results
+
     def summary(self, results: Sequence[Result]) -> pd.DataFrame:
-        """Their rows. Those that were found in the store become the current ones there."""
+        """Their rows, model by model. Those that were found in the store become the current ones there."""
+        order = {model.info: index for index, model in enumerate(self.models)}
+        results = sorted(results, key=lambda result: order[result.identity.model])
         if self.store.folder and rank() == 0:
             self.files.save()
             if self._reused:
                 make_current(self.store.folder / slug(self.dataset.name), self._reused)
-        frame = summary_frame(results, self.store)
+        frame = summary_frame(results, self._others_beside(results))
         if self.options.get("per_class"):
             classes = accuracy_per_class(results)
             frame["per_class"] = [classes[key].to_dict("records") for key in frame["key"]]
         return frame
+
+    def _others_beside(self, results: Sequence[Result]) -> list[Result]:
+        """The models' current results, which may flag an attack or lower a worst case."""
+        if self.store.folder is None:
+            return []
+        folder = self.store.folder / slug(self.dataset.name)
+        names = {result.identity.model.name for result in results if result.measurement.adversarial}
+        stored_sets = filter(None, (read_set(folder, glob.escape(slug(name))) for name in names))
+        return [result for stored_set in stored_sets for result in stored_set.current]
 
     @contextmanager
     def running(self, models: Sequence[Model]) -> Iterator[None]:

@@ -13,6 +13,7 @@ from robench.data.batches import batch_ranges
 from robench.evaluation.fingerprints import Fingerprinter
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.results.details import Details
+from robench.results.measurement import Measurement, measurement_of
 from robench.results.recorder import Rows
 
 SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no draws
@@ -32,6 +33,10 @@ class Trial:
     """The source files of that code."""
     surrogates: Sequence[ModelUnderTest] = ()
     """Other models that its attacks are made on."""
+
+    @property
+    def measurement(self) -> Measurement:
+        return measurement_of(self.condition.kind)
 
 
 @dataclass(frozen=True)

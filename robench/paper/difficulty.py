@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import Key
+from robench.core.suites import ACCURACY, CORRUPTION_SUITE, SEVERITIES
 from robench.paper.lineup import by_size
-from robench.results.grid import ACCURACY, Entry, Grid, Key
+from robench.results.grid import Entry, Grid
 
 THIRDS = ("easy", "medium", "hard")
 ROWS: dict[str, list[Key]] = {

@@ -6,16 +6,25 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
-from robench.core.suites import ATTACK_SUITE
-from robench.paper.lineup import baseline_of, by_budget, gain, headline
+from robench.core.suites import ACCURACY, ATTACK_SUITE
+from robench.paper.lineup import baseline_of, by_budget, clean_gain, headline
 from robench.paper.tables import ATTACK_ROWS
-from robench.reporting.figure import FigureKind, Looks, caption_for, cell_frame, draw_bars, mark_chance
+from robench.reporting.figure import (
+    ERROR_BARS,
+    FigureKind,
+    ModelStyles,
+    caption_for,
+    cell_frame,
+    draw_bars,
+    mark_chance,
+)
+from robench.reporting.omissions import omission
 from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
-from robench.results.grid import ACCURACY, Grid
+from robench.results.grid import Grid
 
 
 def figure5(grid: Grid) -> Chart | None:
-    configs, looks = headline(grid), Looks(grid)
+    configs, styles = headline(grid), ModelStyles(grid)
     data = cell_frame(
         grid, [({"model": c.label, "attack": n}, grid.cell(c, *k)) for c in configs for n, k in ATTACK_ROWS.items()]
     )
@@ -27,13 +36,13 @@ def figure5(grid: Grid) -> Chart | None:
     for index, config in enumerate(configs):
         rows = data[data["model"] == config.label].set_index("attack").reindex(order)
         positions = np.arange(len(order)) + (index + 0.5) * width - 0.4
-        handles[config.label] = draw_bars(axes, positions, width, rows, looks.bar(config.label))
+        handles[config.label] = draw_bars(axes, positions, width, rows, styles.bar(config.label))
     add_legend(figure, handles | mark_chance(grid, axes))
     axes.set_xticks(range(len(order)), order, rotation=40, ha="right", rotation_mode="anchor")
     axes.set_ylim(0, max(10, 1.07 * axes.get_ylim()[1]))
     absent = [name for name in ATTACK_SUITE if name not in order]
     text = "Figure 5. Accuracy under each attack." + (f" Not run: {', '.join(absent)}." if absent else "")
-    return Chart("figure5", caption_for(grid, text, data), figure, data)
+    return Chart("figure5", caption_for(grid, text, data, left_out=omission(grid, configs, ["attack"])), figure, data)
 
 
 def figure6(grid: Grid) -> Chart | None:
@@ -43,30 +52,23 @@ def figure6(grid: Grid) -> Chart | None:
     bars, gains = [], []
     for training, tinted in (("plain training", False), ("tinted training", True)):
         for config in configs:
-            own, labels = (
-                grid.cell(replace(config, tinted=tinted), ACCURACY),
-                {"model": config.label, "training": training},
-            )
-            baseline = baseline_of(grid, config)
-            bars.append((labels | {"quantity": "accuracy"}, own))
-            gains.append(
-                (
-                    labels | {"quantity": "gain"},
-                    gain([own], [grid.cell(baseline and replace(baseline, tinted=tinted), ACCURACY)]),
-                )
-            )
+            own, labels = replace(config, tinted=tinted), {"model": config.label, "training": training}
+            bars.append((labels | {"quantity": "accuracy"}, grid.cell(own, ACCURACY)))
+            gains.append((labels | {"quantity": "gain"}, clean_gain(grid, own, baseline_of(grid, own))))
     accuracy, gained, order = cell_frame(grid, bars), cell_frame(grid, gains), [config.label for config in configs]
     heights = [2] if gained.empty else [2, 1]
     title = f"Shortcut learning ({grid.source})"
     figure, panels = new_figure(title, 1.2 + 0.75 * sum(heights), len(heights), sharex=True, height_ratios=heights)
-    looks, shifts = Looks(grid), {"plain training": -0.2, "tinted training": 0.2}
+    styles, shifts = ModelStyles(grid), {"plain training": -0.2, "tinted training": 0.2}
     for place, config in enumerate(configs):
         own_rows = accuracy[accuracy["model"] == config.label].set_index("training")
         for (training, shift), label in zip(shifts.items(), (config.label, config.tinted_twin.full_label), strict=True):
-            draw_bars(panels[0], np.array([place + shift]), 0.36, own_rows.reindex([training]), looks.bar(label))
+            draw_bars(panels[0], np.array([place + shift]), 0.36, own_rows.reindex([training]), styles.bar(label))
             for row in gained.itertuples():
                 if (row.model, row.training) == (config.label, training):
-                    panels[1].plot(place + shift, row.mean, **looks.line(label, linestyle="none", markersize=5))
+                    style = styles.line(label, linestyle="none", markersize=5, elinewidth=0.5)
+                    whiskers = [[row.mean - row.ci_low], [row.ci_high - row.mean]]
+                    panels[1].errorbar(place + shift, row.mean, whiskers, **style)
     keys = [Patch(color=GREY), Patch(facecolor="none", edgecolor=GREY)]
     handles = dict(zip(shifts, keys, strict=True)) | mark_chance(grid, panels[0])
     if not gained.empty:
@@ -77,7 +79,11 @@ def figure6(grid: Grid) -> Chart | None:
     panels[-1].set_xticks(range(len(order)), order, **slant)
     add_legend(figure, handles)
     text = "Figure 6. Accuracy on untinted images, after training on plain and on class-tinted ones."
-    return Chart("figure6", caption_for(grid, text, accuracy), figure, pd.concat([accuracy, gained]))
+    intervals = ERROR_BARS + ("" if gained.empty else " Those of the gains are paired, and allow for other seeds too.")
+    left_out = omission(grid, [*configs, *(config.tinted_twin for config in configs)], ["clean"])
+    return Chart(
+        "figure6", caption_for(grid, text, accuracy, intervals, left_out), figure, pd.concat([accuracy, gained])
+    )
 
 
 PAPER_FIGURES = (FigureKind("figure5", figure5), FigureKind("figure6", figure6))

@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from robench.core.suites import ACCURACY
 from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of, split_method, with_method
 from robench.results.grid import Cell, Config, Grid
+from robench.results.metric import mean_per_image
 from robench.results.query import RunKey
+from robench.results.statistics import mean_difference, over_images_and_seeds, seed_difference
 
 BASELINE = "deit"
 
@@ -52,6 +55,20 @@ def gain(own: Sequence[Cell | None], baseline: Sequence[Cell | None]) -> Cell | 
     flags = tuple(dict.fromkeys(flag for pair in pairs for cell in pair for flag in cell.flags))
     sources = tuple(source for pair in pairs for cell in pair for source in cell.sources)
     return Cell(fmean(100 * (mine.mean / theirs.mean - 1) for mine, theirs in pairs), flags=flags, sources=sources)
+
+
+def clean_gain(grid: Grid, own: Config, baseline: Config | None) -> Cell | None:
+    """The gain in clean accuracy, with its 95% interval over images and seeds together."""
+    cell = gain([grid.cell(own, ACCURACY)], [grid.cell(baseline, ACCURACY)])
+    first, second = grid.average(own, ACCURACY), grid.average(baseline, ACCURACY)
+    if not (cell and first and second and first.scores) or own == baseline:
+        return cell
+    # The delta method: a ratio r varies like (first - r * second) / mean(second).
+    ratio, scale = 1 + cell.mean / 100, 100 / second.per_seed.mean()
+    over_images = mean_difference(100 * mean_per_image(first.scores), 100 * ratio * mean_per_image(second.scores))
+    overall = over_images_and_seeds(over_images, seed_difference(first.per_seed, ratio * second.per_seed))
+    half_width = scale * (overall.high - overall.low) / 2
+    return replace(cell, low=cell.mean - half_width, high=cell.mean + half_width)
 
 
 def counterparts(runs: set[RunName]) -> set[RunName]:

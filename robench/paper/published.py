@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from robench.core.condition import Key
+from robench.core.suites import ACCURACY, BEFORE_ATTACK
 from robench.core.zoo import RunName
 from robench.paper.lineup import headline
-from robench.paper.tables import PAPER_TABLES
-from robench.results.grid import ACCURACY, BEFORE_ATTACK, FIXATION, GMACS, Config, Entry, Grid, Key
+from robench.paper.tables import FIXATION, PAPER_TABLES
+from robench.results.grid import GMACS, Config, Entry, Grid
 
 SEEDS = 3
 TOLERANCE = 0.1

@@ -1,17 +1,24 @@
 """The paper's Tables 1-8. docs/protocol.md defines each."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES, SEVERITIES
+from robench.core.condition import Key
+from robench.core.suites import ALL_ATTACKS, ALL_CORRUPTIONS, ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES, SEVERITIES
 from robench.paper.difficulty import THIRDS
 from robench.paper.lineup import baseline_of, by_budget, by_size, gain, headline, main_size
-from robench.reporting.formats import attack_settings
 from robench.reporting.leaderboard import accuracies
-from robench.reporting.table import CHANGE, COST, RATIO, Row, Table, TableKind
-from robench.results.grid import ALL_ATTACKS, ALL_CORRUPTIONS, FIXATION, GMACS, Cell, Config, Grid, Key
+from robench.reporting.table import Row, Table, TableKind
+from robench.results.grid import GMACS, Cell, Config, Grid
+from robench.results.number_formats import CHANGE, COST, RATIO
 
-ATTACK_ROWS: dict[str, list[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACK_SUITE)}
+FIXATION: Key = ("fixation",)
+ATTACK_ROWS: dict[str, Sequence[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACK_SUITE)}
 ATTACK_ROWS["mean"] = ALL_ATTACKS
+ABBREVIATIONS = (
+    "Acc. is the clean accuracy, Adv. the mean over 13 fixed attacks, which is no worst case, and Corr. the mean over "
+    "15 corruptions at 5 severities."
+)
 
 
 def _accuracies(grid: Grid, config: Config | None) -> dict[str, Cell | None]:
@@ -40,19 +47,19 @@ def table1(grid: Grid) -> Table:
 def table2(grid: Grid) -> Table:
     has_zoo = main_size(grid) is not None
     has_tinted = has_zoo or bool(grid.configs(tinted=True))  # pretrained models have no tinted run
-    about = (
-        "Acc. is clean accuracy (%), Adv. the mean over the attacks, and Corr. the mean over the 75 corruption cells."
-    )
-    if has_tinted:
-        about += " Shct. is the clean accuracy after tinted training."
-    if has_zoo:
-        about += (
-            " Gains (%) are relative to DeiT of the same size and training."
-            " That in Acc. is the mean gain of all four accuracies,"
-            " so it can be positive where the clean one is lower."
-        )
     title = "Effect of the budget" if has_zoo else "Accuracy, robustness and compute"
-    table = Table.about(grid, f"Table 2. {title}", about, ("Model",), "clean", "attack", "corruption")
+    caption = "Accuracy (%) on clean, attacked and corrupted images, and the cost of a clean image."
+    table = Table.about(grid, f"Table 2. {title}", caption, ("Model",), "clean", "attack", "corruption")
+    table.legend.append(ABBREVIATIONS)
+    if has_tinted:
+        table.legend.append("Shct. is the clean accuracy after training on tinted images.")
+    if has_zoo or grid.keys("fixation"):
+        table.legend.append("Eff. fix. is the share of patches on which the model does its full work.")
+    if has_zoo:
+        table.legend.append(
+            "Gains (%) are relative to DeiT of the same size and training. That in Acc. is the mean gain of all four "
+            "accuracies, so it can be positive where the clean one is lower."
+        )
     for config in by_budget(grid):
         row, own, baseline = (config.label,), _accuracies(grid, config), baseline_of(grid, config)
         for name, cell in own.items():
@@ -68,10 +75,11 @@ def table2(grid: Grid) -> Table:
 
 
 def table3(grid: Grid) -> Table:
-    about = "Accuracies (%) as in Table 2."
+    caption = "Accuracy (%) and the cost of a clean image, for each size of model."
+    table = Table.about(grid, "Table 3. Effect of model size", caption, ("Model",), "clean", "attack", "corruption")
+    table.legend.append(ABBREVIATIONS)
     if main_size(grid):
-        about += " The gain (%) is the mean over the three, against DeiT of the same size and training."
-    table = Table.about(grid, "Table 3. Effect of model size", about, ("Model",), "clean", "attack", "corruption")
+        table.legend.append("The gain (%) is the mean over the three, against DeiT of the same size and training.")
     names = ("Acc.", "Adv.", "Corr.")
     for config in by_size(grid):
         row, own, baseline = (config.label,), _accuracies(grid, config), _accuracies(grid, baseline_of(grid, config))
@@ -86,12 +94,11 @@ def table3(grid: Grid) -> Table:
 
 
 def table4(grid: Grid) -> Table:
-    about = (
-        "Accuracy (%) on the thirds of each row's images with the fewest (easy) to the most (hard) fixations. "
-        "A corruption's severities are pooled."
-    )
-    table = Table.about(
-        grid, "Table 4. Accuracy by difficulty", about, ("Family", "Condition"), "clean", "attack", "corruption"
+    caption = "Accuracy (%) on the thirds of each row's images with the fewest (easy) to the most (hard) fixations."
+    kinds = ("clean", "attack", "corruption")
+    table = Table.about(grid, "Table 4. Accuracy by difficulty", caption, ("Family", "Condition"), *kinds)
+    table.legend.append(
+        "A fixation is a patch on which the model does its full work. A corruption's severities are pooled."
     )
     rows = [("", "clean"), ("attack", "pgdl2"), *((family, n) for family, names in FAMILIES.items() for n in names)]
     gated = [config for config in by_size(grid) if config.budget is not None or grid.keys("difficulty", [config])]
@@ -104,28 +111,25 @@ def table4(grid: Grid) -> Table:
 
 def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
     title = f"Attacks, {'tinted' if tinted else 'untinted'} training"
-    table = Table.about(
-        grid, f"Table {number}. {title}", "Accuracy (%). The mean covers the preset's attacks.", ("Attack",), "attack"
-    )
+    table = Table.about(grid, f"Table {number}. {title}", "Accuracy (%) under each attack.", ("Attack",), "attack")
+    table.legend.append("The mean is of the 13 standard attacks at the preset's own settings. It is no worst case.")
     configs = grid.configs(tinted)
     rows = ATTACK_ROWS | {str(key[1]): [key] for key in grid.keys("attack", configs)}
     for name, keys in rows.items():
         for config in configs:
             table.set((name,), ("", config.label), cell := grid.cell(config, *keys))
             if cell and cell.sources and len(keys) == 1:
-                table.remark_title, table.remarks[name,] = (
-                    "Settings",
-                    attack_settings(cell.sources[0]),
-                )
+                table.remark_title = "Settings"
+                table.remarks[name,] = cell.sources[0].measurement.method(cell.sources[0])
     return table
 
 
 def _corruption_table(grid: Grid, number: int, tinted: bool) -> Table:
     title = f"Corruptions, {'tinted' if tinted else 'untinted'} training"
-    about = "Accuracy (%). Severity 0 is the same crop, untouched."
+    about = "Accuracy (%), where severity 0 is the same crop untouched."
     table = Table.about(grid, f"Table {number}. {title}", about, ("Corruption", "Severity"), "corruption")
     cells = [("clean", 0), *((name, level) for _, name in corruption_rows(grid) for level in SEVERITIES)]
-    rows: dict[Row, list[Key]] = {(name, str(level)): [("corruption", name, level)] for name, level in cells}
+    rows: dict[Row, Sequence[Key]] = {(name, str(level)): [("corruption", name, level)] for name, level in cells}
     for row, keys in (rows | {("mean", "1-5"): ALL_CORRUPTIONS}).items():
         for config in grid.configs(tinted):
             table.set(row, ("", config.label), grid.cell(config, *keys))

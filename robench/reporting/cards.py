@@ -11,9 +11,11 @@ from robench.core.threat import Threat
 from robench.core.workspace import Workspace
 from robench.core.zoo import METHOD_TITLES
 from robench.reporting.formats import aligned, markdown_text, to_markdown
-from robench.reporting.table import COST, PERCENT, RATIO, Table
-from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, FIXATION, GMACS
+from robench.reporting.leaderboard import headlines
+from robench.reporting.table import Table
+from robench.results.grid import number_format_for
 from robench.results.identity import ModelInfo
+from robench.results.metric import METRICS
 from robench.results.query import Choice, Selection, query
 from robench.results.stored_results import read_set
 from robench.results.trainings import RunDescription, kept_epoch
@@ -99,10 +101,10 @@ def _results(seeds: Sequence[Trained], measured: Selection | None) -> Table:
         return table
     entries = {seed: values for seed, values in measured.grid.entries.get(config, {}).items() if configs.get(seed)}
     grid = replace(measured.grid, entries={config: entries})
-    table.caption += "".join(f" {kind.capitalize()}: {text}." for kind, text in grid.protocols.items())
-    columns = {"Clean": [ACCURACY], "Attacks": ALL_ATTACKS, "Corruptions": ALL_CORRUPTIONS}
-    columns |= {f"Worst case ({key[1]}; {key[2]})": [key] for key in grid.keys("audit")}
-    for title, keys in (columns | {"Eff. fix.": [FIXATION], "GMACs": [GMACS]}).items():
-        if cell := grid.cell(config, *keys):
-            table.set((config.label,), ("", title), cell, {FIXATION: RATIO, GMACS: COST}.get(keys[0], PERCENT))
+    table.settings = [f"{kind.capitalize()}: {text}." for kind, text in grid.protocols.items()]
+    columns = [(each.title, each.metric, each.cell(grid, config)) for each in headlines(grid)]
+    columns += [(metric.title, metric, grid.cell(config, (metric.name,))) for metric in METRICS if metric.is_cost]
+    for title, metric, cell in columns:
+        if cell:
+            table.set((config.label,), ("", title), cell, number_format_for(metric, [cell]))
     return table

@@ -54,14 +54,15 @@ def flagged_label(name: str, rows: pd.DataFrame) -> str:
     return f"{name} {FLAG}" if rows["flags"].astype(bool).any() else name
 
 
-def caption_for(grid: Grid, text: str, data: pd.DataFrame, intervals: str = ERROR_BARS) -> str:
-    parts = [text] if grid.published else [text, intervals]
+def caption_for(grid: Grid, text: str, data: pd.DataFrame, intervals: str = ERROR_BARS, left_out: str = "") -> str:
+    """`intervals` explains the bars or bands, and `left_out` is the sentence of `omission`."""
+    parts = [text, left_out] if grid.published else [text, intervals, left_out]
     if data["flags"].astype(bool).any():
         parts.append(f"{FLAG} Flagged: not to be trusted.")
-    return " ".join(parts)
+    return " ".join(filter(None, parts))
 
 
-class Looks:
+class ModelStyles:
     """Each configuration's one colour, marker and dashes, by its full label. A tinted one is drawn hollow."""
 
     def __init__(self, grid: Grid) -> None:

@@ -1,4 +1,4 @@
-"""A table as CSV, Markdown and LaTeX. Names that users chose stay text in each."""
+"""A table as CSV and Markdown, and the notes that all formats share. Names that users chose stay text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,27 +7,12 @@ from itertools import groupby
 
 import pandas as pd
 
-from robench.core.condition import ABOUT_THE_RUN, Settings
-from robench.core.threat import format_eps
 from robench.reporting.table import Column, Contrast, Row, Table
 from robench.results.flags import plain_flag
 from robench.results.grid import Cell
-from robench.results.norms import norm_of
-from robench.results.store import Result
 
-FLAG, MARK = "†", "*"
-LATEX_ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    FLAG: r"$\dagger$",
-}
+FLAG = "†"
+MARK = "*"
 
 
 def safe_csv(frame: pd.DataFrame) -> str:
@@ -52,12 +37,14 @@ def seed_count(table: Table) -> int | None:
 
 
 def suffix(table: Table, row: Row, cell: Cell, table_seeds: int | None) -> str:
+    """What follows a number: its seeds and images where those vary, and the mark of a flag."""
     seeds = f" ({cell.seeds})" if cell.seeds and table_seeds is None else ""
     images = f" [n={cell.images}]" if cell.sample and table.mixes_samples(row) and not table.counts_images else ""
     return seeds + (FLAG if cell.flags else "") + images
 
 
 def footnote(table: Table) -> str:
+    """Explain the deviations and marks, and say which cells other results have revised."""
     if not table.cells:
         return "Nothing in this table is measured."
     seeds = seed_count(table)
@@ -73,7 +60,18 @@ def footnote(table: Table) -> str:
         )
     if flags := dict.fromkeys(plain_flag(flag) for cell in table.cells.values() for flag in cell.flags):
         text += f" {FLAG} Not to be trusted: {'; '.join(flags)}."
-    return text
+    return " ".join([text, *_revisions(table)])
+
+
+def _revisions(table: Table) -> list[str]:
+    sources = (result for cell in table.cells.values() for result in cell.sources if result.revised_by)
+    return list(
+        dict.fromkeys(
+            f"For {result.identity.model.name}, {result.measurement.title_of(result.identity.condition)} is {note}."
+            for result in sources
+            if (note := result.measurement.revision_note(result))
+        )
+    )
 
 
 def column_groups(columns: Iterable[Column]) -> list[tuple[str, int]]:
@@ -104,6 +102,7 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
                 contrast = table.contrasts.get((row, column))
                 line |= {"data": column[0] or data, "column": column[1], "best": (row, column) in table.best}
                 line |= {each.name: getattr(contrast, each.name, None) for each in fields(Contrast)}
+                line["metric"] = table.metrics[column].name
             if published:
                 line["published"] = getattr(published.cells.get((row, column)), "mean", None)
             lines.append(line)
@@ -127,8 +126,9 @@ def aligned(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> 
     )
 
 
-def _counts(table: Table) -> list[str]:
-    return ["Images", *[""] * (len(table.row_titles) - 1), *(str(table.images(each) or "") for each in table.columns)]
+def image_counts(table: Table, columns: Iterable[Column]) -> list[str]:
+    """The last row of a table that `counts_images`."""
+    return ["Images", *[""] * (len(table.row_titles) - 1), *(str(table.images(each) or "") for each in columns)]
 
 
 def to_markdown(table: Table) -> str:
@@ -138,7 +138,10 @@ def to_markdown(table: Table) -> str:
         if (cell := table.cells.get((row, column))) is None:
             return ""
         mean = table.columns[column].mean(cell.mean)
-        parts = f"**{mean}**" if (row, column) in table.best else mean, table.columns[column].deviation(cell)
+        parts = (
+            f"**{mean}**" if (row, column) in table.best else mean,
+            table.columns[column].deviation(cell.mean, cell.std),
+        )
         mark = f" {MARK}" if table.is_significant(row, column) else ""
         return " ± ".join(filter(None, parts)) + mark + suffix(table, row, cell, seeds)
 
@@ -149,84 +152,9 @@ def to_markdown(table: Table) -> str:
         header.append(table.remark_title)
         rows = [[*line, markdown_text(table.remarks.get(row, ""))] for line, row in zip(rows, table.rows, strict=True)]
     if table.counts_images:
-        rows.append(_counts(table))
+        rows.append(image_counts(table, table.columns))
     parts = [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
     if rows:
         parts.append(aligned(header, rows, len(table.row_titles)))
-    return "\n\n".join([*parts, markdown_text(footnote(table))]) + "\n"
-
-
-def latex_text(text: str) -> str:
-    return "".join(LATEX_ESCAPES.get(character, character) for character in " ".join(text.splitlines()))
-
-
-def to_latex(table: Table, label: str) -> str:
-    """Needs booktabs and graphicx."""
-    seeds, left = seed_count(table), len(table.row_titles)
-
-    def text(row: Row, column: Column) -> str:
-        if (cell := table.cells.get((row, column))) is None:
-            return ""
-        spread = rf"{{\scriptstyle\pm{table.columns[column].deviation(cell)}}}" if cell.std is not None else ""
-        mean, mark = table.columns[column].mean(cell.mean), f"^{{{MARK}}}" if table.is_significant(row, column) else ""
-        mean = rf"\mathbf{{{mean}}}" if (row, column) in table.best else mean
-        return f"${mean}{spread}{mark}${latex_text(suffix(table, row, cell, seeds))}"
-
-    lines = [rf"\begin{{tabular}}{{{'l' * left}{'r' * len(table.columns)}{'l' * bool(table.remarks)}}}", r"\toprule"]
-    if groups := column_groups(table.columns):
-        spans, rules, start = [], "", left + 1
-        for group, width in groups:
-            spans.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(group)}}}")
-            if group:
-                rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}"
-            start += width
-        lines += [" & ".join([""] * left + spans) + r" \\", rules]
-    titles = [*table.row_titles, *(name for _, name in table.columns), *[table.remark_title] * bool(table.remarks)]
-    lines.append(" & ".join(map(latex_text, titles)) + r" \\")
-    for index, row in enumerate(table.rows):
-        continues = index > 0 and left > 1 and row[0] == table.rows[index - 1][0]
-        if index == 0 or (left > 1 and not continues):
-            lines.append(r"\midrule")
-        names = ["" if continues else row[0], *row[1:]]
-        values = [text(row, column) for column in table.columns]
-        remark = [latex_text(table.remarks.get(row, ""))] * bool(table.remarks)
-        lines.append(" & ".join([*map(latex_text, names), *values, *remark]) + r" \\")
-    if table.counts_images:
-        lines += [r"\midrule", " & ".join(_counts(table)) + r" \\"]
-    caption = latex_text(f"{re.sub(r'^Table [0-9]+[.] ', '', table.title)}. {table.caption} {footnote(table)}")
-    return "\n".join(
-        [
-            r"% \usepackage{booktabs,graphicx}",
-            r"\begin{table*}[tp]",
-            r"\centering",
-            rf"\caption{{{caption}}}",
-            rf"\label{{tab:{label.replace('_', '-')}}}",
-            r"\smallskip",
-            r"\sbox0{%",
-            *lines,
-            r"\bottomrule",
-            r"\end{tabular}}",
-            "% Shrink to the page, but never enlarge.",
-            r"\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
-            r"\ifdim\dimexpr\ht0+\dp0>0.85\textheight\sbox0{\resizebox*{!}{0.85\textheight}{\usebox0}}\fi",
-            r"\usebox0",
-            r"\end{table*}",
-            "",
-        ]
-    )
-
-
-def settings_text(settings: Settings) -> str:
-    return " ".join(
-        f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}" for key, value in settings.items()
-    )
-
-
-def attack_settings(result: Result) -> str:
-    """Those that decide the accuracy, the bound first."""
-    settings, norm = result.identity.condition.settings, norm_of(result)
-    shown = {key: value for key, value in settings.items() if key not in ABOUT_THE_RUN}
-    lengths = {
-        key: format_eps(float(shown[key]), norm) for key in ("eps", "alpha") if isinstance(shown.get(key), int | float)
-    }
-    return settings_text(lengths | {key: value for key, value in shown.items() if key not in lengths})
+    parts += [markdown_text(" ".join(notes)) for notes in ([*table.legend, footnote(table)], table.settings)]
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,124 +1,195 @@
 """Which model beats which: the paired tests of `robench compare`, on the results of a report."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
-
-import numpy as np
-import pandas as pd
 
 from robench.core.grouping import group_by
-from robench.core.suites import FAMILIES
+from robench.core.suites import ACCURACY
+from robench.reporting.leaderboard import title_in_metric, title_with_settings
 from robench.reporting.supplement import Supplement
-from robench.reporting.table import PERCENT, Digits, Table
-from robench.reporting.tables.radii import LENGTH
-from robench.results.comparison import paired_rows, with_verdicts
-from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, Cell, Config, Grid, Key
-from robench.results.query import KINDS
+from robench.reporting.table import Table
+from robench.results.grid import Cell, Config, Grid, number_format_for
+from robench.results.metric import Metric
+from robench.results.number_formats import COUNT, P_VALUE, NumberFormat
+from robench.results.paired_tests import NO_CLEAR_DIFFERENCE, PairedTest
+from robench.results.query import input_size
+from robench.results.shared_conditions import Comparison, compare_on_shared_conditions
 
 MOST_FOR_ALL_PAIRS = 4
-UNCLEAR = "no clear difference"
-MEANS = {"attack": ("Attacks", tuple(ALL_ATTACKS)), "corruption": ("Corruptions", tuple(ALL_CORRUPTIONS))}
-POINTS = Digits("{:+.1f}".format)
-SIGNED_LENGTH = Digits(lambda value: "+" * bool(value > 0) + LENGTH.mean(value))
-CAPTION = (
-    "Both on the same images, with 95% intervals for the difference: over images, were others drawn, and over seeds, "
-    "were both trained again. One is called better only if every test that applies gives p < 0.05, after Holm's "
-    "adjustment for all the conditions that they share."
-)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One row of a pair's tables."""
+
+    name: str
+    comparison: Comparison
+    cells: tuple[Cell, Cell]
+    verdict: str
+
+    @property
+    def test(self) -> PairedTest:
+        return self.comparison.test
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether its attacks adapt to the model, which makes it the strongest evidence of adversarial robustness."""
+        return self.comparison.measurement.adapts_to_the_model(self.cells[0].sources[0].identity.condition)
+
+    @property
+    def is_fixed_attack(self) -> bool:
+        return self.comparison.measurement.adversarial and not self.is_adaptive
 
 
 @dataclass(frozen=True)
 class Pair:
     first: str
     second: str
+    findings: list[Finding]
     tables: list[Table]
-    """Of accuracies, and of radii."""
+    """One for each metric."""
 
     @property
     def summary(self) -> str:
-        verdicts = [(row[0], verdict) for table in self.tables for row, verdict in table.remarks.items()]
-        groups = group_by(sorted(verdicts, key=lambda each: each[1].startswith(UNCLEAR)), lambda each: each[1])
-        sentences = [f"{verdict}: {'; '.join(name for name, _ in same)}." for verdict, same in groups.items()]
-        return " ".join(text[0].upper() + text[1:] if text.startswith(UNCLEAR) else text for text in sentences)
+        """The verdicts in words. Those of adaptive attacks come first, and outweigh those of fixed ones."""
+        adaptive = [each for each in self.findings if each.is_adaptive]
+        others = [each for each in self.findings if not each.is_adaptive]
+        sentences = []
+        if adaptive:
+            sentences.append(f"The strongest evidence on attacks comes from adaptive ones. {_verdicts(adaptive)}")
+        sentences += self._weigh_fixed_attacks(adaptive)
+        if others:
+            sentences.append(("Otherwise: " if adaptive else "") + _verdicts(others, starts_sentence=not adaptive))
+        return " ".join(sentences if adaptive else reversed(sentences))
+
+    def _weigh_fixed_attacks(self, adaptive: Sequence[Finding]) -> Iterator[str]:
+        for is_first, name in ((True, self.first), (False, self.second)):
+            leads = [each for each in self.findings if each.test.excludes_zero and each.test.first_leads == is_first]
+            if not any(each.is_fixed_attack for each in leads):
+                continue
+            if not adaptive:
+                yield (
+                    f"The lead of {name} under fixed attacks may come from hidden gradients. "
+                    "No adaptive attack was run on both; robench audit would tell."
+                )
+            elif not any(each.is_adaptive for each in leads):
+                yield f"So the lead of {name} under fixed attacks does not show under adaptive ones."
+
+
+def _verdicts(findings: Sequence[Finding], starts_sentence: bool = True) -> str:
+    groups = group_by(sorted(findings, key=lambda each: each.verdict == NO_CLEAR_DIFFERENCE), lambda each: each.verdict)
+    sentences: list[str] = []
+    for verdict, same in groups.items():
+        names = "; ".join(each.name + " [primary]" * each.test.is_primary for each in same)
+        is_capital = verdict == NO_CLEAR_DIFFERENCE and (sentences or starts_sentence)
+        sentences.append(f"{verdict.capitalize() if is_capital else verdict} ({names}).")
+    return " ".join(sentences)
 
 
 def pairs(grid: Grid, supplement: Supplement) -> list[Pair]:
     """Each against its baseline. The others against one another or, if they are many, against the first."""
+    if grid.published:
+        return []
     baselines = {config: supplement.baseline(grid, config) for config in grid.configs()}
     matched = [(config, baseline) for config, baseline in baselines.items() if baseline and baseline != config]
     rest = [config for config in baselines if config not in dict(matched)]
     others = [(b, a) for a, b in combinations(rest, 2) if len(rest) <= MOST_FOR_ALL_PAIRS or a == rest[0]]
-    chosen = sorted(matched, key=lambda pair: pair[0] not in grid.featured) + others
-    return [] if grid.published else [pair for sides in chosen if (pair := _pair(grid, *sides)).tables]
+    chosen = [*_planned(grid), *sorted(matched, key=lambda pair: pair[0] not in grid.featured), *others]
+    once = [same[0] for same in group_by(chosen, frozenset).values()]
+    return [pair for sides in once if (pair := _pair(grid, *sides)).findings]
+
+
+def _planned(grid: Grid) -> Iterator[tuple[Config, Config]]:
+    """The pairs for which a study has primary comparisons."""
+    by_name = {config.name: replace(config, tinted=False) for config in grid.all_configs()}
+    for primary in (each for study in grid.studies for each in study.primary):
+        if primary.first in by_name and primary.second in by_name and by_name[primary.first] != by_name[primary.second]:
+            yield by_name[primary.first], by_name[primary.second]
 
 
 def _pair(grid: Grid, first: Config, second: Config) -> Pair:
-    title = f"{first.label} against {second.label} ({grid.source})"
-    accuracies = Table(title, f"Accuracy (%), and its difference in points. {CAPTION}", ("Condition",))
-    radii = Table(f"{title}: mean radius", "The same test on the mean radius, on pixels from 0 to 1.", ("Condition",))
-    for keys, row in _tested(grid, first, second).items():
-        if name := _headline(keys, grid, first, second):
-            _add(radii if keys[0][0] == "radius" else accuracies, name, row, keys, grid, first, second)
-    if row := _tested(grid, first.tinted_twin, second.tinted_twin).get((ACCURACY,)):
-        _add(accuracies, "Tinted training", row, (ACCURACY,), grid, first.tinted_twin, second.tinted_twin)
-    return Pair(first.label, second.label, [table for table in (accuracies, radii) if table.cells])
+    findings = list(_findings(grid, first, second))
+    for finding in _findings(grid, first.tinted_twin, second.tinted_twin):
+        if finding.comparison.keys == (ACCURACY,):
+            findings.append(replace(finding, name=finding.name.replace("Clean", "Tinted training")))
+        elif finding.test.is_primary:
+            findings.append(replace(finding, name=f"{finding.name}, after tinted training"))
+    findings.sort(key=lambda finding: not finding.test.is_primary)
+
+    def metric_and_norm(finding: Finding) -> tuple[Metric, object]:
+        """Radii in different norms have different units."""
+        metric, settings = finding.test.metric, finding.cells[0].sources[0].identity.condition.settings
+        return metric, None if metric.unit else settings.get("norm")
+
+    tables = [_table(grid, first, second, same) for same in group_by(findings, metric_and_norm).values()]
+    return Pair(first.label, second.label, findings, tables)
 
 
-def _tested(grid: Grid, *sides: Config) -> dict[tuple[Key, ...], Any]:
-    rows = {
-        keys: row
-        for kind in KINDS
-        for keys, row in paired_rows(kind, grid, [{side} for side in sides]).items()
-        # With other classes competing, they did not face one task.
-        if len({each.identity.outputs for side in sides for each in _cell(grid, side, keys).sources}) == 1
-    }
-    if not rows:
-        return {}
-    return dict(zip(rows, with_verdicts(rows.values(), *(side.label for side in sides)).itertuples(), strict=True))
+def _findings(grid: Grid, first: Config, second: Config) -> Iterator[Finding]:
+    """All but the parts of a mean that is shown."""
+    comparisons = compare_on_shared_conditions(grid, [first], [second])
+    for comparison in comparisons:
+        test, keys = comparison.test, comparison.keys
+        if test.is_primary or not any(set(keys) < set(other.keys) for other in comparisons):
+            one, other = (grid.cell(side, *keys, metric=test.metric) for side in (first, second))
+            assert one is not None and other is not None
+            yield Finding(_name(comparison, grid), comparison, (one, other), test.verdict(first.label, second.label))
 
 
-def _cell(grid: Grid, config: Config, keys: tuple[Key, ...]) -> Cell:
-    cell = grid.cell(config, *keys)
-    assert cell is not None
-    return cell
+def _name(comparison: Comparison, grid: Grid) -> str:
+    measurement, keys = comparison.measurement, comparison.keys
+    title = title_in_metric(measurement, comparison.test.metric)
+    if not measurement.is_suite:
+        return title_with_settings(title, keys[0], grid)
+    is_whole_suite = keys == next(iter(measurement.means.values()), keys)
+    return title if is_whole_suite else comparison.name
 
 
-def _headline(keys: tuple[Key, ...], grid: Grid, *sides: Config) -> str | None:
-    """A row's name. None for a part of a mean that is shown."""
-    kind, *words = keys[0]
-    if kind not in MEANS:
-        name = {"clean": "Clean", "audit": "Worst case", "radius": "Radius"}[str(kind)]
-        twins = sum(other[1:2] == keys[0][1:2] for other in grid.keys(str(kind))) > 1
-        return ", ".join(map(str, [name, *words[: 1 + twins]]))
-    name, whole = MEANS[str(kind)]
-    if keys == whole:
-        return name
-    if keys[0] in whole and all(grid.average(side, *whole) for side in sides):
-        return None
-    family = next((family for family, names in FAMILIES.items() if words[0] in names), "")
-    return f"{family} corruptions" if len(keys) > 1 else " ".join(map(str, words))
+def _table(grid: Grid, first: Config, second: Config, findings: Sequence[Finding]) -> Table:
+    metric = findings[0].test.metric
+    caption = f"{metric.heading} on the same images, and the difference with its 95% interval."
+    table = Table(f"{first.label} against {second.label} ({grid.source})", caption, ("Condition",))
+    table.remark_title = "Verdict"
+    table.legend = list(
+        _legend([finding.test for finding in findings], has_study=any(each.primary for each in grid.studies))
+    )
+    digits = number_format_for(metric, [cell for finding in findings for cell in finding.cells])
+    signed = NumberFormat(digits.signed)
+    for finding in findings:
+        row, test, (one, other) = (finding.name,), finding.test, finding.cells
+        sources = one.sources + other.sources
+        flags = tuple(dict.fromkeys(one.flags + other.flags))
+        table.set(row, ("", first.label), replace(one, sample=None), digits)
+        table.set(row, ("", second.label), replace(other, sample=None), digits)
+        table.set(
+            row, ("", "Difference"), Cell(test.overall.mean, images=one.images, flags=flags, sources=sources), signed
+        )
+        table.set(row, ("95% interval", "from"), Cell(test.overall.low, sources=sources), signed)
+        table.set(row, ("95% interval", "to"), Cell(test.overall.high, sources=sources), signed)
+        table.set(row, ("", "p"), Cell(test.p, sources=sources), P_VALUE)
+        table.set(row, ("", "Images"), Cell(one.images or 0, sources=sources), COUNT)
+        caveats = {
+            "primary": test.is_primary,
+            "exploratory": not test.is_primary and any(each.primary for each in grid.studies),
+            "these weights only": test.over_seeds is None and test.excludes_zero,
+            "input sizes differ": len(set(map(input_size, sources))) > 1,
+        }
+        noted = ", ".join(caveat for caveat, holds in caveats.items() if holds)
+        table.remarks[row] = f"{finding.verdict} ({noted})" if noted else finding.verdict
+    return table
 
 
-def _add(table: Table, name: str, row: Any, keys: tuple[Key, ...], grid: Grid, *sides: Config) -> None:
-    first, second = (_cell(grid, side, keys) for side in sides)
-    value, change = (LENGTH, SIGNED_LENGTH) if keys[0][0] == "radius" else (PERCENT, POINTS)
-    for side, cell in zip(sides, (first, second), strict=True):
-        measured = Cell(cell.mean, cell.std, cell.seeds, cell.images, flags=cell.flags, sources=cell.sources)
-        table.set((name,), ("", side.label), measured if value is LENGTH else replace(cell, sample=None), value)
-    both, flags = first.sources + second.sources, tuple(dict.fromkeys(first.flags + second.flags))
-    table.set((name,), ("", "Difference"), Cell(row.difference, images=row.n, flags=flags, sources=both), change)
-    for over in ("images", "seeds"):
-        for end, column in (("low", "from"), ("high", "to")):
-            if np.isfinite(bound := getattr(row, f"{over}_{end}")):
-                table.set((name,), (f"Over {over}", column), Cell(bound, sources=both), change)
-    table.set((name,), ("", "Images"), Cell(row.n, sources=both), Digits("{:.0f}".format))
-    table.columns["", "Images"] = table.columns.pop(("", "Images"))  # last, also after columns that came later
-    caveats = {
-        "flagged": flags,
-        "these weights only": pd.isna(row.seeds_p) and pd.notna(row.better),
-        "input sizes differ": any(flag.startswith("the input sizes") for flag in row.flags),
-    }
-    verdict = UNCLEAR if pd.isna(row.better) else f"{row.better} is better"
-    noted = ", ".join(caveat for caveat, holds in caveats.items() if holds)
-    table.remark_title, table.remarks[name,] = "Verdict", f"{verdict} ({noted})" if noted else verdict
+def _legend(tests: Sequence[PairedTest], has_study: bool) -> Iterator[str]:
+    if any(test.over_seeds for test in tests):
+        yield "The interval and p allow for other images and for other trainings together."
+    else:
+        yield "The interval and p allow for other images, with these weights."
+    if any(test.is_primary for test in tests):
+        yield "The study named its primary comparisons in advance, so their p is not adjusted."
+    if adjusted := max((test.family_size for test in tests if test.family_size > 1), default=0):
+        whose = "An exploratory row's p" if has_study else "p"
+        yield (
+            f"{whose} is adjusted by Holm's method for up to {adjusted} comparisons of these two models, which "
+            "robench compare lists. A lead whose adjusted p is over 0.05 may be chance."
+        )

@@ -9,15 +9,17 @@ import pandas as pd
 
 from robench.core.derived_files import remove_derived, write_derived
 from robench.core.errors import RobenchError
+from robench.core.settings import settings_text
 from robench.core.workspace import PathLike, Workspace
+from robench.reporting.commands.missing import missing_commands
+from robench.reporting.commands.reproduction import Reproduction
 from robench.reporting.figure import FIGURES, FigureKind
-from robench.reporting.formats import safe_csv, settings_text, to_frame
+from robench.reporting.formats import safe_csv, to_frame
 from robench.reporting.leaderboard import leaderboard
-from robench.reporting.missing import missing_commands
+from robench.reporting.omissions import omission
 from robench.reporting.page.files import Exported
 from robench.reporting.page.render import Page
 from robench.reporting.pairs import pairs
-from robench.reporting.reproduction import Reproduction
 from robench.reporting.style import Chart, styled
 from robench.reporting.supplement import Supplement
 from robench.reporting.table import TABLES, Table, TableKind
@@ -75,20 +77,22 @@ def write_report(
     missing: Sequence[str] = (),
     method: str | None = None,
 ) -> Report:
-    theirs, frames = supplement.published(grid), {}
+    """Write one grid's tables, figures and page. `method` says how numbers that were not measured came about."""
+    theirs = supplement.published(grid)
     published = {kind.name: kind.build(theirs) for kind in supplement.tables} if theirs else {}
+    frames: dict[str, pd.DataFrame] = {}
 
     def write(name: str, table: Table) -> Exported:
+        if table.cells and (left_out := omission(grid, (cell.config for cell in table.cells.values()), table.kinds)):
+            table.legend.append(left_out)
         frames[name] = to_frame(table, grid.source, published.get(name))
         exported = Exported.of(name, table, frames[name], published.get(name))
         for suffix, text in exported.texts.items():
             write_derived(folder / f"{name}.{suffix}", text)
         return exported
 
-    tables, board = (
-        [(kind, write(kind.name, kind.build(grid))) for kind in kinds],
-        write("leaderboard", leaderboard(grid)),
-    )
+    tables = [(kind, write(kind.name, kind.build(grid))) for kind in kinds]
+    filled = [(kind, each) for kind, each in tables if each.table.cells]
     numbers = count(1)
     compared = [
         (
@@ -100,18 +104,18 @@ def write_report(
     figures = [(kind, chart) for kind, chart in _draw(grid, folder, [*supplement.figures, *FIGURES]) if kind.on_page]
     absent = [f"{each.table.title}. {kind.why_empty}" for kind, each in tables if not each.table.cells]
     absent += [kind.why_absent for kind, chart in figures if kind.why_absent and not chart and not grid.published]
-    filled = [(kind, each) for kind, each in tables if each.table.cells]
     places = workspace.places()
     page = Page(
-        *(
-            replace(grid, notes=list(map(places.shareable_text, grid.notes))),
-            supplement,
-            Reproduction(workspace, grid.results()),
-            board,
-            compared,
-        ),
-        *([each for _, each in filled], [chart for _, chart in figures if chart], absent),
-        *([places.shareable_command(command) for command in missing], method),
+        grid=replace(grid, notes=list(map(places.shareable_text, grid.notes))),
+        supplement=supplement,
+        reproduction=Reproduction(workspace, grid.results(), grid.studies),
+        board=write("leaderboard", leaderboard(grid)),
+        pairs=compared,
+        tables=[each for _, each in filled],
+        charts=[chart for _, chart in figures if chart],
+        absent=absent,
+        missing=[command if command.startswith("#") else places.shareable_command(command) for command in missing],
+        method=method,
     )
     write_derived(folder / "index.html", page.render())
     summary = "\n".join(each.texts["md"] for kind, each in filled if kind.headline)

@@ -1,4 +1,4 @@
-"""Values by configuration, seed and quantity, and the one way in which they are averaged."""
+"""Values by configuration, seed and condition, and the one way in which they are averaged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,28 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from robench.core.condition import Condition
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import Key
 from robench.core.zoo import ZOO, RunName, split_method, title_of
-from robench.results.statistics import interval
+from robench.results.metric import Metric, Score, mean_per_image
+from robench.results.number_formats import NumberFormat
 from robench.results.store import Result
+from robench.results.study_records import StudyRecord
 from robench.results.trainings import Training
 
-Key = tuple[str | int, ...]
-ACCURACY: Key = ("clean",)
+# A cost metric's value on the clean images is filed under the metric's name.
 GMACS: Key = ("gmacs",)
-FIXATION: Key = ("fixation",)
-# The clean accuracy on the very images that were attacked, and that were corrupted.
-BEFORE_ATTACK: Key = ("attack", "clean")
-BEFORE_CORRUPTION: Key = ("corruption", "clean", 0)
-ALL_ATTACKS: list[Key] = [("attack", name) for name in ATTACK_SUITE]
-ALL_CORRUPTIONS: list[Key] = [("corruption", name, level) for name in CORRUPTION_SUITE for level in SEVERITIES]
-
-
-def key_of(condition: Condition) -> Key:
-    if condition.severity is not None:
-        return condition.kind, condition.name, condition.severity
-    return ACCURACY if condition.kind == "clean" else (condition.kind, condition.label)
 
 
 @dataclass(frozen=True)
@@ -46,11 +34,17 @@ class Config:
         return cls(run.model, run.budget, bool(run.tinted), qualifier)
 
     @property
+    def name(self) -> str:
+        """As commands name it."""
+        return RunName(self.model, self.budget, self.tinted).configuration
+
+    @property
     def label(self) -> str:
-        """Without the tint, which most tables show in another way."""
-        name = title_of(self.model)
-        budget = "" if self.budget is None else " 1.0" if self.budget == 1 else f" {self.budget:g}"
-        return name + budget + (f" ({self.qualifier})" if self.qualifier else "")
+        """As tables name it. It leaves out the tint, which most tables show in another way."""
+        label = title_of(self.model)
+        if self.budget is not None:
+            label += " 1.0" if self.budget == 1 else f" {self.budget:g}"
+        return f"{label} ({self.qualifier})" if self.qualifier else label
 
     @property
     def full_label(self) -> str:
@@ -58,26 +52,29 @@ class Config:
 
     @property
     def order(self) -> tuple[bool, str, int, str, float, str]:
+        """Sorts the zoo's models first, by their method of training and their size."""
         plain, method = split_method(self.model)
         place = (False, method, list(ZOO).index(plain)) if plain in ZOO else (True, "", 0)
         return *place, self.model, self.budget or 0, self.qualifier
 
     @property
     def tinted_twin(self) -> "Config":
+        """The same configuration, trained on tinted images."""
         return replace(self, tinted=True)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One run's value. None says that the condition cannot be run on this model."""
+    """One run under one condition."""
 
     value: float | None
-    correct: np.ndarray | None = None
-    """For a radius, each image's radius."""
+    """None if the condition cannot be run on this model."""
+    score: Score | None = None
+    """The value with its per-image records. Published and derived values have none."""
     flags: tuple[str, ...] = ()
     result: Result | None = None
     seeds: int = 1
-    """More, for a value that was averaged elsewhere, with the deviation `std`."""
+    """More than 1 for a value that was averaged elsewhere, with the deviation `std`."""
     std: float | None = None
     derived_from: tuple[Result, ...] = ()
     """For a value that is no result's own."""
@@ -85,11 +82,19 @@ class Entry:
 
 @dataclass(frozen=True)
 class Average:
+    """The mean over some conditions, for each seed of a configuration."""
+
     per_seed: np.ndarray
-    """In percent."""
-    per_image: np.ndarray | None
-    """From 0 to 1."""
     entries: list[Entry]
+
+    @property
+    def scores(self) -> list[Score]:
+        return [entry.score for entry in self.entries if entry.score]
+
+    @property
+    def per_image(self) -> np.ndarray | None:
+        """Each image's mean over those conditions and seeds, for a metric that is a mean over images."""
+        return mean_per_image(self.scores) if self.scores else None
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -102,30 +107,50 @@ class Average:
 
 @dataclass(frozen=True)
 class Cell:
+    """One number of a table."""
+
     mean: float
     std: float | None = None
+    """Over the seeds."""
     seeds: int | None = None
     images: int | None = None
     low: float | None = None
+    """This and `high` are the 95% interval over images."""
     high: float | None = None
     flags: tuple[str, ...] = ()
     sample: str | None = None
     """A digest of its images."""
     sources: tuple[Result, ...] = field(default=(), compare=False, repr=False)
+    config: Config | None = field(default=None, compare=False)
+    """Whose number it is. None for one that compares several."""
+
+
+def number_format_for(metric: Metric, cells: Sequence[Cell | None]) -> NumberFormat:
+    """One format for all of these cells."""
+    measured = [cell for cell in cells if cell and cell.sources]
+    if not measured:
+        return metric.digits
+    norm = measured[0].sources[0].identity.condition.settings.get("norm")
+    return metric.number_format(norm, max(cell.mean for cell in measured))
 
 
 @dataclass
 class Grid:
+    """All values on one data set that may stand side by side. Each is in its measurement's tested metric."""
+
     data: str
     published: bool = False
     """Whether the values were published elsewhere, and not measured."""
     entries: dict[Config, dict[int | None, dict[Key, Entry]]] = field(default_factory=dict)
+    """By configuration, seed and key."""
     protocols: dict[str, str] = field(default_factory=dict)
     """For each kind of result, its images and settings in words."""
     notes: list[str] = field(default_factory=list)
     trainings: Sequence[Training] = ()
+    studies: Sequence[StudyRecord] = ()
     featured: Sequence[Config] = ()
-    """Those that a crowded figure shows. By default, all."""
+    """The configurations that a crowded table or figure shows. By default, all."""
+    _rescored: dict[tuple[int, str], Entry] = field(default_factory=dict, repr=False)
 
     @property
     def source(self) -> str:
@@ -134,42 +159,54 @@ class Grid:
     def put(self, config: Config, seed: int | None, key: Key, entry: Entry) -> None:
         self.entries.setdefault(config, {}).setdefault(seed, {})[key] = entry
 
-    def average(self, config: Config | None, *keys: Key) -> Average | None:
-        """The mean of `keys` within each seed that has them all."""
-        runs = self.entries.get(config, {}).values() if config else []
-        complete = [[run[key] for key in keys if run[key].value is not None] for run in runs if run.keys() >= set(keys)]
-        if not (complete := [entries for entries in complete if entries]):
+    def average(self, config: Config | None, *keys: Key, metric: Metric | None = None) -> Average | None:
+        """Average `keys` within each seed that has them all. Conditions that had to be skipped are left out."""
+        by_seed = []
+        for run in self.entries.get(config, {}).values() if config else ():
+            if run.keys() >= set(keys):
+                entries = [self._in_metric(run[key], metric) for key in keys if run[key].value is not None]
+                if entries and all(entry.value is not None for entry in entries):
+                    by_seed.append(entries)
+        if not by_seed:
             return None
-        used = [entry for entries in complete for entry in entries]
-        outcomes = [entry.correct for entry in used if entry.correct is not None]
-        per_image = None if not outcomes else outcomes[0] if len(outcomes) == 1 else np.mean(outcomes, axis=0)
-        return Average(
-            np.array([np.mean([entry.value or 0.0 for entry in each]) for each in complete]), per_image, used
-        )
+        per_seed = np.array([np.mean([entry.value or 0.0 for entry in entries]) for entries in by_seed])
+        return Average(per_seed, [entry for entries in by_seed for entry in entries])
 
-    def cell(self, config: Config | None, *keys: Key) -> Cell | None:
-        """That average's mean and deviation over the seeds, and its interval over the images."""
-        if (average := self.average(config, *keys)) is None:
+    def _in_metric(self, entry: Entry, metric: Metric | None) -> Entry:
+        if metric is None or (entry.score and entry.score.metric is metric):
+            return entry
+        if (place := (id(entry.result), metric.name)) not in self._rescored:
+            score = metric.score(entry.result) if entry.result else None
+            self._rescored[place] = replace(entry, value=score.value if score else None, score=score)
+        return self._rescored[place]
+
+    def cell(self, config: Config | None, *keys: Key, metric: Metric | None = None) -> Cell | None:
+        """That average's mean and standard deviation over the seeds, and its interval over the images."""
+        if (average := self.average(config, *keys, metric=metric)) is None:
             return None
-        values, scores, first = average.per_seed, average.per_image, average.entries[0]
-        std = float(values.std(ddof=1)) if len(values) > 1 else first.std if len(keys) == 1 else None
-        images, (low, high) = (None, (None, None)) if scores is None else (len(scores), interval(scores))
+        first, scores = average.entries[0], average.scores
+        if len(average.per_seed) > 1:
+            std: float | None = float(average.per_seed.std(ddof=1))
+        else:
+            std = first.std if len(keys) == 1 else None
+        interval = scores[0].metric.interval(scores) if scores else None
         return Cell(
-            float(values.mean()),
-            std,
-            len(values) * first.seeds,
-            images,
-            low,
-            high,
-            average.flags,
-            first.result.identity.sample.digest if first.result else None,
-            average.sources,
+            mean=float(average.per_seed.mean()),
+            std=std,
+            seeds=len(average.per_seed) * first.seeds,
+            images=scores[0].images if scores else None,
+            low=interval[0] if interval else None,
+            high=interval[1] if interval else None,
+            flags=average.flags,
+            sample=first.result.identity.sample.digest if first.result else None,
+            sources=average.sources,
+            config=config,
         )
 
     def keys(self, kind: str, configs: Sequence[Config] | None = None) -> list[Key]:
-        runs = [
-            run for config in (self.entries if configs is None else configs) for run in self.entries[config].values()
-        ]
+        """The keys of that kind that any of `configs` has. By default, any configuration."""
+        configs = list(self.entries) if configs is None else configs
+        runs = [run for config in configs for run in self.entries[config].values()]
         return sorted({key for run in runs for key in run if key[0] == kind})
 
     def configs(self, tinted: bool = False) -> list[Config]:
@@ -184,7 +221,7 @@ class Grid:
         return sorted({100 / result.identity.outputs for result in self.results()})
 
     def results(self) -> list[Result]:
-        """Each once, in the order of their files."""
+        """Every result behind the values, once, in the order of their files."""
         entries = (entry for runs in self.entries.values() for run in runs.values() for entry in run.values())
         found = {entry.result.identity.key: entry.result for entry in entries if entry.result}
-        return sorted(found.values(), key=lambda result: str(result.source))
+        return sorted(found.values(), key=lambda result: (result.is_derived, str(result.file)))

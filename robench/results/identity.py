@@ -8,10 +8,13 @@ from robench.core.condition import Condition, Settings
 from robench.core.hashing import digest
 from robench.core.suites import SMALL_FLAVORS
 from robench.core.zoo import RunName
+from robench.results.measurement import measurement_of
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """Which model was measured: its name's parts, and digests of what it is."""
+
     model: str
     budget: float | None = None
     tinted: bool = False
@@ -39,12 +42,16 @@ class Sample:
     digest: str
     count: int
     available: int
+    """How many images the split has."""
     classes: int
     skipped: int = 0
+    """How many were left out as unreadable."""
 
 
 @dataclass(frozen=True)
 class Identity:
+    """All that a result's numbers depend on."""
+
     model: ModelInfo
     sample: Sample
     condition: Condition
@@ -52,6 +59,7 @@ class Identity:
     outputs: int
     """How many classes competed."""
     restricted: bool
+    """Whether only the data set's classes competed, and not all of the model's."""
     seed: int
     precision: str
     batch_size: int | None = None
@@ -62,7 +70,7 @@ class Identity:
 
         def inputs(identity: Identity) -> str:
             condition = identity.condition
-            crop = condition.variant if condition.variant in SMALL_FLAVORS else condition.kind == "corruption"
+            crop = condition.variant if condition.variant in SMALL_FLAVORS else measurement_of(condition.kind).own_crop
             return digest(identity.preprocessing, identity.outputs, identity.precision, crop)
 
         return inputs(self) == inputs(other)

@@ -3,44 +3,61 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
 
 from robench.core.errors import unknown
 from robench.core.workspace import PathLike, Workspace
+from robench.results.measurement import Measurement
+from robench.results.metric import METRICS
 from robench.results.selector import ConditionSelector
 from robench.results.store import Result
 from robench.results.stored_results import StoredResults, measured_on, read_named_sets, results_of
-from robench.results.summary import inherited_flags, summarize
+from robench.results.summary import FlagFinder, summarize
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Found:
+class Listing:
     results: list[Result]
     stored_sets: list[StoredResults]
     """That they come from."""
 
     def frame(self) -> pd.DataFrame:
+        """One row for each result, with how and when it was measured."""
         outdated = {key: reason for stored_set in self.stored_sets for key, reason in stored_set.outdated.items()}
-        audited, rows = {stored_set.data: inherited_flags(stored_set.current) for stored_set in self.stored_sets}, []
+        finders = {stored_set.data: FlagFinder(stored_set.current) for stored_set in self.stored_sets}
+        rows = []
         for result in self.results:
             identity, made = result.identity, result.details.provenance
-            summary = summarize(result, audited[identity.sample.data])[0]
+            summary = summarize(result, finders[identity.sample.data].flags_of(result))
             if reason := outdated.get(identity.key):
                 summary.flags.append(f"outdated: {reason}")
             rows.append(
                 vars(summary)
                 | {"label": identity.condition.label, "eval_seed": identity.seed, "precision": identity.precision}
-                | {"created": made.created, "device": made.device, "command": made.command, "file": str(result.source)}
+                | {"created": made.created, "device": made.device, "command": made.command, "file": str(result.file)}
+                | {"value": _value_in_words(result), "method": result.measurement.method(result)}
             )
         return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float}) if rows else pd.DataFrame()
 
     def delete(self) -> None:
         for result in self.results:
-            Path(str(result.source)).unlink(missing_ok=True)
+            if result.file:
+                result.file.unlink(missing_ok=True)
+
+
+def _value_in_words(result: Result) -> str:
+    """In its measurement's own metric, which is named unless it is the accuracy."""
+    metric = METRICS[result.measurement.metric]
+    if not metric.applies_to(result.measurement) or (score := metric.score(result)) is None:
+        return ""
+    value = (
+        metric.number_format(result.identity.condition.settings.get("norm"), score.value).mean(score.value)
+        + metric.unit
+    )
+    return value if metric.name == Measurement.metric else f"{metric.title.lower()} {value}"
 
 
 def find_results(
@@ -51,8 +68,8 @@ def find_results(
     keys: Sequence[str] = (),
     *,
     current: bool = False,
-) -> Found:
-    """Those that pass every filter. A name that matches no result at all is an error."""
+) -> Listing:
+    """List the stored results that pass every filter. A name that matches no result at all is an error."""
     stored_sets = read_named_sets(workspace, data)
     for problem in (problem for stored_set in stored_sets for problem in stored_set.problems):
         log.warning("%s", problem)
@@ -60,7 +77,7 @@ def find_results(
         result
         for stored_set in stored_sets
         for result in (stored_set.current if current else stored_set.results)
-        if not data or any(measured_on(each, result, stored_set.places) for each in data)
+        if not result.is_derived and (not data or any(measured_on(each, result, stored_set.places) for each in data))
     ]
     models = list(map(workspace.places(remember=False).shareable, models))
     passing = [
@@ -68,14 +85,16 @@ def find_results(
         _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.name),
         _passing(everything, keys, "key", _with_key, lambda r: r.identity.key),
     ]
-    return Found([result for result in everything if all(result.identity.key in each for each in passing)], stored_sets)
+    return Listing(
+        [result for result in everything if all(result.identity.key in each for each in passing)], stored_sets
+    )
 
 
 def _under(condition: str, results: Iterable[Result]) -> list[Result]:
-    wanted = ConditionSelector.parse(condition)
-    found = [result for result in results if wanted.matches(result.identity.condition)]
+    selector = ConditionSelector.parse(condition)
+    found = [result for result in results if selector.matches(result.identity.condition)]
     # A plug-in attack may have the name of a family of corruptions, and is then meant alone.
-    return [result for result in found if result.identity.condition.name == wanted.name] or found
+    return [result for result in found if result.identity.condition.name == selector.name] or found
 
 
 def _with_key(key: str, results: Iterable[Result]) -> list[Result]:
@@ -89,6 +108,7 @@ def _passing(
     matching: Callable[[str, list[Result]], list[Result]],
     name_of: Callable[[Result], str],
 ) -> set[str]:
+    """The keys of the results that match any of `names`. With no names, all."""
     kept = [] if names else results
     for name in names if results else ():
         if not (found := matching(name, results)):

@@ -38,6 +38,21 @@ def joined(parts: Sequence[Rows]) -> Rows:
     }
 
 
+def checked_rows(rows: object, images: int, measurement: str) -> Rows:
+    """Return what a measurement's scorer gave for a batch, with its tensors as arrays, or say what is wrong with it."""
+    if not isinstance(rows, dict) or not rows.keys() >= {"image", "label", "prediction", "correct"}:
+        raise RobenchError(
+            f"The measurement '{measurement}' must return the columns of `under_test.score` among its own."
+        )
+    columns = {
+        name: values.detach().cpu().numpy() if hasattr(values, "detach") else values for name, values in rows.items()
+    }
+    for name, values in columns.items():
+        if np.shape(values) != (images,):
+            raise RobenchError(f"The column '{name}' of the measurement '{measurement}' must have one value per image.")
+    return columns
+
+
 class Recorder:
     """Collects one result's rows. Any number of processes may add to it, and each image counts once."""
 

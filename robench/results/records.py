@@ -20,10 +20,27 @@ def records(
     *,
     root: PathLike | None = None,
 ) -> pd.DataFrame:
-    """One row per image of each current result, after the columns that say which result it is.
+    """Read the per-image records of the current stored results.
 
-    A model is named as for `compare`, and a condition as in `pgd`, `fog` or `fog:3`. Where a condition was measured
-    in several ways, `key` tells them apart and `in_tables` marks the one that a report uses.
+    Args:
+        model: One or more models, named as for `compare`. By default all.
+        data: The data set's name or path. By default all.
+        condition: One or more conditions, as in "pgd", "fog" or "fog:3". By default all.
+        root: The workspace. By default `$ROBENCH_ROOT`, or the working directory.
+
+    Returns:
+        One row for each image of each result. `model`, `data`, `kind`, `condition`, `severity`, `variant` and
+        `changes` say which result it is. Where a condition was measured in several ways, `key` tells them apart, and
+        `in_tables` marks the one that a report uses. Then come `image`, `class`, `label`, `prediction`, `correct`,
+        `confidence` and the measurement's own columns, which docs/formats.md lists.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(20, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> _ = robench.evaluate(torch.nn.Flatten(), (images, labels), name="exact", root=".")
+        >>> int(robench.records("exact", condition="clean")["correct"].sum())
+        20
     """
     found = find_results(
         Workspace.at(root), one_or_more(model), one_or_more(data), one_or_more(condition), current=True

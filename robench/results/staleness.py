@@ -17,14 +17,11 @@ def newest(results: Iterable[Result]) -> Result:
 
 
 def outdated(results: list[Result], files: Inputs) -> dict[str, str]:
-    """The reason for each such result, by its key."""
+    """Return the reason for each outdated result, by its key."""
     reasons = {result.identity.key: reason for result in results if (reason := correction_of(result))}
-    for rule in RULES:
+    for find_version, reason in SUPERSEDING_CHANGES:
         current = [result for result in results if result.identity.key not in reasons]
-        for scope, group in group_by(current, rule.scope).items():
-            if scope is not None:
-                latest = rule.version(newest(group))
-                reasons |= {result.identity.key: rule.reason for result in group if rule.version(result) != latest}
+        reasons |= {result.identity.key: reason for result in _superseded(current, find_version)}
     # Last, so that an older model of the same name does not come back in place of one whose files have changed.
     digest_of = cache(files_digest)
     for result in results:
@@ -37,62 +34,73 @@ def outdated(results: list[Result], files: Inputs) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Rule:
-    """Within each scope, only the version that was used last is current. A scope of None is exempt."""
+class Version:
+    """What a name stood for when a result was measured."""
 
-    scope: Callable[[Result], Hashable]
-    version: Callable[[Result], Hashable]
-    reason: str
+    name: Hashable
+    content: Hashable
 
 
-def _sampling(result: Result) -> Hashable:
+def _superseded(results: list[Result], find_version: Callable[[Result], Version | None]) -> list[Result]:
+    """Those for which a name stood for something else than in the result that was used last."""
+    versions = {result.identity.key: version for result in results if (version := find_version(result))}
+    versioned = [result for result in results if result.identity.key in versions]
+    superseded = []
+    for same_name in group_by(versioned, lambda result: versions[result.identity.key].name).values():
+        latest = versions[newest(same_name).identity.key]
+        superseded += [result for result in same_name if versions[result.identity.key] != latest]
+    return superseded
+
+
+def _size_of_the_data(result: Result) -> Version | None:
+    """For images in files. A corrupted set that is filed under its source's name may be smaller."""
+    if result.details.provenance.data is None or "files" in result.identity.condition.settings:
+        return None
+    return Version("data", (result.identity.sample.available, result.identity.sample.classes))
+
+
+def _images_and_labels(result: Result) -> Version | None:
+    state = result.details.data_state
+    return Version("data", state.edition) if state and state.edition else None
+
+
+def _sample(result: Result) -> Version:
     """Results that were sampled in one way from one data set have the same images."""
-    identity, sample = result.identity, result.identity.sample
-    asked = sample.count + sample.skipped
-    cell = (identity.condition.label, identity.condition.variant) if "files" in identity.condition.settings else None
-    return cell, asked, identity.seed if asked < sample.available else None
+    identity, sample, condition = result.identity, result.identity.sample, result.identity.condition
+    limit = sample.count + sample.skipped
+    folder_of_corrupted_set = (condition.label, condition.variant) if "files" in condition.settings else None
+    sampling = (folder_of_corrupted_set, limit, identity.seed if limit < sample.available else None)
+    return Version(sampling, (sample.digest, condition.settings.get("files")))
 
 
-def _edition(result: Result) -> str | None:
-    return result.details.data_state.edition if result.details.data_state else None
+def _model(result: Result) -> Version:
+    return Version(result.identity.model.name, result.identity.model)
 
 
-def _is_of_files(result: Result) -> bool:
-    return result.details.provenance.data is not None and "files" not in result.identity.condition.settings
+def _preprocessing(result: Result) -> Version:
+    identity = result.identity
+    crop = (identity.condition.kind, identity.condition.variant) if result.measurement.own_crop else None
+    return Version((identity.model, crop), digest(identity.preprocessing))
 
 
-RULES = (
-    Rule(
-        lambda r: _is_of_files(r) or None,
-        lambda r: (r.identity.sample.available, r.identity.sample.classes),
-        DATA_CHANGED,
-    ),
-    Rule(lambda r: bool(_edition(r)) or None, _edition, DATA_CHANGED),
-    Rule(_sampling, lambda r: (r.identity.sample.digest, r.identity.condition.settings.get("files")), DATA_CHANGED),
-    Rule(
-        lambda r: r.identity.model.name,
-        lambda r: r.identity.model,
-        "its name has stood for other weights or preprocessing since; `name=` keeps models apart",
-    ),
-    Rule(
-        lambda r: (
-            r.identity.model,
-            r.identity.condition.kind == "corruption",
-            r.identity.condition.variant if r.identity.condition.kind == "corruption" else None,
-        ),
-        lambda r: digest(r.identity.preprocessing),
-        "the images have reached the model in another way since",
-    ),
-    Rule(
-        lambda r: r.identity.condition.settings.get("source_digest") and r.identity.condition.settings["source"],
-        lambda r: r.identity.condition.settings["source_digest"],
-        "the model that the attack was made on has changed since",
-    ),
-    Rule(
-        lambda r: (
-            (r.identity.condition.kind, r.identity.condition.name) if "code" in r.identity.condition.settings else None
-        ),
-        lambda r: r.identity.condition.settings["code"],
-        "the plug-in has changed since",
-    ),
+def _surrogate(result: Result) -> Version | None:
+    settings = result.identity.condition.settings
+    return Version(settings["source"], settings["source_digest"]) if settings.get("source_digest") else None
+
+
+def _plugin(result: Result) -> Version | None:
+    condition = result.identity.condition
+    return (
+        Version((condition.kind, condition.name), condition.settings["code"]) if "code" in condition.settings else None
+    )
+
+
+SUPERSEDING_CHANGES: tuple[tuple[Callable[[Result], Version | None], str], ...] = (
+    (_size_of_the_data, DATA_CHANGED),
+    (_images_and_labels, DATA_CHANGED),
+    (_sample, DATA_CHANGED),
+    (_model, "its name has stood for other weights or preprocessing since; `name=` keeps models apart"),
+    (_preprocessing, "the images have reached the model in another way since"),
+    (_surrogate, "the model that the attack was made on has changed since"),
+    (_plugin, "the plug-in has changed since"),
 )

@@ -1,66 +1,126 @@
-"""Intervals and tests. Scores are per image, from 0 to 1: right or wrong, or a mean over conditions and seeds."""
+"""Intervals and tests. A score is one image's outcome from 0 to 1: right or wrong, or a mean over several results."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
 ALPHA = 0.05
-Z95 = 1.959963984540054
+Z95 = 1.959963984540054  # the normal distribution's 97.5th percentile
+SMALLEST_P = 1e-300
 
 
 def interval(scores: np.ndarray) -> tuple[float, float]:
-    """The 95% interval, in percent, for the mean over all images like these.
+    """Wilson's 95% interval, in percent, for the mean score over all images like these.
 
-    Wilson's. Averaged scores vary less than single outcomes, and count as that many more of them.
+    Averaged scores vary less than single outcomes, and count as that many more of them.
     """
-    count, mean = float(len(scores)), float(scores.mean())
+    count = float(len(scores))
+    mean = float(scores.mean())
     if scores.dtype != bool and (variance := float(scores.var())) > 1e-12:
         count *= mean * (1 - mean) / variance
     spread = Z95**2 / count
-    centre, half = mean + spread / 2, np.sqrt(mean * (1 - mean) * spread + spread**2 / 4)
-    return 100 * max(0.0, float(centre - half) / (1 + spread)), 100 * min(1.0, float(centre + half) / (1 + spread))
+    centre = mean + spread / 2
+    half_width = np.sqrt(mean * (1 - mean) * spread + spread**2 / 4)
+    low = max(0.0, float(centre - half_width) / (1 + spread))
+    high = min(1.0, float(centre + half_width) / (1 + spread))
+    return 100 * low, 100 * high
 
 
 @dataclass(frozen=True)
 class Difference:
-    """In percentage points, with a 95% interval and a two-sided p-value."""
+    """A difference with its 95% interval and two-sided p-value. For accuracies it is in percentage points."""
 
     mean: float
     low: float
     high: float
     p: float
+    standard_error: float
+    degrees_of_freedom: float = math.inf
+
+    def half_width(self, alpha: float) -> float:
+        """Of the interval that misses with probability `alpha`."""
+        if math.isinf(self.degrees_of_freedom):
+            return -float(special.ndtri(alpha / 2)) * self.standard_error
+        return abs(float(special.stdtrit(self.degrees_of_freedom, alpha / 2))) * self.standard_error
 
 
 def paired_difference(first: np.ndarray, second: np.ndarray) -> Difference:
-    """`first - second` over the same images, with the models held fixed."""
+    """`first - second` in percentage points, from scores on the same images."""
     differences = first.astype(float) - second
-    count, mean = len(differences), float(differences.mean())
+    count = len(differences)
     if np.isin(differences, (-1, 0, 1)).all():
-        wins, losses = int((differences > 0).sum()), int((differences < 0).sum())
-        # Bonett and Price's interval, which stays honest when few images differ, and McNemar's exact test.
-        up, down = (wins + 1) / (count + 2), (losses + 1) / (count + 2)
-        half = Z95 * np.sqrt((up + down - (up - down) ** 2) / (count + 2))
-        p = min(1.0, 2 * sign_test(max(wins, losses), min(wins, losses)))
-        return Difference(100 * mean, 100 * max(-1, up - down - half), 100 * min(1, up - down + half), p)
-    return mean_difference(100 * first, 100 * second) if count > 1 else Difference(100 * mean, -100, 100, 1.0)
+        return _mcnemar(int((differences > 0).sum()), int((differences < 0).sum()), count)
+    if count < 2:
+        return Difference(100 * float(differences.mean()), -100, 100, 1.0, 100 / Z95)
+    return mean_difference(100 * first, 100 * second)
+
+
+def _mcnemar(wins: int, losses: int, count: int) -> Difference:
+    """McNemar's exact test, with Bonett and Price's interval, which keeps its coverage when few images differ."""
+    win_rate = (wins + 1) / (count + 2)
+    loss_rate = (losses + 1) / (count + 2)
+    centre = win_rate - loss_rate
+    error = math.sqrt((win_rate + loss_rate - centre**2) / (count + 2))
+    return Difference(
+        mean=100 * ((wins - losses) / count),
+        low=100 * max(-1, centre - Z95 * error),
+        high=100 * min(1, centre + Z95 * error),
+        p=min(1.0, 2 * sign_test(max(wins, losses), min(wins, losses))),
+        standard_error=100 * error,
+    )
 
 
 def mean_difference(first: np.ndarray, second: np.ndarray) -> Difference:
     """The paired t-test, in the values' own units."""
-    differences, count = first.astype(float) - second, len(first)
+    differences = first.astype(float) - second
+    count = len(differences)
     if count < 2:
-        return Difference(float(differences.mean()), -np.inf, np.inf, 1.0)
+        return Difference(float(differences.mean()), -math.inf, math.inf, 1.0, math.inf)
     return _student(float(differences.mean()), float(differences.std(ddof=1)) / np.sqrt(count), count - 1)
 
 
 def seed_difference(first: np.ndarray, second: np.ndarray) -> Difference | None:
-    """Welch's test between two groups of runs, from each run's accuracy in percent, with the images held fixed."""
+    """Welch's test between two groups of runs, from each run's value, with the images held fixed."""
     if min(len(first), len(second)) < 2:
         return None
     variances = np.array([group.var(ddof=1) / len(group) for group in (first, second)])
     freedom = variances.sum() ** 2 / (variances**2 / [len(first) - 1, len(second) - 1]).sum() if variances.any() else 1
     return _student(float(first.mean() - second.mean()), float(np.sqrt(variances.sum())), float(freedom))
+
+
+def _student(mean: float, error: float, freedom: float) -> Difference:
+    if error == 0:
+        return Difference(mean, mean, mean, float(mean == 0), 0)
+    half_width = float(special.stdtrit(freedom, 0.975)) * error
+    p = float(2 * special.stdtr(freedom, -abs(mean) / error))
+    return Difference(mean, mean - half_width, mean + half_width, p, error, freedom)
+
+
+def over_images_and_seeds(images: Difference, seeds: Difference | None) -> Difference:
+    """One interval and p-value that allow for other images and other trainings at once.
+
+    The two half-widths add in quadrature, as in Cochran and Cox's and Banerjee's solutions of the Behrens-Fisher
+    problem. The p-value is the level at which that interval reaches zero, so the two cannot disagree.
+    """
+    if seeds is None or not math.isfinite(images.standard_error):
+        return images
+
+    def half_width(alpha: float) -> float:
+        return math.hypot(images.half_width(alpha), seeds.half_width(alpha))
+
+    # The half-width falls as alpha grows. Bisect the logarithm, since p can be tiny.
+    reaches_zero, excludes_zero = math.log(SMALLEST_P), 0.0
+    for _ in range(60):
+        middle = (reaches_zero + excludes_zero) / 2
+        if half_width(math.exp(middle)) < abs(images.mean):
+            excludes_zero = middle
+        else:
+            reaches_zero = middle
+    width = half_width(ALPHA)
+    p = max(math.exp(excludes_zero), images.p, seeds.p)
+    return Difference(images.mean, images.mean - width, images.mean + width, p, width / Z95)
 
 
 def sign_test(wins: int, losses: int) -> float:
@@ -69,21 +129,9 @@ def sign_test(wins: int, losses: int) -> float:
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """p-values adjusted so that the chance of any false finding among them is controlled. NaNs stay."""
+    """Adjust p-values by Holm's method, which bounds the chance of any false finding among them. NaNs stay."""
     tested = np.flatnonzero(~np.isnan(p_values))
     order = tested[np.argsort(p_values[tested])]
     adjusted = np.full(len(p_values), np.nan)
     adjusted[order] = np.minimum(1, np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)))
     return adjusted
-
-
-def significant(over_images: np.ndarray, over_seeds: np.ndarray) -> np.ndarray:
-    """From adjusted p-values. With seeds at hand, a difference must hold for new images and for new seeds."""
-    return (over_images < ALPHA) & ~(over_seeds >= ALPHA)
-
-
-def _student(mean: float, error: float, freedom: float) -> Difference:
-    if error == 0:
-        return Difference(mean, mean, mean, float(mean == 0))
-    half = float(special.stdtrit(freedom, 0.975)) * error
-    return Difference(mean, mean - half, mean + half, float(2 * special.stdtr(freedom, -abs(mean) / error)))

@@ -3,9 +3,9 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from robench.core.errors import RobenchError, first_line
 from robench.core.files import atomic, check_format, parse_stored, slug
 from robench.results.details import Details
 from robench.results.identity import Identity
+from robench.results.measurement import Measurement, measurement_of
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,33 @@ METADATA_KEY = b"PANDAS_ATTRS"  # pandas.read_parquet shows it as DataFrame.attr
 
 @dataclass(frozen=True)
 class Result:
+    """One model under one condition on one sample of images, with a record for each image."""
+
     identity: Identity
     details: Details
     source: Path | pa.Table
     reused_at: str = ""
     """When a measurement last made it current again."""
+    revised_columns: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
+    """Shown in place of the stored ones, as when a later attack has broken an image that an audit left."""
+    revised_by: tuple["Result", ...] = field(default=(), compare=False, repr=False)
+    """The other results that those come from."""
+    is_derived: bool = False
+    """Whether it is no stored result at all, and only follows from `revised_by`."""
+
+    @property
+    def file(self) -> Path | None:
+        return self.source if isinstance(self.source, Path) and not self.is_derived else None
+
+    @property
+    def stored_parts(self) -> list["Result"]:
+        """The stored results that it takes to make this one."""
+        parts = [part for other in self.revised_by for part in other.stored_parts]
+        return parts if self.is_derived else [self, *parts]
+
+    @property
+    def measurement(self) -> Measurement:
+        return measurement_of(self.identity.condition.kind)
 
     @property
     def last_used(self) -> str:
@@ -43,16 +66,19 @@ class Result:
         return self.details.provenance.created
 
     def columns(self, *names: str) -> dict[str, np.ndarray]:
-        """Those of the named columns that the result has, in the order of its images."""
+        """Read those of the named columns that the result has, in the order of its images."""
         table = self.source if isinstance(self.source, pa.Table) else read_table(self.source, names)
-        return {name: table[name].to_numpy() for name in names if name in table.column_names}
+        stored = {name: table[name].to_numpy() for name in names if name in table.column_names}
+        return stored | {name: values for name, values in self.revised_columns.items() if name in names}
 
     def rows(self) -> pd.DataFrame:
-        return (self.source if isinstance(self.source, pa.Table) else read_table(self.source)).to_pandas()
+        table = self.source if isinstance(self.source, pa.Table) else read_table(self.source)
+        rows = table.to_pandas()
+        return rows.assign(**self.revised_columns) if self.revised_columns else rows
 
 
 class Store:
-    """With no folder, results live in memory alone."""
+    """The folder of a workspace's results. With no folder, results live in memory alone."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -69,12 +95,12 @@ class Store:
         return read_result(path) if path and path.exists() else None
 
     def drop_pieces(self, identity: Identity) -> None:
-        """Of an unfinished result."""
+        """Delete what an unfinished measurement of this result has saved."""
         if path := self.path(identity):
             shutil.rmtree(path.with_suffix(".pieces"), ignore_errors=True)
 
     def set_aside(self, results: Iterable[Result], pieces: str | None = None) -> None:
-        """The files stay, under a name that nothing reads. Unfinished results that match `pieces` are dropped."""
+        """Rename their files so that nothing reads them, and drop the unfinished results that match `pieces`."""
         assert self.folder is not None
         for path in (result.source for result in results if isinstance(result.source, Path)):
             with suppress(FileNotFoundError):
@@ -87,7 +113,7 @@ class Store:
         return [path for path in sorted(self.folder.glob("*")) if path.is_dir()] if self.folder else []
 
     def latest(self, data: str) -> Result | None:
-        """The one that was written last."""
+        """The result on this data set that was written last."""
         paths = (self.folder / slug(data)).glob("*/[!.]*.parquet") if self.folder else ()
         with suppress(ValueError, OSError, RobenchError):  # there is none, or it is damaged
             return read_result(max(paths, key=lambda path: path.stat().st_mtime_ns))
@@ -117,7 +143,7 @@ def read_result(path: Path) -> Result:
 
 @lru_cache(maxsize=1024)
 def _parsed(path: Path, _stamp: object) -> Result:
-    """One command looks at each result several times."""
+    """Cached by the file's stamp, since one command looks at each result several times."""
     with _reading(path):
         content = json.loads(pq.read_metadata(path).metadata[METADATA_KEY])
         check_format(content, FORMAT, path)

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,15 +12,18 @@ from filelock import FileLock
 from robench.core.data_names import name_of_path, source_of_corrupted
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import read_json, slug, write_json
+from robench.core.grouping import group_by
 from robench.core.places import Places
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.results.details import DataState, Details
 from robench.results.inputs import DATA_CHANGED, Input, Inputs
+from robench.results.measurement import MEASUREMENTS, UnloadedMeasurement
 from robench.results.private_names import without_private_paths
 from robench.results.provenance import now
 from robench.results.staleness import outdated
 from robench.results.store import Result, Store
+from robench.results.study_records import StudyRecord, read_study_records
 from robench.results.trainings import Training, read_trainings
 
 log = logging.getLogger(__name__)
@@ -34,9 +38,11 @@ LISTING_ROLES = ("labels", "registration")
 class StoredResults:
     data: str
     results: list[Result]
+    """Outdated ones too, and those that only follow from others."""
     outdated: dict[str, str]
-    """The reason for each one that is, by its key."""
+    """The reason for each outdated result, by its key."""
     trainings: list[Training]
+    studies: list[StudyRecord]
     problems: list[str]
     """A message for each file that cannot be read."""
     places: Places
@@ -46,16 +52,21 @@ class StoredResults:
         return [result for result in self.results if result.identity.key not in self.outdated]
 
     def notes(self) -> list[str]:
-        left_out = Counter(
-            (r.identity.model.name, self.outdated[r.identity.key])
-            for r in self.results
-            if r.identity.key in self.outdated
-        )
+        """Say how many results of each model no table shows, and why."""
+        left_out: Counter[tuple[str, str]] = Counter()
+        for result in self.results:
+            if reason := self.outdated.get(result.identity.key):
+                left_out[result.identity.model.name, reason] += 1
+            elif isinstance(result.measurement, UnloadedMeasurement):
+                reason = f"the measurement '{result.identity.condition.kind}' is a plug-in that is not loaded"
+                left_out[result.identity.model.name, reason] += 1
         return [f"{name}: {count} results are left out, as {reason}." for (name, reason), count in left_out.items()]
 
 
 @dataclass(frozen=True)
 class _Use:
+    """When a measurement last found a result to hold, and where its files were then."""
+
     at: str
     data_state: DataState | None
     inputs: tuple[Input, ...] | None = None
@@ -67,7 +78,7 @@ class _Uses:
 
 
 def read_all_sets(workspace: Workspace, data: PathLike | None = None) -> Iterator[StoredResults]:
-    """One for each data set with results, or for `data` alone."""
+    """Read the results of each data set that has some, or of `data` alone."""
     folders = {folder.name: folder for folder in Store(workspace.results).data_folders()}
     if data is None or not folders:
         yield from filter(None, map(read_set, folders.values()))
@@ -95,7 +106,7 @@ def measured_on(data: PathLike, result: Result, places: Places) -> bool:
 
 
 def read_named_sets(workspace: Workspace, names: Sequence[PathLike]) -> list[StoredResults]:
-    """Each once, in the order of `names`. With none, all."""
+    """Read the results of each named data set once, in that order. With no names, of all."""
     stored_sets = (
         (stored_set for name in names for stored_set in read_all_sets(workspace, name))
         if names
@@ -104,25 +115,44 @@ def read_named_sets(workspace: Workspace, names: Sequence[PathLike]) -> list[Sto
     return list({stored_set.data: stored_set for stored_set in stored_sets}.values())
 
 
-def read_set(folder: Path) -> StoredResults | None:
-    (stored, problems), (trainings, more_problems) = Store.scan_folder(folder), read_trainings(folder)
-    problems += more_problems
-    if not stored and not trainings:
+def read_set(folder: Path, model: str = "*") -> StoredResults | None:
+    """Read the folder of one data set's results. `model` is the pattern for the folders of the models to read."""
+    results, problems = Store.scan_folder(folder, f"{model}/*")
+    trainings, training_problems = read_trainings(folder)
+    studies, study_problems = read_study_records(folder)
+    problems += training_problems + study_problems
+    if not results and not trainings:
         if problems:
             raise RobenchError(problems[0])
         return None
     try:
-        stored = _as_last_used(stored, _read_uses(folder))
+        results = _as_last_used(results, _read_uses(folder))
     except RobenchError as error:
         problems.append(str(error))
     with Inputs(Workspace(folder.absolute().parents[2])) as files:
-        stored = [without_private_paths(result, files.places) for result in stored]
-        data = stored[0].identity.sample.data if stored else trainings[0].data
-        return StoredResults(data, stored, outdated(stored, files), trainings, problems, files.places)
+        results = [without_private_paths(result, files.places) for result in results]
+        reasons = outdated(results, files)
+    data = results[0].identity.sample.data if results else trainings[0].data
+    return StoredResults(data, _as_shown(results, reasons), reasons, trainings, studies, problems, files.places)
+
+
+def _as_shown(results: list[Result], outdated_keys: Collection[str]) -> list[Result]:
+    """Let each current result take in the model's others, and add those that follow from them."""
+    shown = {result.identity.key: result for result in results}
+    current = [result for result in results if result.identity.key not in outdated_keys]
+    for same_model in group_by(current, lambda result: result.identity.model).values():
+        for result in same_model:
+            with suppress(RobenchError):  # a damaged file is reported where it is read for its own sake
+                shown[result.identity.key] = result.measurement.in_light_of(result, same_model)
+        for measurement in MEASUREMENTS:
+            own = [shown[result.identity.key] for result in same_model if result.measurement is measurement]
+            with suppress(RobenchError):
+                shown |= {derived.identity.key: derived for derived in measurement.derive(own)}
+    return list(shown.values())
 
 
 def make_current(folder: Path, reused: Mapping[str, Details]) -> None:
-    """Notes the use of the results with these keys, and where their files are today, if a report would differ."""
+    """Note the use of the results with these keys, and where their files are today, if a report would differ."""
     stored_set = read_set(folder)
     assert stored_set is not None
     changes = {
@@ -177,7 +207,7 @@ def _with_use(details: Details, use: _Use) -> Details:
 
 
 def results_of(name: str, results: Iterable[Result]) -> list[Result]:
-    """`name` is a run, a configuration with all its seeds, or a model as its results name it."""
+    """Select by `name`: a run, a configuration with all its seeds, or a model as its results name it."""
     results, wanted = list(results), RunName.parse(name)
     spellings = {r.identity.model.model for r in results if r.identity.model.model.lower() == wanted.model.lower()}
     model = spellings.pop() if len(spellings) == 1 else wanted.model
@@ -191,7 +221,7 @@ def results_of(name: str, results: Iterable[Result]) -> list[Result]:
 
 
 def require_results(name: str, stored_sets: Sequence[StoredResults]) -> list[Result]:
-    """The current ones of that model, or an error that says why there are none."""
+    """The current results of that model, or an error that says why there are none."""
     everything = [result for stored_set in stored_sets for result in stored_set.current]
     if found := results_of(name, everything):
         return found

@@ -1,30 +1,27 @@
-"""One row per result."""
+"""One row per result, with the flags that it inherits from the model's other results."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
 from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError
-from robench.core.files import slug
-from robench.results.audit_details import UNKNOWN
-from robench.results.corrections import correction_of
-from robench.results.grid import Config, Entry, Grid, key_of
+from robench.results.grid import Config, Entry, Grid
 from robench.results.identity import Identity
 from robench.results.label_checks import collapse_flags, label_flags
-from robench.results.radii import summarize_radii
+from robench.results.measurement import measurement_of
+from robench.results.metric import METRICS
 from robench.results.statistics import interval
-from robench.results.store import Result, Store
-
-BEYOND_REPAIR = (UNKNOWN, "black-box beats white-box")
+from robench.results.store import Result
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The columns that every measurement's rows have. docs/own-data-and-models.md describes them."""
+
     model: str
     data: str
     condition: str
@@ -49,45 +46,61 @@ class Summary:
     preprocessing: Settings
 
 
-def inherited_flags(results: Iterable[Result]) -> dict[object, list[str]]:
-    """What taints other results: what an audit found, by the model's digest, and what its clean predictions show,
-    by that and the images."""
-    flags: dict[object, list[str]] = {}
-    for result in results:
+class FlagFinder:
+    """Finds all the flags of a result, given the current results beside it.
+
+    What an audit finds holds for every attack on that model. And labels that look wrong on the clean images are just
+    as wrong under attack or corruption.
+    """
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._of_models: dict[str, list[str]] = {}
+        self._of_labels: dict[object, list[str]] = {}
+        self._own_label_flags: dict[str, list[str] | None] = {}
+        for result in results:
+            identity = result.identity
+            self._of_models.setdefault(identity.model.digest, []).extend(result.measurement.flags_of_the_model(result))
+            if result.measurement.has_clean_predictions(identity.condition):
+                with suppress(RobenchError):  # a damaged file is reported where it is read for its own sake
+                    self._of_labels[_same_clean_predictions(identity)] = self._label_flags(result) or []
+
+    def flags_of(self, result: Result) -> list[str]:
         identity = result.identity
-        if identity.condition.kind == "audit":
-            digest = identity.model.digest
-            flags[digest] = list(dict.fromkeys([*flags.get(digest, []), *result.details.flags]))
-        elif identity.condition.kind == "clean" or identity.condition.severity == 0:
-            with suppress(RobenchError):  # a damaged file is reported where it is read for its own sake
-                flags[_same_predictions(identity)] = _label_flags(result)
-    return flags
+        flags = list(result.details.flags)
+        for flag in dict.fromkeys(self._of_models.get(identity.model.digest, [])):
+            if flag not in flags and result.measurement.is_affected_by(flag, identity.condition):
+                flags.append(f"audit: {flag}")
+        own = self._label_flags(result)
+        return flags + (self._of_labels.get(_same_clean_predictions(identity), []) if own is None else own)
+
+    def _label_flags(self, result: Result) -> list[str] | None:
+        """None if the result does not tell the clean predictions."""
+        if (key := result.identity.key) not in self._own_label_flags:
+            self._own_label_flags[key] = _check_labels(result)
+        return self._own_label_flags[key]
 
 
-def _same_predictions(identity: Identity) -> tuple[object, ...]:
-    return identity.model.digest, identity.sample.digest, identity.outputs, identity.condition.kind == "corruption"
+def _check_labels(result: Result) -> list[str] | None:
+    if (predictions := result.measurement.clean_predictions(result)) is None:
+        return None
+    if result.identity.model.tinted:  # falling to chance is what the shortcut test shows
+        return []
+    labels, predictions = result.columns("label")["label"].astype(int), predictions.astype(int)
+    return label_flags(labels, predictions, result.identity.outputs) + collapse_flags(labels, predictions)
 
 
-def summarize(result: Result, audited: Mapping[object, list[str]]) -> tuple[Summary, np.ndarray]:
-    """Its row, and whether each image was right."""
-    identity, condition, columns = (
-        result.identity,
-        result.identity.condition,
-        result.columns("correct", "macs", "fixation"),
-    )
-    correct, flags = columns["correct"], list(result.details.flags)
-    if condition.kind == "attack":
-        flags += [f"audit: {flag}" for flag in audited.get(identity.model.digest, []) if flag not in flags]
-    elif condition.kind == "radius" and (doubts := audited.get(identity.model.digest, [])):
-        # With adaptive gradients, only what defeated those too is a doubt.
-        doubts = [flag for flag in doubts if condition.settings["own_gradients"] or flag in BEYOND_REPAIR]
-        flags += [f"audit: {flag}" for flag in doubts if flag not in flags]
-    if condition.kind != "attack" and not condition.severity:
-        flags += _label_flags(result)
-    else:
-        flags += audited.get(_same_predictions(identity), [])
+def _same_clean_predictions(identity: Identity) -> tuple[object, ...]:
+    """Equal for the results in which the model sees the same clean pixels."""
+    own_crop = measurement_of(identity.condition.kind).own_crop
+    return identity.model.digest, identity.sample.digest, identity.outputs, own_crop
+
+
+def summarize(result: Result, flags: Sequence[str]) -> Summary:
+    identity, condition = result.identity, result.identity.condition
+    columns = result.columns("correct", "macs", "fixation")
+    correct = columns["correct"]
     low, high = interval(correct) if len(correct) else (None, None)
-    summary = Summary(
+    return Summary(
         model=identity.model.name,
         data=identity.sample.data,
         condition=condition.name,
@@ -99,7 +112,7 @@ def summarize(result: Result, audited: Mapping[object, list[str]]) -> tuple[Summ
         ci_high=high,
         gmacs=float(columns["macs"].mean()) / 1e9 if "macs" in columns else None,
         fixation=float(columns["fixation"].mean()) if "fixation" in columns else None,
-        flags=flags,
+        flags=list(flags),
         kind=condition.kind,
         variant=condition.variant,
         changes=condition.shown_changes,
@@ -111,48 +124,35 @@ def summarize(result: Result, audited: Mapping[object, list[str]]) -> tuple[Summ
         key=identity.key,
         preprocessing=json.loads(json.dumps(identity.preprocessing)),  # the same whether it was stored or not
     )
-    return summary, correct
 
 
-def _label_flags(result: Result) -> list[str]:
-    columns = result.columns("label", "prediction", "broken_by")
-    if "label" not in columns or result.identity.model.tinted:  # falling to chance is what the shortcut test shows
-        return []
-    labels, predictions = columns["label"].astype(int), columns["prediction"].astype(int)
-    if "broken_by" in columns:  # an audit keeps the clean prediction only where that was wrong
-        predictions = np.where(columns["broken_by"] == "clean", predictions, labels)
-    return label_flags(labels, predictions, result.identity.outputs) + collapse_flags(labels, predictions)
-
-
-def summary_frame(results: Sequence[Result], store: Store) -> pd.DataFrame:
-    places = {
-        (r.identity.sample.data, r.identity.model.name)
-        for r in results
-        if r.identity.condition.kind in ("attack", "radius")
-    }
-    audits = [found for data, name in places for found in store.scan(data, f"{slug(name)}/worst_case-*")]
-    audited = inherited_flags([*(audit for audit in audits if not correction_of(audit)), *results])
-    rows = [vars(summarize(result, audited)[0]) | _particulars(result) for result in results]
+def summary_frame(results: Sequence[Result], others: Sequence[Result] = ()) -> pd.DataFrame:
+    """The rows that a measurement returns. `others` are further current results of the same models."""
+    known = list({result.identity.key: result for result in (*others, *results)}.values())
+    finder = FlagFinder([*(other for other in others if other.measurement.flags_of_the_model(other)), *results])
+    rows = []
+    for result in results:
+        same_model = [other for other in known if other.identity.model == result.identity.model]
+        result = result.measurement.in_light_of(result, same_model)
+        row = vars(summarize(result, finder.flags_of(result)))
+        rows.append(row | _own_metric(result) | result.measurement.row_details(result))
     return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float, "gmacs": float, "fixation": float})
 
 
-def _particulars(result: Result) -> dict[str, object]:
-    if audit := result.details.audit:
-        return asdict(audit) | {"remarks": audit.remarks}
-    if result.identity.condition.settings.get("targeted"):
-        columns = result.columns("prediction", "target")
-        return {"target_success": 100 * float((columns["prediction"] == columns["target"]).mean())}
-    return asdict(summarize_radii(result)) if result.details.radii else {}
+def _own_metric(result: Result) -> dict[str, object]:
+    """A column for the measurement's metric, where that is not the accuracy."""
+    if (name := result.measurement.metric) in Summary.__annotations__:
+        return {}
+    score = METRICS[name].score(result)
+    return {name: score.value if score else None}
 
 
-def grid_of(frame: pd.DataFrame) -> Grid:
+def grid_of(rows: pd.DataFrame) -> Grid:
     """One measurement's rows, to be averaged as a report averages them. Each run is a configuration."""
-    grid = Grid(frame["data"].iloc[0])
-    for row in frame.itertuples():
-        condition = Condition(
-            row.kind, row.condition, None if pd.isna(row.severity) else row.severity, changes=row.changes
-        )
-        grid.put(
-            Config(row.model), None, key_of(condition), Entry(row.accuracy if row.n else None, flags=tuple(row.flags))
-        )
+    grid = Grid(rows["data"].iloc[0])
+    for row in rows.itertuples():
+        severity = None if pd.isna(row.severity) else row.severity
+        condition = Condition(row.kind, row.condition, severity, changes=row.changes)
+        entry = Entry(row.accuracy if row.n else None, flags=tuple(row.flags))
+        grid.put(Config(row.model), None, condition.key, entry)
     return grid

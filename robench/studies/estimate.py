@@ -8,20 +8,19 @@ from functools import cache
 
 import torch
 
-from robench.attacks.conditions import attack_conditions
-from robench.attacks.definition import ATTACKS
 from robench.core.set_registry import read_named_sets
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.settings import settings_of
+from robench.core.suites import CORRUPTION_SUITE
 from robench.core.workspace import Workspace
 from robench.corruptions.applying import apply
-from robench.corruptions.conditions import corruption_conditions
 from robench.data.named_sets import open_data
 from robench.models.classifier import frozen
+from robench.results.measurement import MEASUREMENTS
 from robench.runtime.devices import Runtime
 from robench.studies.job import Job
 from robench.studies.plan import Chain, plan, shared_jobs
 from robench.studies.status import Cost
-from robench.studies.study_file import Section, Study
+from robench.studies.study_file import Study
 from robench.training.network import build_network
 from robench.training.objective import Objective
 from robench.training.recipe import Recipe
@@ -29,10 +28,8 @@ from robench.training.recipe import Recipe
 log = logging.getLogger(__name__)
 
 
-BYTES_PER_ROW, BYTES_PER_RESULT = 22, 4500
-# Standard AutoAttack costs some 5,000 gradient passes for an image that survives it; assume that a fifth do.
-AUDIT_PASSES, FAST_AUDIT_PASSES = 1000, 150
-RADIUS_PASSES = 300
+BYTES_PER_ROW = 22
+BYTES_PER_RESULT = 4500
 VERSIONS = {"trades": 2, "augmix": 3}  # of each image in a training step
 
 
@@ -72,65 +69,39 @@ def estimate(
             Sizes(training, len(validation), len(validation.classes)),
         )
     chains = plan(workspace, study, argument, name)
-    costs = {job.name: _estimate(job, chain, study, sizes, runtime) for chain in chains for job in chain.jobs}
-    return name, costs | {
-        job.name: _estimate_shared(job, chains, study, sizes, runtime) for job in shared_jobs(study, chains, argument)
-    }
+    costs = {job.name: _cost(job, [chain], sizes, runtime) for chain in chains for job in chain.jobs}
+    shared = shared_jobs(study, chains, argument)
+    return name, costs | {each.job.name: _cost(each.job, each.chains, sizes, runtime) for each in shared}
 
 
-def _estimate(job: Job, chain: Chain, study: Study, sizes: Sizes, runtime: Runtime) -> Cost | None:
-    """None for a pretrained model, which a dry run does not fetch, and for a user's own."""
-    if chain.recipe is None or chain.is_users:
+def _cost(job: Job, chains: Sequence[Chain], sizes: Sizes, runtime: Runtime) -> Cost | None:
+    """None if a model is pretrained, which a dry run does not fetch, or is a user's own."""
+    recipes = [chain.recipe for chain in chains if chain.recipe and not chain.is_users]
+    if len(recipes) < len(chains):
         return None
-    speed = _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
-    if job.kind == "train":
-        versions, steps = (
-            VERSIONS.get(chain.recipe.method, 1),
-            chain.recipe.attack_steps * bool(chain.recipe.adversarial),
-        )
-        each = versions * speed.training + steps * speed.gradient
-        return Cost(chain.recipe.epochs * (sizes.train * each + sizes.val * speed.forward), 4 * speed.parameters)
-    section: Section = getattr(study, job.kind)
-    if job.kind == "attack" and study.attack:
-        attacks = attack_conditions(study.attack.attacks, study.attack.preset, study.attack.eps, study.attack.steps)
-        passes = sum(ATTACKS[attack.name].passes(attack.settings) for attack in attacks)
-        results, seconds = len(attacks), passes * speed.gradient + len(attacks) * speed.forward
-    elif job.kind == "corrupt" and study.corrupt:
-        results = len(
-            corruption_conditions(
-                study.corrupt.corruptions, study.corrupt.severities, study.corrupt.flavor or "imagenet-c"
-            )
-        )
-        seconds = results * (speed.forward + _corruption_seconds(study.corrupt.flavor or "imagenet-c", runtime))
-    elif job.kind == "radius":
-        gradients = 3 if chain.run.budget and not job.keywords["own_gradients"] else 1
-        if not job.keywords["own_gradients"] and study.radius and any(study.radius.own_gradients):
-            gradients -= 1  # which the model's other job has followed
-        results, seconds = 1, gradients * RADIUS_PASSES * speed.gradient
-    else:
-        results, seconds = 1, (FAST_AUDIT_PASSES if study.audit and study.audit.fast else AUDIT_PASSES) * speed.gradient
-    return _total(section, sizes, results, seconds)
-
-
-def _estimate_shared(job: Job, chains: Sequence[Chain], study: Study, sizes: Sizes, runtime: Runtime) -> Cost | None:
-    """For a job that scores all models on the same corrupted images."""
     speeds = [
-        _speed(chain.run.model, chain.recipe, sizes.classes, runtime)
-        for chain in chains
-        if chain.recipe and not chain.is_users
+        _speed(chain.run.model, recipe, sizes.classes, runtime) for chain, recipe in zip(chains, recipes, strict=True)
     ]
-    if len(speeds) < len(chains) or not study.corrupt:
-        return None
-    cells = len(job.keywords["corruptions"]) * len(study.corrupt.severities or SEVERITIES)
-    seconds = sum(speed.forward for speed in speeds) + _corruption_seconds(
-        study.corrupt.flavor or "imagenet-c", runtime
-    )
-    return _total(study.corrupt, sizes, cells * len(chains), cells * seconds)
+    if job.kind == "train":
+        return _training_cost(recipes[0], speeds[0], sizes)
+
+    measurement = MEASUREMENTS[job.kind]
+    own = {
+        each.name: job.keywords[each.name] for each in settings_of(measurement.settings) if each.name in job.keywords
+    }
+    work = measurement.workload(measurement.settings(**own))
+    seconds = work.corruptions * _corruption_seconds(work.flavor, runtime) if work.corruptions else 0.0
+    for chain, speed in zip(chains, speeds, strict=True):
+        gradient_passes = work.gradient_passes * (work.factor_if_gated if chain.run.budget else 1)
+        seconds += work.forward_passes * speed.forward + gradient_passes * speed.gradient
+    images = min(job.keywords.get("limit") or sizes.val, sizes.val)
+    return Cost(images * seconds, len(chains) * work.results * (images * BYTES_PER_ROW + BYTES_PER_RESULT))
 
 
-def _total(section: Section, sizes: Sizes, results: int, seconds: float) -> Cost:
-    images = min(section.limit or sizes.val, sizes.val)
-    return Cost(images * seconds, results * (images * BYTES_PER_ROW + BYTES_PER_RESULT))
+def _training_cost(recipe: Recipe, speed: Speed, sizes: Sizes) -> Cost:
+    attack_steps = recipe.attack_steps if recipe.adversarial else 0
+    per_image = VERSIONS.get(recipe.method, 1) * speed.training + attack_steps * speed.gradient
+    return Cost(recipe.epochs * (sizes.train * per_image + sizes.val * speed.forward), 4 * speed.parameters)
 
 
 def _seconds(work: Callable[[], torch.Tensor], images: int) -> float:

@@ -1,19 +1,19 @@
 """The jobs that a study stands for."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 import timm
 
+from robench.core.condition import Settings
 from robench.core.errors import RobenchError, unknown
 from robench.core.saved_models import find_saved
-from robench.core.suites import FAMILIES
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName, architecture_of, in_zoo
-from robench.corruptions.conditions import corruption_conditions
 from robench.studies.job import Job
-from robench.studies.study_file import SECTIONS, Study
+from robench.studies.sections import Section
+from robench.studies.study_file import ModelEntry, Study, StudyKeys
 from robench.training.recipe import Recipe
 from robench.training.request import Request
 
@@ -32,71 +32,84 @@ class Chain:
         return not in_zoo(self.run.model) and not timm.is_model(architecture_of(self.run.model))
 
 
+@dataclass(frozen=True)
+class SharedJob:
+    """It measures several models at once, and so needs the first job of each."""
+
+    job: Job
+    chains: Sequence[Chain]
+
+
 def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[Chain]:
     """`data` is what opens the data set, and `data_name` the name that the set goes by."""
-    runs: dict[RunName, tuple[Recipe, Job] | None] = {}
-    for entry in study.models:
-        if saved := find_saved(workspace, entry.model):
-            seed = RunName.parse(entry.model).seed
-            if not (chosen := [run for run in saved.runs if seed in (None, run.seed)]):
-                raise unknown("seed of a saved model", entry.model, map(str, saved.runs))
-            runs |= dict.fromkeys(chosen)
-        elif entry.pretrained:
-            runs[RunName(entry.model)] = None
-        else:
-            budgets: Sequence[float | None] = entry.budgets or (None,)
-            combinations = product(budgets, entry.tinted, study.seeds)
-            for budget, tinted, seed in combinations:
-                asked = {
-                    "budget": budget,
-                    "tinted": tinted,
-                    "seed": seed,
-                    "recipe": study.recipe,
-                    "epochs": study.epochs,
-                }
-                asked |= entry.model_dump(include={"model", "adversarial", "eps", "augmix", "noise"}, exclude_none=True)
-                run, recipe, factory = Request(**asked).resolve(workspace, data_name)  # type: ignore[arg-type]
-                named = {"budget": run.budget} if factory or recipe.method else asdict(run)
-                training = recipe, Job("train", str(run), {**named, **asked, **named, "data": data})
-                if runs.setdefault(run, training) != training:
-                    raise RobenchError(f"The study trains {run} twice, with different settings.")
-    configurations = list(dict.fromkeys(run.configuration for run in runs))
-    sections = {kind: section for kind in SECTIONS if (section := getattr(study, kind))}
-    for kind, section in sections.items():
-        for name in getattr(section, "only", None) or ():
-            if name not in configurations:
-                raise RobenchError(f"[{kind}] only: {unknown('configuration', name, configurations)}")
+    chains: dict[RunName, Chain] = {}
+    for entry in study.keys.models:
+        for chain in _first_jobs(entry, study.keys, workspace, data, data_name):
+            if chains.setdefault(chain.run, chain) != chain:
+                raise RobenchError(f"The study trains {chain.run} twice, with different settings.")
+    _check_configurations(study, list(dict.fromkeys(run.configuration for run in chains)))
 
-    chains = []
-    for run, trained in runs.items():
-        measured = {"model": [str(run)], "data": data, "restrict_classes": study.restrict_classes}
-        jobs = [trained[1] if trained else Job("evaluate", str(run), measured)]
-        jobs += [
-            Job(kind, f"{run}{ending}", {**measured, **keywords})
-            for kind, section in sections.items()
-            if run.configuration in (getattr(section, "only", None) or configurations)
-            and not getattr(section, "together", False)
-            for ending, keywords in section.jobs().items()
-        ]
-        chains.append(Chain(run, trained[0] if trained else None, tuple(jobs)))
-    return chains
+    def measuring(run: RunName) -> Iterator[Job]:
+        for section in study.sections:
+            if section.covers(run.configuration) and not section.shared.together:
+                keywords = {**_measured([run], study.keys, data), **section.keywords}
+                yield Job(section.measurement.name, f"{run}{section.suffix}", keywords, study.keys.plugins or ())
+
+    return [replace(chain, jobs=(*chain.jobs, *measuring(chain.run))) for chain in chains.values()]
 
 
-def shared_jobs(study: Study, chains: Sequence[Chain], data: str) -> list[Job]:
-    """The jobs that measure all models at once, and so need the first job of every chain."""
-    if not (corrupt := study.corrupt) or not corrupt.together:
-        return []
-    asked = {
-        condition.name for condition in corruption_conditions(corrupt.corruptions, None, corrupt.flavor or "imagenet-c")
-    }
-    keywords = {
-        "model": [str(chain.run) for chain in chains],
-        "data": data,
-        "restrict_classes": study.restrict_classes,
-        **corrupt.keywords(),
-    }
-    return [
-        Job("corrupt", family, keywords | {"corruptions": names})
-        for family, members in FAMILIES.items()
-        if (names := [name for name in members if name in asked])
-    ]
+def shared_jobs(study: Study, chains: Sequence[Chain], data: str) -> list[SharedJob]:
+    def split(section: Section) -> Iterator[SharedJob]:
+        covered = [chain for chain in chains if section.covers(chain.run.configuration)]
+        keywords = {**_measured([chain.run for chain in covered], study.keys, data), **section.keywords}
+        for part, changes in section.measurement.jobs_for_all_models(section.settings).items():
+            job = Job(
+                section.measurement.name, part + section.suffix, {**keywords, **changes}, study.keys.plugins or ()
+            )
+            yield SharedJob(job, covered)
+
+    return [job for section in study.sections if section.shared.together for job in split(section)]
+
+
+def _measured(runs: Sequence[RunName], keys: StudyKeys, data: str) -> Settings:
+    return {"model": list(map(str, runs)), "data": data, "restrict_classes": keys.restrict_classes}
+
+
+def _first_jobs(entry: ModelEntry, keys: StudyKeys, workspace: Workspace, data: str, data_name: str) -> Iterator[Chain]:
+    """A chain of one job for each run that an entry of [[models]] stands for."""
+    for run in (trained := _trained_already(entry, workspace)):
+        yield Chain(run, None, (Job("evaluate", str(run), _measured([run], keys, data)),))
+    if trained:
+        return
+    budgets: Sequence[float | None] = entry.budgets or (None,)
+    method = entry.model_dump(exclude={"budgets", "tinted", "pretrained"}, exclude_none=True)
+    for budget, tinted, seed in product(budgets, entry.tinted, keys.seeds):
+        asked = {
+            "budget": budget,
+            "tinted": tinted,
+            "seed": seed,
+            "recipe": keys.recipe,
+            "epochs": keys.epochs,
+            **method,
+        }
+        run, recipe, factory = Request(**asked).resolve(workspace, data_name)
+        # The run's name is no model to train where it spells a factory or a method of training.
+        resolved = {"budget": run.budget} if factory or recipe.method else asdict(run)
+        yield Chain(run, recipe, (Job("train", str(run), {**resolved, **asked, **resolved, "data": data}),))
+
+
+def _trained_already(entry: ModelEntry, workspace: Workspace) -> list[RunName]:
+    if saved := find_saved(workspace, entry.model):
+        seed = RunName.parse(entry.model).seed
+        if not (chosen := [run for run in saved.runs if seed in (None, run.seed)]):
+            raise unknown("seed of a saved model", entry.model, map(str, saved.runs))
+        return chosen
+    return [RunName(entry.model)] if entry.pretrained else []
+
+
+def _check_configurations(study: Study, configurations: Sequence[str]) -> None:
+    named = [(f"[{each.measurement.name}] only", name) for each in study.sections for name in each.shared.only or ()]
+    named += [("[[primary]]", name) for each in study.keys.primary for name in (each.first, each.second)]
+    for place, name in named:
+        if name not in configurations:
+            raise RobenchError(f"{place}: {unknown('configuration', name, configurations)}")

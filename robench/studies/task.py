@@ -12,6 +12,7 @@ from filelock import Timeout
 
 from robench.core.errors import RobenchError
 from robench.core.hashing import digest
+from robench.results.study_records import add_to_study_record
 from robench.studies.job import Job
 from robench.studies.ledger import Ledger
 
@@ -23,11 +24,13 @@ class Task:
     job: Job
     ledger: Ledger
     root: Path
-    results: tuple[Path, ...]
+    results: tuple[Path, ...] = ()
     """The folders of its models' results."""
-    weights: tuple[Path, ...]
-    inputs: str | None
-    """A digest of the recipe and the images. None for a model from elsewhere, which only the job can check."""
+    weights: tuple[Path, ...] = ()
+    inputs: str | None = None
+    """A digest of the recipe and the images. None where a user's own code is involved, which only the job can check."""
+    record: Path | None = None
+    """The study's record, which lists the results that it has made."""
 
     @property
     def name(self) -> str:
@@ -54,7 +57,7 @@ class Task:
         processes: int = 1,
         on_start: Callable[[subprocess.Popen[str]], object] = lambda _: None,
     ) -> str:
-        """Returns the state that it ends in."""
+        """Run it in `processes` processes, and return the state that it ends in."""
         launcher = (
             ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] if processes > 1 else []
         )
@@ -86,6 +89,8 @@ class Task:
                 self.ledger.write(self.name, state)
                 return state
             keys = self.ledger.read(self.name).keys  # as the worker noted them
+            if self.record:
+                add_to_study_record(self.record, keys)
             self.ledger.write(self.name, "done", fingerprint=self._fingerprint(), keys=keys)
             return "done"
 

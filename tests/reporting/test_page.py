@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 import robench
 from robench.core.workspace import Workspace
-from robench.reporting.figure import FIGURES, Looks
+from robench.reporting.figure import FIGURES, ModelStyles
 from robench.reporting.style import styled
 from robench.results.query import Choice, query
 from robench.results.stored_results import read_set
@@ -203,7 +203,7 @@ def test_a_configuration_keeps_its_colour_and_a_flag_marks_its_points_alone(stud
             text.get_text().strip(" †"): line.get_color()
             for text, line in zip(legend.texts, legend.legend_handles, strict=True)
         }
-        assert colours["FDT-nano 0.5"] == Looks(grid).line("FDT-nano 0.5")["color"] != colours["DeiT-nano"]
+        assert colours["FDT-nano 0.5"] == ModelStyles(grid).line("FDT-nano 0.5")["color"] != colours["DeiT-nano"]
     assert [len(axes.texts) for axes in figures["compute"].axes] == [0, 1, 0]
     assert len(figures["radius"].axes[0].collections) == 3  # a band for each configuration
 

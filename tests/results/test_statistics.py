@@ -10,7 +10,7 @@ import robench
 from robench import RobenchError
 from robench.core.condition import CLEAN
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
-from robench.results.mce import mce
+from robench.metrics.mce import mce
 from robench.results.statistics import holm, interval, paired_difference, seed_difference
 from tests.helpers import (
     attack_condition,

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import click
 
-from robench.cli.output.columns import figure, print_columns
+from robench.cli.output.columns import print_columns
 from robench.core.commands import command_line
 from robench.core.saved_models import SavedModel
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO
+from robench.reporting.plain_text import number
 from robench.results.trainings import RunDescription
 
 
@@ -24,7 +25,7 @@ def print_runs(runs: Sequence[RunDescription]) -> None:
     rows = []
     for each in runs:
         last, state = each.metrics[-1], "unfinished" if each.optimizer else "done"
-        scores = figure(last.get("val_accuracy")), figure(last.get("val_fixation"), ".2f")
+        scores = number(last.get("val_accuracy")), number(last.get("val_fixation"), ".2f")
         rows.append([each.run, each.data, state, f"{last['epoch']}/{each.recipe['epochs']}", *scores])
     if rows:
         print_columns(["run", "data", "state", "epochs", "accuracy", "fixation"], rows, left=(0, 1, 2))

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 import click
 import pandas as pd
 
-from robench.cli.output.columns import figure, print_columns
+from robench.cli.output.columns import print_columns
 from robench.core.commands import with_flags
+from robench.results.metric import METRICS
+from robench.results.number_formats import P_VALUE
+from robench.results.paired_tests import NO_CLEAR_DIFFERENCE
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from robench.reporting.writer import Report
@@ -21,38 +24,39 @@ def print_reports(reports: Sequence["Report"]) -> None:
         click.echo(f"\nAll tables and figures: {written.page}\n")
 
 
-def print_comparison(table: pd.DataFrame, first: str, second: str) -> None:
-    def span(row: Any, low: float, high: float) -> str:
-        return f"{low:+{digits(row)}} to {high:+{digits(row)}}" if figure(low) else ""
-
-    def digits(row: Any) -> str:
-        return ".3g" if row.condition.startswith("mean radius") else ".1f"
-
-    rows = [
-        [
-            *(
-                row.condition + ("†" if row.flags else ""),
-                row.n,
-                figure(row.first, digits(row)),
-                figure(row.second, digits(row)),
-            ),
-            figure(row.difference, f"+{digits(row)}"),
-            *(span(row, row.images_low, row.images_high), figure(row.images_p_holm, ".2g")),
-            *(span(row, row.seeds_low, row.seeds_high), figure(row.seeds_p_holm, ".2g")),
-            {first: "A", second: "B"}.get(row.better, ""),
-        ]
-        for row in table.itertuples()
-    ]
+def print_comparison(rows: pd.DataFrame, first: str, second: str) -> None:
     click.echo(
-        f"A = {first} (seeds: {table['first_seeds'].max()}), B = {second} (seeds: {table['second_seeds'].max()})\n"
+        f"A = {first} (seeds: {rows['first_seeds'].max()}), B = {second} (seeds: {rows['second_seeds'].max()})\n"
     )
-    print_columns(["condition", "images", "A", "B", "A - B", "over images", "p", "over seeds", "p", "better"], rows)
-    click.echo(
-        f"\nIntervals are 95% each. p is Holm-adjusted for the {len(table)} rows; 'better' needs every p below 0.05."
-    )
-    if table["seeds_p"].isna().any():
-        click.echo(
-            "Without two seeds a side, a row speaks of these weights alone, and not of the way they were trained."
-        )
-    if flags := dict.fromkeys(flag for flags in table["flags"] for flag in flags):
+    header = ["condition", "images", "A", "B", "A - B", "95% interval", "p", "verdict"]
+    print_columns(header, [_comparison_line(row, first, second) for row in rows.itertuples()], left=(0, 7))
+    click.echo()
+    if rows["seeds_p"].notna().any():
+        click.echo("The intervals and p allow for other images and for other seeds together.")
+    if rows["seeds_p"].isna().any():
+        click.echo("Without two seeds a side, a row speaks of these weights alone, and not of how they were trained.")
+    if rows["primary"].any():
+        click.echo("A study named the primary rows in advance, so their p is not adjusted. The others are exploratory.")
+    if (adjusted := int((~rows["primary"]).sum())) > 1:
+        click.echo(f"p is adjusted by Holm's method for {adjusted} rows. 'Better' needs it to be below 0.05.")
+    if flags := dict.fromkeys(flag for flags in rows["flags"] for flag in flags):
         click.echo(f"† FLAGGED: {'; '.join(flags)}")
+
+
+def _comparison_line(row: Any, first: str, second: str) -> list[str]:
+    digits = METRICS[row.metric].number_format(row.norm if pd.notna(row.norm) else None, max(row.first, row.second))
+    verdict = row.verdict
+    for name, letter in sorted([(first, "A"), (second, "B")], key=lambda pair: -len(pair[0])):
+        if verdict != NO_CLEAR_DIFFERENCE and verdict.startswith(f"{name} "):
+            verdict = letter + verdict.removeprefix(name)
+            break
+    return [
+        row.condition + (" (primary)" if row.primary else "") + ("†" if row.flags else ""),
+        row.n,
+        digits.mean(row.first),
+        digits.mean(row.second),
+        digits.signed(row.difference),
+        f"{digits.signed(row.low)} to {digits.signed(row.high)}",
+        P_VALUE.mean(row.p_holm),
+        verdict,
+    ]

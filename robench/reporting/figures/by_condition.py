@@ -7,7 +7,7 @@ from robench.reporting.figure import (
     BANDS,
     FIGURES,
     FigureKind,
-    Looks,
+    ModelStyles,
     caption_for,
     cell_frame,
     draw_band,
@@ -17,6 +17,7 @@ from robench.reporting.figure import (
 )
 from robench.reporting.formats import FLAG
 from robench.reporting.leaderboard import accuracies
+from robench.reporting.omissions import omission
 from robench.reporting.style import GREY, Chart, add_legend, new_figure
 from robench.results.grid import GMACS, Config, Grid
 
@@ -39,11 +40,11 @@ def severity(grid: Grid) -> Chart | None:
     rows = -(-len(names) // columns)
     title = f"Accuracy against severity ({grid.source})"
     figure, panels = new_figure(title, 1.0 + 1.0 * rows, rows, columns, sharex=True, sharey=True)
-    handles, looks = {}, Looks(grid)
+    handles, styles = {}, ModelStyles(grid)
     for model, own in data.groupby("model", sort=False):
         for name, curve in own.groupby("corruption"):
             curve = curve.set_index("severity").reindex(range(6))  # a line must not bridge what was not measured
-            style = looks.line(model, markersize=2.5)
+            style = styles.line(model, markersize=2.5)
             handles[flagged_label(str(model), own)] = draw_band(panels[names.index(name)], curve.index, curve, style)
     for index, axes in enumerate(panels):
         axes.set(xticks=range(6), ylim=(0, 104), visible=index < len(names))
@@ -53,7 +54,8 @@ def severity(grid: Grid) -> Chart | None:
     figure.supylabel("Accuracy (%)")
     add_legend(figure, handles | mark_chance(grid, *panels))
     text = "Accuracy at each severity of each corruption."
-    return Chart("severity", caption_for(grid, text, data, BANDS), figure, data)
+    left_out = omission(grid, grid.featured or grid.configs(), ["corruption"])
+    return Chart("severity", caption_for(grid, text, data, BANDS, left_out), figure, data)
 
 
 def compute(grid: Grid) -> Chart | None:
@@ -77,12 +79,12 @@ def compute(grid: Grid) -> Chart | None:
         return None
     shown = [title for title in titles.values() if title in set(data["quantity"])]
     figure, panels = new_figure(f"Accuracy against compute ({grid.source})", 2.3, 1, len(shown), sharex=True)
-    handles, looks = {}, Looks(grid)
+    handles, styles = {}, ModelStyles(grid)
     for (_, title), curve in data.groupby(["model", "quantity"], sort=False):
         axes = panels[shown.index(str(title))]
         axes.plot(curve["gmacs"], curve["mean"], color=GREY, linewidth=0.5)
         for label, point in curve.groupby("configuration", sort=False):
-            style = looks.line(label, linestyle="none", markersize=4.5, elinewidth=0.5)
+            style = styles.line(label, linestyle="none", markersize=4.5, elinewidth=0.5)
             handles[str(label)] = axes.errorbar(point["gmacs"], point["mean"], error_bars(point), **style).lines[0]
         for row in curve[curve["flags"] != ""].itertuples():
             axes.annotate(FLAG, (row.gmacs, row.mean), (4, 2), textcoords="offset points")
@@ -94,7 +96,8 @@ def compute(grid: Grid) -> Chart | None:
     panels[0].set_ylabel("Accuracy (%)")
     add_legend(figure, handles)
     text = "Accuracy against the cost of a clean image. A line joins one model's budgets. Each panel has its own scale."
-    return Chart("compute", caption_for(grid, text, data), figure, data)
+    left_out = omission(grid, [config for config in grid.configs() if grid.cell(config, GMACS)], ["clean"])
+    return Chart("compute", caption_for(grid, text, data, left_out=left_out), figure, data)
 
 
 FIGURES.add(FigureKind("severity", severity))

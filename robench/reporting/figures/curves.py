@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from robench.reporting.figure import FIGURES, FigureKind, Looks
+from robench.reporting.figure import FIGURES, FigureKind, ModelStyles
 from robench.reporting.style import Chart, Style, add_legend, new_figure
 from robench.results.grid import Config, Grid
 
@@ -21,10 +21,10 @@ def training(grid: Grid) -> Chart | None:
     )
     shown = [column for column in titles if column in data]
     figure, panels = new_figure(f"Training curves ({grid.data})", 2.2, 1, len(shown), sharex=True)
-    handles, looks = {}, Looks(grid)
+    handles, styles = {}, ModelStyles(grid)
     for (model, tinted, _), curve in data.groupby(["model", "tinted", "seed"]):
         label = f"{model}, tinted" if tinted else model
-        style: Style = {"markevery": max(1, len(curve) // 4), "markersize": 3, "linewidth": 0.9} | looks.line(label)
+        style: Style = {"markevery": max(1, len(curve) // 4), "markersize": 3, "linewidth": 0.9} | styles.line(label)
         for axes, column in zip(panels, shown, strict=True):
             (line,) = axes.plot(curve["epoch"], curve[column], **style)
             handles[label] = line

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from robench.reporting.figure import FIGURES, FigureKind, Looks, flagged_label
+from robench.reporting.figure import FIGURES, FigureKind, ModelStyles, flagged_label
 from robench.reporting.formats import FLAG
 from robench.reporting.style import COLOURS, Chart, Style, add_legend, new_figure
 from robench.results.grid import Grid
@@ -12,7 +12,7 @@ from robench.results.summary import summarize
 
 
 def epsilon(grid: Grid) -> Chart | None:
-    source, looks = grid.data, Looks(grid)
+    source, styles = grid.data, ModelStyles(grid)
     audits = [
         (config, result)
         for key in grid.keys("audit")
@@ -22,8 +22,9 @@ def epsilon(grid: Grid) -> Chart | None:
     ]
     rows: list[dict[str, object]] = []
     for config, result in audits:
-        assert result.details.audit is not None
-        summary = summarize(result, {})[0]
+        if result.details.audit is None:  # a union of threats has no epsilon
+            continue
+        summary = summarize(result, result.details.flags)
         labels: dict[str, object] = {
             "data": source,
             "model": summary.model,
@@ -41,7 +42,7 @@ def epsilon(grid: Grid) -> Chart | None:
     for model, own in data.groupby("configuration"):
         for (norm, attack), runs in own.groupby(["norm", "attack"]):
             curve = runs.groupby("eps", as_index=False)["accuracy"].mean()
-            axes, style = panels[norms.index(norm)], looks.line(model)
+            axes, style = panels[norms.index(norm)], styles.line(model)
             if attack == "pgd":
                 (handles[flagged_label(str(model), own)],) = axes.plot(curve["eps"], curve["accuracy"], **style)
             else:

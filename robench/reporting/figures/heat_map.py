@@ -8,6 +8,7 @@ from matplotlib import colormaps
 
 from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.figure import FIGURES, FigureKind, caption_for, cell_frame, flagged_label
+from robench.reporting.omissions import omission
 from robench.reporting.style import GREY, Chart, new_figure
 from robench.results.grid import Grid
 
@@ -48,7 +49,8 @@ def heat_map(grid: Grid) -> Chart | None:
         axes.remove()
     text = "Accuracy under each corruption. Lighter is higher, on one scale for all panels."
     gaps = "A dash was not run." if len(data) < len(models) * len(CORRUPTION_SUITE) * len(SEVERITIES) else ""
-    return Chart("heat_map", caption_for(grid, text, data, gaps).strip(), figure, data)
+    left_out = omission(grid, grid.featured or grid.configs(), ["corruption"])
+    return Chart("heat_map", caption_for(grid, text, data, gaps, left_out), figure, data)
 
 
 FIGURES.add(FigureKind("heat_map", heat_map))

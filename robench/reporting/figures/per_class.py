@@ -6,22 +6,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from robench.core.class_names import describe_class
+from robench.core.suites import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS
 from robench.reporting.figure import (
     FIGURES,
     FigureKind,
-    Looks,
+    ModelStyles,
     caption_for,
     cell_frame,
     error_bars,
     flagged_label,
     mark_chance,
 )
+from robench.reporting.omissions import omission
 from robench.reporting.style import Chart, add_legend, new_figure
 from robench.results.classes import classes_of
-from robench.results.grid import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, Average, Cell, Grid
+from robench.results.grid import Average, Cell, Grid
 from robench.results.statistics import interval
 
-QUANTITIES = {"Clean": [ACCURACY], "Mean under attack": ALL_ATTACKS, "Mean under corruption": ALL_CORRUPTIONS}
+QUANTITIES = {"Clean": (ACCURACY,), "Mean under attack": ALL_ATTACKS, "Mean under corruption": ALL_CORRUPTIONS}
 MOST_SHOWN = 20
 
 
@@ -37,11 +39,11 @@ def per_class(grid: Grid) -> Chart | None:
         return None
     titles = [title for title in QUANTITIES if title in set(data["quantity"])]
     ranked = data[data["quantity"] == titles[0]].groupby("class")["mean"].mean().sort_values(kind="stable")
-    shown, models, looks, handles = ranked.index[:MOST_SHOWN], list(data["model"].unique()), Looks(grid), {}
+    shown, models, styles, handles = ranked.index[:MOST_SHOWN], list(data["model"].unique()), ModelStyles(grid), {}
     height = 1 + len(shown) * min(0.4, 0.08 + 0.05 * len(models))
     figure, panels = new_figure(f"Accuracy per class ({grid.source})", height, 1, len(titles), sharey=True)
     for (model, title), own in data.groupby(["model", "quantity"], sort=False):
-        rows, style = own.set_index("class").reindex(shown), looks.line(model, linestyle="none")
+        rows, style = own.set_index("class").reindex(shown), styles.line(model, linestyle="none")
         places = np.arange(len(shown)) + 0.7 * ((models.index(model) + 0.5) / len(models) - 0.5)
         drawn = panels[titles.index(title)].errorbar(
             rows["mean"], places, xerr=error_bars(rows), elinewidth=0.5, **style
@@ -55,7 +57,8 @@ def per_class(grid: Grid) -> Chart | None:
     add_legend(figure, handles | mark_chance(grid, *panels, upright=True))
     which = f"The {len(shown)} hardest of {len(ranked)} classes" if len(ranked) > len(shown) else "The classes"
     text = f"{which}, the hardest first. A class without a marker had no image in that sample."
-    return Chart("per_class", caption_for(grid, text, data), figure, data)
+    left_out = omission(grid, grid.featured or grid.configs(), ["clean", "attack", "corruption"])
+    return Chart("per_class", caption_for(grid, text, data, left_out=left_out), figure, data)
 
 
 def _by_class(average: Average) -> Iterator[tuple[str, Cell]]:

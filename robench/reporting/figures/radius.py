@@ -1,4 +1,4 @@
-"""Accuracy at every epsilon, from each image's smallest breaking perturbation."""
+"""Accuracy at every epsilon, from each image's smallest adversarial perturbation."""
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from robench.reporting.figure import (
     BANDS,
     FIGURES,
     FigureKind,
-    Looks,
+    ModelStyles,
     caption_for,
     cell_frame,
     draw_band,
@@ -31,12 +31,12 @@ def radius(grid: Grid) -> Chart | None:
     if not (keys := grid.keys("radius")):
         return None
     radii = {
-        (key, config): (np.array([entry.correct for entry in average.entries]), average.flags)
+        (key, config): (np.array([score.records["value"] for score in average.scores]), average.flags)
         for key in keys
         for config in grid.all_configs()
         if (average := grid.average(config, key))
     }
-    columns, looks, handles, frames = min(2, len(keys)), Looks(grid), {}, []
+    columns, styles, handles, frames = min(2, len(keys)), ModelStyles(grid), {}, []
     rows = -(-len(keys) // columns)
     figure, panels = new_figure(f"Accuracy against epsilon ({grid.source})", 0.6 + 2 * rows, rows, columns, sharey=True)
     for axes, key in zip(panels, keys, strict=False):
@@ -50,7 +50,7 @@ def radius(grid: Grid) -> Chart | None:
             (by_seed, flags), labels = radii[key, config], {"model": config.full_label, "measured as": key[1]}
             points = [(labels | {"eps": eps}, _cell(by_seed > eps, flags)) for eps in bounds]
             frames.append(curve := cell_frame(grid, points))
-            style = looks.line(config.full_label, markevery=POINTS // 5)
+            style = styles.line(config.full_label, markevery=POINTS // 5)
             handles[flagged_label(config.full_label, curve)] = draw_band(axes, scale * curve["eps"], curve, style)
         title = f"{key[1]}, {by_seed.shape[1]} images"
         axes.set(title=title, xlabel="Epsilon" + (", in 255ths" if scale > 1 else ""), ylim=(-3, 103))
@@ -63,7 +63,10 @@ def radius(grid: Grid) -> Chart | None:
         axes.set_ylabel("Accuracy (%)")
     add_legend(figure, handles | mark_chance(grid, *panels[: len(keys)]))
     data = pd.concat(frames)
-    text = "Accuracy against epsilon: the share of images that no change of that size broke, as a mean over seeds."
+    text = (
+        "Accuracy against epsilon: the share of images that stay correct under any change of that size that was "
+        "found, as a mean over seeds."
+    )
     return Chart("radius", caption_for(grid, text, data, BANDS), figure, data)
 
 

@@ -1,11 +1,13 @@
 """Accuracy under each attack that was run at several bounds."""
 
+from robench.core.condition import Key
+from robench.core.suites import BEFORE_ATTACK
 from robench.core.threat import format_eps, in_levels
 from robench.reporting.figure import (
     BANDS,
     FIGURES,
     FigureKind,
-    Looks,
+    ModelStyles,
     caption_for,
     cell_frame,
     draw_band,
@@ -13,7 +15,7 @@ from robench.reporting.figure import (
     mark_chance,
 )
 from robench.reporting.style import Chart, add_legend, new_figure
-from robench.results.grid import BEFORE_ATTACK, Grid, Key, key_of
+from robench.results.grid import Grid
 
 PANELS_IN_A_ROW = 3
 
@@ -26,7 +28,7 @@ def _sweeps(grid: Grid) -> dict[str, dict[float, Key]]:
             name = " ".join(
                 [condition.name, *(part for part in condition.shown_changes.split() if not part.startswith("eps="))]
             )
-            sweeps.setdefault(name, {})[condition.settings["eps"]] = key_of(condition)
+            sweeps.setdefault(name, {})[condition.settings["eps"]] = condition.key
     return {
         name: dict(sorted({0.0: BEFORE_ATTACK, **keys}.items()))
         for name, keys in sorted(sweeps.items())
@@ -56,7 +58,7 @@ def sweep(grid: Grid) -> Chart | None:
         scale = 255 if whole_levels and in_levels(max(keys), "linf") else 1
         for model, curve in data[data["attack"] == name].groupby("model", sort=False):
             label = flagged_label(str(model), data[data["model"] == model])
-            handles[label] = draw_band(axes, scale * curve["eps"], curve, Looks(grid).line(model))
+            handles[label] = draw_band(axes, scale * curve["eps"], curve, ModelStyles(grid).line(model))
         axes.set(title=name, xlabel="Epsilon, in 255ths" if scale > 1 else "Epsilon", ylim=(-3, 103))
         axes.grid()
     for axes in panels[len(sweeps) :]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from robench.reporting.formats import safe_csv, to_latex, to_markdown
+from robench.reporting.formats import safe_csv, to_markdown
+from robench.reporting.latex import to_latex
 from robench.reporting.style import SETTINGS, Chart
 from robench.reporting.table import Table
 

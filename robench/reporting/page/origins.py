@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from robench.core.condition import UNCORRUPTED
 from robench.core.errors import some
 from robench.core.grouping import group_by
-from robench.reporting.formats import attack_settings, settings_text
-from robench.reporting.reproduction import Reproduction
+from robench.core.settings import settings_text
+from robench.reporting.commands.reproduction import Reproduction
 from robench.results.grid import Cell
 from robench.results.store import Result
 
@@ -24,7 +23,8 @@ class Origins:
         """Its place among the `cells` of `stored`."""
         if (keys := tuple(each.identity.key for each in cell.sources)) not in self._numbers:
             self._numbers[keys] = len(self._cells)
-            parts = {name: list(describe(cell.sources)) for name, describe in FACTS.items()}
+            stored = [part for result in cell.sources for part in result.stored_parts]
+            parts = {name: list(describe(stored)) for name, describe in FACTS.items()}
             parts["commands"] = self._reproduction.commands(cell.sources)
             self._cells.append(
                 {
@@ -52,20 +52,18 @@ def images(results: Sequence[Result]) -> Iterator[str]:
 
 def settings(results: Sequence[Result]) -> Iterator[str]:
     examples = {(result.identity.condition.label, result.identity.condition.variant): result for result in results}
-    for (kind, variant), same in group_by(
-        (each.identity.condition for each in examples.values()), lambda each: (each.kind, each.variant)
-    ).items():
-        if same == [UNCORRUPTED]:
-            yield "clean, on the crop that the corruptions start from"
-        elif kind == "corruption":
-            names = dict.fromkeys(each.label if len(same) < MOST_SPELT_OUT else each.name for each in same)
-            yield some(names, 20) + (f", in the {variant} flavor" if variant else "")
-        elif kind == "attack":
-            yield from (
-                f"{each.label}, {variant} preset: {attack_settings(examples[each.label, variant])}" for each in same
-            )
-        else:
-            yield from (each.label for each in same)
+    groups = group_by(examples.values(), lambda each: (each.identity.condition.kind, each.identity.condition.variant))
+    for (_, variant), same in groups.items():
+        measurement = same[0].measurement
+        in_variant = f", in the {variant} {measurement.variant_setting}" if variant else ""
+        plain = []
+        for result in same:
+            if method := measurement.method(result):
+                yield f"{result.identity.condition.label}{in_variant}: {method}"
+            else:
+                plain.append(result.identity.condition)
+        if names := dict.fromkeys(each.label if len(plain) < MOST_SPELT_OUT else each.name for each in plain):
+            yield some(names, 20) + in_variant
 
 
 def models(results: Sequence[Result]) -> Iterator[str]:

@@ -10,20 +10,20 @@ import jinja2
 
 from robench.core.commands import with_flags
 from robench.reporting import formats
+from robench.reporting.commands.reproduction import Reproduction
 from robench.reporting.page import answer, files
-from robench.reporting.page.doubts import Doubts
 from robench.reporting.page.files import Exported
+from robench.reporting.page.flag_evidence import FlagEvidence
 from robench.reporting.page.origins import FACTS, Origins
 from robench.reporting.pairs import Pair
-from robench.reporting.reproduction import Reproduction
 from robench.reporting.style import Chart
 from robench.reporting.supplement import Supplement
 from robench.reporting.table import Column, Table
-from robench.reporting.terms import TERMS, Term, terms_in
+from robench.reporting.terms import Term, all_terms, terms_in
 from robench.results.grid import Grid
-from robench.results.summary import summarize
 
-LETTERS_ACROSS_A4, LETTERS_IN_A_CELL = 112, 6
+LETTERS_ACROSS_A4 = 112
+LETTERS_IN_A_CELL = 6
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,20 @@ class Page:
         )
         environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
         environment.globals |= {"formats": formats, "files": files, "parts": _parts, "terms_of": self._terms_of}
-        environment.globals |= {"pieces": _pieces, "doubts": Doubts(self.grid), "origins": Origins(self.reproduction)}
+        environment.globals |= {
+            "pieces": _pieces,
+            "flagged": FlagEvidence(self.grid),
+            "origins": Origins(self.reproduction),
+        }
         grid, results = self.grid, self.grid.results()
         shown = [self.board, *self.tables, *(each for _, tables in self.pairs for each in tables)]
         return environment.get_template("page.html").render(
             **vars(self),
-            leaders=list(answer.leaders(self.board.table)),
+            cards=list(answer.cards(self.board.table)),
             limits=list(answer.limits(grid)),
             notes=list(map(with_flags, grid.notes)),
             terms=self._terms_of(*(each.table for each in shown)),
-            audits=[(summarize(result, {})[0], result.details.audit) for result in results if result.details.audit],
+            accounts=[(result, account) for result in results if (account := result.measurement.account(result))],
             facts={name: list(describe(results)) for name, describe in FACTS.items()},
             commands=self.reproduction.commands(results),
         )
@@ -69,10 +73,17 @@ class Page:
         words = (
             word
             for table in tables
-            for part in ([table.title, table.caption], *table.rows, *table.columns, table.remarks.values())
+            for part in (
+                [table.title, table.caption],
+                table.legend,
+                table.settings,
+                *table.rows,
+                *table.columns,
+                table.remarks.values(),
+            )
             for word in part
         )
-        return terms_in(" ".join(words) + " seed", [*self.supplement.terms, *TERMS])
+        return terms_in(" ".join(words) + " seed", [*self.supplement.terms, *all_terms()])
 
 
 def _parts(table: Table) -> list[list[Column]]:

@@ -2,17 +2,15 @@
 
 from dataclasses import replace
 
+from robench.core.suites import ACCURACY, ALL_CORRUPTIONS, BEFORE_CORRUPTION
+from robench.metrics.mce import mce_of, why_no_mce
 from robench.reporting.table import TABLES, Table, TableKind
-from robench.results.grid import ACCURACY, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Cell, Config, Grid
-from robench.results.mce import mce_of, why_no_mce
+from robench.results.grid import Cell, Config, Grid
 
 
 def corruption_error_table(grid: Grid) -> Table:
-    about = (
-        "Raw error (%) is 100 minus Corr. mCE divides each corruption's error by AlexNet's, and relative mCE first "
-        "subtracts the clean errors. Both exist only for ImageNet's 1000 classes in the imagenet-c flavor."
-    )
-    table = Table.about(grid, "Corruption error", about, ("Model",), "corruption")
+    caption = "The raw error (%) is 100 minus the mean accuracy over 15 corruptions at 5 severities."
+    table = Table.about(grid, "Corruption error", caption, ("Model",), "corruption")
     for config in grid.configs():
         if not (mean := grid.cell(config, *ALL_CORRUPTIONS)):
             continue
@@ -27,6 +25,12 @@ def corruption_error_table(grid: Grid) -> Table:
             )
             table.set((config.label,), ("", "mCE"), mce)
             table.set((config.label,), ("", "Relative mCE"), relative)
+    if ("", "mCE") in table.columns:
+        table.legend.append(
+            "mCE divides each corruption's error by AlexNet's. Relative mCE first subtracts the clean errors."
+        )
+    else:
+        table.legend.append("There is no mCE, which is defined for ImageNet's 1000 classes in the imagenet-c flavor.")
     return table
 
 

@@ -2,32 +2,27 @@
 
 import json
 import os
-import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
-from operator import itemgetter
 
-from robench.core.commands import command_line
-from robench.core.condition import STOP_EARLY, Settings
+from robench.core.commands import command_line, values_of
+from robench.core.condition import Settings
 from robench.core.data_names import DOWNLOADABLE
 from robench.core.errors import RobenchError
 from robench.core.files import slug
-from robench.core.grouping import group_by
 from robench.core.model_spec import ModelSpec
 from robench.core.places import map_paths
 from robench.core.saved_models import find_saved
 from robench.core.set_registry import NamedSet, read_named_sets
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FLAVOR_NAMES, SEVERITIES
-from robench.core.threat import exact_eps
 from robench.core.workspace import Workspace
+from robench.reporting.commands.calls import Call, commands_for, sample_keywords
 from robench.results.store import Result
+from robench.results.study_records import StudyRecord
 from robench.results.trainings import WEIGHTS_FILE, describe_weights, run_folder
 
-COMMANDS = {"clean": "evaluate", "corruption": "corrupt"}
 FILE_FLAGS = ("--model", "--checkpoint", "--data", "--labels", "--class-list", "--plugin", "--init", "--transfer-from")
 
 
@@ -45,20 +40,18 @@ class _Source:
 
 @dataclass(frozen=True)
 class _Step:
-    result: Result
     preparation: tuple[str, ...]
-    model: str
-    keywords: Settings
-
-    @cached_property
-    def command(self) -> str:
-        """The same for the steps that one command can take."""
-        return repr((self.result.identity.condition.kind, self.model, self.keywords))
+    call: Call | None
+    """None for a result of a study, whose command is part of the preparation."""
 
 
 class Reproduction:
-    def __init__(self, workspace: Workspace, results: Sequence[Result]) -> None:
-        self._workspace, self._by_digest = workspace, {result.identity.model.digest: result for result in results}
+    """Knows the commands for any of these results."""
+
+    def __init__(self, workspace: Workspace, results: Sequence[Result], studies: Sequence[StudyRecord] = ()) -> None:
+        self._workspace = workspace
+        self._by_digest = {result.identity.model.digest: result for result in results}
+        self._study_of = {key: study for study in studies for key in study.keys}
         self._places = workspace.places()
         self._steps: dict[str, _Step | str] = {}
         self._sources: dict[object, _Source] = {}
@@ -68,35 +61,43 @@ class Reproduction:
 
     def commands(self, results: Iterable[Result]) -> list[str]:
         """Lines for a POSIX shell. What no command can make gets a comment."""
-        found = [self._step(result) for result in results]
+        found = [self._step(part) for result in results for part in result.stored_parts]
         steps = [step for step in found if isinstance(step, _Step)]
         lost = dict.fromkeys(step for step in found if isinstance(step, str))
         preparation = dict.fromkeys(line for step in steps for line in step.preparation)
-        # One command for each model's conditions, and then one for all models that take the same.
-        models: dict[str, tuple[list[str], Settings, list[str]]] = {}
-        for same in group_by(steps, lambda step: step.command).values():
-            model, keywords = same[0].model, same[0].keywords
-            for words, more in _conditions([step.result for step in same]):
-                shared = repr((words, keywords, more, model if keywords.keys() & {"checkpoint", "name"} else None))
-                models.setdefault(shared, (words, {**more, **keywords}, []))[2].append(model)
-        measuring = [command_line(*words, model=names, **keywords) for words, keywords, names in models.values()]
+        calls = [step.call for step in steps if step.call]
+        measuring = commands_for(calls)
+        plugins = dict.fromkeys(file for call in calls for file in call.keywords["plugin"] if call.measurement.origin)
+        report = [command_line("report", plugin=list(plugins))] if calls else []
         comments = [f"# {' '.join(reason.splitlines())}" for reason in lost]
         if files := self._files_in([*preparation, *measuring]):
             comments.append(f"# First put these here: {' '.join(shlex.join(files).splitlines())}")
-        return [*comments, *preparation, *measuring, *["robench report"] * bool(measuring)]
+        return [*comments, *preparation, *measuring, *report]
 
     def _step(self, result: Result) -> _Step | str:
         if (key := result.identity.key) not in self._steps:
             try:
-                data, model = self._data(result.details.provenance.data), self._model(result)
-                guides = [self._model(each) for each in self._transferred_from(result)]
-                keywords = {**model.keywords, **data.keywords, **self._options(result)}
-                keywords["transfer_from"] = [_as_one_word(guide) for guide in guides]
-                lines = tuple(line for source in (data, model, *guides) for line in source.lines)
-                self._steps[key] = _Step(result, lines, keywords.pop("model"), keywords)
+                study = self._study_of.get(key)
+                self._steps[key] = self._study_step(study, result) if study else self._own_step(result)
             except (_NoCommand, RobenchError) as error:
                 self._steps[key] = f"No command makes this again: {error}"
         return self._steps[key]
+
+    def _study_step(self, study: StudyRecord, result: Result) -> _Step:
+        """A study trains and measures by itself. It needs only its data, and any model that was saved by name."""
+        data, spec = self._data(result.details.provenance.data), result.details.spec
+        is_saved = spec and spec.model and find_saved(self._workspace, spec.model)
+        saving = self._model(result).lines if is_saved else ()
+        given_data = data.keywords["data"] if study.data else None
+        return _Step((*data.lines, *saving, command_line("study", study.name, data=given_data)), None)
+
+    def _own_step(self, result: Result) -> _Step:
+        data, model = self._data(result.details.provenance.data), self._model(result)
+        surrogates = [self._model(each) for each in self._transferred_from(result)]
+        keywords = {**model.keywords, **data.keywords, **self._options(result)}
+        keywords["transfer_from"] = [_as_one_word(surrogate) for surrogate in surrogates]
+        lines = tuple(line for source in (data, model, *surrogates) for line in source.lines)
+        return _Step(lines, Call(result.measurement, [result.identity.condition], keywords.pop("model"), keywords))
 
     def _transferred_from(self, result: Result) -> list[Result]:
         settings = result.identity.condition.settings
@@ -106,25 +107,16 @@ class Reproduction:
         return [self._by_digest[digest] for digest in digests]
 
     def _options(self, result: Result) -> Settings:
-        identity, sample, condition = result.identity, result.identity.sample, result.identity.condition
-        asked, changed = sample.count + sample.skipped, set(re.findall(r"(\w+)=", condition.changes.split("from ")[0]))
-        own = {key: value for key, value in condition.settings.items() if key in changed or condition.kind != "attack"}
-        options = {key: own.get(key) for key in ("norm", "eps", "alpha", "steps", "fast", "own_gradients")}
-        options |= {key: exact_eps(float(own[key])) for key in ("eps", "alpha") if key in own}
-        plugins = _values_of("--plugin", result.details.provenance.command) if "code" in condition.settings else []
-        if "code" in condition.settings and not plugins:
-            raise _NoCommand(f"{condition.name} was registered from Python.")
-        return options | {
-            "preset": condition.variant if condition.kind == "attack" else None,
-            "flavor": condition.variant if condition.variant in FLAVOR_NAMES else None,
-            "targeted": condition.settings.get("targeted"),
+        identity = result.identity
+        needs_plugin = "code" in identity.condition.settings
+        plugins = _values_of("--plugin", result.details.provenance.command) if needs_plugin else []
+        if needs_plugin and not plugins:
+            raise _NoCommand(f"{identity.condition.name} was registered from Python.")
+        return {
             "plugin": [self._places.shareable(each) for each in plugins],
-            "limit": asked if asked < sample.available or (sample.data, condition.kind) == ("demo", "attack") else None,
+            **sample_keywords(result),
             "batch_size": identity.batch_size,
-            "eval_seed": identity.seed or None,
-            "precision": None if identity.precision == "fp32" else identity.precision,
             "restrict_classes": identity.restricted,
-            "skip_unreadable": bool(sample.skipped),
         }
 
     def _data(self, name: str | None) -> _Source:
@@ -147,6 +139,7 @@ class Reproduction:
         return self._sources[key]
 
     def _trained(self, result: Result) -> _Source | None:
+        """For a model that robench trained, and whose weights are here to tell the recipe."""
         info, spec = result.identity.model, result.details.spec or ModelSpec(None)
         weights = run_folder(self._workspace, info.trained_on or "", info.run) / WEIGHTS_FILE
         run = describe_weights(weights) if info.trained_on and weights.exists() else None
@@ -173,6 +166,7 @@ class Reproduction:
         return _Source(lines + flags.lines, {"model": name, **flags.keywords})
 
     def _brought(self, result: Result) -> _Source:
+        """For a model that a user brought."""
         spec, name = result.details.spec, result.identity.model.name
         if spec is None or spec.model is None:
             raise _NoCommand(f"{name} was passed from Python, or measured before its source was stored.")
@@ -198,6 +192,7 @@ class Reproduction:
         return _Source(_writing(f"{slug(name)}-classes.txt", listed), keywords)
 
     def _files_in(self, lines: Iterable[str]) -> list[str]:
+        """The files that these commands read, and that none of them makes."""
         found: dict[str, None] = {}
 
         def note(place: str) -> str:
@@ -210,32 +205,11 @@ class Reproduction:
         written = {words[-1] for words in commands if words[0] == "printf"}
         for words in commands:
             for before, word in pairwise(words if words[0] == "robench" else ()):
-                if (before in FILE_FLAGS and word not in self._sets) or (words[2:3] == ["add"] and word is words[4]):
+                is_added = words[2:3] == ["add"] and word is words[4]
+                is_study_file = before == "study" and word.endswith(".toml")
+                if (before in FILE_FLAGS and word not in self._sets) or is_added or is_study_file:
                     map_paths(word, note)
         return list(found)
-
-
-def _conditions(results: Sequence[Result]) -> Iterator[tuple[list[str], Settings]]:
-    """The words and the further keywords of the commands that measure them."""
-    conditions = [result.identity.condition for result in results]
-    command = COMMANDS.get(conditions[0].kind, conditions[0].kind)
-    if command == "attack":
-        early = any(each.settings.get(STOP_EARLY) for each in conditions)
-        yield [command, *_names({each.name for each in conditions}, ATTACK_SUITE)], {"stop_early": early}
-    elif command == "corrupt":
-        # Any corruption brings the untouched crop with it.
-        cells = {(each.name, each.severity or 0) for each in conditions if each.severity} or {("brightness", 1)}
-        levels = {
-            name: tuple(level for _, level in same) for name, same in group_by(sorted(cells), itemgetter(0)).items()
-        }
-        for own, names in group_by(levels, levels.__getitem__).items():
-            yield [command, *_names(set(names), CORRUPTION_SUITE)], {"severities": [] if own == SEVERITIES else [*own]}
-    else:
-        yield [command], {}
-
-
-def _names(names: set[str], suite: Sequence[str]) -> list[str]:
-    return ["--all"] if names == set(suite) else sorted(names)
 
 
 def _as_one_word(model: _Source) -> str:
@@ -245,8 +219,7 @@ def _as_one_word(model: _Source) -> str:
 
 
 def _values_of(flag: str, command: str) -> list[str]:
-    words = [part for word in shlex.split(command) for part in (word.split("=", 1) if word[:2] == "--" else [word])]
-    return [value for word, value in pairwise(words) if word == flag]
+    return values_of(flag, shlex.split(command))
 
 
 def _writing(file: object, lines: Sequence[str] | None) -> tuple[str, ...]:

@@ -1,0 +1,224 @@
+"""Accuracy under named attacks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from robench.core.condition import ABOUT_THE_RUN, CLEAN, STOP_EARLY, Condition, Key, Settings
+from robench.core.errors import RobenchError, some
+from robench.core.grouping import group_by
+from robench.core.settings import Bound, setting, settings_text
+from robench.core.suites import ALL_ATTACKS, ATTACK_SUITE, BEFORE_ATTACK, PRESETS
+from robench.core.threat import Threat, exact_eps, format_eps
+from robench.core.workspace import PathLike
+from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
+
+    from robench.evaluation.setup import Setup
+    from robench.results.metric import Metric
+    from robench.results.selector import ConditionSelector
+    from robench.results.store import Result
+
+SUITE = "attacks"
+# How many times epsilon the steps of each attack must add up to. The first release let them fall short.
+REACH = {"bim": 1, "mifgsm": 1, "tpgd": 1, "eotpgd": 1.75, "pgd": 1.75, "pgdl2": 1.75, "rfgsm": 1.75}
+
+
+@dataclass(frozen=True)
+class AttackSettings:
+    attacks: str | Iterable[str] = setting(
+        "all", 'Which to run. "all" is the 13 standard attacks.', positional=True, repeatable=True
+    )
+    preset: str = setting(
+        "paper", "Their settings: those inferred from the FDT paper, or the customary ones.", choices=PRESETS
+    )
+    eps: float | str | Sequence[float | str] | None = setting(
+        None, "Override the bound, as in 2/255. The step size follows it.", Bound, repeatable=True
+    )
+    steps: int | None = setting(None, "Override the number of steps.", int, least=1)
+    alpha: float | str | None = setting(None, "Override the step size, as in 2/255.", Bound)
+    stop_early: bool = setting(False, "APGD, APGDT and CW end once images are misclassified. Same accuracy.")
+    save: PathLike | None = setting(
+        None, "Keep the adversarial images there, as float32.", metavar="DIR", in_studies=False
+    )
+    targeted: bool = setting(False, "Aim each image at a random other class, and say how many get there.")
+    transfer_from: Any = setting(
+        (), "Make the attacks on this model instead.", metavar="MODEL", repeatable=True, in_studies=False
+    )
+
+    def conditions(self) -> list[Condition]:
+        from robench.attacks.conditions import attack_conditions
+
+        return attack_conditions(
+            self.attacks, self.preset, self.eps, self.steps, self.stop_early, self.alpha, bool(self.targeted)
+        )
+
+
+class Attacks(Measurement):
+    """Measure accuracy under adversarial ATTACKS."""
+
+    name = "attack"
+    kind = "attack"
+    title = "Attacks"
+    settings = AttackSettings
+    order = 1
+    epilog = f"The 13 attacks: {', '.join(ATTACK_SUITE)}. Others: autoattack, square."
+    adversarial = True
+    meaning = (
+        "An attack searches for a small change to an image that makes the model get it wrong. The column 'Attacks' is "
+        "the mean accuracy under 13 fixed attacks, the measure of the FDT paper. It mixes weak attacks with strong "
+        "ones, and is no worst case."
+    )
+    is_suite = True
+    means = MappingProxyType({SUITE: ALL_ATTACKS})
+    variant_setting = "preset"
+    unperturbed_key = BEFORE_ATTACK
+    aliases = MappingProxyType({"attack": SUITE})
+    qualifiers = ("targeted", "transfer")
+
+    def check(self, settings: AttackSettings) -> None:
+        settings.conditions()
+
+    def measure(self, setup: "Setup", settings: AttackSettings) -> "list[Result]":
+        """The clean accuracy on the same images comes first."""
+        from robench.evaluation.attacked import measure_attacks, measure_transfers
+        from robench.evaluation.clean import measure_clean
+
+        conditions = settings.conditions()
+        runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
+        folder = Path(settings.save) if settings.save else None
+        surrogates = setup.load(settings.transfer_from, {})
+        results = []
+        if not surrogates:
+            for model in setup.models:
+                with setup.models_under_test(runner, [model]) as (under_test,):
+                    results += measure_clean(runner, [under_test])
+                    results += measure_attacks(runner, under_test, conditions, folder)
+            return results
+        if len({surrogate.info.name for surrogate in surrogates}) < len(surrogates):
+            raise RobenchError("Two models of `transfer_from=` have one name. Save them, or attack from one at a time.")
+        with setup.models_under_test(runner, [*setup.models, *surrogates]) as ready:
+            targets = ready[: len(setup.models)]
+            results += measure_clean(runner, targets)
+            for source in ready[len(targets) :]:
+                results += measure_transfers(runner, source, targets, conditions, folder)
+        return results
+
+    def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
+        def shared(condition: Condition) -> tuple[tuple[str, object], ...]:
+            changed = {name: condition.settings[name] for name in condition.changed_settings}
+            changed |= {name: exact_eps(float(changed[name])) for name in ("eps", "alpha") if name in changed}
+            targeted = bool(condition.settings.get("targeted"))
+            return tuple({"preset": condition.variant, **changed, "targeted": targeted}.items())
+
+        for settings, same in group_by(conditions, shared).items():
+            names = {each.name for each in same}
+            stop_early = any(each.settings.get(STOP_EARLY) for each in same)
+            attacks = ["all"] if names == set(ATTACK_SUITE) else sorted(names)
+            yield {"attacks": attacks, **dict(settings), "stop_early": stop_early}
+
+    def workload(self, settings: AttackSettings) -> Workload:
+        from robench.attacks.definition import ATTACKS
+
+        conditions = settings.conditions()
+        gradients = sum(ATTACKS[each.name].passes(each.settings) for each in conditions)
+        return Workload(results=len(conditions), forward_passes=len(conditions), gradient_passes=gradients)
+
+    def known_fault(self, result: "Result") -> str | None:
+        condition, settings = result.identity.condition, result.identity.condition.settings
+        changed = set(condition.changed_settings)
+        if condition.name not in REACH or not changed & {"eps", "steps"} or "alpha" in changed:
+            return None
+        is_iterative = settings["steps"] > 1 or "steps" in changed
+        falls_short = settings["alpha"] * settings["steps"] < REACH[condition.name] * settings["eps"] * (1 - 1e-6)
+        return "its steps were too small to reach the bound" if is_iterative and falls_short else None
+
+    def misclassified_within(self, result: "Result", threat: Threat) -> "np.ndarray | None":
+        from robench.results.worst_known import image_shape, is_random
+
+        norm, eps = norm_of(result), result.identity.condition.settings.get("eps")
+        columns = result.columns("correct", threat.norm)
+        if norm and eps is not None and threat.contains(Threat(norm, eps), image_shape(result)):
+            return ~columns["correct"]
+        if threat.norm in columns and not is_random(result):  # an attack with a wider bound may have used little of it
+            return ~columns["correct"] & (columns[threat.norm] <= threat.eps)
+        return None
+
+    def row_details(self, result: "Result") -> dict[str, object]:
+        if not result.identity.condition.settings.get("targeted") or result.details.skipped_because:
+            return {}
+        columns = result.columns("prediction", "target")
+        return {"target_success": 100 * float((columns["prediction"] == columns["target"]).mean())}
+
+    def is_unperturbed(self, condition: Condition) -> bool:
+        return condition.kind == CLEAN.kind
+
+    def names_of(self, condition: Condition) -> set[str]:
+        return {condition.name, SUITE}
+
+    def qualifiers_of(self, condition: Condition) -> set[str]:
+        holds = {"targeted": condition.settings.get("targeted"), "transfer": "source" in condition.settings}
+        return {word for word, value in holds.items() if value}
+
+    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
+        """An attack's name alone is the untargeted white-box attack."""
+        asked = {*selector.qualifiers, *(["transfer"] if selector.source else [])}
+        if selector.name == SUITE:
+            if selector.detail or asked:
+                raise RobenchError("The mean of the 13 attacks is of their presets' own settings, so it takes none.")
+            return [require_complete(selector, TableColumn(self.title, ALL_ATTACKS), conditions)]
+        chosen = [each for each in conditions if selector.all_variants or self.qualifiers_of(each) == asked]
+        if not chosen:
+            variants = sorted({":".join([selector.name, *sorted(self.qualifiers_of(each))]) for each in conditions})
+            raise RobenchError(f"'{selector}' itself was not measured. Its stored variants are named {some(variants)}.")
+        return super().table_columns(selector, chosen)
+
+    def title_of(self, condition: Condition) -> str:
+        return condition.label
+
+    def comparison_rows(
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+    ) -> Iterator[tuple[str, Sequence[Key]]]:
+        yield from super().comparison_rows(shared, stored, metric)
+        if set(ALL_ATTACKS) <= set(stored):
+            yield f"mean of {len(set(ALL_ATTACKS) & set(shared))} attacks", ALL_ATTACKS
+
+    def method(self, result: "Result") -> str:
+        """The settings that decide the accuracy, the bound first."""
+        settings = {key: value for key, value in result.identity.condition.settings.items() if key not in ABOUT_THE_RUN}
+        lengths = {
+            key: format_eps(float(settings[key]), norm_of(result))
+            for key in ("eps", "alpha")
+            if isinstance(settings.get(key), int | float)
+        }
+        return settings_text(lengths | {key: value for key, value in settings.items() if key not in lengths})
+
+    def figure_for(self, rows: "pd.DataFrame") -> str | None:
+        """Accuracy against epsilon, where an attack ran at several."""
+        bounded = rows[["eps" in settings for settings in rows["settings"]]]
+        bounds = {(row.condition, row.settings["eps"]) for row in bounded.itertuples()}
+        return "sweep" if len(bounds) > bounded["condition"].nunique() else None
+
+    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
+        from robench.measurements.text.attack import attack_text
+
+        return attack_text(rows, keywords)
+
+
+def norm_of(result: "Result") -> str | None:
+    """The norm that bounds a stored attack. Its definition needs torch, and a plug-in's may be gone."""
+    if result.details.norm:
+        return result.details.norm
+    # Earlier releases did not store it. Of their attacks, only a plug-in's is unknown.
+    condition = result.identity.condition
+    if "code" in condition.settings:
+        return None
+    return "l2" if condition.name == "pgdl2" else "linf"
+
+
+MEASUREMENTS.add(Attacks())

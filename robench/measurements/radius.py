@@ -1,0 +1,106 @@
+"""Each image's smallest adversarial perturbation, which gives the accuracy at every bound."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from robench.core.condition import Condition, Key, Settings
+from robench.core.settings import setting
+from robench.core.threat import Threat, threat_names
+from robench.results.audit_details import UNKNOWN
+from robench.results.measurement import MEASUREMENTS, Measurement, Workload
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
+
+    from robench.evaluation.setup import Setup
+    from robench.results.metric import Metric
+    from robench.results.store import Result
+
+# What an audit finds when even adaptive gradients fail.
+BEYOND_ADAPTIVE_GRADIENTS = (UNKNOWN, "black-box beats white-box")
+PASSES = 300  # gradient passes for an image and a search, for a study's estimate of its time
+
+
+@dataclass(frozen=True)
+class RadiusSettings:
+    norm: str = setting("linf", "How the size of a perturbation is measured.", choices=threat_names())
+    own_gradients: bool = setting(False, "Follow only the model's own gradient, and no adaptive one.")
+
+
+class Radius(Measurement):
+    """Find each image's smallest adversarial perturbation, and so the accuracy at every epsilon."""
+
+    name = "radius"
+    kind = "radius"
+    title = "Radius"
+    settings = RadiusSettings
+    order = 4
+    meaning = (
+        "The size of the smallest change that was found to make the model get an image wrong. Larger is more robust. "
+        "It follows gradients that adapt to the model, unless it says 'own gradients'."
+    )
+    columns = ("radius",)  # the others are the clean image's
+    metric = "median_radius"
+    tested_metric = "mean_radius"
+    accuracy_means = "clean accuracy"
+    adversarial = True
+    figure = "radius"
+    qualifiers = ("adaptive", "own_gradients", *threat_names())
+
+    def check(self, settings: RadiusSettings) -> None:
+        Threat.parse(settings.norm, 0)
+
+    def measure(self, setup: "Setup", settings: RadiusSettings) -> "list[Result]":
+        from robench.evaluation.radius import measure_radius
+
+        runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
+        results = []
+        for model in setup.models:
+            with setup.models_under_test(runner, [model]) as (under_test,):
+                results.append(measure_radius(runner, under_test, settings.norm.lower(), bool(settings.own_gradients)))
+        return results
+
+    def workload(self, settings: RadiusSettings) -> Workload:
+        return Workload(gradient_passes=PASSES, factor_if_gated=1 if settings.own_gradients else 3)
+
+    def has_clean_predictions(self, condition: Condition) -> bool:
+        return True
+
+    def is_affected_by(self, flag: str, condition: Condition) -> bool:
+        return not self.adapts_to_the_model(condition) or flag in BEYOND_ADAPTIVE_GRADIENTS
+
+    def adapts_to_the_model(self, condition: Condition) -> bool:
+        return not condition.settings["own_gradients"]
+
+    def misclassified_within(self, result: "Result", threat: Threat) -> "np.ndarray | None":
+        from robench.results.worst_known import is_random
+
+        # A random model's radii are those of its averaged outputs, which is another classifier.
+        if result.identity.condition.settings["norm"] != threat.norm or is_random(result):
+            return None
+        return result.columns("radius")["radius"] <= threat.eps
+
+    def row_details(self, result: "Result") -> dict[str, object]:
+        from robench.results.radii import summarize_radii
+
+        return asdict(summarize_radii(result))
+
+    def qualifiers_of(self, condition: Condition) -> set[str]:
+        return {condition.settings["norm"], "adaptive" if self.adapts_to_the_model(condition) else "own_gradients"}
+
+    def comparison_rows(
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+    ) -> Iterator[tuple[str, Sequence[Key]]]:
+        """Named as in "mean radius (linf)"."""
+        for name, keys in super().comparison_rows(shared, stored, metric):
+            yield name.replace(self.kind, metric.title.lower(), 1), keys
+
+    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
+        from robench.measurements.text.radius import radius_text
+
+        return radius_text(rows)
+
+
+MEASUREMENTS.add(Radius())

@@ -1,0 +1,1 @@
+"""What the measurements' commands print, as lines of text."""

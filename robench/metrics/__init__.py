@@ -1,0 +1,1 @@
+"""Each module here adds its metrics to the registry."""

@@ -1,0 +1,1 @@
+"""The commands that make results: those that exist, from an empty folder, and those that are missing."""

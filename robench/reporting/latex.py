@@ -1,0 +1,225 @@
+"""A table as LaTeX. It is split, and never shrunk, so that no number prints below 7 pt in a 10 pt paper."""
+
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from robench.reporting.formats import FLAG, MARK, column_groups, footnote, image_counts, seed_count, suffix
+from robench.reporting.table import Column, Row, Table
+
+ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    FLAG: r"\dag{}",
+}
+
+# Lengths are in points, for Computer Modern at the 8 pt of \footnotesize. Times is narrower.
+LINE_WIDTH = 345  # of the class `article`, the narrowest that is common
+COLUMN_GAP = 6
+DIGIT_WIDTH = 4.3
+LINES_ON_A_PAGE = 46  # of 9.5 pt in the 550 pt of `article`, beside the caption
+LETTERS_IN_A_LINE = 85  # of the note under a table
+LONGEST_HEADING = 12  # letters, beyond which a heading is broken at its spaces
+WIDEST_NAME = 110
+WIDEST_REMARK = 115
+
+
+def latex_text(text: str) -> str:
+    return "".join(ESCAPES.get(character, character) for character in " ".join(text.splitlines()))
+
+
+def to_latex(table: Table, label: str) -> str:
+    """One float, or several with one number. It needs booktabs and graphicx."""
+    note = " ".join([*table.legend, footnote(table)])
+    blocks = [_Block(table, rows, columns) for columns in _column_parts(table) for rows in _row_parts(table, note)]
+    floats: list[list[_Block]] = [[]]
+    for block in blocks:
+        if floats[-1] and sum(each.lines for each in (*floats[-1], block)) > _lines_beside(note):
+            floats.append([])
+        floats[-1].append(block)
+
+    title = latex_text(re.sub(r"^Table [0-9]+[.] ", "", table.title))
+    lines = [r"% \usepackage{booktabs,graphicx}", *(f"% {' '.join(each.splitlines())}" for each in table.settings)]
+    for index, own in enumerate(floats):
+        lines += [r"\begin{table*}[tp]", r"\centering"]
+        if index == 0:
+            lines += [rf"\caption{{{title}. {latex_text(table.caption)}}}", rf"\label{{tab:{label.replace('_', '-')}}}"]
+        else:
+            lines += [r"\addtocounter{table}{-1}", rf"\caption[]{{{title}, continued.}}"]
+        lines += [r"\smallskip", rf"\footnotesize\setlength{{\tabcolsep}}{{{COLUMN_GAP / 2:g}pt}}"]
+        lines += [line for block in own for line in block.source()]
+        lines += [rf"\parbox{{\linewidth}}{{{latex_text(note)}}}", r"\end{table*}"]
+    return "\n".join(lines) + "\n"
+
+
+def _lines_beside(note: str) -> int:
+    return max(LINES_ON_A_PAGE // 2, LINES_ON_A_PAGE - math.ceil(len(note) / LETTERS_IN_A_LINE))
+
+
+def _text_width(text: str) -> float:
+    def width(character: str) -> float:
+        if character in " .,:;!|'()[]fijlt":
+            return 3.2
+        return 7.2 if character in "mwMW%±" else 6.4 if character.isupper() or character in "+-=<>" else 4.5
+
+    return sum(DIGIT_WIDTH if character.isdigit() else width(character) for character in text)
+
+
+def _heading_lines(name: str) -> list[str]:
+    return textwrap.wrap(name, LONGEST_HEADING, break_long_words=False, break_on_hyphens=False) or [""]
+
+
+def _column_width(table: Table, column: Column) -> float:
+    seeds, digits = seed_count(table), table.columns[column]
+    widths = [_text_width(line) for line in _heading_lines(column[1])]
+    for row, cell in table.cells_of(column).items():
+        deviation = digits.deviation(cell.mean, cell.std)
+        mean = _text_width(digits.mean(cell.mean)) * (1.15 if (row, column) in table.best else 1)
+        marks = MARK * table.is_significant(row, column) + suffix(table, row, cell, seeds)
+        widths.append(mean + 0.93 * _text_width(deviation and f"±{deviation}") + _text_width(marks))
+    return max(widths) + COLUMN_GAP
+
+
+def _name_widths(table: Table) -> list[float]:
+    return [max(map(_text_width, names)) for names in zip(table.row_titles, *table.rows, strict=True)]
+
+
+def _remark_width(table: Table) -> float:
+    return max(map(_text_width, [table.remark_title, *table.remarks.values()]))
+
+
+def _column_parts(table: Table) -> list[list[Column]]:
+    """In as few parts as fit across the page. A group stays together if it can."""
+    room = LINE_WIDTH - sum(min(width, WIDEST_NAME) + COLUMN_GAP for width in _name_widths(table))
+    widths = {column: _column_width(table, column) for column in table.columns}
+    pieces: list[tuple[list[Column], float]] = []
+    for _, run in groupby(table.columns, lambda column: column[0] or column):
+        group = list(run)
+        width = max(sum(widths[column] for column in group), _text_width(group[0][0]) + COLUMN_GAP)
+        pieces += [(group, width)] if width <= room else [([column], widths[column]) for column in group]
+    if table.remarks and pieces:  # they follow the last column
+        pieces[-1] = pieces[-1][0], pieces[-1][1] + min(_remark_width(table), WIDEST_REMARK) + COLUMN_GAP
+
+    parts: list[list[Column]] = [[]]
+    used = 0.0
+    for columns, width in pieces:
+        if parts[-1] and used + width > room:
+            parts.append([])
+            used = 0
+        parts[-1] += columns
+        used += width
+    return parts
+
+
+def _row_lines(table: Table, row: Row, with_remarks: bool = True) -> float:
+    """How many lines a row takes, where long texts wrap."""
+    wrapped = [_text_width(name) / WIDEST_NAME for name in row]
+    if with_remarks:
+        wrapped.append(_text_width(table.remarks.get(row, "")) / WIDEST_REMARK)
+    return max(1 if share <= 1 else math.ceil(1.15 * share) for share in wrapped)
+
+
+def _row_parts(table: Table, note: str) -> list[list[Row]]:
+    """In as few parts as fit on a page. Rows that share their first name stay together if they can."""
+    room = _lines_beside(note) - _Block.HEAD_LINES
+    parts: list[list[Row]] = [[]]
+    used = 0.0
+    for _, run in groupby(table.rows, lambda row: row[0]):
+        group = list(run)
+        rule = _Block.RULE_LINES * (len(table.row_titles) > 1)
+        fits_whole = sum(_row_lines(table, row) for row in group) <= room
+        for rows in [group] if fits_whole else [[row] for row in group]:
+            lines = sum(_row_lines(table, row) for row in rows) + rule * fits_whole
+            if parts[-1] and used + lines > room:
+                parts.append([])
+                used = 0
+            parts[-1] += rows
+            used += lines
+    return parts
+
+
+class _Block:
+    """One tabular, of some of a table's rows and columns."""
+
+    HEAD_LINES = 6.0
+    RULE_LINES = 0.55
+
+    def __init__(self, table: Table, rows: Sequence[Row], columns: Sequence[Column]) -> None:
+        self._table = table
+        self._rows = rows
+        self._columns = columns
+        self._has_remarks = bool(table.remarks) and list(table.columns)[-1] in columns
+
+    @property
+    def lines(self) -> float:
+        rules = len({row[0] for row in self._rows}) if len(self._table.row_titles) > 1 else 0
+        body = sum(_row_lines(self._table, row, self._has_remarks) for row in self._rows)
+        return self.HEAD_LINES + body + self.RULE_LINES * rules
+
+    def source(self) -> Iterator[str]:
+        table = self._table
+        alignment = "l" * len(table.row_titles) + "r" * len(self._columns) + "l" * self._has_remarks
+        yield rf"\sbox0{{\begin{{tabular}}{{{alignment}}}"
+        yield r"\toprule"
+        yield from self._head()
+        for index, row in enumerate(self._rows):
+            continues = index > 0 and len(row) > 1 and row[0] == self._rows[index - 1][0]
+            if index == 0 or (len(row) > 1 and not continues):
+                yield r"\midrule"
+            names = [_wrapped(name, WIDEST_NAME) for name in ("" if continues else row[0], *row[1:])]
+            remark = [_wrapped(table.remarks.get(row, ""), WIDEST_REMARK)] * self._has_remarks
+            yield " & ".join([*names, *(self._cell(row, column) for column in self._columns), *remark]) + r" \\"
+        if table.counts_images:
+            yield r"\midrule"
+            yield " & ".join(image_counts(table, self._columns)) + r" \\"
+        yield r"\bottomrule"
+        yield r"\end{tabular}}"
+        # Only a narrower page than any that is common, or a name that cannot be broken, comes to this.
+        yield r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi\par\medskip"
+
+    def _head(self) -> Iterator[str]:
+        left = len(self._table.row_titles)
+        if groups := column_groups(self._columns):
+            spans, rules, start = [], "", left + 1
+            for group, width in groups:
+                spans.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(group)}}}")
+                if group:
+                    rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}"
+                start += width
+            yield " & ".join([""] * left + spans) + r" \\"
+            yield rules
+        headings = [_stacked(_heading_lines(name)) for _, name in self._columns]
+        remark = [latex_text(self._table.remark_title)] * self._has_remarks
+        yield " & ".join([*map(latex_text, self._table.row_titles), *headings, *remark]) + r" \\"
+
+    def _cell(self, row: Row, column: Column) -> str:
+        table = self._table
+        if (cell := table.cells.get((row, column))) is None:
+            return ""
+        digits = table.columns[column]
+        mean = digits.mean(cell.mean)
+        mean = rf"\mathbf{{{mean}}}" if (row, column) in table.best else mean
+        spread = "" if cell.std is None else rf"{{\scriptsize$\pm{digits.deviation(cell.mean, cell.std)}$}}"
+        marks = MARK * table.is_significant(row, column) + suffix(table, row, cell, seed_count(table))
+        return f"${mean}${spread}{latex_text(marks)}"
+
+
+def _stacked(lines: Sequence[str]) -> str:
+    texts = list(map(latex_text, lines))
+    return texts[0] if len(texts) == 1 else r"\begin{tabular}[b]{@{}r@{}}" + r"\\".join(texts) + r"\end{tabular}"
+
+
+def _wrapped(text: str, widest: float) -> str:
+    if _text_width(text) <= widest:
+        return latex_text(text)
+    breakable = re.sub(r"(/|\\_)", r"\1\\allowbreak{}", latex_text(text))
+    return rf"\parbox[t]{{{widest}pt}}{{\raggedright {breakable}\strut}}"

@@ -1,0 +1,118 @@
+"""A worst case is the worst that is known: every stored misclassification inside its threat counts against it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from robench.core.condition import Condition
+from robench.core.grouping import group_by
+from robench.core.keywords import LARGEST_SIDE
+from robench.core.threat import Shape, Threat
+from robench.results.audit_details import Stage
+from robench.results.store import Result
+
+UNION = "union"
+
+
+def threat_of(result: Result) -> Threat:
+    settings = result.identity.condition.settings
+    return Threat(settings["norm"], settings["eps"])
+
+
+def image_shape(result: Result) -> Shape:
+    """At its largest, since a threat then never seems to lie inside another when it does not."""
+    return 3, *result.identity.preprocessing.get("size", (LARGEST_SIDE, LARGEST_SIDE))
+
+
+def is_random(result: Result) -> bool:
+    return "random outputs" in result.details.flags
+
+
+def lowered_by_others(audit: Result, others: Sequence[Result]) -> Result:
+    """Return the audit, with each image that any of the model's `others` has broken inside its threat."""
+    threat, columns = threat_of(audit), audit.columns("correct", "broken_by")
+    correct = columns["correct"]
+    broken_by = columns.get("broken_by", np.full(len(correct), "")).astype(object)
+    stages, culprits = [], []
+    for other in others:
+        if other.identity.key == audit.identity.key or other.details.skipped_because or not _same_task(audit, other):
+            continue
+        misclassified = other.measurement.misclassified_within(other, threat)
+        if misclassified is None or (survives := _survivors(audit, correct, other, misclassified)) is None:
+            continue
+        stage = f"stored {other.identity.condition.label}"
+        broken_by = np.where(survives, "", np.where(correct, stage, broken_by))
+        stages.append(Stage(stage, removed=int(correct.sum() - survives.sum()), left=int(survives.sum())))
+        culprits.append(other)
+        correct = survives
+    if not culprits:
+        return audit
+    details = audit.details
+    if details.audit:
+        details = replace(details, audit=replace(details.audit, stages=[*details.audit.stages, *stages]))
+    revised = {"correct": correct, "broken_by": broken_by}
+    return replace(audit, details=details, revised_columns=revised, revised_by=tuple(culprits))
+
+
+def _survivors(audit: Result, correct: np.ndarray, other: Result, misclassified: np.ndarray) -> np.ndarray | None:
+    """Which of the audit's images are left once `other` counts too. None if that is no fewer."""
+    same_sample = other.identity.sample.digest == audit.identity.sample.digest
+    if is_random(audit):
+        # Each record is one draw, and an image is not broken because one of several draws was wrong.
+        survives = ~misclassified if same_sample else correct
+    elif same_sample:
+        survives = correct & ~misclassified
+    else:
+        broken_images = other.columns("image")["image"][misclassified]
+        survives = correct & ~pd.Index(audit.columns("image")["image"]).isin(broken_images)
+    return survives if survives.sum() < correct.sum() else None
+
+
+def _same_task(first: Result, second: Result) -> bool:
+    """Whether an image of one name reaches the model as the same pixels in both, and among the same classes."""
+    if not first.identity.same_input_as(second.identity) or first.identity.restricted != second.identity.restricted:
+        return False
+    if first.identity.sample.digest == second.identity.sample.digest:
+        return True
+    editions = {result.details.data_state and result.details.data_state.edition for result in (first, second)}
+    return len(editions) == 1 and None not in editions
+
+
+def unions(audits: Sequence[Result]) -> list[Result]:
+    """For each sample that one model was audited on under several threats, the images that survive them all."""
+
+    def task(audit: Result) -> object:
+        identity = audit.identity
+        return identity.sample, identity.seed, identity.precision, identity.outputs, identity.restricted
+
+    groups = group_by(audits, task).values()
+    return [_union(same) for same in groups if len({threat_of(audit) for audit in same}) > 1]
+
+
+def _union(audits: Sequence[Result]) -> Result:
+    threats = sorted({threat_of(audit) for audit in audits}, key=lambda threat: (threat.norm, threat.eps))
+    condition = Condition(
+        kind="audit",
+        name="worst_case",
+        settings={UNION: [str(threat) for threat in threats], "norms": len({threat.norm for threat in threats})},
+        changes=f"{UNION} of {', '.join(threat.keyed for threat in threats[:-1])} and {threats[-1].keyed}",
+    )
+    columns = [audit.columns("correct", "share_correct") for audit in audits]
+    outcomes = np.array([each["correct"] for each in columns])
+    if all("share_correct" in each for each in columns):  # of a random model: each image under its worst threat
+        worst = np.argmin([each["share_correct"] for each in columns], axis=0)
+        correct = outcomes[worst, np.arange(outcomes.shape[1])]
+    else:
+        correct = outcomes.all(axis=0)
+    flags = tuple(dict.fromkeys(flag for audit in audits for flag in audit.details.flags))
+    first = audits[0]
+    return replace(
+        first,
+        identity=replace(first.identity, condition=condition),
+        details=replace(first.details, audit=None, flags=flags),
+        revised_columns={**first.revised_columns, "correct": correct},
+        revised_by=tuple(audits),
+        is_derived=True,
+    )
