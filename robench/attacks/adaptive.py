@@ -1,4 +1,4 @@
-"""Attacks that take their gradient from one model and their verdict from the real one."""
+"""The plain attacks behind an audit's checks: PGD, and an attack on a gated model's compute."""
 
 import math
 from collections.abc import Callable
@@ -7,35 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.attacks.repairs.tracing import tied
-from robench.core.threat import Threat
+from robench.core.threat import Threat, ThreatKind
 from robench.data.preprocessing import interpolated
 from robench.models.classifier import Classifier
-from robench.models.gating import GateMode
-
-
-class Ungated(nn.Module):
-    """A gated model with straight-through gradients, or with every gate open."""
-
-    def __init__(self, classifier: Classifier, mode: GateMode) -> None:
-        super().__init__()
-        self.classifier, self.mode = classifier, mode
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier.gated_forward(images, self.mode)[0]
-
-
-class Steered(nn.Module):
-    """One model's values with another's gradient."""
-
-    def __init__(self, real: nn.Module, steering: nn.Module) -> None:
-        super().__init__()
-        self.real, self.steering = real, steering
-
-    def forward(self, images: Tensor) -> Tensor:
-        with torch.no_grad():
-            logits = self.real(images.detach())
-        return tied(logits, self.steering(images)) if images.requires_grad else logits
 
 
 class Resized(nn.Module):
@@ -43,7 +17,8 @@ class Resized(nn.Module):
 
     def __init__(self, classifier: Classifier, size: tuple[int, int]) -> None:
         super().__init__()
-        self.classifier, self.size = classifier, size
+        self.classifier = classifier
+        self.size = size
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1] > self.classifier.channels:
@@ -53,33 +28,38 @@ class Resized(nn.Module):
         return self.classifier(images)
 
 
-def step_size(threat: Threat, step: int, steps: int) -> float:
-    """From a quarter of epsilon down to a twentieth, unless a single step must do.
+def step_size(step: int, steps: int) -> float:
+    """Return it as a share of epsilon: from a quarter down to a twentieth, unless a single step must do.
 
     Starting with FGSM's full step would hide a gradient that misleads further on.
     """
-    return threat.eps * (1 if steps == 1 else 0.05 + 0.1 * (1 + math.cos(math.pi * step / steps)))
+    return 1 if steps == 1 else 0.05 + 0.1 * (1 + math.cos(math.pi * step / steps))
 
 
-def guided_attack(
-    model: nn.Module, labels: Tensor, guide: nn.Module, guide_labels: Tensor, images: Tensor, threat: Threat, steps: int
+def plain_pgd(
+    model: nn.Module, images: Tensor, labels: Tensor, kind: ThreatKind, eps: Tensor, steps: int, *, stop_early: bool
 ) -> Tensor:
-    """Projected gradient ascent on `guide`'s loss. An image stops as soon as `model` gets it wrong."""
-    best, active = images.clone(), torch.arange(len(images), device=images.device)
+    """Run projected gradient ascent on the cross-entropy, with a bound [N, 1, 1, 1] for each image.
+
+    With `stop_early`, an image stays where it is first misclassified. On a random model that would be an unlucky draw.
+    """
+    points = images.clone()
+    active = torch.arange(len(images), device=images.device)
     for step in range(steps):
-        current = best[active].requires_grad_()
+        current = points[active].requires_grad_()
         with torch.enable_grad():
-            logits = guide(current)
-            gradient = torch.autograd.grad(F.cross_entropy(logits, guide_labels[active], reduction="sum"), current)[0]
-        with torch.no_grad():
-            holding = (logits if guide is model else model(current)).argmax(dim=1) == labels[active]
-            moved = threat.step(current, gradient, images[active], step_size(threat, step, steps))
-            kept = holding.nonzero()[:, 0]  # the step's one sync, which spares the others their further passes
-            active = active[kept]
-            best[active] = moved[kept]
+            logits = model(current)
+            (gradient,) = torch.autograd.grad(F.cross_entropy(logits, labels[active], reduction="sum"), current)
+        length = eps[active] * step_size(step, steps)
+        moved = kind.step(current.detach(), gradient.nan_to_num(0, 0, 0), images[active], eps[active], length)
+        if stop_early:
+            correct = (logits.argmax(dim=1) == labels[active]).nonzero()[:, 0]  # the step's one sync
+            active = active[correct]
+            moved = moved[correct]
+        points[active] = moved
         if not len(active):
             break
-    return best
+    return points
 
 
 def compute_attack(
@@ -97,7 +77,7 @@ def compute_attack(
                 break
             gradient = torch.autograd.grad(opened, current)[0]
         with torch.no_grad():
-            current = threat.step(current, gradient, images, step_size(threat, step, steps))
+            current = threat.step(current, gradient, images, threat.eps * step_size(step, steps))
             gates = classifier.gated_forward(current, "hard")[1]
             costlier = cost(gates) > cost(best)
             best = torch.where(costlier.view(-1, *[1] * (gates.ndim - 1)), gates, best)

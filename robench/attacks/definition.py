@@ -34,6 +34,8 @@ class Problem:
     """The classes to reach, for a targeted attack."""
     batch_size: int | None = None
     """The most rows for one call of the model, where that is not the number of `images`."""
+    starts: Tensor | None = None
+    """In the audit of a random model, the worst version of each image that the searches have found."""
 
     @property
     def rows_a_call(self) -> int:
@@ -69,6 +71,10 @@ class AuditStage:
     """What it changes in the attack's settings. The audit sets `eps` and `norm`."""
     fast_settings: Settings = field(default_factory=dict)
     """What a fast audit changes in those."""
+    brief_settings: Settings = field(default_factory=dict)
+    """What changes for a gradient that another has clearly beaten, and that is so worth only a short look."""
+    share: float = 0.1
+    """Of the audit's images, how many a self-check gives it at first."""
     order: int = 50
     """Among the stages of its role, the lowest runs first."""
     replaces: Sequence[str] = ()
@@ -192,6 +198,11 @@ class Attack:
 
 
 ATTACKS: Registry[Attack] = Registry("attack", "robench.attacks.built_in")
+
+
+def threat_in(settings: Settings) -> Threat:
+    """Return the threat in the settings of an attack whose own `norm` is L-infinity."""
+    return Threat(settings.get("norm", "linf"), settings["eps"])
 
 
 def _not_yet_fooled(problem: Problem, proposed: Tensor) -> Tensor:

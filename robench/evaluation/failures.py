@@ -23,6 +23,7 @@ from robench.data.corruptible import crop_for, flavor_for
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.evaluation.audit.cascade import Cascade
+from robench.evaluation.audit.stages import Plan
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
 from robench.evaluation.surrogates import find_surrogates
@@ -144,10 +145,9 @@ def _searched(
         Threat(condition.settings["norm"], condition.settings["eps"]),
         _clean(runner, under_test, images)[0],
     )
-    cascade = Cascade(find_surrogates(runner, under_test), threat, runner.batch_size)
-    return pixels, cascade.run(
-        cascade.searches({}), Batch(pixels, images.ids, images.labels, range(len(images)), seed)
-    )[1]
+    plan = Plan(find_surrogates(runner, under_test), threat, fast=False)
+    batch = Batch(pixels, images.ids, images.labels, range(len(images)), seed)
+    return pixels, Cascade(plan, runner.batch_size).run(plan.searches(), batch)[1]
 
 
 VERSIONS: dict[str, Callable[[Runner, ModelUnderTest, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {

@@ -17,14 +17,14 @@ from tqdm import tqdm
 import robench
 from benchmarks.yardsticks import Counted
 from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.built_in import autoattack
 from robench.attacks.built_in.autoattack import STANDARD_PARTS
-from robench.attacks.repairs.repaired import choose_repair
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.search.model import SearchModel
 from robench.attacks.search.smallest import DENSE, SmallestSearch
+from robench.attacks.surrogates.traced import choose_surrogate
 from robench.core.threat import THREATS, Threat
 from robench.data.preprocessing import Preprocessing
-from robench.evaluation.audit.cascade import Cascade
 from robench.models.classifier import Classifier
 from robench.results.flags import MISSES
 from tests.evaluation.disguises import DISGUISES, disguised
@@ -207,7 +207,7 @@ def test_the_passes_that_an_audit_reports_are_those_that_the_model_saw():
 def test_a_repair_finds_what_the_undisguised_model_loses(name):
     def broken(network):
         classifier = Classifier(network, Preprocessing())
-        repair = choose_repair(classifier, 4, THREATS["linf"], images[:12], labels[:12])
+        repair = choose_surrogate(classifier, 4, THREATS["linf"], images[:12], labels[:12])
         guide = AttackedModel(repair or classifier, images.device)
         search = BoundedSearch(SearchModel(guide, 100), Threat("linf", 20 / 255), images, labels)
         search.first_look()
@@ -221,7 +221,7 @@ def test_a_repair_finds_what_the_undisguised_model_loses(name):
 
 
 def test_a_repair_that_a_model_does_not_survive_is_named(monkeypatch, caplog):
-    monkeypatch.setattr("robench.attacks.repairs.bridge.tied", lambda values, _: values.view(-1, 7, 11))
+    monkeypatch.setattr("robench.attacks.surrogates.bpda.tied", lambda values, _: values.view(-1, 7, 11))
     assert audit(disguised(trained_network(), "rounding"), 12, fast=True)["repair"]
     assert re.search(r"cannot be attacked through the identity .*: shape .* is invalid", caplog.text)
 
@@ -236,16 +236,16 @@ def test_a_fast_audit_widens_when_its_search_is_weak(monkeypatch):
 def test_an_interrupted_audit_repeats_no_finished_batch(monkeypatch):
     options = {"eps": EPS, "batch_size": 8, "name": "net"}
     robench.audit(trained_network(adversarial=True), task(16, 2), root="whole", **options)
-    standard, sizes = Cascade._autoattack, []
+    standard, sizes = autoattack._run_part, []
 
-    def interrupted(self, part, eot, images, *others):
+    def interrupted(part, problem, *others):
         if part == "apgd-ce":
-            sizes.append(len(images))
+            sizes.append(len(problem.images))
             if len(sizes) == 2:
                 raise KeyboardInterrupt
-        return standard(self, part, eot, images, *others)
+        return standard(part, problem, *others)
 
-    monkeypatch.setattr(Cascade, "_autoattack", interrupted)
+    monkeypatch.setattr(autoattack, "_run_part", interrupted)
     with pytest.raises(KeyboardInterrupt):
         robench.audit(trained_network(adversarial=True), task(16, 2), root="resumed", **options)
     monkeypatch.setattr(BoundedSearch, "first_look", None)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import robench
-from robench.attacks.repairs import smoothing
+from robench.attacks.surrogates import smoothing
 from tests.evaluation.disguises import DISGUISES, disguised
 from tests.evaluation.test_audit import DeclaredHardGate, HardGate, task, trained_network
 from tests.helpers import Around

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
-from robench.attacks.definition import ATTACKS, Attack, Problem
+from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
 from robench.core.condition import Settings
 from robench.core.threat import Threat
 
@@ -113,18 +113,31 @@ def run_parts(
     return adversarial
 
 
-def _threat(settings: Settings) -> Threat:
-    return Threat(settings.get("norm", "linf"), settings["eps"])
-
-
 def _autoattack(problem: Problem, settings: Settings) -> Tensor:
     eot_iter = settings.get("eot_iter", 1)
-    parts = parts_for(problem.classes, RANDOM_PARTS if eot_iter > 1 else STANDARD_PARTS)
-    return run_parts(problem, _threat(settings), parts, eot_iter=eot_iter)
+    parts = parts_for(problem.classes, settings.get("parts", RANDOM_PARTS if eot_iter > 1 else STANDARD_PARTS))
+    return run_parts(problem, threat_in(settings), parts, eot_iter=eot_iter)
 
 
 def _square(problem: Problem, settings: Settings) -> Tensor:
-    return run_parts(problem, _threat(settings), ["square"], queries=settings["steps"])
+    if settings.get("short"):
+        return _short_square(problem, threat_in(settings), settings["steps"])
+    return run_parts(problem, threat_in(settings), ["square"], queries=settings["steps"])
+
+
+def _short_square(problem: Problem, threat: Threat, queries: int) -> Tensor:
+    """Run Square's whole schedule of sizes in fewer queries."""
+    from pyautoattack.square import SquareAttack
+
+    height = problem.images.shape[2]
+    model = _ForSquare(problem.model, height)
+    square = SquareAttack(model, LIBRARY_NORMS[threat.norm], n_queries=queries, eps=threat.eps, seed=problem.seed)
+    return square.perturb(_tileable(problem.images, threat), problem.labels)[:, :, :height].contiguous()
+
+
+def _part_as_a_stage(part: str, order: int) -> AuditStage:
+    classes = FEWEST_CLASSES.get(part, 2)
+    return AuditStage(f"autoattack {part}", Role.THOROUGH, {"parts": [part]}, order=order, min_classes=classes)
 
 
 ATTACKS.add(
@@ -136,6 +149,7 @@ ATTACKS.add(
         can_restart=True,
         can_average=True,
         passes_per_step=2000,
+        audit_stages=[_part_as_a_stage("apgd-ce", 10), _part_as_a_stage("apgd-t", 20), _part_as_a_stage("fab-t", 30)],
     )
 )
 ATTACKS.add(
@@ -149,16 +163,9 @@ ATTACKS.add(
         queries_scores=True,
         can_restart=True,
         passes_per_step=0.2,
+        audit_stages=[
+            AuditStage("short square", Role.SELF_CHECK, {"steps": 300, "short": True}, share=0.2),
+            AuditStage("autoattack square", Role.THOROUGH, {"steps": None}, order=90),
+        ],
     )
 )
-
-
-def short_square(model: AttackedModel, images: Tensor, labels: Tensor, threat: Threat, queries: int) -> Tensor:
-    """Run Square's whole schedule of sizes in fewer queries. A survivor comes back at its smallest margin."""
-    from pyautoattack.square import SquareAttack
-
-    height = images.shape[2]
-    images = _tileable(images, threat)
-    square = SquareAttack(_ForSquare(model, height), LIBRARY_NORMS[threat.norm], n_queries=queries, eps=threat.eps)
-    square.init_hyperparam(images)
-    return square.attack_single_run(images, labels)[1][:, :, :height].contiguous()

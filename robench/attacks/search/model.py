@@ -51,3 +51,21 @@ def margin_weights(labels: Tensor, targets: Tensor, classes: int) -> Tensor:
 def per_image(values: Tensor) -> Tensor:
     """Reshape one value for each image so that it broadcasts over images."""
     return values[:, None, None, None]
+
+
+def best_row_of_its_image(images: Tensor, margins: Tensor) -> Tensor:
+    """Return for each row the one with the smallest margin among the rows of the same image.
+
+    Where an image is in a batch twice, both rows must write the same point. A mix of two would be neither.
+    """
+    return torch.where(images == images[:, None], margins.nan_to_num(), torch.inf).argmin(dim=1)
+
+
+def relative_margins(clean: Tensor, attacked: Tensor) -> Tensor:
+    """Return the margins that are left, as shares of the most that an attack took off any margin of the same image.
+
+    So the scale of the logits does not matter. Both arguments have a row for each image and a column for each class.
+    """
+    floor = 1e-3 * clean.nan_to_num(0, 0, 0).abs().median()
+    taken_off = (clean - attacked).amax(dim=1, keepdim=True).clamp(min=0) + floor
+    return (attacked.clamp(min=0) / taken_off).nan_to_num(0)

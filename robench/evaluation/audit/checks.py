@@ -1,150 +1,160 @@
 """Signs of gradient masking (after Athalye, Carlini and Wagner, 2018), judged from an audit's records."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import pandas as pd
 
-from robench.evaluation.traits import Traits
+from robench.evaluation.audit.stages import Plan
+from robench.evaluation.surrogates import OWN
 from robench.results.audit_details import Check
 from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES
 from robench.results.statistics import sign_test
 
-MIN_PATHS = 3
+FEWEST_PATHS = 3  # broken images, for a median of what the gradient explains
 
 
-def _broken_by_square(rows: pd.DataFrame) -> int:
-    return int(rows["broken_by"].str.endswith("square").sum())
+class Evidence:
+    """An audit's records so far. The columns of the probes are read only on the images that those attacked."""
 
+    def __init__(self, rows: pd.DataFrame, plan: Plan) -> None:
+        self.rows = rows
+        self.plan = plan
+        self.under_test = plan.surrogates.under_test
+        self.probed = rows[rows["attacked"]]
+        self.count = len(self.probed)
 
-def is_unknown(rows: pd.DataFrame) -> bool:
-    """Whether even the best gradient fails, so that survivors show nothing."""
-    lost = rows["survives every unbounded search"].sum() >= max(2, 0.1 * rows["attacked"].sum())
-    return bool(rows["correct"].any() and (lost or _broken_by_square(rows) >= max(3, 0.05 * len(rows))))
+    def checks(self) -> list[Check]:
+        surrogates = self.plan.surrogates
+        adaptive = [name for name in surrogates.by_name if name not in (OWN, *surrogates.transfers)]
+        return [
+            self._zero_gradients(),
+            self._saturated_logits(),
+            self._nan_gradients(),
+            *self._outputs(),
+            self._hard_steps(),
+            self._gradient_misses(),
+            self._one_step(),
+            self._black_box(),
+            self._surrogates("adaptive beats white-box", adaptive, "no surrogate did better in a trial"),
+            self._surrogates("transfer beats white-box", surrogates.transfers, "no model to transfer from was given"),
+            self._curve(),
+            self._unbounded(),
+        ]
 
+    def is_unknown(self) -> bool:
+        """Return whether even the best gradient fails, so that the survivors show nothing."""
+        fails_without_a_bound = self._left("survives every unbounded search") >= max(2, 0.1 * self.count)
+        loses_to_queries = self._broken_without_gradients() >= max(3, 0.05 * len(self.rows))
+        return bool(self.rows["correct"].any()) and (fails_without_a_bound or loses_to_queries)
 
-def run_checks(
-    rows: pd.DataFrame, guides: Sequence[str], curve_points: int, traits: Traits, gradient_flags: Sequence[str]
-) -> list[Check]:
-    probed = rows[rows["attacked"]]
-    count = len(probed)
+    def _left(self, column: str) -> int:
+        return int(self.probed[column].sum())
 
-    def check(name: str, flagged: bool, evidence: str, needs_images: bool = True) -> Check:
-        advice = MEANINGS[name].advice
-        if needs_images and not count:
-            return Check(name, "n/a", "no probed image is classified correctly", advice)
-        return Check(name, "flag" if flagged else "pass", evidence, advice)
+    def _broken_without_gradients(self) -> int:
+        return int(self.rows["broken_by"].isin(self.plan.black_box_stages()).sum())
 
-    def beats(challenger: str, holder: str) -> bool:
-        wins = int((probed[holder] & ~probed[challenger]).sum())
-        losses = int((probed[challenger] & ~probed[holder]).sum())
-        return wins - losses >= MIN_GAIN * count and sign_test(wins, losses) < MAX_P
+    def _beats(self, challenger: str, holder: str) -> bool:
+        """Return whether the attack of one column of survivors breaks clearly more images than that of another."""
+        wins = int((self.probed[holder] & ~self.probed[challenger]).sum())
+        losses = int((self.probed[challenger] & ~self.probed[holder]).sum())
+        return wins - losses >= MIN_GAIN * self.count and sign_test(wins, losses) < MAX_P
 
-    def left(column: str) -> int:
-        return int(probed[column].sum())
+    def _of_probes(self, name: str, flagged: bool, evidence: str) -> Check:
+        if not self.count:
+            return _not_applicable(name, "no probed image is classified correctly")
+        return _verdict(name, flagged, evidence)
 
-    def guided(name: str, names: list[str], absent: str) -> Check:
-        if not names:
-            return Check(name, "n/a", absent, MEANINGS[name].advice)
-        best = min((f"survives {guide}" for guide in names), key=left)
+    def _zero_gradients(self) -> Check:
+        flat = self._left("zero_margin_gradient")
+        evidence = f"the logits have no gradient on {flat} of {self.count} images"
+        return self._of_probes("zero gradients", flat > 0.01 * self.count, evidence)
+
+    def _saturated_logits(self) -> Check:
+        saturated = int((self.probed["zero_gradient"] & ~self.probed["zero_margin_gradient"]).sum())
         evidence = (
-            f"of {count} images, {best.removeprefix('survives ')} leaves {left(best)}, "
-            f"and the same attack on the model's own gradient {left('survives many steps')}"
+            f"cross-entropy alone has no gradient on {saturated} of {self.count} images; "
+            f"the logits span {self.rows['logit_range'].median():.3g}"
         )
-        return check(name, any(beats(f"survives {guide}", "survives many steps") for guide in names), evidence)
+        return self._of_probes("saturated logits", saturated > 0.01 * self.count, evidence)
 
-    flat = left("zero_margin_gradient")
-    saturated = int((probed["zero_gradient"] & ~probed["zero_margin_gradient"]).sum())
-    curve = [f"survives curve {index}" for index in range(curve_points)]
-    rises = any(beats(smaller, larger) for index, smaller in enumerate(curve) for larger in curve[index + 1 :])
-    stays = left(curve[-1]) > 1 and left(curve[-1]) >= 0.9 * max(map(left, curve)) and left(curve[-1]) >= 0.1 * count
-    square = _broken_by_square(rows)
-    survivors = int(rows["correct"].sum())
-    explained = rows["explained"].dropna()
-    transfers = [name for name in guides if name.startswith("transfer")]
-    return [
-        check(
-            "zero gradients",
-            flat > 0.01 * count,
-            f"the logits have no gradient on {flat} of {count} images",
-        ),
-        check(
-            "saturated logits",
-            saturated > 0.01 * count,
-            f"cross-entropy alone has no gradient on {saturated} of {count} images; "
-            f"the logits span {rows['logit_range'].median():.3g}",
-        ),
-        check(
-            "NaN gradients",
-            left("nan_gradient") > 0,
-            f"the gradient is not finite on {left('nan_gradient')} of {count} images",
-        ),
-        check(
-            "random outputs",
-            not traits.deterministic,
-            f"repeated passes over the same images {'agree' if traits.deterministic else 'differ'}",
-            needs_images=False,
-        ),
-        check(
-            "probabilities",
-            traits.outputs == "probabilities",
-            f"the outputs look like {traits.outputs}",
-            needs_images=False,
-        ),
-        check(
-            "sigmoid outputs",
-            traits.outputs == "sigmoids",
-            f"the outputs look like {traits.outputs}",
-            needs_images=False,
-        ),
-        check(
-            "outputs depend on the batch",
-            not traits.batch_independent,
-            f"an image's outputs {'stay the same' if traits.batch_independent else 'change'} beside other images",
-            needs_images=False,
-        ),
-        Check(
-            "hard steps hide the gradient",
-            "n/a" if len(explained) < MIN_PATHS else "flag" if explained.median() < 0.5 else "pass",
+    def _nan_gradients(self) -> Check:
+        faulty = self._left("nan_gradient")
+        return self._of_probes(
+            "NaN gradients", faulty > 0, f"the gradient is not finite on {faulty} of {self.count} images"
+        )
+
+    def _outputs(self) -> list[Check]:
+        traits = self.under_test.traits
+        repeats = f"repeated passes over the same images {'agree' if traits.deterministic else 'differ'}"
+        kind = f"the outputs look like {traits.outputs}"
+        in_company = (
+            f"an image's outputs {'stay the same' if traits.batch_independent else 'change'} beside other images"
+        )
+        return [
+            _verdict("random outputs", not traits.deterministic, repeats),
+            _verdict("probabilities", traits.outputs == "probabilities", kind),
+            _verdict("sigmoid outputs", traits.outputs == "sigmoids", kind),
+            _verdict("outputs depend on the batch", not traits.batch_independent, in_company),
+        ]
+
+    def _hard_steps(self) -> Check:
+        name = "hard steps hide the gradient"
+        explained = self.rows["explained"].dropna()
+        if len(explained) < FEWEST_PATHS:
+            return _not_applicable(name, "too few images were broken, or the gradient is random or not finite")
+        evidence = (
             f"the gradient explains {explained.median():.0%} of the logits' change on {len(explained)} broken images"
-            if len(explained) >= MIN_PATHS
-            else "too few images were broken, or the gradient is random or not finite",
-            MEANINGS["hard steps hide the gradient"].advice,
-        ),
-        check(
-            MISSES,
-            MISSES in gradient_flags and flat < count,
-            "between two images, the gradient "
-            + ("falls short of" if gradient_flags else "is not seen to miss any of")
-            + " the logits' change",
-        ),
-        check(
-            "one step beats many",
-            beats("survives one step", "survives many steps"),
-            f"of {count} images, one step leaves {left('survives one step')} and many {left('survives many steps')}",
-        ),
-        check(
-            "black-box beats white-box",
-            square >= max(2, 0.01 * len(rows)),
-            f"Square, which uses no gradient, broke {square} of the {square + survivors} images that gradients left",
-        ),
-        guided(
-            "adaptive beats white-box",
-            [name for name in guides if name not in transfers],
-            "the model declares no gates, and needs no repair",
-        ),
-        guided(
-            "transfer beats white-box",
-            transfers,
-            "no model to transfer from was given",
-        ),
-        check(
-            "accuracy does not fall with epsilon",
-            rises or stays,
-            f"of {count} images, growing epsilons leave {', '.join(str(left(column)) for column in curve)}",
-        ),
-        check(
-            "unbounded attack fails",
-            left("survives unbounded") >= max(2, 0.05 * count),
-            f"{left('survives unbounded')} of {count} images survive an attack that may change every pixel freely",
-        ),
-    ]
+        )
+        return _verdict(name, explained.median() < 0.5, evidence)
+
+    def _gradient_misses(self) -> Check:
+        misses = MISSES in self.under_test.gradient_flags
+        has_a_gradient = self._left("zero_margin_gradient") < self.count  # or "zero gradients" says it all
+        how = "falls short of" if misses else "is not seen to miss any of"
+        return self._of_probes(
+            MISSES, misses and has_a_gradient, f"between two images, the gradient {how} the logits' change"
+        )
+
+    def _one_step(self) -> Check:
+        one, many = "survives one step", "survives many steps"
+        evidence = f"of {self.count} images, one step leaves {self._left(one)} and many {self._left(many)}"
+        return self._of_probes("one step beats many", self._beats(one, many), evidence)
+
+    def _black_box(self) -> Check:
+        broken = self._broken_without_gradients()
+        left_by_gradients = broken + int(self.rows["correct"].sum())
+        evidence = f"attacks without a gradient broke {broken} of the {left_by_gradients} images that gradients left"
+        return self._of_probes("black-box beats white-box", broken >= max(2, 0.01 * len(self.rows)), evidence)
+
+    def _surrogates(self, name: str, surrogates: Sequence[str], why_none: str) -> Check:
+        if not surrogates:
+            return _not_applicable(name, why_none)
+        own = "survives many steps"
+        best = min(surrogates, key=lambda surrogate: self._left(f"survives {surrogate}"))
+        evidence = (
+            f"of {self.count} images, {best} leaves {self._left(f'survives {best}')}, "
+            f"and the same attack on the model's own gradient {self._left(own)}"
+        )
+        return self._of_probes(name, any(self._beats(f"survives {each}", own) for each in surrogates), evidence)
+
+    def _curve(self) -> Check:
+        columns = [name for name in self.rows.columns if name.startswith("survives curve")]
+        left = [self._left(column) for column in columns]
+        rises = any(self._beats(smaller, larger) for smaller, larger in combinations(columns, 2))
+        stays = left[-1] > 1 and left[-1] >= 0.9 * max(left) and left[-1] >= 0.1 * self.count
+        evidence = f"of {self.count} images, growing epsilons leave {', '.join(map(str, left))}"
+        return self._of_probes("accuracy does not fall with epsilon", rises or stays, evidence)
+
+    def _unbounded(self) -> Check:
+        left = self._left("survives unbounded")
+        evidence = f"{left} of {self.count} images survive an attack that may change every pixel freely"
+        return self._of_probes("unbounded attack fails", left >= max(2, 0.05 * self.count), evidence)
+
+
+def _verdict(name: str, flagged: bool, evidence: str) -> Check:
+    return Check(name, "flag" if flagged else "pass", evidence, MEANINGS[name].advice)
+
+
+def _not_applicable(name: str, reason: str) -> Check:
+    return Check(name, "n/a", reason, MEANINGS[name].advice)

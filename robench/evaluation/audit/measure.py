@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,14 @@ import pandas as pd
 from robench.core.condition import Condition
 from robench.core.files import slug
 from robench.core.threat import Threat
-from robench.evaluation.audit.cascade import MISCLASSIFIED, Cascade, transfer_leads
-from robench.evaluation.audit.checks import is_unknown
-from robench.evaluation.audit.course import Course
+from robench.evaluation.audit.cascade import MISCLASSIFIED, SURVIVED, Cascade
 from robench.evaluation.audit.probes import curve_epsilons
+from robench.evaluation.audit.schedule import Schedule
+from robench.evaluation.audit.stages import Plan
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases
 from robench.evaluation.runner import Runner
-from robench.evaluation.surrogates import find_surrogates
+from robench.evaluation.surrogates import find_surrogates, with_transfers
 from robench.evaluation.trial import Assessor, Trial
 from robench.results.audit_details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
 from robench.results.store import Result
@@ -39,37 +40,46 @@ def measure_audit(
         return earlier
     runner = for_thousands_of_steps(runner, under_test)
 
-    def work(phases: Phases) -> tuple[pd.DataFrame, Assessor]:
-        runner = phases.runner
-        before, guides = under_test.classifier.passes, find_surrogates(runner, under_test)
-        choosing = under_test.classifier.passes - before
-        course = Course(phases, Cascade(guides, threat, runner.batch_size, fast), transfer_leads(surrogates))
-        self_check = course.self_check() if fast and not course.is_random else None
-        if not fast and not course.is_random:
-            course.autoattack(course.survivors())
-        rows, checks = course.rows.drop(columns=["scale", "square_lead"]), course.checks()
-        rows["passes"] += choosing / len(rows)
-        flags, probed = [check.name for check in checks if check.verdict == "flag"], rows[rows["probed"]]
-        points = {0.0: "attacked"} | {
-            eps: f"survives curve {index}" for index, eps in enumerate(curve_epsilons(threat, under_test.values))
-        }
-        unknown = is_unknown(rows)
-        audit = Audit(
-            str(threat),
-            100 * float((rows["broken_by"] != MISCLASSIFIED).mean()),
-            _stage_counts(rows, [MISCLASSIFIED, *course.stages]),
-            checks,
-            [CurvePoint(eps, 100 * float(probed[column].mean())) for eps, column in points.items()],
-            _compute_attack(probed),
-            fast=fast,
-            self_check=self_check,
-            passes=round(rows["passes"].sum()),
-            repair=None if unknown else guides.adaptation or (BY_THE_MARGIN if "saturated logits" in flags else None),
-            unknown=unknown,
-        )
-        return rows, lambda _, __, details: replace(details, audit=audit, flags=(*flags, *[UNKNOWN] * unknown))
+    return in_phases(runner, trial, partial(_audit, trial, threat, fast))
 
-    return in_phases(runner, trial, work)
+
+def _audit(trial: Trial, threat: Threat, fast: bool, phases: Phases) -> tuple[pd.DataFrame, Assessor]:
+    under_test = trial.under_test
+    passes_before = under_test.classifier.passes
+    surrogates = with_transfers(find_surrogates(phases.runner, under_test), trial.surrogates)
+    passes_to_choose = under_test.classifier.passes - passes_before
+    schedule = Schedule(phases, Cascade(Plan(surrogates, threat, fast), phases.runner.batch_size))
+    self_check = schedule.run()
+
+    rows = schedule.rows.assign(passes=schedule.rows["passes"] + passes_to_choose / len(schedule.rows))
+    if "margin" in rows:
+        rows["distance"] = schedule.relative_margins().where(rows["broken_by"] == SURVIVED, 0)
+        rows = rows.drop(columns=["margin", "margin_removed"])
+    checks = schedule.evidence.checks()
+    flags = [check.name for check in checks if check.verdict == "flag"]
+    unknown = schedule.evidence.is_unknown()
+    what_worked = surrogates.adaptation or (BY_THE_MARGIN if "saturated logits" in flags else None)
+    audit = Audit(
+        threat=str(threat),
+        clean_accuracy=100 * float((rows["broken_by"] != MISCLASSIFIED).mean()),
+        stages=_stage_counts(rows, [MISCLASSIFIED, *schedule.stages]),
+        checks=checks,
+        curve=_curve(rows[rows["probed"]], curve_epsilons(threat, under_test.shape)),
+        compute=_compute_attack(rows[rows["probed"]]),
+        fast=fast,
+        self_check=self_check,
+        passes=round(rows["passes"].sum()),
+        repair=None if unknown else what_worked,
+        unknown=unknown,
+    )
+    if unknown:
+        flags.append(UNKNOWN)
+    return rows, lambda _, __, details: replace(details, audit=audit, flags=tuple(flags))
+
+
+def _curve(probed: pd.DataFrame, bounds: Sequence[float]) -> list[CurvePoint]:
+    columns = {0.0: "attacked"} | {eps: f"survives curve {index}" for index, eps in enumerate(bounds)}
+    return [CurvePoint(eps, 100 * float(probed[column].mean())) for eps, column in columns.items()]
 
 
 def _of_version_1(runner: Runner, trial: Trial) -> Result | None:

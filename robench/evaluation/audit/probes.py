@@ -1,19 +1,20 @@
-"""The evidence for the checks. Unlike the cascade, every probe sees the same images, so that they can be paired."""
+"""The evidence for the checks. Unlike the stages, every probe sees the same images, so that they can be paired."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robench.attacks.adaptive import compute_attack
-from robench.attacks.attacked_model import AttackedModel, gradient_faults
+from robench.attacks.adaptive import compute_attack, plain_pgd
+from robench.attacks.attacked_model import gradient_faults
 from robench.attacks.search.bounded import BoundedSearch
-from robench.core.threat import THREATS, Threat
+from robench.attacks.search.model import margin_weights, per_image
+from robench.core.threat import Shape, Threat
 from robench.data.preprocessing import to_unit
-from robench.evaluation.audit.cascade import Cascade, Lead
+from robench.evaluation.audit.cascade import Cascade
 from robench.evaluation.model_under_test import ModelUnderTest
+from robench.evaluation.surrogates import OWN
 from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
@@ -22,108 +23,154 @@ UNBOUNDED = Threat("linf", 1.0)
 STEPS = 20
 UNBOUNDED_STEPS = 50
 COMPUTE_STEPS = 40
-PATH_POINTS = 24
+CURVE_FACTORS = (0.25, 0.5, 1, 2, 4, 8)  # of the audit's eps
+HOPELESS = 0.25  # of the distance from black to white: a bound at which no model keeps its accuracy
+DRAWS = 7  # of a random model, most of which must be right for an image to survive a probe
+PATH_POINTS = 24  # at which the gradient is integrated, between an image and its adversarial version
 
 
-def curve_epsilons(threat: Threat, values: int) -> list[float]:
-    """From a quarter of epsilon up to a size at which no honest model keeps its accuracy."""
-    scale = THREATS[threat.norm].diameter((values, 1, 1))
-    multiples = [threat.eps * factor for factor in (0.25, 0.5, 1, 2, 4, 8) if 0 < threat.eps * factor < scale]
-    return multiples if max(multiples, default=0) >= 0.25 * scale else [*multiples, 0.25 * scale]
+def curve_epsilons(threat: Threat, shape: Shape) -> list[float]:
+    """Return the bounds of the curve: from a quarter of epsilon up to one at which no model keeps its accuracy."""
+    diameter = threat.kind.diameter(shape)
+    bounds = [threat.eps * factor for factor in CURVE_FACTORS if 0 < threat.eps * factor < diameter]
+    if max(bounds, default=0) < HOPELESS * diameter:
+        bounds.append(HOPELESS * diameter)
+    return bounds
 
 
-def probe(cascade: Cascade, leads: Mapping[str, Lead], batch: Batch) -> Rows:
-    """Only images that start out correct are attacked; the rest read False."""
-    under_test, threat, images, seed = cascade.under_test, cascade.threat, to_unit(batch.pixels), batch.seed
-    rows = under_test.score(images, batch.ids, batch.labels, seed)
+def probe(cascade: Cascade, batch: Batch) -> Rows:
+    """Return the clean records with the evidence. Only images that start out correct are attacked; the rest read False."""
+    under_test = cascade.under_test
+    images = to_unit(batch.pixels)
+    rows = under_test.score(images, batch.ids, batch.labels, batch.seed)
     attacked = rows["correct"]
-    some, labels, targets = images[attacked], batch.labels[attacked], under_test.targets(batch.labels[attacked])
-
-    def column(of_attacked: Callable[[], Tensor]) -> np.ndarray:
-        values = np.zeros(len(images), dtype=bool)
-        if attacked.any():
-            values[attacked] = of_attacked().cpu().numpy()
-        return values
-
-    def survives(bound: Threat, steps: int, lead: Lead | None = None) -> np.ndarray:
-        return column(
-            lambda: under_test.run(cascade.follow(lead, bound, steps, some, labels), seed)[0].argmax(dim=1) == targets
-        )
-
-    def resists_every_search() -> Tensor:
-        holds = torch.ones_like(targets, dtype=torch.bool)
-        for name in cascade.guides.by_name:
-            if holds.any():
-                search = BoundedSearch(
-                    cascade.guides.search_model(name, len(some)), UNBOUNDED, some[holds], targets[holds]
-                )
-                search.first_look()
-                holds[holds.clone()] = ~search.broken
-        return holds
-
-    with seeded(seed, images.device):
-        faults = cache(lambda use_margin: gradient_faults(cascade.guides.model(), some, targets, use_margin))
-        columns = {
-            "attacked": attacked,
-            "zero_gradient": column(lambda: faults(False)[0]),
-            "nan_gradient": column(lambda: faults(False)[1]),
-            "zero_margin_gradient": column(lambda: faults(True)[0]),
-            "survives one step": survives(threat, 1),
-            "survives many steps": survives(threat, STEPS),
-            "survives unbounded": survives(UNBOUNDED, UNBOUNDED_STEPS),
-            "survives every unbounded search": column(resists_every_search),
-        }
-        for index, eps in enumerate(curve_epsilons(threat, under_test.values)):
-            same = eps == threat.eps
-            columns[f"survives curve {index}"] = (
-                columns["survives many steps"] if same else survives(Threat(threat.norm, eps), STEPS)
-            )
-        columns |= {f"survives {name}": survives(threat, STEPS, lead) for name, lead in leads.items()}
+    columns: Rows = {"attacked": attacked}
+    with seeded(batch.seed, images.device):
+        prober = _Prober(cascade, images[attacked], under_test.targets(batch.labels[attacked]))
+        for name, of_attacked in prober.evidence().items():
+            columns[name] = np.zeros(len(images), dtype=bool)
+            columns[name][attacked] = of_attacked.cpu().numpy()
         if under_test.classifier.is_gated:
-            columns |= _compute_columns(under_test, threat, images, seed)
+            columns |= _compute_columns(under_test, cascade.threat, images, batch.seed)
+    logits = under_test.run(images, batch.seed)[0]
+    columns["logit_range"] = (logits.amax(dim=1) - logits.amin(dim=1)).cpu().numpy()
     return rows | columns
 
 
-def explained_by_gradient(
-    under_test: ModelUnderTest, images: Tensor, worst: Tensor, labels: np.ndarray, probed: np.ndarray
-) -> np.ndarray:
-    """The share of the logits' change, from each probed image to the one that broke it, that the gradient accounts for.
+class _Prober:
+    """Runs the same simple attacks on correctly classified images, which may be none."""
+
+    def __init__(self, cascade: Cascade, images: Tensor, labels: Tensor) -> None:
+        self.surrogates = cascade.plan.surrogates
+        self.threat = cascade.threat
+        self.batch_size = cascade.batch_size
+        self.is_random = not cascade.under_test.traits.deterministic
+        self.images = images
+        self.labels = labels
+
+    def evidence(self) -> dict[str, Tensor]:
+        """Return each boolean column."""
+        threat = self.threat
+        curve = curve_epsilons(threat, self.images.shape[1:])
+        bounds = sorted({threat.eps, *curve})
+        by_bound = dict(zip(bounds, self._survives(OWN, threat, STEPS, bounds), strict=True))
+        (unbounded,) = self._survives(OWN, UNBOUNDED, UNBOUNDED_STEPS, [UNBOUNDED.eps])
+        zero_gradient, nan_gradient = self._gradient_faults(use_margin=False)
+        columns = {
+            "zero_gradient": zero_gradient,
+            "nan_gradient": nan_gradient,
+            "zero_margin_gradient": self._gradient_faults(use_margin=True)[0],
+            "survives one step": self._survives(OWN, threat, 1, [threat.eps])[0],
+            "survives many steps": by_bound[threat.eps],
+            "survives unbounded": unbounded,
+            "survives every unbounded search": self._survives_every_search(unbounded),
+        }
+        columns |= {f"survives curve {index}": by_bound[eps] for index, eps in enumerate(curve)}
+        for name in self.surrogates.by_name:
+            if name != OWN:
+                columns[f"survives {name}"] = self._survives(name, threat, STEPS, [threat.eps])[0]
+        return columns
+
+    def _gradient_faults(self, *, use_margin: bool) -> tuple[Tensor, Tensor]:
+        if not len(self.images):
+            return self.labels.bool(), self.labels.bool()
+        return gradient_faults(self.surrogates.model(OWN), self.images, self.labels, use_margin)
+
+    def _survives(self, surrogate: str, threat: Threat, steps: int, bounds: Sequence[float]) -> Tensor:
+        """Return [bounds, images]: which survive PGD on the surrogate. The bounds run side by side in a batch."""
+        survives = torch.zeros(len(bounds), len(self.images), dtype=torch.bool, device=self.images.device)
+        model = self.surrogates.model(surrogate)
+        bound_of_row = self.images.new_tensor(bounds).repeat_interleave(len(self.images))
+        for first in range(0, survives.numel(), self.batch_size):
+            rows = torch.arange(first, min(first + self.batch_size, survives.numel()), device=survives.device)
+            images = self.images[rows % len(self.images)]
+            labels = self.labels[rows % len(self.images)]
+            eps = per_image(bound_of_row[rows])
+            points = plain_pgd(model, images, labels, threat.kind, eps, steps, stop_early=not self.is_random)
+            survives.view(-1)[rows] = self._is_correct(points, labels)
+        return survives
+
+    @torch.no_grad()
+    def _is_correct(self, points: Tensor, labels: Tensor) -> Tensor:
+        draws = DRAWS if self.is_random else 1
+        model = self.surrogates.under_test.classifier
+        correct = torch.stack([model(points).argmax(dim=1) == labels for _ in range(draws)])
+        return correct.sum(dim=0) > draws / 2
+
+    def _survives_every_search(self, survives_so_far: Tensor) -> Tensor:
+        survives = survives_so_far.clone()
+        for name in self.surrogates.by_name:
+            left = survives.nonzero()[:, 0]
+            if not len(left):
+                break
+            model = self.surrogates.search_model(name, self.batch_size)
+            search = BoundedSearch(model, UNBOUNDED, self.images[left], self.labels[left])
+            search.first_look()
+            survives[left] = ~search.broken
+        return survives
+
+
+def explained_by_gradient(cascade: Cascade, images: Tensor, adversarial: Tensor, labels: np.ndarray) -> np.ndarray:
+    """Return the share of the margin's change, from each image to its adversarial version, that the gradient explains.
 
     On a continuous model the gradient integrates to the whole change. Hard gates and rounding leave a gap.
     """
-    shares = np.full(len(images), np.nan)
-    broken = probed & (worst != images).flatten(1).any(dim=1).cpu().numpy()
-    if not broken.any() or not under_test.traits.deterministic:
-        return shares
-    start, path = images[broken], (worst - images)[broken]
-    before, after = (under_test.run(pixels, 0)[0] for pixels in (start, worst[broken]))
-    classes = torch.stack([under_test.targets(labels[broken]), after.argmax(dim=1)], dim=1)
+    under_test = cascade.under_test
+    model = cascade.plan.surrogates.search_model(OWN, cascade.batch_size)
+    before = model.logits(images)
+    after = model.logits(adversarial)
+    weights = margin_weights(under_test.targets(labels), after.argmax(dim=1), after.shape[1])
+    paths = adversarial - images
+    along_path = []
+    for rows in torch.arange(len(images) * PATH_POINTS, device=images.device).split(cascade.batch_size):
+        owners = rows // PATH_POINTS
+        points = images[owners] + per_image((rows % PATH_POINTS + 0.5) / PATH_POINTS) * paths[owners]
+        along_path.append((_gradient(model.model, points, weights[owners]) * paths[owners]).flatten(1).sum(dim=1))
+    integral = torch.cat(along_path).view(len(images), PATH_POINTS).mean(dim=1)
+    return (integral / ((after - before) * weights).sum(dim=1)).cpu().numpy()
 
-    def lead(logits: Tensor) -> Tensor:
-        return logits.gather(1, classes).diff(dim=1)[:, 0]
 
-    target, integral = AttackedModel(under_test.classifier, images.device), images.new_zeros(len(start))
-    for point in range(PATH_POINTS):
-        between = (start + (point + 0.5) / PATH_POINTS * path).requires_grad_()
-        with torch.enable_grad():
-            integral += (torch.autograd.grad(lead(target(between)).sum(), between)[0] * path).flatten(1).sum(dim=1)
-    shares[broken] = (integral / PATH_POINTS / (lead(after) - lead(before))).cpu().numpy()
-    return shares
+@torch.enable_grad()
+def _gradient(model: torch.nn.Module, points: Tensor, weights: Tensor) -> Tensor:
+    """Unlike a search's, it keeps its NaNs, so that they are not taken for a hard step."""
+    points = points.requires_grad_()
+    return torch.autograd.grad(model(points), points, weights)[0]
 
 
 def _compute_columns(under_test: ModelUnderTest, threat: Threat, images: Tensor, seed: int) -> Rows:
-    def fixation(gates: Tensor) -> Tensor:
+    def share_open(gates: Tensor) -> Tensor:
         return gates.flatten(1).mean(dim=1)
 
     def cost(gates: Tensor) -> Tensor:
         macs = under_test.macs(gates)
-        return fixation(gates) if macs is None else macs
+        return share_open(gates) if macs is None else macs
 
-    before, columns = under_test.run(images, seed)[1], {}
+    before = under_test.run(images, seed)[1]
     assert before is not None
     after = compute_attack(under_test.classifier, cost, images, threat, COMPUTE_STEPS)
+    columns = {}
     for when, gates in (("clean", before), ("attacked", after)):
         macs = under_test.macs(gates)
-        columns[f"{when}_fixation"] = fixation(gates).cpu().numpy().astype(float)
+        columns[f"{when}_fixation"] = share_open(gates).cpu().numpy().astype(float)
         columns[f"{when}_macs"] = np.full(len(images), np.nan) if macs is None else macs.cpu().numpy().astype(float)
     return columns

@@ -3,50 +3,33 @@
 An attack that stops at the first wrong answer finds unlucky draws, and no adversarial images.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from robench.attacks.adaptive import step_size
-from robench.attacks.attacked_model import margin
 from robench.core.hashing import derive_seed
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import MISCLASSIFIED, SURVIVED, Cascade
-from robench.evaluation.surrogates import OWN
 from robench.evaluation.trial import Batch
 from robench.results.audit_details import EXPECTED_LOSS
 from robench.results.recorder import Rows
-from robench.runtime.seeds import seeded
-from robench.threats.l2 import to_unit_length
 
-MOMENTUM = 0.5
-DRAWS_TO_CHOOSE, DRAWS_TO_SCORE = 32, 128
-
-Loss = Callable[[Tensor, Tensor], Tensor]
+DRAWS_TO_CHOOSE = 32  # among an image's versions
+DRAWS_TO_SCORE = 128
 
 
-@dataclass(frozen=True)
-class Effort:
-    steps: int
-    draws_a_step: int
+def expected_worst_case(cascade: Cascade, batch: Batch) -> tuple[Rows, Tensor]:
+    """Return each image's record and pixels.
 
-
-FAST, DEFAULT = Effort(steps=40, draws_a_step=8), Effort(steps=100, draws_a_step=20)
-
-
-def expected_worst_case(cascade: Cascade, batch: Batch, searched: Tensor) -> tuple[Rows, Tensor]:
-    """Each image's record and pixels. `searched` is what the cascade made of the images, and one more start."""
-    under_test, images = cascade.under_test, to_unit(batch.pixels)
-    targets, candidates = under_test.targets(batch.labels), [images, searched]
-    guides = [name for name in cascade.guides.by_name if name != OWN or not cascade.guides.adaptation]
-    with seeded(batch.seed, images.device):
-        for model in map(cascade.guides.model, guides if cascade.threat.eps else []):
-            for start, loss in ((images, _cross_entropy), (searched, _negative_margin)):
-                candidates.append(_ascend(cascade, model, loss, images, targets, start))
+    The stages for deterministic models run first. What they find is a candidate, and a start for the expected loss.
+    """
+    under_test = cascade.under_test
+    plan = cascade.plan
+    images = to_unit(batch.pixels)
+    _, searched = cascade.run([*plan.searches(), *(plan.self_check() if plan.fast else plan.thorough())], batch)
+    candidates = [images, searched]
+    for stage in plan.expected_loss() if plan.threat.eps else []:
+        candidates.append(cascade.propose(stage, images, batch.labels, batch.seed, starts=searched))
 
     def draws(pixels: Tensor, use: str, count: int) -> list[Rows]:
         return [
@@ -59,27 +42,6 @@ def expected_worst_case(cascade: Cascade, batch: Batch, searched: Tensor) -> tup
     worst = torch.stack(candidates)[chosen, torch.arange(len(images), device=images.device)]
     attacked, clean = (draws(pixels, "score", DRAWS_TO_SCORE) for pixels in (worst, images))
     return _one_draw_each(attacked, _share_correct(clean), batch.seed), worst
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits, targets, reduction="sum")
-
-
-def _negative_margin(logits: Tensor, targets: Tensor) -> Tensor:
-    return -margin(logits, targets).sum()
-
-
-def _ascend(cascade: Cascade, model: nn.Module, loss: Loss, images: Tensor, targets: Tensor, current: Tensor) -> Tensor:
-    """PGD with momentum on the mean gradient of several draws, for a fixed number of steps."""
-    effort, threat, velocity = FAST if cascade.fast else DEFAULT, cascade.threat, torch.zeros_like(images)
-    for step in range(effort.steps):
-        current, total = current.detach().requires_grad_(), torch.zeros_like(images)
-        with torch.enable_grad():
-            for _ in range(effort.draws_a_step):
-                total += torch.autograd.grad(loss(model(current), targets), current)[0].nan_to_num(0, 0, 0)
-        velocity = MOMENTUM * velocity + to_unit_length(total)
-        current = threat.step(current.detach(), velocity, images, step_size(threat, step, effort.steps))
-    return current
 
 
 def _share_correct(draws: list[Rows]) -> np.ndarray:

@@ -1,26 +1,26 @@
-"""Taking all that comes before a model's first layer for the identity."""
+"""Backward-pass differentiable approximation (BPDA): all before the model's first layer counts as the identity."""
 
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from robench.attacks.repairs.tracing import Operation, Tracing, tied
+from robench.attacks.surrogates.tracing import Operation, Tracing, tied
 
 LAYERS = ("conv2d", "linear", "matmul", "mm")
 LEAVING = ("numpy", "array")
 
 
-class Bridge(Tracing):
+class IdentityBeforeFirstLayer(Tracing):
     method = "the identity for all before its first layer"
     cuts_input = True
 
     def __init__(self, images: Tensor, outputs: int) -> None:
         super().__init__(images, outputs)
-        self._built = False
+        self._found_a_layer = False
 
     def describe(self) -> str:
-        return "the identity for all before the first layer" if self._built else ""
+        return "the identity for all before the first layer" if self._found_a_layer else ""
 
     def run(self, name: str, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         first, *others = arguments
@@ -31,7 +31,7 @@ class Bridge(Tracing):
             result = operation(tied(first, images), *others, **keywords)
             if result.shape == first.shape:
                 return result.detach()
-            self._built = True
+            self._found_a_layer = True
             return result
         return operation(*arguments, **keywords)
 

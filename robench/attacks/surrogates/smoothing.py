@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from robench.attacks.repairs.tracing import Operation, Tracing, tied
+from robench.attacks.surrogates.tracing import Operation, Tracing, tied
 from robench.core.device_errors import is_device_fault
 
 LEAVING = {"numpy", "array", "dlpack"}

@@ -1,0 +1,93 @@
+"""An audit's stages: the registered attacks that serve its threat, each on a surrogate of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from robench.attacks.definition import ATTACKS, Attack, AuditStage, Role
+from robench.core.condition import Condition, Settings
+from robench.core.threat import Threat
+from robench.evaluation.surrogates import OWN, Surrogates
+
+
+@dataclass(frozen=True)
+class PlannedAttack:
+    """One stage of one audit."""
+
+    name: str
+    """As the column `broken_by` shows it."""
+    attack: Attack
+    settings: Settings
+    surrogate: str
+    """The name of what it attacks. The real model scores the images that it returns."""
+    share: float = 1
+    """Of the sample, that it gets in a self-check."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The stages of an audit of one model within one threat."""
+
+    surrogates: Surrogates
+    threat: Threat
+    fast: bool
+    requested: Sequence[Condition] = ()
+    """The further attacks that the user has named."""
+
+    def searches(self) -> list[PlannedAttack]:
+        """Each search on each surrogate, and then the requested attacks, which get the model as it is."""
+        declared = self._declared(Role.SEARCH)
+        planned = []
+        for surrogate in self.surrogates.by_name:
+            for attack, stage in declared:
+                if surrogate == OWN:
+                    name = stage.name
+                else:
+                    name = surrogate if len(declared) == 1 else f"{stage.name}, {surrogate}"
+                planned.append(self._planned(name, attack, stage, surrogate))
+        for condition in self.requested:
+            planned.append(PlannedAttack(f"attack {condition.name}", ATTACKS[condition.name], condition.settings, OWN))
+        return planned
+
+    def self_check(self) -> list[PlannedAttack]:
+        return self._on_the_best_surrogate(Role.SELF_CHECK)
+
+    def thorough(self) -> list[PlannedAttack]:
+        return self._on_the_best_surrogate(Role.THOROUGH)
+
+    def expected_loss(self) -> list[PlannedAttack]:
+        return [
+            self._planned(stage.name, attack, stage, surrogate)
+            for surrogate in self.surrogates.by_name
+            if surrogate not in self.surrogates.beaten
+            for attack, stage in self._declared(Role.EXPECTED_LOSS)
+        ]
+
+    def black_box_stages(self) -> list[str]:
+        """The names of the stages that use no gradient."""
+        return [each.name for each in (*self.self_check(), *self.thorough()) if not each.attack.uses_gradients]
+
+    def _on_the_best_surrogate(self, role: Role) -> list[PlannedAttack]:
+        return [
+            self._planned(stage.name, attack, stage, self.surrogates.best) for attack, stage in self._declared(role)
+        ]
+
+    def _declared(self, role: Role) -> list[tuple[Attack, AuditStage]]:
+        classes = self.surrogates.under_test.outputs
+        able = [
+            (attack, stage)
+            for attack in ATTACKS
+            if attack.serves(self.threat.norm)
+            for stage in attack.audit_stages
+            if stage.role is role and classes >= stage.min_classes
+        ]
+        replaced = {name for _, stage in able for name in stage.replaces}
+        kept = [(attack, stage) for attack, stage in able if stage.name not in replaced]
+        return sorted(kept, key=lambda pair: (pair[1].order, pair[1].name))
+
+    def _planned(self, name: str, attack: Attack, stage: AuditStage, surrogate: str) -> PlannedAttack:
+        settings = {**attack.settings, **stage.settings, "norm": self.threat.norm, "eps": self.threat.eps}
+        if self.fast:
+            settings |= stage.fast_settings
+        if surrogate in self.surrogates.beaten:
+            settings |= stage.brief_settings
+        return PlannedAttack(name, attack, settings, surrogate, stage.share)
