@@ -59,15 +59,20 @@ class Yardstick:
 def read_yardsticks(folder: Path) -> list[Yardstick]:
     factories, found = Imports(folder / "nets.py").run(), []
     for row in pd.read_csv(folder / "models.csv").itertuples():
-        arrays = np.load(folder / row.data)
-        images, labels = torch.from_numpy(arrays["images"]) / 255, torch.from_numpy(arrays["labels"]).long()
+        images, labels = read_images(folder / row.data)
         proven = row.published_verified if row.published_verified == row.published_milp_upper else None
         verdicts, robust = folder / "truth" / f"{row.name}.csv", ()
         if verdicts.exists():
             table = pd.read_csv(verdicts, dtype={"robust": str})
             robust = tuple(table["index"][table["robust"] == "true"])
         found.append(Yardstick(row.name, factories[row.name](), images, labels, row.eps, proven, robust))
-    return found
+    resnet = Imports(folder / "resnets.py").run()["cifar_resnet20_adv"]()
+    return [*found, Yardstick("cifar_resnet20_adv", resnet, *read_images(folder / "cifar10_test.npz"), 8 / 255)]
+
+
+def read_images(file: Path) -> tuple[Tensor, Tensor]:
+    arrays = np.load(file)
+    return torch.from_numpy(arrays["images"]) / 255, torch.from_numpy(arrays["labels"]).long()
 
 
 @dataclass(frozen=True)
