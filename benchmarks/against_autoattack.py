@@ -50,25 +50,27 @@ def _audit(
     return found, rows
 
 
-def _beside(stick: Yardstick, count: int, keep: Path | None) -> tuple[int, float]:
+def _beside(stick: Yardstick, count: int, keep: Path | None) -> tuple[int, float, float]:
+    """Return how many more images the fast audit leaves, and how many times fewer passes and calls it takes."""
     peer, counted = autoattack(stick, count, stick.eps, keep=keep), Counted(stick.network)
     found, _ = _audit(stick, count, counted)
+    passes, calls = peer.passes / counted.passes, peer.calls / counted.calls
     print(
-        f"{stick.name}, {count} images: {found['correct']} left against {len(peer.left)}; passes an image "
-        f"{counted.passes / count:.0f} against {peer.passes / count:.0f}, {peer.passes / counted.passes:.1f}x; "
-        f"self-check {found['self_check']}; flags {found['flags']}",
+        f"{stick.name}, {count} images: {found['correct']} left against {len(peer.left)}; "
+        f"{counted.passes} passes, {passes:.1f}x fewer; {counted.calls} calls, {calls:.1f}x fewer; "
+        f"widened: {found['self_check']['widened_because']}; flags: {found['flags']}",
         flush=True,
     )
-    return found["correct"] - len(peer.left), peer.passes / counted.passes
+    return found["correct"] - len(peer.left), passes, calls
 
 
 def fast(count: int) -> Callable[[Trials], None]:
     def run(trials: Trials) -> None:
-        more, ratios = zip(
-            *(_beside(stick, count, trials.keep) for stick in trials.sticks if len(stick.images) >= count), strict=True
-        )
+        outcomes = [_beside(stick, count, trials.keep) for stick in trials.sticks if len(stick.images) >= count]
+        more, passes, calls = zip(*outcomes, strict=True)
         print(
-            f"{count} images: {sum(more):+} left in all, at most {max(more):+}; median {statistics.median(ratios):.1f}x"
+            f"{count} images: {sum(more):+} left in all, at most {max(more):+}; "
+            f"median {statistics.median(passes):.1f}x fewer passes and {statistics.median(calls):.1f}x fewer calls"
         )
 
     return run
@@ -84,10 +86,13 @@ def truth(trials: Trials) -> None:
 
 def default(trials: Trials) -> None:
     for stick in trials.sticks:
-        peer, started = autoattack(stick, COUNT, stick.eps, trials.keep, timed=True), time.process_time()
-        left, seconds = _audit(stick, COUNT, fast=False)[0]["correct"], time.process_time() - started
+        peer, counted = autoattack(stick, COUNT, stick.eps, trials.keep), Counted(stick.network)
+        started = time.process_time()
+        left = _audit(stick, COUNT, counted, fast=False)[0]["correct"]
+        seconds = time.process_time() - started
         print(
-            f"{stick.name}: {left} left against {len(peer.left)}; {seconds:.0f} s against {peer.seconds:.0f}",
+            f"{stick.name}: {left} left against {len(peer.left)}; of AutoAttack's time {seconds / peer.seconds:.2f}, "
+            f"passes {counted.passes / peer.passes:.2f} and calls {counted.calls / peer.calls:.2f}",
             flush=True,
         )
 
@@ -141,6 +146,7 @@ def resnet(trials: Trials) -> None:
 
 PARTS = {
     "fast": fast(COUNT),
+    "fast-32": fast(32),
     "fast-1000": fast(1000),
     **{run.__name__: run for run in (truth, default, radius, l2, disguises, resnet)},
 }
@@ -151,7 +157,9 @@ PARTS = {
 @click.option("--shared", type=click.Path(exists=True, path_type=Path), default="../shared", show_default=True)
 @click.option("--only", metavar="MODEL", multiple=True)
 @click.option(
-    "--keep", type=click.Path(exists=True, path_type=Path), help="Reuse AutoAttack's counts, but no time, from here."
+    "--keep",
+    type=click.Path(exists=True, path_type=Path),
+    help="Keep AutoAttack's outcomes here, and reuse them. Its times hold for one machine.",
 )
 def main(parts: tuple[str, ...], shared: Path, only: tuple[str, ...], keep: Path | None) -> None:
     """Run the named parts, or all. On a CPU that takes many hours, nearly all of them AutoAttack's."""

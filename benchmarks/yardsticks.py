@@ -85,10 +85,10 @@ class Outcome:
     """Of the processor, so that other work on the machine does not count."""
 
 
-def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None, *, timed: bool = False) -> Outcome:
+def autoattack(stick: Yardstick, count: int, eps: float, keep: Path | None) -> Outcome:
     """On the first `count` images, as one batch. It takes hours, so its outcomes can be kept in a folder."""
     kept = keep / f"{stick.name}-{count}-{stick.norm}-{eps:.6f}.json" if keep else None
-    if kept and kept.exists() and not timed:
+    if kept and kept.exists():
         return Outcome(**json.loads(kept.read_text()))
     model, images, labels = Counted(stick.network), stick.images[:count], stick.labels[:count]
     started = time.process_time()

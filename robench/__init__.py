@@ -8,10 +8,11 @@ from robench.core.gate_failed import GateFailed
 from robench.core.settings import setting
 
 if TYPE_CHECKING:
-    from robench.api.measurements import attack, audit, corrupt, evaluate, radius
+    from robench.api.measurements import attack, audit, certify, corrupt, evaluate, radius
     from robench.api.metrics import register_metric
     from robench.api.models import load_model
     from robench.api.own_measurements import register_measurement
+    from robench.api.perturbing import perturb
     from robench.api.plugins import register_attack, register_corruption
     from robench.api.reports import report
     from robench.api.tables import table
@@ -26,10 +27,12 @@ _MODULES = {
     "Measurement": "results.measurement",
     "attack": "api.measurements",
     "audit": "api.measurements",
+    "certify": "api.measurements",
     "compare": "results.comparison",
     "corrupt": "api.measurements",
     "evaluate": "api.measurements",
     "load_model": "api.models",
+    "perturb": "api.perturbing",
     "radius": "api.measurements",
     "records": "results.records",
     "register_attack": "api.plugins",
@@ -47,10 +50,12 @@ __all__ = [
     "RobenchError",
     "attack",
     "audit",
+    "certify",
     "compare",
     "corrupt",
     "evaluate",
     "load_model",
+    "perturb",
     "radius",
     "records",
     "register_attack",

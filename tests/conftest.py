@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from robench.attacks.built_in import autoattack
-from robench.attacks.search import bounded, smallest
+from robench.attacks.built_in import autoattack, square
+from robench.attacks.search import smallest
 from tests.helpers import TINY_RECIPE, robench_cli, write_photos
 
 # Tiny models gain nothing from threads, and child processes must round as this one does.
@@ -76,9 +76,9 @@ def trained(_trained, tmp_path):
 def short_autoattack(monkeypatch):
     """A survivor costs standard AutoAttack 10,000 passes. Tiny images need far fewer."""
     monkeypatch.setattr(autoattack, "QUERIES", 200)
+    monkeypatch.setattr(square, "QUERIES", 200)
     monkeypatch.setattr(autoattack, "FAB_STEPS", 3)
     monkeypatch.setattr(autoattack, "APGD_STEPS", 8)
-    monkeypatch.setattr(bounded, "FEWEST_ROUNDS", 3)
     monkeypatch.setattr(smallest, "DENSE", replace(smallest.DENSE, attempts=smallest.DENSE.attempts[:3]))
 
 

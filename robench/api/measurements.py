@@ -83,6 +83,10 @@ def attack(
     eps: float | str | Sequence[float | str] | None = None,
     steps: int | None = None,
     alpha: float | str | None = None,
+    norm: str | None = None,
+    restarts: int | None = None,
+    eot: int | None = None,
+    queries: int | None = None,
     stop_early: bool = False,
     save: PathLike | None = None,
     targeted: bool = False,
@@ -98,6 +102,10 @@ def attack(
         eps: Overrides the bound, as a number or as in "2/255". The step size follows it. Several give a row each.
         steps: Overrides the number of steps.
         alpha: Overrides the step size.
+        norm: "linf", "l2" or "l1", for "autoattack" and "square".
+        restarts: How many random starts an image must survive.
+        eot: Over how many draws of a random model each gradient is averaged (expectation over transformation).
+        queries: The most that "square" may spend on an image. `robench.records` has how many each one took.
         stop_early: APGD, APGDT and CW end once images are misclassified. The accuracy stays the same.
         save: A folder in which to keep the adversarial images, as float32.
         targeted: Aim each image at a random other class. The column `target_success` says how many get there.
@@ -126,6 +134,10 @@ def attack(
         eps=eps,
         steps=steps,
         alpha=alpha,
+        norm=norm,
+        restarts=restarts,
+        eot=eot,
+        queries=queries,
         stop_early=stop_early,
         save=save,
         targeted=targeted,
@@ -173,25 +185,34 @@ def audit(
     model: Models,
     data: Any = None,
     *,
-    eps: float | str | None = None,
+    eps: float | str | Sequence[float | str] | None = None,
     norm: str = "linf",
+    patch: int | Sequence[int] | None = None,
+    attacks: str | Sequence[str] = (),
     transfer_from: Models = (),
     fast: bool = False,
+    save: PathLike | None = None,
     **options: Unpack[Options],
 ) -> pd.DataFrame:
-    """Measure the worst-case accuracy under one threat model, and check for gradient masking.
+    """Measure the worst-case accuracy under a threat model, and check for gradient masking.
 
     Args:
         MODEL_AND_DATA
-        eps: The bound, as a number or as in "8/255". By default 4/255 for "linf", and 0.5 for "l2".
-        norm: How the size of a perturbation is measured.
+        eps: The bound, as a number or as in "8/255". By default 4/255 for "linf", and 0.5 for "l2". Several give a
+            row each, and an image that is broken at one stays broken at the larger ones.
+        norm: How the size of a perturbation is measured: "linf", "l2", "l1", or "l0", which counts pixels.
+        patch: In place of `eps` and `norm`: the side, in pixels, of a square that may hold anything, anywhere.
+        attacks: The names of further attacks to run within the bound. They may be plug-ins.
         transfer_from: Further models whose gradients the attacks may use.
-        fast: Run AutoAttack only on the survivors with the smallest margins, and on more if that gives cause.
+        fast: Run AutoAttack only if a quick check of the search gives cause, and then on the nearest survivors.
+        save: A folder in which to keep each image's worst case, as float32. A stored audit is then measured again.
         SHARED_OPTIONS
 
     Returns:
-        One row for each model, whose `accuracy` is the worst case. `stages` says how many images each attack removed,
-        `checks` has the verdict of each check for gradient masking, and `unknown` is true if no gradient worked.
+        One row for each model and bound, whose `accuracy` is the worst case. `stages` says how many images each attack
+        removed, and `method` describes the attacks in a sentence. `checks` has the verdict of each check for gradient
+        masking. `adapted` is true if a surrogate got round all that they found, and `unknown` if no gradient worked.
+        `lowered_by` names the stored attacks that broke further images within the bound.
         SHARED_COLUMNS
 
     Example:
@@ -202,7 +223,19 @@ def audit(
            clean_accuracy  accuracy
         0           100.0      50.0
     """
-    return measure("audit", model, data, options, eps=eps, norm=norm, transfer_from=transfer_from, fast=fast)
+    return measure(
+        "audit",
+        model,
+        data,
+        options,
+        eps=eps,
+        norm=norm,
+        patch=patch,
+        attacks=attacks,
+        transfer_from=transfer_from,
+        fast=fast,
+        save=save,
+    )
 
 
 @with_shared_arguments
@@ -213,7 +246,7 @@ def radius(
 
     Args:
         MODEL_AND_DATA
-        norm: How the size of a perturbation is measured.
+        norm: How the size of a perturbation is measured: "linf", "l2", "l1", "l0" or "patch".
         own_gradients: Follow only the model's own gradient, and none of the audit's adaptive ones.
         SHARED_OPTIONS
 

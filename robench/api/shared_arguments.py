@@ -27,6 +27,8 @@ class_list: The class of each of the model's outputs, as a list or a file.
 restrict_classes: Let only the data set's classes compete.
 input_size: Overrides the model's input size, as in 224 or (32, 48).
 crop_pct: Overrides the share of the image that its centre crop keeps.
+interpolation: Overrides how pictures are resized, such as "bilinear" or "bicubic".
+input_range: "0-1" or "0-255", the pixels that a .onnx or .pt2 file takes.
 mean: Overrides the model's normalisation, with a number for each channel.
 std: Likewise.
 budget: Of the runs that `model` names, use only those with this budget.
@@ -40,7 +42,8 @@ workers: Processes that load images.
 shard: Whether ranks share the work. By default they do under torchrun, unless the process group is your own.""",
     "SHARED_COLUMNS": """\
 Every row has `model`, `data`, `condition` and `settings`; `correct` of `n` images; `accuracy` in percent, with
-its 95% interval from `ci_low` to `ci_high`; `gmacs`; and `flags`, which lists why a number cannot be trusted.""",
+its 95% interval from `ci_low` to `ci_high`; `gmacs`; and `flags`, which lists why a number cannot be trusted.
+For a model that is a function, `queries` counts the images that this call gave it.""",
 }
 
 

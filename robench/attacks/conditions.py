@@ -3,15 +3,13 @@
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from robench.attacks.definition import ATTACKS, Attack
 from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.hashing import code_digest
 from robench.core.keywords import MOST_STEPS, whole_number
+from robench.core.settings import one_or_more
 from robench.core.suites import ATTACK_SUITE, PRESETS
 from robench.core.threat import Threat, format_eps, keyed_eps, parse_eps
 
@@ -34,6 +32,7 @@ def attack_conditions(
     restarts: int | None = None,
     eot: int | None = None,
     norm: str | None = None,
+    queries: int | None = None,
 ) -> list[Condition]:
     """Return a condition for each attack and each of several `eps`.
 
@@ -50,6 +49,7 @@ def attack_conditions(
         restarts: How many random starts an image must survive.
         eot: Over how many draws of a random model each gradient is averaged.
         norm: The kind of threat, which every one of the attacks must serve.
+        queries: The same as `steps`, for the attacks that count their queries alone.
 
     >>> [each.label for each in attack_conditions(["fgsm", "pgd"], "standard", None, None, restarts=5)]
     ['fgsm', 'pgd (restarts=5)']
@@ -59,9 +59,10 @@ def attack_conditions(
     steps = None if steps is None else whole_number("steps", steps, 1, MOST_STEPS)
     restarts = None if restarts is None else whole_number("restarts", restarts, 1, MOST_REPEATS)
     eot = None if eot is None else whole_number("eot", eot, 1, MOST_REPEATS)
+    queries = None if queries is None else whole_number("queries", queries, 1, MOST_STEPS)
     norm = None if norm is None else _known_norm(norm)
     attacks = _named_attacks(names, targeted)
-    bounds: list[Any] = list(eps) if isinstance(eps, list | tuple | range) or np.ndim(eps) else [eps]  # type: ignore[arg-type]
+    bounds = one_or_more(eps)
 
     listed = ", ".join(attack.name for attack in attacks)
     moves = any(bound is not None and parse_eps(bound, "l2") for bound in bounds)
@@ -72,6 +73,9 @@ def attack_conditions(
         if count is not None and not any(_setting_for(keyword, attack) for attack in attacks):
             able = ", ".join(each.name for each in ATTACKS if _setting_for(keyword, each))
             raise RobenchError(f"`{keyword}=` applies to {able}, and not to {listed}.")
+    if queries is not None and not any(attack.queries_scores for attack in attacks):
+        able = ", ".join(each.name for each in ATTACKS if each.queries_scores)
+        raise RobenchError(f"`queries=` applies to {able}, and not to {listed}.")
     if norm is not None:
         _refuse_other_norms(attacks, norm)
     if stop_early and not any(attack.stopping_early for attack in attacks):
@@ -80,7 +84,8 @@ def attack_conditions(
     conditions = {}
     for attack in attacks:
         for bound in bounds or [None]:
-            condition = _condition(attack, preset, norm, bound, steps, alpha, stop_early)
+            own_steps = queries if queries and attack.queries_scores else steps
+            condition = _condition(attack, preset, norm, bound, own_steps, alpha, stop_early)
             condition = _repeated(condition, "restarts", restarts)
             condition = _repeated(condition, "eot", eot)
             if targeted:

@@ -35,7 +35,9 @@ class Problem:
     batch_size: int | None = None
     """The most rows for one call of the model, where that is not the number of `images`."""
     starts: Tensor | None = None
-    """In the audit of a random model, the worst version of each image that the searches have found."""
+    """In an audit, the version of each image with the smallest margin that the earlier stages have found."""
+    counts: dict[str, Tensor] = field(default_factory=dict)
+    """The attack may put a count for each image here, such as its queries. It is stored as a column of that name."""
 
     @property
     def rows_a_call(self) -> int:
@@ -49,7 +51,7 @@ class Role(Enum):
     SEARCH = "search"
     """All that are left, once for each surrogate that is worth following."""
     SELF_CHECK = "self-check"
-    """The survivors with the smallest margins, and more of them for as long as it breaks any."""
+    """In a fast audit, the survivors with the smallest margins, and more of them for as long as it breaks any."""
     THOROUGH = "thorough"
     """All survivors, unless the audit is fast and has no doubt."""
     EXPECTED_LOSS = "expected loss"
@@ -73,8 +75,12 @@ class AuditStage:
     """What a fast audit changes in those."""
     brief_settings: Settings = field(default_factory=dict)
     """What changes for a gradient that another has clearly beaten, and that is so worth only a short look."""
-    share: float = 0.1
+    share: float = 0.05
     """Of the audit's images, how many a self-check gives it at first."""
+    fewest: int = 6
+    """The same for a small sample, as a count."""
+    norms: Sequence[str] | None = None
+    """The kinds of threat whose audits it is part of. By default all that the attack serves."""
     order: int = 50
     """Among the stages of its role, the lowest runs first."""
     replaces: Sequence[str] = ()
@@ -170,8 +176,11 @@ class Attack:
                 labels=problem.labels[left],
                 targets=None if problem.targets is None else problem.targets[left],
                 seed=derive_seed(problem.seed, "restart", restart) % 2**32,
+                counts={},
             )
             proposed[left] = self._run_once(again, settings)
+            for name, counts in again.counts.items():
+                problem.counts[name][left] += counts
         return proposed
 
     def propose_for_all(self, problems: Sequence[Problem], settings: Settings) -> list[Tensor]:

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable
 from itertools import pairwise
 
-SINGULAR = {"corruptions": "corruption", "severities": "severity"}
+SINGULAR = {"attacks": "attack", "corruptions": "corruption", "severities": "severity"}
 
 
 def flag(keyword: str) -> str:

@@ -1,6 +1,6 @@
 """A measurement's own settings. One declaration gives the keyword, the flag, the key of a study and their help."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -42,6 +42,14 @@ def settings_of(settings_class: type) -> list[Setting]:
 @dataclass(frozen=True)
 class NoSettings:
     """For a measurement that has only the options that all share."""
+
+
+def one_or_more(value: Any) -> list[Any]:
+    """Return the values of a repeatable setting, which may be one value, any iterable of them, or None."""
+    if value is None:
+        return []
+    is_single = isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+    return [value] if is_single else list(value)
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

@@ -117,6 +117,25 @@ class ThreatKind(ABC):
         noise = 2 * images.new_empty(images.shape).uniform_() - 1
         return self.project(images + eps * noise, images, eps)
 
+    def random_neighbour(self, points: Tensor, images: Tensor, eps: float, shares: Tensor) -> Tensor:
+        """Return each point with about a share [N, 1, 1, 1] of its perturbation drawn anew, for a random search.
+
+        As in the Square attack, that is a square window in which each channel moves up or down as one.
+        """
+        count, channels, height, width = images.shape
+        window = _random_spans(height, shares).mT & _random_spans(width, shares)
+        signs = images.new_empty(count, channels, 1, 1).normal_().sign()
+        redrawn = images + signs * eps / self.diameter(images.shape[1:])
+        return self.project(redrawn.where(window, points), images, eps)
+
+
+def _random_spans(size: int, shares: Tensor) -> Tensor:
+    """Return a mask [N, 1, 1, size] with one run of places in each row: a side of a square of that share."""
+    lengths = (size * shares.sqrt()).round().clamp(1, size)
+    starts = (shares.new_empty(shares.shape).uniform_() * (size - lengths + 1)).floor()
+    places = shares.new_ones(size).cumsum(dim=0) - 1
+    return (places >= starts) & (places < starts + lengths)
+
 
 THREATS: Registry[ThreatKind] = Registry("norm", "robench.threats")
 

@@ -1,6 +1,6 @@
 """Accuracy under attack."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -20,13 +20,13 @@ from robench.core.errors import RobenchError
 from robench.core.grouping import group_by
 from robench.core.hashing import derive_seed, digest
 from robench.core.threat import THREATS
-from robench.data.batches import load_batch
+from robench.data.batches import batch_ranges, load_batch
 from robench.data.preprocessing import to_unit
 from robench.evaluation.fingerprints import Fingerprinter
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
 from robench.evaluation.saving import Saver
-from robench.evaluation.trial import Batch, Trial
+from robench.evaluation.trial import Batch, Trial, later_seed
 from robench.results.details import Details
 from robench.results.flags import TIED
 from robench.results.recorder import Rows, joined
@@ -71,6 +71,9 @@ def _measure(
 ) -> list[Result]:
     if any(ATTACKS[condition.name].uses_gradients for condition in conditions):
         source.prepare_gradients()
+    for condition in conditions:
+        if norm := ATTACKS[condition.name].norm_under(condition.settings):
+            THREATS[norm].check_fits(condition.settings["eps"], source.shape)
     pairs = [
         (under_test, _stored_equal(runner, under_test, each))
         for under_test, each in product(models_under_test, conditions)
@@ -103,6 +106,32 @@ def _measure(
         _skip(runner, under_test, condition, reason) if reason else next(measured)
         for (under_test, condition), reason in zip(pairs, reasons, strict=True)
     ]
+
+
+def replay(
+    runner: Runner, under_test: ModelUnderTest, stored: Result, wanted: Collection[str]
+) -> Iterator[tuple[list[str], Tensor]]:
+    """Run a stored attack again on the batches with `wanted` images, and yield the names and versions that it broke.
+
+    Nothing comes of another kind of result, or of an attack that needs what is not at hand.
+    """
+    identity, condition = stored.identity, stored.identity.condition
+    is_at_hand = condition.kind == "attack" and condition.name in ATTACKS and "source" not in condition.settings
+    if not is_at_hand or identity.sample.digest != runner.sample.digest:
+        return
+    attack = ATTACKS[condition.name]
+    runner = replace(runner, seed=identity.seed)
+    was_broken = ~stored.columns("correct")["correct"]
+    for indices in batch_ranges(len(runner.images), identity.batch_size or runner.batch_size):
+        span = slice(indices.start, indices.stop)
+        ids = runner.images.ids[span]
+        if places := [place for place, name in enumerate(ids) if name in wanted and was_broken[span][place]]:
+            pixels = load_batch(runner.images, under_test.preprocessing.crop, indices).to(under_test.runtime.device)
+            batch = Batch(pixels, ids, runner.images.labels[span], indices, later_seed(runner.seed, indices.start))
+            problem = _AttackedBatch(runner, under_test, under_test.classifier, batch).problem(
+                attack, condition.settings
+            )
+            yield [ids[place] for place in places], attack.propose(problem, condition.settings)[places]
 
 
 def _is_exact(under_test: ModelUnderTest) -> bool:
@@ -169,6 +198,8 @@ def _score(
                 for batch, images in zip(batches, found, strict=True)
             ]
             rows = joined(parts)
+            for column in problems[0].counts if not transferred else ():
+                rows[column] = torch.cat([each.counts[column] for each in problems]).cpu().numpy()
             if attack.queries_scores:
                 rows["tied_queries"] = np.full(len(pool.ids), np.mean([each.model.share_tied for each in problems]))
             for trial in own:

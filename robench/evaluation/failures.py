@@ -26,7 +26,7 @@ from robench.evaluation.audit.cascade import Cascade
 from robench.evaluation.audit.stages import Plan
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.runner import Runner
-from robench.evaluation.surrogates import find_surrogates
+from robench.evaluation.surrogates import audit_surrogates
 from robench.evaluation.trial import Batch
 from robench.results.measurement import MEASUREMENTS
 from robench.results.selector import ConditionSelector
@@ -145,9 +145,9 @@ def _searched(
         Threat(condition.settings["norm"], condition.settings["eps"]),
         _clean(runner, under_test, images)[0],
     )
-    plan = Plan(find_surrogates(runner, under_test), threat, fast=False)
+    plan = Plan(audit_surrogates(runner, under_test), threat, fast=False)
     batch = Batch(pixels, images.ids, images.labels, range(len(images)), seed)
-    return pixels, Cascade(plan, runner.batch_size).run(plan.searches(), batch)[1]
+    return pixels, Cascade(plan, runner.batch_size).run(plan.searches() or plan.thorough(), batch)[1]
 
 
 VERSIONS: dict[str, Callable[[Runner, ModelUnderTest, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {

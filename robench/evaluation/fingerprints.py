@@ -56,3 +56,13 @@ class Fingerprinter:
 
 def _agree(first: list[float], second: list[float]) -> bool:
     return len(first) == len(second) and all(abs(a - b) <= TOLERANCE for a, b in zip(first, second, strict=True))
+
+
+def joined_fingerprinter(parts: Sequence[Fingerprinter]) -> Fingerprinter | None:
+    """Return one that notices a change in any of `parts`, or None if there are none."""
+    if not parts:
+        return None
+    return Fingerprinter(
+        lambda: [response for part in parts for response in part.respond()],
+        " ".join(part.circumstances for part in parts),
+    )

@@ -44,3 +44,14 @@ class Options(ModelOptions, total=False):
     workers: int | None
     shard: bool | None
     """Whether the ranks share the work. By default they do under torchrun, unless the process group is your own."""
+
+
+class PerturbOptions(TypedDict, total=False):
+    """Those that make sense for tensors, without a workspace."""
+
+    batch_size: int | None
+    device: str | torch.device | None
+    precision: str | None
+    eval_seed: int
+    mean: Sequence[float] | None
+    std: Sequence[float] | None

@@ -24,8 +24,14 @@ from robench.runtime.ranks import gather_from_ranks, rank
 
 log = logging.getLogger(__name__)
 
-FULL_MACS, MOST_FOLD, MOST_VALUES = 3e8, 16, 2**22
-FEWEST_POOLED, BATCHES_POOLED, MOST_POOLED_VALUES = 256, 4, 2**27
+# The default batch of a small model grows until one of these is reached.
+FULL_MACS = 3e8  # for each image of the default batch
+MOST_FOLD = 16
+MOST_VALUES = 2**22  # in the batch's images
+
+FEWEST_POOLED = 256  # images
+BATCHES_POOLED = 4
+MOST_POOLED_VALUES = 2**27
 
 
 def for_thousands_of_steps(runner: Runner, under_test: ModelUnderTest) -> Runner:
@@ -85,19 +91,24 @@ def scorers_rows(result: Result) -> pd.DataFrame:
     return result.rows().drop(columns=["class", SKETCH, SKETCH_SCALE], errors="ignore")
 
 
-def in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]) -> Result:
-    """The stored result, or else what `work` makes: a row for each image, and what adds the details.
+Work = Callable[[Phases], tuple[pd.DataFrame, Assessor]]
+
+
+def in_phases(runner: Runner, trial: Trial, work: Work, *, again: bool = False) -> Result:
+    """Return the stored result, or else what `work` makes: a row for each image, and what adds the details.
+
+    With `again`, a stored result is replaced, but interrupted phases still go on where they were.
 
     A phase cannot answer a lack of memory, since the batches that reach the model are not those that it loads. So all
     of `work` starts again, and must take its batch size from `Phases.runner`.
     """
-    return runner.within_memory(lambda fitting: _in_phases(fitting, trial, work))
+    return runner.within_memory(lambda fitting: _in_phases(fitting, trial, work, again))
 
 
-def _in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.DataFrame, Assessor]]) -> Result:
+def _in_phases(runner: Runner, trial: Trial, work: Work, again: bool) -> Result:
     crop = trial.under_test.preprocessing.crop
     with _scratch(runner, trial) as scratch:
-        if stored := runner.find(trial, crop):
+        if (stored := runner.find(trial, crop)) and not again:
             log.info("The result is stored already.")
             return stored
         rows, assess = work(Phases(runner, trial, scratch))
@@ -105,7 +116,7 @@ def _in_phases(runner: Runner, trial: Trial, work: Callable[[Phases], tuple[pd.D
         def scorer(batch: Batch, _: list[Trial]) -> Iterator[tuple[Trial, Rows]]:
             yield trial, {name: column.to_numpy() for name, column in rows.loc[list(batch.indices)].items()}
 
-        return runner.run_once([trial], crop, scorer, assess=assess)[0]
+        return replace(runner, fresh=runner.fresh or again).run_once([trial], crop, scorer, assess=assess)[0]
 
 
 @contextmanager

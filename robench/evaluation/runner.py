@@ -20,6 +20,7 @@ from robench.data.spelling import as_text
 from robench.evaluation.model_under_test import NO_PREDICTION, SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.reuse import Reuse
 from robench.evaluation.trial import Assessor, Batch, Scorer, Trial, later_seed
+from robench.models.function import FunctionModel
 from robench.results.details import DataState, Details
 from robench.results.identity import Identity, Sample
 from robench.results.inputs import Input, Inputs
@@ -206,6 +207,8 @@ class Runner:
                                     sketches[trial.under_test] = {name: clean[name] for name in (SKETCH, SKETCH_SCALE)}
                                 rows = rows | sketches[trial.under_test]
                             recorders[trial].add(indices, rows)
+                        if isinstance(network := trial.under_test.model.network, FunctionModel):
+                            network.charge_queries_to(identities[trial].key)
                         bar.update(len(indices) * trial.passes)
                     release_freed_memory()
         except BaseException:

@@ -25,12 +25,13 @@ class Saver:
         self.folder, self.runner = folder, runner
         self._stored: dict[Trial, np.ndarray | None] = {}
 
+    def folder_of(self, trial: Trial) -> Path:
+        runner = self.runner
+        key = trial.under_test.identity(runner.sample, trial.condition, runner.seed, runner.batch_size).key
+        return self.folder / slug(trial.under_test.name) / f"{trial.condition.name}-{key}"
+
     def _path(self, trial: Trial, indices: range) -> Path:
-        key = trial.under_test.identity(
-            self.runner.sample, trial.condition, self.runner.seed, self.runner.batch_size
-        ).key
-        name = f"{indices.start:07}-{indices.stop - 1:07}.safetensors"
-        return self.folder / slug(trial.under_test.name) / f"{trial.condition.name}-{key}" / name
+        return self.folder_of(trial) / f"{indices.start:07}-{indices.stop - 1:07}.safetensors"
 
     def lacks(self, trial: Trial, indices: range) -> bool:
         """Whether the file for these images is missing, damaged, or left from a result that was measured again."""

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from robench.evaluation.options import Options
 from robench.evaluation.runner import Runner
 from robench.evaluation.trial import Batch, Trial
 from robench.models.classifier import frozen
+from robench.models.function import FunctionModel
 from robench.models.loading import Models, load_models, names_runs
 from robench.models.model import Model
 from robench.results.classes import accuracy_per_class
@@ -40,7 +42,7 @@ from robench.results.stored_results import make_current, read_set
 from robench.results.summary import summary_frame
 from robench.runtime.devices import Runtime, made_current
 from robench.runtime.memory import explaining_out_of_memory
-from robench.runtime.ranks import rank
+from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
 
 log = logging.getLogger(__name__)
@@ -154,13 +156,19 @@ class Setup:
             self.files.save()
             if self._reused:
                 make_current(self.store.folder / slug(self.dataset.name), self._reused)
-        frame = summary_frame(results, self._others_beside(results))
+        frame = summary_frame(results, self.others_beside(results))
+        for model in self.models:
+            if isinstance(model.network, FunctionModel):
+                own = [result.identity.model == model.info for result in results]
+                counts = np.sum(gather_from_ranks(model.network.queries_of(list(frame["key"][own]))), axis=0)
+                frame.loc[own, "queries"] = counts
+                frame["queries"] = frame["queries"].astype("Int64")
         if self.options.get("per_class"):
             classes = accuracy_per_class(results)
             frame["per_class"] = [classes[key].to_dict("records") for key in frame["key"]]
         return frame
 
-    def _others_beside(self, results: Sequence[Result]) -> list[Result]:
+    def others_beside(self, results: Sequence[Result]) -> list[Result]:
         """The models' current results, which may flag an attack or lower a worst case."""
         if self.store.folder is None:
             return []

@@ -11,7 +11,7 @@ from robench.core.errors import RobenchError, some
 from robench.core.grouping import group_by
 from robench.core.settings import Bound, setting, settings_text
 from robench.core.suites import ALL_ATTACKS, ATTACK_SUITE, BEFORE_ATTACK, PRESETS
-from robench.core.threat import Threat, exact_eps, format_eps
+from robench.core.threat import Threat, exact_eps, format_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
 
@@ -42,6 +42,10 @@ class AttackSettings:
     )
     steps: int | None = setting(None, "Override the number of steps.", int, least=1)
     alpha: float | str | None = setting(None, "Override the step size, as in 2/255.", Bound)
+    norm: str | None = setting(None, "Override the kind of bound, for autoattack and square.", choices=threat_names())
+    restarts: int | None = setting(None, "How many random starts an image must survive.", int, least=1)
+    eot: int | None = setting(None, "Average each gradient over this many draws of a random model.", int, least=1)
+    queries: int | None = setting(None, "The most queries that square may spend on an image.", int, least=1)
     stop_early: bool = setting(False, "APGD, APGDT and CW end once images are misclassified. Same accuracy.")
     save: PathLike | None = setting(
         None, "Keep the adversarial images there, as float32.", metavar="DIR", in_studies=False
@@ -55,7 +59,17 @@ class AttackSettings:
         from robench.attacks.conditions import attack_conditions
 
         return attack_conditions(
-            self.attacks, self.preset, self.eps, self.steps, self.stop_early, self.alpha, bool(self.targeted)
+            self.attacks,
+            self.preset,
+            self.eps,
+            self.steps,
+            self.stop_early,
+            self.alpha,
+            bool(self.targeted),
+            restarts=self.restarts,
+            eot=self.eot,
+            norm=self.norm,
+            queries=self.queries,
         )
 
 
@@ -111,7 +125,10 @@ class Attacks(Measurement):
 
     def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
         def shared(condition: Condition) -> tuple[tuple[str, object], ...]:
-            changed = {name: condition.settings[name] for name in condition.changed_settings}
+            changed = {
+                name: condition.settings.get(name, condition.settings.get(f"{name}_iter"))
+                for name in condition.changed_settings
+            }
             changed |= {name: exact_eps(float(changed[name])) for name in ("eps", "alpha") if name in changed}
             targeted = bool(condition.settings.get("targeted"))
             return tuple({"preset": condition.variant, **changed, "targeted": targeted}.items())
@@ -150,10 +167,16 @@ class Attacks(Measurement):
         return None
 
     def row_details(self, result: "Result") -> dict[str, object]:
-        if not result.identity.condition.settings.get("targeted") or result.details.skipped_because:
-            return {}
-        columns = result.columns("prediction", "target")
-        return {"target_success": 100 * float((columns["prediction"] == columns["target"]).mean())}
+        import numpy as np
+
+        details: dict[str, object] = {}
+        columns = result.columns("correct", "prediction", "target", "queries")
+        if "target" in columns:
+            details["target_success"] = 100 * float((columns["prediction"] == columns["target"]).mean())
+        if "queries" in columns:
+            spent = columns["queries"][~columns["correct"] & (columns["queries"] > 0)]
+            details["median_queries"] = float(np.median(spent)) if len(spent) else None
+        return details
 
     def is_unperturbed(self, condition: Condition) -> bool:
         return condition.kind == CLEAN.kind
@@ -199,10 +222,12 @@ class Attacks(Measurement):
         return settings_text(lengths | {key: value for key, value in settings.items() if key not in lengths})
 
     def figure_for(self, rows: "pd.DataFrame") -> str | None:
-        """Accuracy against epsilon, where an attack ran at several."""
+        """Accuracy against epsilon, where an attack ran at several, or else against Square's queries."""
         bounded = rows[["eps" in settings for settings in rows["settings"]]]
         bounds = {(row.condition, row.settings["eps"]) for row in bounded.itertuples()}
-        return "sweep" if len(bounds) > bounded["condition"].nunique() else None
+        if len(bounds) > bounded["condition"].nunique():
+            return "sweep"
+        return "queries" if "median_queries" in rows else None
 
     def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
         from robench.measurements.text.attack import attack_text

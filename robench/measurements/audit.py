@@ -1,15 +1,16 @@
 """The worst-case accuracy under one threat model, with checks for gradient masking."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from robench.core.condition import Condition, Settings
-from robench.core.errors import some
-from robench.core.settings import Bound, setting
-from robench.core.threat import Threat, exact_eps, threat_names
+from robench.core.errors import RobenchError, some
+from robench.core.settings import Bound, one_or_more, setting
+from robench.core.threat import DEFAULT_KIND, Threat, exact_eps, parse_eps, threat_names
+from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Account, Measurement, TableColumn, Workload
 
 if TYPE_CHECKING:
@@ -20,22 +21,58 @@ if TYPE_CHECKING:
     from robench.results.selector import ConditionSelector
     from robench.results.store import Result
 
-log = logging.getLogger(__name__)
-
 UNION = "union"
+PATCH = "patch"
 # Gradient passes for an average image, for a study's estimate of its time.
 PASSES = 1000
-PASSES_IF_FAST = 150
+PASSES_IF_FAST = 100
 
 
 @dataclass(frozen=True)
 class AuditSettings:
-    eps: float | str | None = setting(None, "The bound. Default: 4/255 for linf, 0.5 for l2.", Bound)
-    norm: str = setting("linf", "How the size of a perturbation is measured.", choices=threat_names())
+    eps: float | str | Sequence[float | str] | None = setting(
+        None,
+        "The bound, as in 8/255. Default: 4/255 for linf, 0.5 for l2. In l0 it counts pixels.",
+        Bound,
+        repeatable=True,
+    )
+    norm: str = setting(DEFAULT_KIND, "How the size of a perturbation is measured.", choices=threat_names())
+    patch: int | Sequence[int] | None = setting(
+        None,
+        "Instead, allow any content in one square with this side in pixels.",
+        Bound,
+        repeatable=True,
+        metavar="SIDE",
+    )
+    attacks: str | Sequence[str] = setting(
+        (), "Also run this attack, which may be a plug-in, within the bound.", repeatable=True, metavar="NAME"
+    )
     transfer_from: Any = setting(
         (), "Also attack with this model's gradients.", metavar="MODEL", repeatable=True, in_studies=False
     )
-    fast: bool = setting(False, "Run AutoAttack only on the survivors with the smallest margins.")
+    fast: bool = setting(False, "Run AutoAttack only if a quick check of the search gives cause.")
+    save: PathLike | None = setting(
+        None, "Keep each image's worst case there, as float32.", metavar="DIR", in_studies=False
+    )
+
+    def threats(self) -> list[Threat]:
+        """Return them from the smallest bound to the largest."""
+        if not (sides := one_or_more(self.patch)):
+            threats = [Threat.parse(self.norm, eps) for eps in one_or_more(self.eps) or [None]]
+        elif one_or_more(self.eps) or self.norm.lower() not in (DEFAULT_KIND, PATCH):
+            raise RobenchError(
+                "`patch=` is a threat of its own, and takes no `eps=` or `norm=`. Run an audit for each."
+            )
+        else:
+            threats = [Threat(PATCH, parse_eps(side, PATCH, "patch")) for side in sides]
+        return sorted(set(threats), key=lambda threat: threat.eps)
+
+    def named_attacks(self, threat: Threat) -> list[Condition]:
+        if not (names := one_or_more(self.attacks)):
+            return []
+        from robench.attacks.conditions import conditions_within
+
+        return conditions_within([part for name in names for part in name.split(",")], threat)
 
 
 class Audit(Measurement):
@@ -59,29 +96,27 @@ class Audit(Measurement):
     qualifiers = (UNION, "fast", *threat_names())
 
     def check(self, settings: AuditSettings) -> None:
-        Threat.parse(settings.norm, settings.eps)
+        for threat in settings.threats():
+            settings.named_attacks(threat)
 
     def measure(self, setup: "Setup", settings: AuditSettings) -> "list[Result]":
-        from robench.evaluation.audit.measure import measure_audit
+        from robench.evaluation.audit.series import measure_audits
 
-        threat = Threat.parse(settings.norm, settings.eps)
-        surrogates = setup.load(settings.transfer_from, {})
-        runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
-        results = []
-        for model in setup.models:
-            others = [other for other in surrogates if other.info.digest != model.info.digest]
-            if len(others) < len(surrogates) and len(setup.models) == 1:
-                log.warning("`transfer_from=` names %s itself, which adds nothing.", model.info.name)
-            with setup.models_under_test(runner, [model, *others]) as (under_test, *ready):
-                results.append(measure_audit(runner, under_test, threat, ready, bool(settings.fast)))
-        return results
+        attacks = {threat: settings.named_attacks(threat) for threat in settings.threats()}
+        folder = Path(settings.save) if settings.save else None
+        return measure_audits(setup, attacks, setup.load(settings.transfer_from, {}), bool(settings.fast), folder)
 
     def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
         for settings in (condition.settings for condition in conditions):
-            yield {"norm": settings["norm"], "eps": exact_eps(float(settings["eps"])), "fast": settings.get("fast")}
+            if settings["norm"] == PATCH:
+                threat: Settings = {"patch": int(settings["eps"])}
+            else:
+                threat = {"norm": settings["norm"], "eps": exact_eps(float(settings["eps"]))}
+            yield {**threat, "fast": settings.get("fast"), "attacks": list(settings.get("attacks", ())) or None}
 
     def workload(self, settings: AuditSettings) -> Workload:
-        return Workload(gradient_passes=PASSES_IF_FAST if settings.fast else PASSES)
+        count = len(settings.threats())
+        return Workload(results=count, gradient_passes=count * (PASSES_IF_FAST if settings.fast else PASSES))
 
     def clean_predictions(self, result: "Result") -> "np.ndarray | None":
         """An audit keeps the clean prediction only where that was wrong."""
@@ -94,6 +129,13 @@ class Audit(Measurement):
 
     def flags_of_the_model(self, result: "Result") -> Sequence[str]:
         return result.details.flags
+
+    def has_answered(self, result: "Result", flag: str) -> bool:
+        from robench.results.flags import ANSWERED_BY_ADAPTING
+
+        if result.is_derived:
+            return all(self.has_answered(each, flag) for each in result.revised_by if flag in each.details.flags)
+        return flag in ANSWERED_BY_ADAPTING and bool(result.details.audit and result.details.audit.is_adapted)
 
     def is_affected_by(self, flag: str, condition: Condition) -> bool:
         return False  # each audit runs the checks itself
@@ -123,7 +165,8 @@ class Audit(Measurement):
         if audit is None:
             return {}
         lowered_by = [other.identity.condition.label for other in result.revised_by]
-        return asdict(audit) | {"remarks": self._remarks(result), "lowered_by": lowered_by}
+        adapted = bool(result.details.flags) and all(self.has_answered(result, flag) for flag in result.details.flags)
+        return asdict(audit) | {"remarks": self._remarks(result), "lowered_by": lowered_by, "adapted": adapted}
 
     def _remarks(self, result: "Result") -> list[str]:
         remarks = result.details.audit.remarks if result.details.audit else []

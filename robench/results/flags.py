@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from robench.results.audit_details import UNKNOWN
+from robench.results.audit_details import NO_GRADIENT, UNKNOWN
 
 # One attack beats another when its net gain is at least this share of the images, and is unlikely to be luck.
 MIN_GAIN = 0.03
 MAX_P = 0.05
 BY = f"by at least {MIN_GAIN:.0%} of the images, with p < {MAX_P} in a sign test"
 MISSES = "the gradient misses part of the model"
+MOST_MISMATCH = 0.35  # between the changes in the logits of a black box and of a model that counts as its close copy
 TIED = "tied logits"
 COLLAPSED = "it predicts one class for nearly all images"
 
@@ -60,10 +61,11 @@ MEANINGS = {
         "Scores that are rounded or whole numbers cannot guide Square; give it the logits from before that step.",
     ),
     "one step beats many": Meaning(
-        f"One step beats 20 {BY}.", "The loss is too rough for iterative attacks; report the worst case, not PGD."
+        f"One step of PGD beats many {BY}.",
+        "The loss is too rough for iterative attacks; report the worst case, not PGD.",
     ),
     "black-box beats white-box": Meaning(
-        "Square breaks 1% of the images, and at least two, after all else failed.",
+        "Queries alone break 1% of the images, and at least two, after all else failed.",
         "The gradient misleads, so even the worst case may be too high; design an attack for this model.",
     ),
     "adaptive beats white-box": Meaning(
@@ -82,8 +84,13 @@ MEANINGS = {
         "5% of the images, and at least two, survive an epsilon of 1.",
         "Such an attack must reach zero; treat gradient attacks on this model as failed.",
     ),
+    NO_GRADIENT: Meaning(
+        "It is a function or an exported file that gives only scores.",
+        "Queries alone overstate robustness; give the model that it was made from to transfer from.",
+    ),
     UNKNOWN: Meaning(
-        "The best gradient fails without a bound on a tenth of the images, or Square breaks a twentieth.",
+        "The best gradient fails without a bound on a tenth of the images, queries break a twentieth, or a model "
+        "without a gradient has no close copy.",
         "Report this as an upper bound, and design an attack for this model.",
     ),
     "its steps cannot reach the bound": Meaning(
@@ -105,6 +112,17 @@ MEANINGS = {
         "Give the model's classes in the order of its outputs, and measure again.",
     ),
 }
+
+
+ANSWERED_BY_ADAPTING = frozenset(
+    {
+        *("zero gradients", "saturated logits", "NaN gradients", "probabilities", "sigmoid outputs", "random outputs"),
+        *("hard steps hide the gradient", MISSES, "one step beats many", NO_GRADIENT),
+        *("adaptive beats white-box", "transfer beats white-box"),
+        *("accuracy does not fall with epsilon", "unbounded attack fails"),
+    }
+)
+"""These say that plain attacks fail on the model. They cast no doubt on a figure that a working surrogate reached."""
 
 
 def plain_flag(flag: str) -> str:

@@ -185,6 +185,10 @@ class Measurement:
         """Whether such a flag of the model makes a result under this condition doubtful too."""
         return self.adversarial
 
+    def has_answered(self, result: "Result", flag: str) -> bool:
+        """Whether the result got round what this flag of it says, as an audit does through a surrogate that works."""
+        return False
+
     def adapts_to_the_model(self, condition: Condition) -> bool:
         """Whether it also holds against hidden gradients, and so is better evidence than a fixed attack."""
         return False

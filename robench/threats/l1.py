@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from robench.core.errors import RobenchError
 from robench.core.threat import THREATS, Extent, Shape
-from robench.threats.sparse import FURTHEST, SparseKind, extremes_along, for_each_image, share_of
+from robench.threats.sparse import FURTHEST, SparseKind, extremes_along, for_each_image, kept_at_random, share_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -87,6 +87,12 @@ class L1(SparseKind):
         # It lies outside only if `points` did, and then needs no more than to come back.
         kept = for_each_image(eps, images) / self.distance(moved, images)[:, None].clamp(min=1e-30)
         return images.lerp(moved, kept.clamp(max=1)[:, :, None, None])
+
+    def random_neighbour(self, points: Tensor, images: Tensor, eps: float, shares: Tensor) -> Tensor:
+        """Undo some of the changes, and spend what that frees on random values."""
+        kept = points.where(kept_at_random(points != images, shares), images)
+        freed = (eps - self.distance(kept, images)).clamp(min=0)
+        return self.random_point(kept, freed[:, None, None, None])
 
 
 def _steepest_first(steepness: Tensor, room: Tensor, allowed: Tensor) -> Tensor:

@@ -80,10 +80,27 @@ class PixelSetKind(SparseKind):
         values = points.lerp(extremes, share.sqrt()).where(is_changed, extremes)
         return values.where(chosen, images)
 
+    def random_neighbour(self, points: Tensor, images: Tensor, eps: float, shares: Tensor) -> Tensor:
+        """Swap some changed pixels for random ones in extreme colours, as Sparse-RS does (Croce et al., 2022)."""
+        is_kept = kept_at_random(changed_pixels(points, images), shares)
+        chosen = self.choose_pixels(is_kept + 1e-3 * uniform_like(is_kept, images), eps)
+        return points.where(is_kept, uniform_like(images, images).round()).where(chosen, images)
+
 
 def changed_pixels(points: Tensor, images: Tensor) -> Tensor:
     """Return a mask [N, 1, H, W] of the pixels that differ in any channel."""
     return (points != images).any(dim=1, keepdim=True)
+
+
+def kept_at_random(is_changed: Tensor, shares: Tensor) -> Tensor:
+    """Return the mask without about a share [N, 1, 1, 1] of its places, and without one at least."""
+    draws = uniform_like(is_changed, shares).where(is_changed, 2)
+    return is_changed & (draws > shares.maximum(draws.amin(dim=(1, 2, 3), keepdim=True)))
+
+
+def uniform_like(shaped: Tensor, typed: Tensor) -> Tensor:
+    """Return random numbers in [0, 1), in the shape of one tensor and with the type and device of another."""
+    return typed.new_empty(shaped.shape).uniform_()
 
 
 def extremes_along(gradient: Tensor, images: Tensor) -> Tensor:

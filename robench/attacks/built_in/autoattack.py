@@ -1,4 +1,4 @@
-"""AutoAttack (Croce and Hein, 2020) and its Square (Andriushchenko et al., 2020), from pyautoattack.
+"""AutoAttack (Croce and Hein, 2020, and for L1 2021) from pyautoattack, and its parts as stages of an audit.
 
 The library's `AutoAttack` class fixes its parts' settings, and assumes ten classes. So the parts are built here through
 their own constructors, with the values of its version "standard", and run in its order.
@@ -6,31 +6,32 @@ their own constructors, with the values of its version "standard", and run in it
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.attacked_model import margin
 from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
+from robench.attacks.built_in.square import LIBRARY_NORMS, QUERIES, run_square
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
+from robench.attacks.search.model import SearchModel, likeliest_targets, margin_weights
 from robench.core.condition import Settings
 from robench.core.threat import Threat
 
 LIBRARY_LOG = logging.getLogger("auto-attack")
 LIBRARY_LOG.addHandler(logging.NullHandler())  # robench's own flags replace its warnings
 
-LIBRARY_NORMS = {"linf": "Linf", "l2": "L2"}
-"""The kinds of threat that it serves here, as the library spells them."""
 STANDARD_PARTS = ("apgd-ce", "apgd-t", "fab-t", "square")
 RANDOM_PARTS = ("apgd-ce", "apgd-dlr")  # its version "rand", for random models
 FEWEST_CLASSES = {"apgd-dlr": 3, "apgd-t": 4}  # that the DLR loss needs; the other parts need two
 
-APGD_STEPS = 100  # of the version "standard", as are the next two
+# These four are the values of the version "standard".
+APGD_STEPS = 100
 FAB_STEPS = 100
-QUERIES = 5000
-TILES = 5  # along the height, in the start of the library's Square in L2
+APGD_IN_L1 = {"n_restarts": 5, "use_largereps": True}
+APGD_TARGETS_IN_L1 = 5
 
 
 def parts_for(classes: int, parts: Sequence[str] = STANDARD_PARTS) -> list[str]:
@@ -38,66 +39,42 @@ def parts_for(classes: int, parts: Sequence[str] = STANDARD_PARTS) -> list[str]:
     return [name for name in parts if classes >= FEWEST_CLASSES.get(name, 2)]
 
 
-def new_apgd(model: nn.Module, threat: Threat, seed: int, steps: int, loss: str = "ce", eot_iter: int = 1) -> Any:
+def new_apgd(model: nn.Module, threat: Threat, seed: int, steps: int, loss: str = "ce", **others: Any) -> Any:
     """Return the library's untargeted APGD, which runs on the device of the images that it gets."""
     from pyautoattack.autopgd_base import APGDAttack  # the library is slow to import
 
     norm = LIBRARY_NORMS[threat.norm]
     return APGDAttack(
-        model, n_iter=steps, norm=norm, eps=threat.eps, seed=seed, loss=loss, eot_iter=eot_iter, logger=LIBRARY_LOG
+        model, n_iter=steps, norm=norm, eps=threat.eps, seed=seed, loss=loss, logger=LIBRARY_LOG, **others
     )
 
 
-def _run_part(part: str, problem: Problem, threat: Threat, queries: int, eot_iter: int) -> Tensor:
+def _run_part(part: str, problem: Problem, threat: Threat, eot_iter: int) -> Tensor:
     from pyautoattack.autopgd_base import APGDAttack_targeted
     from pyautoattack.fab_pt import FABAttack_PT
-    from pyautoattack.square import SquareAttack
 
-    images, labels = problem.images, problem.labels
+    if part == "square":
+        return run_square(problem, threat, 1 + QUERIES)  # the library does not count its first query
+    images = problem.images
     shared = {"norm": LIBRARY_NORMS[threat.norm], "eps": threat.eps, "seed": problem.seed, "device": images.device}
     targets = min(MAX_TARGETS, problem.classes - 1)
-    if part == "square":
-        height = images.shape[2]
-        square = SquareAttack(_ForSquare(problem.model, height), n_queries=queries, resc_schedule=False, **shared)
-        return square.perturb(_tileable(images, threat), labels)[:, :, :height]
+    is_l1 = threat.norm == "l1"
     if part == "fab-t":
         attack = FABAttack_PT(problem.model, n_iter=FAB_STEPS, targeted=True, n_target_classes=targets, **shared)
     elif part == "apgd-t":
+        targets = min(targets, APGD_TARGETS_IN_L1) if is_l1 else targets
         attack = APGDAttack_targeted(
-            problem.model, n_iter=APGD_STEPS, n_target_classes=targets, logger=LIBRARY_LOG, **shared
+            problem.model, APGD_STEPS, n_target_classes=targets, use_largereps=is_l1, logger=LIBRARY_LOG, **shared
         )
     else:
+        others = APGD_IN_L1 if is_l1 else {}
         loss = part.removeprefix("apgd-")
-        attack = new_apgd(problem.model, threat, problem.seed, APGD_STEPS, loss=loss, eot_iter=eot_iter)
-    return attack.perturb(images, labels)
-
-
-class _ForSquare(nn.Module):
-    """The model as Square needs it: without ties, and given images that may have rows added below."""
-
-    def __init__(self, model: AttackedModel, height: int) -> None:
-        super().__init__()
-        self.model = model
-        self.height = height
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model.untied(images[:, :, : self.height].contiguous())
-
-
-def _tileable(images: Tensor, threat: Threat) -> Tensor:
-    """Add grey rows where Square's tiles in L2, each a fifth of the height, would reach past an edge and fail."""
-    height, width = images.shape[2:]
-    tile = height // TILES
-    border = height % TILES // 2
-    if threat.norm != "l2" or (tile > 1 and all(border <= side % tile for side in (height, width))):
-        return images
-    return F.pad(images, (0, 0, 0, max(2 * TILES - height, -height % TILES)), value=0.5)
+        attack = new_apgd(problem.model, threat, problem.seed, APGD_STEPS, loss, eot_iter=eot_iter, **others)
+    return attack.perturb(images, problem.labels)
 
 
 @torch.no_grad()
-def run_parts(
-    problem: Problem, threat: Threat, parts: Sequence[str], *, queries: int | None = None, eot_iter: int = 1
-) -> Tensor:
+def run_parts(problem: Problem, threat: Threat, parts: Sequence[str], *, eot_iter: int = 1) -> Tensor:
     """Run each part on the images that the ones before left correct. An image that none breaks comes back clean."""
     adversarial = problem.images.clone()
     correct = problem.model(problem.images).argmax(dim=1) == problem.labels
@@ -106,7 +83,7 @@ def run_parts(
         if not len(left):
             break
         remaining = Problem(problem.model, problem.images[left], problem.labels[left], problem.classes, problem.seed)
-        proposed = _run_part(part, remaining, threat, queries or QUERIES, eot_iter).detach().contiguous()
+        proposed = _run_part(part, remaining, threat, eot_iter).detach().contiguous()
         misclassified = problem.model(proposed).argmax(dim=1) != remaining.labels
         adversarial[left[misclassified]] = proposed[misclassified]
         correct[left] = ~misclassified
@@ -119,20 +96,38 @@ def _autoattack(problem: Problem, settings: Settings) -> Tensor:
     return run_parts(problem, threat_in(settings), parts, eot_iter=eot_iter)
 
 
-def _square(problem: Problem, settings: Settings) -> Tensor:
-    if settings.get("short"):
-        return _short_square(problem, threat_in(settings), settings["steps"])
-    return run_parts(problem, threat_in(settings), ["square"], queries=settings["steps"])
+class _TwoClasses(nn.Module):
+    """For each row of a fixed batch, the true class against one target, on a scale that softmax does not saturate."""
+
+    def __init__(self, model: nn.Module, weights: Tensor, clean_logits: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.weights = weights
+        self.scale = (clean_logits.amax(dim=1) - clean_logits.amin(dim=1)).clamp(min=1e-30)
+
+    def forward(self, images: Tensor) -> Tensor:
+        margins = (self.model(images) * self.weights).sum(dim=1) / self.scale
+        return torch.stack([margins, torch.zeros_like(margins)], dim=1)
 
 
-def _short_square(problem: Problem, threat: Threat, queries: int) -> Tensor:
-    """Run Square's whole schedule of sizes in fewer queries."""
-    from pyautoattack.square import SquareAttack
+def _apgd_side_by_side(problem: Problem, settings: Settings) -> Tensor:
+    """Run the library's APGD on the margin, with each image's targets and restarts as rows of one batch."""
+    model = SearchModel(problem.model, problem.rows_a_call)
+    clean_logits = model.logits(problem.images)
+    ranking = clean_logits if problem.starts is None else model.logits(problem.starts)
+    targets = likeliest_targets(ranking, problem.labels, settings["targets"]).repeat(1, settings["restarts"])
+    count, copies = targets.shape
+    owners = torch.arange(count, device=targets.device).repeat_interleave(copies)
+    weights = margin_weights(problem.labels[owners], targets.flatten(), problem.classes)
 
-    height = problem.images.shape[2]
-    model = _ForSquare(problem.model, height)
-    square = SquareAttack(model, LIBRARY_NORMS[threat.norm], n_queries=queries, eps=threat.eps, seed=problem.seed)
-    return square.perturb(_tileable(problem.images, threat), problem.labels)[:, :, :height].contiguous()
+    new = partial(new_apgd, threat=threat_in(settings), seed=problem.seed, steps=settings["steps"])
+    parts = []
+    for rows in torch.arange(len(owners), device=owners.device).split(model.batch_size):
+        apgd = new(_TwoClasses(problem.model, weights[rows], clean_logits[owners[rows]]))
+        parts.append(apgd.perturb(problem.images[owners[rows]], torch.zeros_like(rows), best_loss=True).detach())
+    points = torch.cat(parts)
+    best = margin(model.logits(points), problem.labels[owners]).nan_to_num(torch.inf).view(count, copies).argmin(dim=1)
+    return points.unflatten(0, (count, copies))[torch.arange(count, device=best.device), best]
 
 
 def _part_as_a_stage(part: str, order: int) -> AuditStage:
@@ -145,7 +140,7 @@ ATTACKS.add(
         "autoattack",
         _autoattack,
         {"eps": 8 / 255},
-        other_norms=("l2",),
+        other_norms=("l2", "l1"),
         can_restart=True,
         can_average=True,
         passes_per_step=2000,
@@ -154,18 +149,11 @@ ATTACKS.add(
 )
 ATTACKS.add(
     Attack(
-        "square",
-        _square,
-        {"eps": 8 / 255, "steps": QUERIES},
-        other_norms=("l2",),
-        version=2,
-        uses_gradients=False,
-        queries_scores=True,
-        can_restart=True,
-        passes_per_step=0.2,
-        audit_stages=[
-            AuditStage("short square", Role.SELF_CHECK, {"steps": 300, "short": True}, share=0.2),
-            AuditStage("autoattack square", Role.THOROUGH, {"steps": None}, order=90),
-        ],
+        "apgd_margin",
+        _apgd_side_by_side,
+        {"eps": 8 / 255, "steps": 50, "targets": 2, "restarts": 2},
+        other_norms=("l2", "l1"),
+        passes_per_step=4,
+        audit_stages=[AuditStage("apgd", Role.SELF_CHECK, share=0.02, fewest=2)],
     )
 )

@@ -1,11 +1,13 @@
-"""Breaking as many images as possible within one bound.
+"""Misclassifying as many images as possible within one bound.
 
-After Gao et al. (2022), Liu et al. (2022) and Tashiro et al. (2020).
+It is PGD on the margin between the true class and one target class. After a short look at every likely target, its
+steps go to the pairs of an image and a target whose margins are the smallest (after Gao et al., 2022, and Liu et al.,
+2022). Targets and restarts are rows of one batch, since a GPU takes as long for a small batch as for a single image.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,7 +20,9 @@ from robench.attacks.search.model import (
     likeliest_targets,
     margin_weights,
     per_image,
+    relative_margins,
 )
+from robench.attacks.search.sparse_starts import BlendedStart
 from robench.attacks.search.starts import (
     Ball,
     Descent,
@@ -29,29 +33,67 @@ from robench.attacks.search.starts import (
     odi_start,
     towards_the_target,
 )
-from robench.core.threat import THREATS, Threat
+from robench.core.threat import Threat
 
-TARGETS = 9
-SHARE_A_ROUND, FEWEST_A_ROUND = 0.1, 12
-PATIENCE = 3
-"""The search ends after so many rounds in a row that break nothing."""
-FEWEST_ROUNDS, MOST_ROUNDS = 10, 40
-OFFSET, PENALTY = 0.03, 1.6
-RESTARTS, SHARE_RESTARTED = 48, 0.03
+# The values in this file were tuned on the defended models of benchmarks/against_autoattack.py.
+TARGETS = 19  # of the likeliest classes, for each image
+PAIRS_LOOKED_AT = 1.0  # for each image: the pairs that get a short descent after the one step that all get
+PAIRS_A_ROUND = 0.25  # for each image
+FEWEST_A_ROUND = 16
+FEWEST_ROUNDS = 3
+MOST_ROUNDS = 24
+PENALTY = 1.4  # multiplies a pair's relative margin for each attempt on it, so that others get a turn
+OFFSET = 0.03  # is first added to that margin, or a pair at nearly 0 would get every attempt
+MOST_COPIES = 4  # of one pair in a round
+KEPT_AT_HALF_TIME = 0.5  # the share of a round's rows, by their margins, that take the second half of its steps
+PAIRS_RESTARTED = 0.03  # for each image
 
 
-FIRST_LOOK = Schedule(3, 0.8, towards_the_target, momentum=0.3, last_size=0.3)
-FIRST_TRY = Schedule(16, 0.8, at_the_image)
-LATER_TRIES = (
-    Schedule(24, 0.8, odi_start),
-    Schedule(24, 0.6, from_further_out),
-    Schedule(40, 1.5, towards_the_target),
-    Schedule(40, 2.0, odi_start),
+@dataclass(frozen=True)
+class Plan:
+    """The descents of a search."""
+
+    one_step: Schedule
+    """Against every target class."""
+    short: Schedule
+    attempts: Sequence[Schedule]
+    """A pair gets these in turn. They run side by side, so they share their steps, momentum and last size."""
+
+
+DENSE = Plan(
+    one_step=Schedule(steps=0, first_size=1, start=towards_the_target),
+    short=Schedule(steps=3, first_size=0.8, start=towards_the_target, momentum=0.3, last_size=0.3),
+    attempts=(
+        Schedule(steps=26, first_size=0.8, start=at_the_image),
+        Schedule(steps=26, first_size=1.5, start=towards_the_target),
+        Schedule(steps=26, first_size=0.8, start=odi_start),
+        Schedule(steps=26, first_size=0.6, start=from_further_out),
+        Schedule(steps=26, first_size=2.0, start=odi_start),
+        Schedule(steps=26, first_size=0.8, start=towards_the_target),
+    ),
+)
+
+_NOISE = BlendedStart(steps=10, blend=0.7)
+_TARGET = BlendedStart(steps=10, blend=0.6, with_target=True)
+SPARSE = Plan(
+    one_step=Schedule(steps=0, first_size=1, start=towards_the_target),
+    short=Schedule(steps=4, first_size=1, start=towards_the_target, momentum=0.3, last_size=0.5),
+    attempts=tuple(
+        Schedule(steps=20, first_size=0.7, start=start, last_size=0.03)
+        for start in (_NOISE, _TARGET, at_the_image, _NOISE, _TARGET, odi_start)
+    ),
 )
 
 
 class BoundedSearch:
-    """Over images that are classified correctly."""
+    """A search over images that are classified correctly: `first_look`, `attack_nearest`, and perhaps `restart`.
+
+    `on_step` is told how many rows each step has moved.
+
+    Attributes:
+        broken: For which images it has found a misclassified version.
+        points: That version of each image, or else the one with the smallest margin.
+    """
 
     def __init__(
         self,
@@ -59,99 +101,159 @@ class BoundedSearch:
         threat: Threat,
         images: Tensor,
         labels: Tensor,
-        on_step: Callable[[int], object] = lambda image_count: None,
+        on_step: Callable[[int], object] = lambda row_count: None,
     ) -> None:
+        self._model = model
+        self._threat = threat
+        self._images = images
+        self._labels = labels
         self._on_step = on_step
-        self._model, self._threat, self._images, self._labels = model, threat, images, labels
+        self._plan = SPARSE if threat.kind.is_sparse else DENSE
         self.points = images.clone()
         self.broken = torch.zeros(len(images), dtype=torch.bool, device=images.device)
+
         logits = model.logits(images)
-        self._classes, self._targets = logits.shape[1], likeliest_targets(logits, labels, TARGETS)
+        self._classes = logits.shape[1]
         self._margin_at_points = margin(logits, labels)
-        # By image and target class.
+        # These four have a row for each image and a column for each of its targets. A pair is a place in them.
+        self._targets = likeliest_targets(logits, labels, TARGETS)
         self._clean_margins = logits.gather(1, labels[:, None]) - logits.gather(1, self._targets)
-        self._margins, self._tries = self._clean_margins.clone(), torch.zeros_like(self._targets)
-
-    @property
-    def scale(self) -> Tensor:
-        """The most that the search has taken off any of each image's margins."""
-        floor = 1e-3 * self._clean_margins.nan_to_num(0, 0, 0).abs().median()
-        return (self._clean_margins - self._margins).amax(dim=1).clamp(min=0) + floor
-
-    def _distances(self) -> Tensor:
-        """The margin that is left, as a share of what has been taken off. So the size of the logits is no matter."""
-        return (self._margins.clamp(min=0) / self.scale[:, None]).nan_to_num(0)
+        self._smallest_margins = self._clean_margins.clone()
+        self._attempts = torch.zeros_like(self._targets)
 
     def first_look(self) -> None:
-        for rank in range(self._targets.shape[1]):
-            alive = (~self.broken).nonzero()[:, 0]
-            self._run(alive, torch.full_like(alive, rank), FIRST_LOOK)
+        """Take a few steps against the likeliest target, one against each other, and more where those did best."""
+        pairs = torch.arange(self._targets.numel(), device=self._images.device).view_as(self._targets)
+        others = pairs[:, 1:].flatten()
+        self._attack(pairs[:, 0], [self._plan.short])
+        self._attack(others, [self._plan.one_step])
+        order = self._relative_margins().flatten()[others].argsort(stable=True)
+        self._attack(others[order[: math.ceil(PAIRS_LOOKED_AT * len(self._images))]], [self._plan.short])
 
-    def attack_nearest(self) -> None:
-        """Rounds on the pairs of image and target class that are nearest to falling."""
-        size, quiet = max(FEWEST_A_ROUND, round(SHARE_A_ROUND * len(self._images))), 0
-        for turn in range(MOST_ROUNDS):
-            if self.broken.all() or (turn >= FEWEST_ROUNDS and quiet >= PATIENCE):
+    def attack_nearest(self, patience: int) -> None:
+        """Run rounds on the pairs with the smallest margins, until `patience` rounds in a row misclassify nothing."""
+        size = max(FEWEST_A_ROUND, round(PAIRS_A_ROUND * len(self._images)))
+        fruitless_rounds = 0
+        for finished_rounds in range(MOST_ROUNDS):
+            if self.broken.all() or (finished_rounds >= FEWEST_ROUNDS and fruitless_rounds >= patience):
                 return
-            priority = (self._distances() + OFFSET) * PENALTY**self._tries
-            pairs = priority.masked_fill(self.broken[:, None], torch.inf).flatten().argsort(stable=True)[:size]
-            images, ranks = pairs // self._targets.shape[1], pairs % self._targets.shape[1]
-            before, is_new = int(self.broken.sum()), self._tries[images, ranks] == 0
-            self._run(images[is_new], ranks[is_new], FIRST_TRY)
-            self._run(images[~is_new], ranks[~is_new], LATER_TRIES[turn % len(LATER_TRIES)])
-            self._tries[images, ranks] += 1
-            quiet = 0 if self.broken.sum() > before else quiet + 1
+            broken_before = int(self.broken.sum())
+            pairs, attempts = self._next_attempts(size)
+            self._attack(pairs, self._plan.attempts, attempts % len(self._plan.attempts), drops_rows=True)
+            self._attempts.view(-1).index_add_(0, pairs, torch.ones_like(pairs))
+            fruitless_rounds = 0 if self.broken.sum() > broken_before else fruitless_rounds + 1
 
-    def restart(self) -> None:
-        """Whether the very nearest pairs fall is a matter of where a descent starts, so they get many starts."""
-        distances = self._distances().masked_fill(self.broken[:, None], torch.inf).flatten()
-        pairs = distances.argsort(stable=True)[: math.ceil(SHARE_RESTARTED * len(self._images))].repeat(RESTARTS)
-        self._run(pairs // self._targets.shape[1], pairs % self._targets.shape[1], LATER_TRIES[-1])
+    def restart(self, restarts: int) -> None:
+        """Give the few pairs with the smallest margins many random starts, which is what decides the closest cases."""
+        count = math.ceil(PAIRS_RESTARTED * len(self._images))
+        pairs = self._relative_margins().flatten().argsort(stable=True)[:count].repeat(restarts)
+        random = [each for each in self._plan.attempts if each.start not in (at_the_image, from_further_out)]
+        choices = torch.arange(len(pairs), device=pairs.device) // count % len(random)
+        self._attack(pairs, [replace(each, steps=2 * each.steps) for each in random], choices, drops_rows=True)
 
-    def _run(self, images: Tensor, ranks: Tensor, plan: Schedule) -> None:
-        for part in zip(images.split(self._model.batch_size), ranks.split(self._model.batch_size), strict=True):
-            if len(alive := (~self.broken[part[0]]).nonzero()[:, 0]):
-                self._descend(part[0][alive], part[1][alive], plan)
+    def _relative_margins(self) -> Tensor:
+        margins = relative_margins(self._clean_margins, self._smallest_margins)
+        return margins.masked_fill(self.broken[:, None], torch.inf)
 
-    def _descend(self, images: Tensor, ranks: Tensor, plan: Schedule) -> None:
-        ball, targets = (
-            Ball(THREATS[self._threat.norm], self._images[images], self._threat.eps),
-            self._targets[images, ranks],
+    def _next_attempts(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return the most promising pairs, some of them more than once, and which attempt on its pair each one is."""
+        attempts = self._attempts.view(-1, 1) + torch.arange(MOST_COPIES, device=self._images.device)
+        priorities = (self._relative_margins().view(-1, 1) + OFFSET) * PENALTY**attempts
+        chosen = priorities.flatten().argsort(stable=True)[:count]
+        return chosen // MOST_COPIES, attempts.flatten()[chosen]
+
+    def _attack(
+        self, pairs: Tensor, schedules: Sequence[Schedule], choices: Tensor | None = None, *, drops_rows: bool = False
+    ) -> None:
+        """Run a descent for each pair whose image is not broken, with the one of `schedules` that `choices` names."""
+        owners, columns = pairs // self._targets.shape[1], pairs % self._targets.shape[1]
+        choices = torch.zeros_like(pairs) if choices is None else choices
+        waiting = torch.arange(len(pairs), device=pairs.device)
+        while len(waiting := waiting[~self.broken[owners[waiting]]]):
+            rows, waiting = waiting[: self._model.batch_size], waiting[self._model.batch_size :]
+            self._descend(self._start(owners[rows], columns[rows], schedules, choices[rows]), schedules[0], drops_rows)
+
+    def _start(self, owners: Tensor, columns: Tensor, schedules: Sequence[Schedule], choices: Tensor) -> "_Rows":
+        targets = self._targets[owners, columns]
+        weights = margin_weights(self._labels[owners], targets, self._classes)
+        points = self._images[owners]
+        for start in dict.fromkeys(schedule.start for schedule in schedules):
+            has_it = choices.new_tensor([schedule.start == start for schedule in schedules], dtype=torch.bool)
+            if len(rows := has_it[choices].nonzero()[:, 0]):
+                points[rows] = start(self._descent(owners[rows], targets[rows], weights[rows]))
+        first_sizes = points.new_tensor([schedule.first_size for schedule in schedules])[choices]
+        return _Rows(owners, weights, per_image(first_sizes), points, torch.zeros_like(points))
+
+    def _descent(self, owners: Tensor, targets: Tensor, weights: Tensor) -> Descent:
+        return Descent(
+            self._model, self._ball(owners), weights, lambda: self._images[examples_of(targets, self._labels)]
         )
-        weights = margin_weights(self._labels[images], targets, self._classes)
-        current = plan.start(
-            Descent(self._model, ball, weights, lambda: self._images[examples_of(targets, self._labels)])
-        )
-        velocity = torch.zeros_like(current)
-        for step in range(plan.steps):
-            logits, gradient = self._model.gradient(current, weights)
-            self._on_step(len(images))
-            if self._note(images, current, logits):
-                if not len(alive := (~self.broken[images]).nonzero()[:, 0]):
+
+    def _ball(self, owners: Tensor) -> Ball:
+        return Ball(self._threat.kind, self._images[owners], self._threat.eps)
+
+    def _descend(self, rows: "_Rows", schedule: Schedule, drops_rows: bool) -> None:
+        ball = self._ball(rows.owners)
+        for step in range(schedule.steps):
+            logits, gradient = self._model.gradient(rows.points, rows.weights)
+            self._on_step(len(logits))
+            has_broken_any = self._record(rows, logits)
+            velocity = schedule.accelerate(rows.velocity, gradient)
+            moved = ball.descend(rows.points, velocity, schedule.size(step, rows.first_sizes))
+            rows = replace(rows, points=moved)
+
+            is_half_time = drops_rows and step == schedule.steps // 2
+            if has_broken_any or is_half_time:
+                rows = rows.take(~self.broken[rows.owners] & (self._leading(rows, logits) if is_half_time else True))
+                if not len(rows.owners):
                     return
-                images, current, weights, gradient, velocity = (
-                    each[alive] for each in (images, current, weights, gradient, velocity)
-                )
-                ball = replace(ball, centres=ball.centres[alive])
-            current = ball.descend(current, plan.accelerate(velocity, gradient), plan.size(step))
-        logits = self._model.logits(current)
-        self._note(images, current, logits)
-        margins = margin(logits, self._labels[images]).nan_to_num(torch.inf)
-        best = best_row_of_its_image(images, margins)
-        is_nearer = (margins[best] < self._margin_at_points[images]) & ~self.broken[images]
-        self.points[images] = torch.where(per_image(is_nearer), current[best], self.points[images])
-        self._margin_at_points[images] = torch.where(is_nearer, margins[best], self._margin_at_points[images])
+                ball = self._ball(rows.owners)
+        logits = self._model.logits(rows.points)
+        self._record(rows, logits)
+        self._keep_nearer_points(rows, logits)
 
-    def _note(self, images: Tensor, points: Tensor, logits: Tensor) -> bool:
-        """Returns whether any fell."""
-        labels = self._labels[images]
-        margins = (logits.gather(1, labels[:, None]) - logits.gather(1, self._targets[images])).nan_to_num(torch.inf)
-        self._margins.scatter_reduce_(0, images[:, None].expand_as(margins), margins, "amin")
-        if not len(rows := is_misclassified(logits, labels).nonzero()[:, 0]):
+    def _leading(self, rows: "_Rows", logits: Tensor) -> Tensor:
+        """Return a mask of the rows whose margins are now the smallest, for their images' scales."""
+        taken_off = (self._clean_margins - self._smallest_margins).amax(dim=1)[rows.owners]
+        margins = ((logits * rows.weights).sum(dim=1) / taken_off).nan_to_num(0)
+        return margins.argsort(stable=True).argsort() < math.ceil(KEPT_AT_HALF_TIME * len(margins))
+
+    def _record(self, rows: "_Rows", logits: Tensor) -> bool:
+        """Note the margins, and keep the misclassified points. Return whether there are any."""
+        labels = self._labels[rows.owners]
+        margins = logits.gather(1, labels[:, None]) - logits.gather(1, self._targets[rows.owners])
+        places = rows.owners[:, None].expand_as(margins)
+        self._smallest_margins.scatter_reduce_(0, places, margins.nan_to_num(torch.inf), "amin")
+
+        wrong = is_misclassified(logits, labels).nonzero()[:, 0]
+        if not len(wrong):
             return False
-        # An image may be in the batch twice, and a mix of its two points would be neither. So both rows write the last.
-        fallen = images[rows]
-        last_rows = torch.where(fallen == fallen[:, None], rows, -1).amax(dim=1)
-        self.points[fallen] = points[last_rows]
-        self.broken.index_fill_(0, fallen, True)
+        owners = rows.owners[wrong]
+        self.points[owners] = rows.points[wrong[best_row_of_its_image(owners, margins[wrong].amin(dim=1))]]
+        self.broken.index_fill_(0, owners, True)
         return True
+
+    def _keep_nearer_points(self, rows: "_Rows", logits: Tensor) -> None:
+        owners = rows.owners
+        margins = margin(logits, self._labels[owners]).nan_to_num(torch.inf)
+        best = best_row_of_its_image(owners, margins)
+        is_nearer = (margins[best] < self._margin_at_points[owners]) & ~self.broken[owners]
+        self.points[owners] = torch.where(per_image(is_nearer), rows.points[best], self.points[owners])
+        self._margin_at_points[owners] = torch.where(is_nearer, margins[best], self._margin_at_points[owners])
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The descents that share a batch."""
+
+    owners: Tensor
+    """The index of each one's image."""
+    weights: Tensor
+    """By which the logits sum to the margin."""
+    first_sizes: Tensor
+    points: Tensor
+    velocity: Tensor
+
+    def take(self, mask: Tensor) -> "_Rows":
+        kept = mask.nonzero()[:, 0]
+        return _Rows(**{name: values[kept] for name, values in vars(self).items()})

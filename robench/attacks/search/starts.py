@@ -94,10 +94,11 @@ class Schedule:
     momentum: float = 0.6
     last_size: float = 0.02
 
-    def size(self, step: int) -> float:
-        """Return the size of that step."""
+    def size(self, step: int, first_sizes: Tensor | None = None) -> Tensor | float:
+        """Return the size of that step. With `first_sizes`, each row has begun with its own."""
+        first_size = self.first_size if first_sizes is None else first_sizes
         wave = (1 + math.cos(math.pi * step / max(1, self.steps - 1))) / 2
-        return self.last_size + (self.first_size - self.last_size) * wave
+        return self.last_size + (first_size - self.last_size) * wave
 
     def accelerate(self, velocity: Tensor, gradient: Tensor) -> Tensor:
         """Add the gradient's direction to `velocity`, in place, and return that."""

@@ -12,15 +12,15 @@ LEAVING = ("numpy", "array")
 
 
 class IdentityBeforeFirstLayer(Tracing):
-    method = "the identity for all before its first layer"
     cuts_input = True
 
     def __init__(self, images: Tensor, outputs: int) -> None:
         super().__init__(images, outputs)
-        self._found_a_layer = False
+        self.layer_input: Tensor | None = None
+        """What reached the first layer: the images, after the defence's own processing."""
 
     def describe(self) -> str:
-        return "the identity for all before the first layer" if self._found_a_layer else ""
+        return "" if self.layer_input is None else "the identity for all before the first layer (BPDA)"
 
     def run(self, name: str, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         first, *others = arguments
@@ -31,7 +31,7 @@ class IdentityBeforeFirstLayer(Tracing):
             result = operation(tied(first, images), *others, **keywords)
             if result.shape == first.shape:
                 return result.detach()
-            self._found_a_layer = True
+            self.layer_input = first
             return result
         return operation(*arguments, **keywords)
 

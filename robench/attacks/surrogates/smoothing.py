@@ -1,5 +1,6 @@
 """Keeping each operation's values, and giving a smooth derivative to those that have none."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,38 +17,60 @@ CUTTING = {"detach", "detach_", "data", "requires_grad_"}
 UNRELATED = ("new_", "is", "arg", "sort", "eq", "ne", "len", "bool", "item", "tolist", "setitem", "register")
 
 
-def _step(excess: Tensor) -> Tensor:
-    """As wide as the values lie from the threshold, so that it reaches them all."""
-    return torch.sigmoid(excess / (excess.detach().square().mean().sqrt().nan_to_num(1) + 1e-6))
+SATURATING = {"sigmoid", "tanh"}
+SATURATED_FROM = 8  # the typical size of their input beyond which they are steps in all but name
+
+
+def _spread(values: Tensor) -> Tensor:
+    return values.detach().square().mean().sqrt().nan_to_num(1) + 1e-6
 
 
 def _blend(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
     return condition * chosen + (1 - condition) * otherwise
 
 
-# From each operation's arguments to a stand-in for its result.
-STAND_INS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("round", "floor", "ceil", "trunc", "fix"), lambda x, **_: x),
-    **dict.fromkeys(("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"), lambda x, *_: x),
-    **dict.fromkeys(("floor_divide", "floordiv"), lambda x, by: x / by),
-    **dict.fromkeys(("remainder", "fmod", "mod", "frac"), lambda x, *_: 0 * x),
-    **dict.fromkeys(("gt", "ge", "greater", "greater_equal"), lambda a, b: _step(a - b)),
-    **dict.fromkeys(("lt", "le", "less", "less_equal"), lambda a, b: _step(b - a)),
-    **dict.fromkeys(("sign", "sgn"), lambda x: 2 * _step(x)),
-    **dict.fromkeys(("invert", "logical_not"), lambda x: -x),
-    "heaviside": lambda x, _: _step(x),
-    "rshift": lambda x, by: x / 2**by,
-    "lshift": lambda x, by: x * 2**by,
-    "where": _blend,
-    "masked_fill": lambda x, condition, value: _blend(condition, value, x),
-}
+def stand_ins(width: float) -> dict[str, Callable[..., Tensor]]:
+    """Return, for each operation, a smooth function of the same arguments.
+
+    At a `width` of 1, a step is as wide as the values lie from it, and rounding is the identity. A narrower one has a
+    gradient only for the values that are about to jump.
+    """
+
+    def step(excess: Tensor) -> Tensor:
+        return torch.sigmoid(excess / (width * _spread(excess)))
+
+    def staircase(values: Tensor, jumps_at: float = 0) -> Tensor:
+        if width == 1:
+            return values
+        from_the_jump = values - jumps_at - (values.detach() - jumps_at).round()
+        return torch.tanh(from_the_jump / width) / (2 * math.tanh(0.5 / width))
+
+    return {
+        "round": lambda x, **decimals: x if decimals else staircase(x, jumps_at=0.5),
+        **dict.fromkeys(("floor", "ceil", "trunc", "fix"), staircase),
+        **dict.fromkeys(("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"), lambda x, *_: x),
+        **dict.fromkeys(("floor_divide", "floordiv"), lambda x, by: staircase(x / by)),
+        **dict.fromkeys(("remainder", "fmod", "mod", "frac"), lambda x, *_: 0 * x),
+        **dict.fromkeys(("gt", "ge", "greater", "greater_equal"), lambda a, b: step(a - b)),
+        **dict.fromkeys(("lt", "le", "less", "less_equal"), lambda a, b: step(b - a)),
+        **dict.fromkeys(("sign", "sgn", "tanh"), lambda x: 2 * step(x)),
+        **dict.fromkeys(("invert", "logical_not"), lambda x: -x),
+        "sigmoid": step,
+        "heaviside": lambda x, _: step(x),
+        "rshift": lambda x, by: x / 2**by,
+        "lshift": lambda x, by: x * 2**by,
+        "where": _blend,
+        "masked_fill": lambda x, condition, value: _blend(condition, value, x),
+    }
 
 
 class Smoothing(Tracing):
-    method = "smooth derivatives"
+    """Gives smooth derivatives to rounding, comparisons, casts and steps in NumPy."""
 
-    def __init__(self, images: Tensor, outputs: int) -> None:
+    def __init__(self, images: Tensor, outputs: int, width: float = 1) -> None:
         super().__init__(images, outputs)
+        self._width = width
+        self._stand_ins = stand_ins(width)
         # Integers and masks cannot carry a gradient, so a float twin does.
         self._twins = WeakIdKeyDictionary()
         self._left: list[Tensor] = []
@@ -55,7 +78,10 @@ class Smoothing(Tracing):
         self._smoothed: dict[str, None] = {}
 
     def describe(self) -> str:
-        return f"smooth derivatives for {', '.join(list(self._smoothed)[:4])}" if self._smoothed else ""
+        if not self._smoothed:
+            return ""
+        width = "" if self._width == 1 else f" of width {self._width:g}"
+        return f"smooth derivatives{width} for {', '.join(list(self._smoothed)[:4])}"
 
     def run(self, name: str, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self._left and name not in LEAVING and not name.endswith("_"):
@@ -69,7 +95,10 @@ class Smoothing(Tracing):
         if name in CUTTING:
             self._smoothed["detach"] = None
             return live[0]
-        if name.endswith("_") and name[:-1] in STAND_INS and live[0] is arguments[0] and live[0].is_floating_point():
+        if name.rstrip("_") in SATURATING and _spread(self._twin(live[0])) < SATURATED_FROM:
+            return operation(*arguments, **keywords)
+        is_in_place = name.endswith("_") and live[0] is arguments[0] and live[0].is_floating_point()
+        if is_in_place and name[:-1] in self._stand_ins:
             return live[0].copy_(
                 self.run(name[:-1], getattr(Tensor, name[:-1]), (live[0].clone(), *arguments[1:]), keywords)
             )
@@ -100,12 +129,12 @@ class Smoothing(Tracing):
         has_twins = any(not each.is_floating_point() for each in live)
         if keywords.get("rounding_mode"):
             name, keywords = "floor_divide", {}
-        if name not in STAND_INS and result.requires_grad and not has_twins:
+        if name not in self._stand_ins and result.requires_grad and not has_twins:
             return None
         try:
-            found = STAND_INS.get(name, operation)(*tree_map_only(Tensor, self._twin, arguments), **keywords)
+            found = self._stand_ins.get(name, operation)(*tree_map_only(Tensor, self._twin, arguments), **keywords)
             if found.requires_grad and found.shape == result.shape:
-                self._smoothed |= {name: None} if name in STAND_INS else {}
+                self._smoothed |= {name: None} if name in self._stand_ins else {}
                 return found
         except (RuntimeError, TypeError, IndexError) as error:  # an operation that takes no floats, handled below
             if is_device_fault(error):

@@ -13,6 +13,7 @@ Operation = Callable[..., Any]
 SQUASHING = {
     *("softmax", "log_softmax", "sigmoid", "tanh", "atan", "erf", "softsign", "exp", "hardtanh", "clamp", "clip"),
     *("argmax", "max", "amax", "topk", "sign", "round", "floor", "numpy"),
+    *("sort", "argsort", "gather", "cross_entropy"),  # with which a defence begins to reshape the scores
 }
 
 
@@ -31,8 +32,6 @@ def name_of(operation: Operation) -> str:
 class Tracing(TorchFunctionMode):
     """Keeps gradients on, whatever the model asks for, and notes the logits before they are squashed."""
 
-    method = "its logits before they are squashed"
-    """What it does, for a message."""
     cuts_input = False
     """Whether the model is to get its images without a graph."""
 

@@ -25,6 +25,8 @@ def print_measured(measurement: Measurement, rows: pd.DataFrame, keywords: Setti
     else:
         repeated = {name: list(value) if name in LISTS else value for name, value in keywords.items()}
         print_lines(measurement.text(rows, repeated | {"root": workspace.argument}) or plain_table(rows))
+        if "queries" in rows:
+            click.echo(f"Queries, each of one image: {rows['queries'].sum():,}")
         if "per_class" in rows:
             _print_per_class(rows)
     if name := measurement.figure_for(rows):

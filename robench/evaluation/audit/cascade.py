@@ -1,5 +1,6 @@
 """Attacks in turn, each run only on the images that survived the ones before."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,30 +38,25 @@ class Cascade:
     def threat(self) -> Threat:
         return self.plan.threat
 
-    def run(self, stages: Sequence[PlannedAttack], batch: Batch, *, known_correct: bool = False) -> tuple[Rows, Tensor]:
+    def run(
+        self,
+        stages: Sequence[PlannedAttack],
+        batch: Batch,
+        *,
+        self_check: Sequence[PlannedAttack] = (),
+        known_correct: bool = False,
+    ) -> tuple[Rows, Tensor]:
         """Return each image's record and pixels at the stage that broke it, or its clean ones if none did.
 
-        Beside the scores and `broken_by`, a record has two columns by which survivors are ranked: `margin`, the smallest
-        that a stage reached, and `margin_removed`, the most that a stage took off the margin to any class.
+        Beside the scores and `broken_by`, a record has two columns by which survivors are ranked: `margin`, the
+        smallest that a stage reached, and `margin_removed`, the most that a stage took off the margin to any class.
+        Each stage of `self_check` adds a column `gain_column(stage)`.
         """
-        images = to_unit(batch.pixels)
-        rows = self._score(batch, images, np.arange(len(images)))
-        worst = images.clone()
-        broken_by = np.where(rows["correct"] | known_correct, SURVIVED, MISCLASSIFIED).astype(object)
-        reached: list[tuple[np.ndarray, Tensor]] = []
-        for stage in stages if self.threat.eps else []:
-            left = np.flatnonzero(broken_by == SURVIVED)
-            if not len(left):
-                break
-            proposed = self.propose(stage, images[left], batch.labels[left], batch.seed)
-            scored = self._score(batch, proposed, left)
-            broken = ~scored["correct"]
-            broken_by[left[broken]] = stage.name
-            worst[left[broken]] = proposed[broken]
-            for column in scored.keys() - {"image"}:
-                rows[column][left[broken]] = scored[column][broken]
-            reached.append((left[~broken], proposed[~broken]))
-        return rows | {"broken_by": broken_by.tolist()} | self._margins(batch, images, reached), worst
+        pool = _Pool(self, batch, known_correct)
+        for stage in stages:
+            pool.attack(stage, pool.survivors())
+        gains = {gain_column(stage): pool.check_with(stage) for stage in self_check}
+        return pool.records() | gains, pool.worst
 
     def propose(
         self, stage: PlannedAttack, images: Tensor, labels: np.ndarray, seed: int, starts: Tensor | None = None
@@ -87,26 +83,99 @@ class Cascade:
             proposed = self.threat.project(proposed, images)
         return checked(proposed, images, self.threat, stage.name)
 
-    def _score(self, batch: Batch, points: Tensor, places: np.ndarray) -> Rows:
-        ids = [batch.ids[place] for place in places.tolist()]
-        return self.under_test.score_in_batches(points, ids, batch.labels[places], batch.seed, self.batch_size)
 
-    def _margins(self, batch: Batch, images: Tensor, reached: Sequence[tuple[np.ndarray, Tensor]]) -> Rows:
-        """They are read off the best surrogate, since the model's own scores may be squashed or misleading."""
-        smallest = np.full(len(images), np.nan)
-        removed = np.full(len(images), np.nan)
-        if reached and len(survivors := reached[-1][0]):
-            model = self.plan.surrogates.search_model(self.plan.surrogates.best, self.batch_size)
-            labels = self.under_test.targets(batch.labels[survivors])
-            with seeded(batch.seed, images.device):
-                clean = model.logits(images[survivors])
-                for places, points in reached:
-                    logits = model.logits(points[np.isin(places, survivors)])
-                    change = logits - clean
-                    found = to_host(
-                        margin=margin(logits, labels),
-                        removed=change.amax(dim=1) - change.gather(1, labels[:, None])[:, 0],
-                    )
-                    smallest[survivors] = np.fmin(smallest[survivors], found["margin"])
-                    removed[survivors] = np.fmax(removed[survivors], found["removed"])
-        return {"margin": smallest, "margin_removed": removed}
+def gain_column(stage: PlannedAttack) -> str:
+    """It says how much a stage of the self-check lowered each relative margin, and is NaN where it was not tried."""
+    return f"gain of {stage.name}"
+
+
+def relative_margins(smallest: np.ndarray, removed: np.ndarray) -> np.ndarray:
+    """Return each margin as a share of the most that was taken off it, so that the logits' scale does not matter."""
+    known = np.abs(smallest[np.isfinite(smallest)])
+    floor = 1e-3 * float(np.median(known)) if len(known) else 0
+    return smallest.clip(min=0) / (removed.clip(min=0) + floor + 1e-30)
+
+
+class _Pool:
+    """The images that go through the stages together, and what has become of them so far."""
+
+    def __init__(self, cascade: Cascade, batch: Batch, known_correct: bool) -> None:
+        self._cascade = cascade
+        self._batch = batch
+        self._images = to_unit(batch.pixels)
+        self._rows = self._score(self._images, np.arange(len(self._images)))
+        self._broken_by = np.where(self._rows["correct"] | known_correct, SURVIVED, MISCLASSIFIED).astype(object)
+        self.worst = self._images.clone()
+
+        # Margins are read off the best surrogate, since the model's own scores may be squashed or misleading.
+        surrogates = cascade.plan.surrogates
+        self._judge = surrogates.search_model(surrogates.best, cascade.batch_size)
+        self._clean_logits: Tensor | None = None
+        self._nearest = self._images.clone()
+        self._smallest = np.full(len(self._images), np.nan)
+        self._removed = np.full(len(self._images), np.nan)
+
+    def survivors(self) -> np.ndarray:
+        """Return their places. With a bound of 0 there are none to attack."""
+        return np.flatnonzero((self._broken_by == SURVIVED) & bool(self._cascade.threat.eps))
+
+    def records(self) -> Rows:
+        margins = {"margin": self._smallest, "margin_removed": self._removed}
+        return self._rows | {"broken_by": self._broken_by.tolist()} | margins
+
+    def attack(self, stage: PlannedAttack, places: np.ndarray) -> int:
+        """Run the stage on these images. Return how many it breaks."""
+        if not len(places):
+            return 0
+        batch = self._batch
+        proposed = self._cascade.propose(
+            stage, self._images[places], batch.labels[places], batch.seed, starts=self._nearest[places]
+        )
+        scored = self._score(proposed, places)
+        broken = np.flatnonzero(~scored["correct"])
+        self._broken_by[places[broken]] = stage.name
+        self.worst[places[broken]] = proposed[broken]
+        for column in scored.keys() - {"image"}:
+            self._rows[column][places[broken]] = scored[column][broken]
+        if len(left := np.flatnonzero(scored["correct"])):
+            self._note_margins(places[left], proposed[left])
+        return len(broken)
+
+    def check_with(self, stage: PlannedAttack) -> np.ndarray:
+        """Give the stage the survivors with the smallest margins, and twice as many more each time that it breaks one.
+
+        Returns:
+            The values of its `gain_column`.
+        """
+        assert stage.declared is not None
+        count = max(stage.declared.fewest, math.ceil(stage.declared.share * len(self._images)))
+        gains = np.full(len(self._images), np.nan)
+        while True:
+            before = relative_margins(self._smallest, self._removed)
+            waiting = self.survivors()[np.isnan(gains[self.survivors()])]
+            chosen = waiting[np.argsort(before[waiting], kind="stable")[:count]]
+            broken_count = self.attack(stage, chosen)
+            gains[chosen] = np.nan_to_num(before - relative_margins(self._smallest, self._removed))[chosen]
+            if not broken_count:
+                return gains
+            count *= 2
+
+    def _score(self, points: Tensor, places: np.ndarray) -> Rows:
+        batch, cascade = self._batch, self._cascade
+        ids = [batch.ids[place] for place in places.tolist()]
+        return cascade.under_test.score_in_batches(points, ids, batch.labels[places], batch.seed, cascade.batch_size)
+
+    def _note_margins(self, places: np.ndarray, points: Tensor) -> None:
+        labels = self._cascade.under_test.targets(self._batch.labels[places])
+        with seeded(self._batch.seed, points.device):
+            if self._clean_logits is None:
+                self._clean_logits = self._judge.logits(self._images)
+            logits = self._judge.logits(points)
+        change = logits - self._clean_logits[places]
+        found = to_host(
+            margin=margin(logits, labels), removed=change.amax(dim=1) - change.gather(1, labels[:, None])[:, 0]
+        )
+        nearer = np.flatnonzero(~(found["margin"] >= self._smallest[places]))
+        self._nearest[places[nearer]] = points[nearer]
+        self._smallest[places] = np.fmin(self._smallest[places], found["margin"])
+        self._removed[places] = np.fmax(self._removed[places], found["removed"])

@@ -1,14 +1,16 @@
 """Signs of gradient masking (after Athalye, Carlini and Wagner, 2018), judged from an audit's records."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations
 
 import pandas as pd
 
+from robench.evaluation.audit.probes import mismatch_column
 from robench.evaluation.audit.stages import Plan
 from robench.evaluation.surrogates import OWN
-from robench.results.audit_details import Check
-from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES
+from robench.results.audit_details import NO_GRADIENT, Check
+from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES, MOST_MISMATCH
 from robench.results.statistics import sign_test
 
 FEWEST_PATHS = 3  # broken images, for a median of what the gradient explains
@@ -26,6 +28,8 @@ class Evidence:
 
     def checks(self) -> list[Check]:
         surrogates = self.plan.surrogates
+        if self.under_test.is_black_box:
+            return [self._no_gradient(), *self._outputs(), *([self._black_box()] if surrogates.transfers else [])]
         adaptive = [name for name in surrogates.by_name if name not in (OWN, *surrogates.transfers)]
         return [
             self._zero_gradients(),
@@ -44,9 +48,12 @@ class Evidence:
 
     def is_unknown(self) -> bool:
         """Return whether even the best gradient fails, so that the survivors show nothing."""
-        fails_without_a_bound = self._left("survives every unbounded search") >= max(2, 0.1 * self.count)
+        if self.under_test.is_black_box:
+            fails = not self._smallest_mismatch()[0] <= MOST_MISMATCH and bool(self.plan.threat.eps)
+        else:
+            fails = self._left("survives every unbounded search") >= max(2, 0.1 * self.count)
         loses_to_queries = self._broken_without_gradients() >= max(3, 0.05 * len(self.rows))
-        return bool(self.rows["correct"].any()) and (fails_without_a_bound or loses_to_queries)
+        return bool(self.rows["correct"].any()) and (fails or loses_to_queries)
 
     def _left(self, column: str) -> int:
         return int(self.probed[column].sum())
@@ -64,6 +71,24 @@ class Evidence:
         if not self.count:
             return _not_applicable(name, "no probed image is classified correctly")
         return _verdict(name, flagged, evidence)
+
+    def _smallest_mismatch(self) -> tuple[float, str]:
+        """Return the median mismatch of the model to transfer from that is most like this one, and its name."""
+        medians = {name: self.probed[mismatch_column(name)].median() for name in self.plan.surrogates.transfers}
+        return min(((value, name) for name, value in medians.items() if pd.notna(value)), default=(math.inf, ""))
+
+    def _no_gradient(self) -> Check:
+        mismatch, name = self._smallest_mismatch()
+        evidence = f"{self.under_test.why_black_box}; "
+        if not self.plan.surrogates.transfers:
+            evidence += "no model to transfer from was given"
+        elif not name:
+            evidence += "its scores do not follow those of any model to transfer from"
+        else:
+            verdict = "a close copy" if mismatch <= MOST_MISMATCH else "no close copy"
+            other = name.removeprefix("transfer from ")
+            evidence += f"under attack, the logits of {other} change {mismatch:.0%} otherwise, so it is {verdict}"
+        return _verdict(NO_GRADIENT, True, evidence)
 
     def _zero_gradients(self) -> Check:
         flat = self._left("zero_margin_gradient")

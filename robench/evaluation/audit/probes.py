@@ -7,26 +7,35 @@ import torch
 from torch import Tensor
 
 from robench.attacks.adaptive import compute_attack, plain_pgd
-from robench.attacks.attacked_model import gradient_faults
+from robench.attacks.attacked_model import AttackedModel, gradient_faults
+from robench.attacks.definition import ATTACKS, Problem
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.search.model import margin_weights, per_image
+from robench.attacks.surrogates.steering import Steered
 from robench.core.threat import Shape, Threat
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import Cascade
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.surrogates import OWN
 from robench.evaluation.trial import Batch
+from robench.models.outputs import sum_to_one
 from robench.results.recorder import Rows
 from robench.runtime.seeds import seeded
 
 UNBOUNDED = Threat("linf", 1.0)
 STEPS = 20
+STEPS_IF_FAST = 10
 UNBOUNDED_STEPS = 50
 COMPUTE_STEPS = 40
 CURVE_FACTORS = (0.25, 0.5, 1, 2, 4, 8)  # of the audit's eps
 HOPELESS = 0.25  # of the distance from black to white: a bound at which no model keeps its accuracy
 DRAWS = 7  # of a random model, most of which must be right for an image to survive a probe
+DRAWS_A_STEP = 8  # of a random model, in the unbounded attack
 PATH_POINTS = 24  # at which the gradient is integrated, between an image and its adversarial version
+
+
+def mismatch_column(surrogate: str) -> str:
+    return f"mismatch of {surrogate}"
 
 
 def curve_epsilons(threat: Threat, shape: Shape) -> list[float]:
@@ -39,7 +48,7 @@ def curve_epsilons(threat: Threat, shape: Shape) -> list[float]:
 
 
 def probe(cascade: Cascade, batch: Batch) -> Rows:
-    """Return the clean records with the evidence. Only images that start out correct are attacked; the rest read False."""
+    """Return the clean records with the evidence. Only images that are correct are attacked; the rest read False."""
     under_test = cascade.under_test
     images = to_unit(batch.pixels)
     rows = under_test.score(images, batch.ids, batch.labels, batch.seed)
@@ -48,8 +57,9 @@ def probe(cascade: Cascade, batch: Batch) -> Rows:
     with seeded(batch.seed, images.device):
         prober = _Prober(cascade, images[attacked], under_test.targets(batch.labels[attacked]))
         for name, of_attacked in prober.evidence().items():
-            columns[name] = np.zeros(len(images), dtype=bool)
-            columns[name][attacked] = of_attacked.cpu().numpy()
+            values = of_attacked.cpu().numpy()
+            columns[name] = np.full(len(images), False if values.dtype == bool else np.nan)
+            columns[name][attacked] = values
         if under_test.classifier.is_gated:
             columns |= _compute_columns(under_test, cascade.threat, images, batch.seed)
     logits = under_test.run(images, batch.seed)[0]
@@ -65,16 +75,21 @@ class _Prober:
         self.threat = cascade.threat
         self.batch_size = cascade.batch_size
         self.is_random = not cascade.under_test.traits.deterministic
+        self.steps = STEPS_IF_FAST if cascade.plan.fast else STEPS
         self.images = images
         self.labels = labels
 
     def evidence(self) -> dict[str, Tensor]:
-        """Return each boolean column."""
+        """Return each column."""
+        if self.surrogates.under_test.is_black_box:
+            return {mismatch_column(name): self._mismatch(name) for name in self.surrogates.transfers}
         threat = self.threat
         curve = curve_epsilons(threat, self.images.shape[1:])
         bounds = sorted({threat.eps, *curve})
-        by_bound = dict(zip(bounds, self._survives(OWN, threat, STEPS, bounds), strict=True))
+        by_bound = dict(zip(bounds, self._survives(OWN, threat, self.steps, bounds), strict=True))
         (unbounded,) = self._survives(OWN, UNBOUNDED, UNBOUNDED_STEPS, [UNBOUNDED.eps])
+        if self.is_random:
+            unbounded = self._survives_expected_margin(unbounded)
         zero_gradient, nan_gradient = self._gradient_faults(use_margin=False)
         columns = {
             "zero_gradient": zero_gradient,
@@ -88,7 +103,7 @@ class _Prober:
         columns |= {f"survives curve {index}": by_bound[eps] for index, eps in enumerate(curve)}
         for name in self.surrogates.by_name:
             if name != OWN:
-                columns[f"survives {name}"] = self._survives(name, threat, STEPS, [threat.eps])[0]
+                columns[f"survives {name}"] = self._survives(name, threat, self.steps, [threat.eps])[0]
         return columns
 
     def _gradient_faults(self, *, use_margin: bool) -> tuple[Tensor, Tensor]:
@@ -116,6 +131,38 @@ class _Prober:
         model = self.surrogates.under_test.classifier
         correct = torch.stack([model(points).argmax(dim=1) == labels for _ in range(draws)])
         return correct.sum(dim=0) > draws / 2
+
+    def _survives_expected_margin(self, survives_so_far: Tensor) -> Tensor:
+        """One draw a step leads a random model to noise, whose class is right by chance now and then."""
+        survives = survives_so_far.clone()
+        if len(left := survives.nonzero()[:, 0]):
+            attack = ATTACKS["expected_loss"]
+            settings = {"eps": UNBOUNDED.eps, "steps": UNBOUNDED_STEPS, "eot_iter": DRAWS_A_STEP, "loss": "margin"}
+            classes = self.surrogates.under_test.outputs
+            problem = Problem(self.surrogates.model(OWN), self.images[left], self.labels[left], classes, seed=0)
+            survives[left] = self._is_correct(attack.propose(problem, {**attack.settings, **settings}), problem.labels)
+        return survives
+
+    def _mismatch(self, name: str) -> Tensor:
+        """Return by what share another model's logits change otherwise than the real ones, under an attack on it."""
+        if not len(self.images):
+            return self.images.new_zeros(0)
+        steered = self.surrogates.by_name[name]
+        assert isinstance(steered, Steered)
+        eps = per_image(self.images.new_full((len(self.images),), self.threat.eps))
+        other = AttackedModel(steered.steering, self.images.device)
+        points = plain_pgd(other, self.images, self.labels, self.threat.kind, eps, self.steps, stop_early=False)
+
+        @torch.no_grad()
+        def scaled_change(model: torch.nn.Module) -> Tensor:
+            before, after = model(self.images), model(points)
+            if sum_to_one(before):
+                before, after = before.clamp(min=1e-30).log(), after.clamp(min=1e-30).log()
+            before, after = (each - each.mean(dim=1, keepdim=True) for each in (before, after))
+            return (after - before) / before.norm(dim=1).mean()
+
+        real = scaled_change(steered.real)
+        return (scaled_change(other) - real).norm(dim=1) / real.norm(dim=1)
 
     def _survives_every_search(self, survives_so_far: Tensor) -> Tensor:
         survives = survives_so_far.clone()

@@ -26,9 +26,11 @@ def expected_worst_case(cascade: Cascade, batch: Batch) -> tuple[Rows, Tensor]:
     under_test = cascade.under_test
     plan = cascade.plan
     images = to_unit(batch.pixels)
-    _, searched = cascade.run([*plan.searches(), *(plan.self_check() if plan.fast else plan.thorough())], batch)
+    thorough = [] if plan.fast and plan.surrogates.by_name else plan.thorough()
+    _, searched = cascade.run([*plan.searches(), *thorough], batch)
     candidates = [images, searched]
-    for stage in plan.expected_loss() if plan.threat.eps else []:
+    # An unlucky draw takes an image out of the cascade, so the user's attacks get all of them once more.
+    for stage in [*plan.named(), *plan.expected_loss()] if plan.threat.eps else []:
         candidates.append(cascade.propose(stage, images, batch.labels, batch.seed, starts=searched))
 
     def draws(pixels: Tensor, use: str, count: int) -> list[Rows]:

@@ -19,8 +19,8 @@ class PlannedAttack:
     settings: Settings
     surrogate: str
     """The name of what it attacks. The real model scores the images that it returns."""
-    share: float = 1
-    """Of the sample, that it gets in a self-check."""
+    declared: AuditStage | None = None
+    """None for an attack that the user has named."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ class Plan:
                 else:
                     name = surrogate if len(declared) == 1 else f"{stage.name}, {surrogate}"
                 planned.append(self._planned(name, attack, stage, surrogate))
-        for condition in self.requested:
-            planned.append(PlannedAttack(f"attack {condition.name}", ATTACKS[condition.name], condition.settings, OWN))
-        return planned
+        return planned + self.named()
+
+    def named(self) -> list[PlannedAttack]:
+        return [PlannedAttack(f"attack {each.name}", ATTACKS[each.name], each.settings, OWN) for each in self.requested]
 
     def self_check(self) -> list[PlannedAttack]:
         return self._on_the_best_surrogate(Role.SELF_CHECK)
@@ -58,7 +59,7 @@ class Plan:
         return [
             self._planned(stage.name, attack, stage, surrogate)
             for surrogate in self.surrogates.by_name
-            if surrogate not in self.surrogates.beaten
+            if surrogate == OWN or surrogate not in self.surrogates.beaten  # a trial of a random model is noisy
             for attack, stage in self._declared(Role.EXPECTED_LOSS)
         ]
 
@@ -76,9 +77,11 @@ class Plan:
         able = [
             (attack, stage)
             for attack in ATTACKS
-            if attack.serves(self.threat.norm)
+            if attack.serves(self.threat.norm) and (self.surrogates.by_name or not attack.uses_gradients)
             for stage in attack.audit_stages
-            if stage.role is role and classes >= stage.min_classes
+            if stage.role is role
+            and classes >= stage.min_classes
+            and self.threat.norm in (stage.norms or [self.threat.norm])
         ]
         replaced = {name for _, stage in able for name in stage.replaces}
         kept = [(attack, stage) for attack, stage in able if stage.name not in replaced]
@@ -86,8 +89,9 @@ class Plan:
 
     def _planned(self, name: str, attack: Attack, stage: AuditStage, surrogate: str) -> PlannedAttack:
         settings = {**attack.settings, **stage.settings, "norm": self.threat.norm, "eps": self.threat.eps}
-        if self.fast:
+        # A surrogate's gradient is rougher than a true one, so a search on it gets the full effort.
+        if self.fast and not (stage.role is Role.SEARCH and self.surrogates.adaptation):
             settings |= stage.fast_settings
         if surrogate in self.surrogates.beaten:
             settings |= stage.brief_settings
-        return PlannedAttack(name, attack, settings, surrogate, stage.share)
+        return PlannedAttack(name, attack, settings, surrogate, stage)

@@ -46,7 +46,9 @@ def _one_model(model: str, rows: pd.DataFrame) -> Iterator[str]:
         if row.kind != "attack":
             return ""
         reached = f", {row.target_success:.1f}% reach their target" if row.settings.get("targeted") and row.n else ""
-        return settings_in_words(row.condition, row.settings) + reached
+        median = getattr(row, "median_queries", None)
+        queries = f", a success took {median:g} queries (median)" if pd.notna(median) else ""
+        return settings_in_words(row.condition, row.settings) + reached + queries
 
     yield f"\n{model} on {rows['data'].iloc[0]}, with the preset '{rows['variant'].iloc[-1]}'"
     if len(attacks := _attacks(rows)) > 1:

@@ -1,0 +1,72 @@
+"""Random search on the model's scores, with an image's proposals side by side in a batch.
+
+It proposes as the Square attack (Andriushchenko et al., 2020) and Sparse-RS (Croce et al., 2022) do. They make one
+query at a time, and so thousands of calls in a row.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from robench.attacks.attacked_model import margin
+from robench.attacks.search.model import SearchModel, is_misclassified, per_image
+from robench.core.threat import Threat
+
+# Of a perturbation, how much a proposal draws anew. Each takes a share between these on a log scale.
+SMALLEST_SHARE = 0.002
+LARGEST_SHARE = 0.1
+LARGEST_SHARE_IF_FLAT = 1.0  # for an image whose scores have not moved yet, as those of a model that gives only labels
+
+
+@torch.no_grad()
+def random_search(
+    model: SearchModel, threat: Threat, images: Tensor, labels: Tensor, starts: Tensor, *, rounds: int, proposals: int
+) -> Tensor:
+    """Return the version of each image with the smallest margin that it finds from `starts`.
+
+    In each round an image gets `proposals` queries, and moves to the best. One of them joins all that helped in the
+    round before, so that little is lost by making them side by side.
+    """
+    found = starts.clone()
+    active = torch.arange(len(images), device=images.device)
+    points = starts
+    joined = threat.kind.random_point(images, threat.eps)
+    margins = margin(model.logits(starts), labels).nan_to_num(torch.inf)
+    has_moved = torch.zeros_like(labels, dtype=torch.bool)
+    for _ in range(rounds):
+        count = len(active)
+        largest = torch.where(has_moved, LARGEST_SHARE, LARGEST_SHARE_IF_FLAT)
+        neighbours = _neighbours(threat, points, images[active], largest, proposals - 1)
+        candidates = torch.cat([joined[None], neighbours])
+        logits = model.logits(candidates.flatten(0, 1)).view(proposals, count, -1)
+        new_margins = margin(logits.flatten(0, 1), labels[active].repeat(proposals)).view(proposals, count)
+        new_margins = new_margins.nan_to_num(torch.inf)
+        has_moved |= (new_margins != margins).any(dim=0)
+
+        helped = (new_margins < margins)[:, :, None, None, None]
+        joined = threat.project(points + ((candidates - points) * helped).sum(dim=0), images[active])
+        smallest, best = new_margins.min(dim=0)
+        rows = torch.arange(count, device=images.device)
+        points = torch.where(per_image(smallest <= margins), candidates[best, rows], points)
+        margins = torch.minimum(margins, smallest)
+        found[active] = points
+
+        left = (~is_misclassified(logits[best, rows], labels[active])).nonzero()[:, 0]
+        if not len(left):
+            break
+        if len(left) < count:
+            active, points, joined = active[left], points[left], joined[left]
+            margins, has_moved = margins[left], has_moved[left]
+    return found
+
+
+def _neighbours(threat: Threat, points: Tensor, images: Tensor, largest_shares: Tensor, count: int) -> Tensor:
+    """Return [count, N, C, H, W]."""
+    spans = largest_shares.log().repeat(count) - math.log(SMALLEST_SHARE)
+    shares = SMALLEST_SHARE * (spans * torch.rand_like(spans)).exp()
+    copies = (count, 1, 1, 1)
+    neighbours = threat.kind.random_neighbour(
+        points.repeat(copies), images.repeat(copies), threat.eps, per_image(shares)
+    )
+    return neighbours.view(count, *points.shape)
