@@ -4,6 +4,7 @@ Five defences and the experts' two attacks are in `shared/yardsticks/defences.py
 """
 
 import logging
+import time
 from pathlib import Path
 from typing import Any
 
@@ -121,10 +122,15 @@ def main(names: tuple[str, ...], shared: Path) -> None:
     found = Imports(folder / "defences.py").run()
     for name, defence in (found["defences"]() | further_defences(folder, found)).items():
         if not names or name in names:
+            started = time.process_time()
             audit = robench.audit(defence.model, defence.sample(), eps=defence.eps, fast=True, device="cpu").iloc[0]
+            seconds = time.process_time() - started
             verdict = "unknown, at most " if audit["unknown"] else ""
             print(f"{name}: {verdict}{audit['accuracy']:.1f} against {defence.experts_accuracy():.1f}", flush=True)
-            print(f"  {audit['method']}\n  {audit['passes']} passes; flags: {audit['flags']}", flush=True)
+            print(
+                f"  {audit['method']}\n  {audit['passes']} passes in {seconds:.0f} s; flags: {audit['flags']}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

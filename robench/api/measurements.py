@@ -264,3 +264,41 @@ def radius(
         0.2
     """
     return measure("radius", model, data, options, norm=norm, own_gradients=own_gradients)
+
+
+@with_shared_arguments
+def certify(
+    model: Models,
+    data: Any = None,
+    *,
+    sigma: float | str | None = None,
+    samples: int = 100_000,
+    alpha: float = 0.001,
+    **options: Unpack[Options],
+) -> pd.DataFrame:
+    """Certify each image's L2 radius by randomised smoothing (Cohen et al., 2019).
+
+    The guarantee is for the smoothed classifier, which predicts the class that the model gives most often under
+    Gaussian noise. It is not for the model itself. `train(..., noise=sigma)` trains a model for this.
+
+    Args:
+        MODEL_AND_DATA
+        sigma: The standard deviation of the noise, on pixels in [0, 1]. It is required.
+        samples: The draws from which each image's bound is estimated. 100 others select its class.
+        alpha: The chance that one image's certificate is wrong.
+        SHARED_OPTIONS
+
+    Returns:
+        One row for each model. `accuracy` is the smoothed classifier's, and `abstained` the percentage of images on
+        which it abstains. `curve` lists pairs of a radius and the certified accuracy there. `median_radius` counts an
+        image that is wrong or abstains as 0, and no radius can exceed `largest_radius`.
+        SHARED_COLUMNS
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.tensor([[0.9, 0.1], [0.1, 0.9]]).view(2, 1, 1, 2)  # 0.57 from the boundary
+        >>> rows = robench.certify(torch.nn.Flatten(), (images, torch.arange(2)), sigma=0.5, samples=10_000)
+        >>> round(float(rows["median_radius"][0]), 1)
+        0.5
+    """
+    return measure("certify", model, data, options, sigma=sigma, samples=samples, alpha=alpha)

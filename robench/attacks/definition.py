@@ -73,6 +73,8 @@ class AuditStage:
     """What it changes in the attack's settings. The audit sets `eps` and `norm`."""
     fast_settings: Settings = field(default_factory=dict)
     """What a fast audit changes in those."""
+    adapted_settings: Settings = field(default_factory=dict)
+    """What changes in turn if the model hides its gradient. A surrogate's is rougher, and leaves more to find."""
     brief_settings: Settings = field(default_factory=dict)
     """What changes for a gradient that another has clearly beaten, and that is so worth only a short look."""
     share: float = 0.05

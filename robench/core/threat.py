@@ -53,6 +53,8 @@ class ThreatKind(ABC):
     """As `norm=` takes it, and as results store it."""
     title: str
     """As a sentence spells it."""
+    axis_label: str = "Epsilon"
+    """For a figure with its bounds along one axis."""
     default_eps: float | None = None
     """None where the user must give a bound."""
     is_sparse: bool = False

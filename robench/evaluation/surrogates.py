@@ -107,4 +107,5 @@ def _trials(runner: Runner, under_test: ModelUnderTest) -> list[Outcome]:
     trials = Trials(
         under_test.classifier, under_test.all_outputs, images, agreed=lambda value: gather_from_ranks(value)[0]
     )
-    return trials.run(is_suspect=bool(under_test.gradient_flags))[:MOST_FOLLOWED]
+    outcomes = trials.run(is_suspect=bool(under_test.gradient_flags), is_random=not under_test.traits.deterministic)
+    return outcomes[:MOST_FOLLOWED]

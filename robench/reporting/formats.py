@@ -12,6 +12,7 @@ from robench.results.flags import plain_flag
 from robench.results.grid import Cell
 
 FLAG = "†"
+ADAPTED = "‡"
 MARK = "*"
 
 
@@ -36,11 +37,18 @@ def seed_count(table: Table) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
+def flag_mark(cell: Cell) -> str:
+    """One mark for a number that is in doubt, and another for one that an adaptive attack reached."""
+    if not cell.flags:
+        return ""
+    return ADAPTED if cell.is_adapted else FLAG
+
+
 def suffix(table: Table, row: Row, cell: Cell, table_seeds: int | None) -> str:
     """What follows a number: its seeds and images where those vary, and the mark of a flag."""
     seeds = f" ({cell.seeds})" if cell.seeds and table_seeds is None else ""
     images = f" [n={cell.images}]" if cell.sample and table.mixes_samples(row) and not table.counts_images else ""
-    return seeds + (FLAG if cell.flags else "") + images
+    return seeds + flag_mark(cell) + images
 
 
 def footnote(table: Table) -> str:
@@ -58,9 +66,16 @@ def footnote(table: Table) -> str:
         text += (
             " A row with [n=...] was not measured on the same images throughout, and n is each cell's number of images."
         )
-    if flags := dict.fromkeys(plain_flag(flag) for cell in table.cells.values() for flag in cell.flags):
-        text += f" {FLAG} Not to be trusted: {'; '.join(flags)}."
-    return " ".join([text, *_revisions(table)])
+    meanings = {
+        FLAG: "Not to be trusted",
+        ADAPTED: "Reached by an adaptive attack, since plain ones fail on this model",
+    }
+    for mark, meaning in meanings.items():
+        marked = [cell for cell in table.cells.values() if flag_mark(cell) == mark]
+        if flags := dict.fromkeys(plain_flag(flag) for cell in marked for flag in cell.flags):
+            text += f" {mark} {meaning}: {'; '.join(flags)}."
+    caveats = (result.measurement.caveat(result) for cell in table.cells.values() for result in cell.sources)
+    return " ".join([text, *filter(None, dict.fromkeys(caveats)), *_revisions(table)])
 
 
 def _revisions(table: Table) -> list[str]:
@@ -94,6 +109,7 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
                 "ci_low": cell and cell.low,
                 "ci_high": cell and cell.high,
                 "flags": cell and "; ".join(cell.flags),
+                "adapted": cell and cell.is_adapted,
             }
             line["same_images_in_row"] = not table.mixes_samples(row)
             if table.remarks:

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from robench.reporting.formats import FLAG, MARK, column_groups, footnote, image_counts, seed_count, suffix
+from robench.reporting.formats import ADAPTED, FLAG, MARK, column_groups, footnote, image_counts, seed_count, suffix
 from robench.reporting.table import Column, Row, Table
 
 ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -20,6 +20,7 @@ ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
     FLAG: r"\dag{}",
+    ADAPTED: r"\ddag{}",
 }
 
 # Lengths are in points, for Computer Modern at the 8 pt of \footnotesize. Times is narrower.

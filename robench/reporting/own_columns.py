@@ -116,6 +116,9 @@ def _columns_of_set(
     seen: set[TableColumn] = set()
     for selector in asked or everything_in(measured, shown):
         for measurement, column in columns_for(selector, measured):
+            if metric and column.metric:  # its title names a metric, which the user's replaces
+                condition = next(each for each in measured if each.key in column.keys)
+                column = TableColumn(measurement.title_of(condition), column.keys)
             if column in seen or not (asked or measurement in shown):
                 continue
             seen.add(column)

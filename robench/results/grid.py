@@ -124,6 +124,15 @@ class Cell:
     config: Config | None = field(default=None, compare=False)
     """Whose number it is. None for one that compares several."""
 
+    @property
+    def is_adapted(self) -> bool:
+        """Whether it is flagged, and each result behind it got round every one of its flags."""
+        answers = {
+            flag: [each.measurement.has_answered(each, flag) for each in self.sources if flag in each.details.flags]
+            for flag in self.flags
+        }
+        return bool(answers) and all(each and all(each) for each in answers.values())
+
 
 def number_format_for(metric: Metric, cells: Sequence[Cell | None]) -> NumberFormat:
     """One format for all of these cells."""

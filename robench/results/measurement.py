@@ -257,6 +257,10 @@ class Measurement:
         """The settings in words, for captions, as far as the condition's label does not tell them."""
         return ""
 
+    def caveat(self, result: "Result") -> str:
+        """A sentence without which its numbers would be misread. Tables and figures print it."""
+        return ""
+
     def revision_note(self, result: "Result") -> str:
         """For a result that `in_light_of` has revised: what did so."""
         return ""

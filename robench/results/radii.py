@@ -27,8 +27,8 @@ class RadiusSummary:
 
 def radii_of(result: Result) -> np.ndarray:
     """An image that nothing broke counts with the largest distance that there is."""
-    assert result.details.radii is not None
-    return np.minimum(result.columns("radius")["radius"], result.details.radii.largest)
+    radii = result.columns("radius")["radius"]
+    return np.minimum(radii, result.details.radii.largest) if result.details.radii else radii
 
 
 def summarize_radii(result: Result) -> RadiusSummary:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class L0(PixelSetKind):
     name = "l0"
     title = "L0"
+    axis_label = "Changed pixels"
     unit = "a number of pixels in L0"
 
     def check_fits(self, eps: float, shape: Shape) -> None:

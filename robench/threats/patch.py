@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Patch(PixelSetKind):
     name = "patch"
     title = "patch"
+    axis_label = "Side of the patch, in pixels"
     unit = "the side of a patch in pixels"
 
     def check_fits(self, eps: float, shape: Shape) -> None:

@@ -65,6 +65,7 @@ ATTACKS.add(
                 "search",
                 Role.SEARCH,
                 fast_settings={"patience": 1, "final_restarts": 8},
+                adapted_settings={"patience": 3, "final_restarts": 24},
                 brief_settings={"patience": 0},
             )
         ],
@@ -79,7 +80,7 @@ ATTACKS.add(
         uses_gradients=False,
         passes_per_step=0.2,
         audit_stages=[
-            AuditStage("random search", Role.SELF_CHECK, {"steps": 240}, order=60),
+            AuditStage("random search", Role.SELF_CHECK, {"steps": 200}, adapted_settings={"steps": 1200}, order=60),
             # Square, which does this for AutoAttack, knows nothing of these threats.
             AuditStage("long random search", Role.THOROUGH, norms=("l0", "patch"), order=90),
         ],

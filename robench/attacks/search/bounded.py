@@ -39,7 +39,7 @@ from robench.core.threat import Threat
 TARGETS = 19  # of the likeliest classes, for each image
 PAIRS_LOOKED_AT = 1.0  # for each image: the pairs that get a short descent after the one step that all get
 PAIRS_A_ROUND = 0.25  # for each image
-FEWEST_A_ROUND = 16
+FEWEST_A_ROUND = 12
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 24
 PENALTY = 1.4  # multiplies a pair's relative margin for each attempt on it, so that others get a turn

@@ -12,7 +12,8 @@ from robench.attacks.surrogates.tracing import Tracing
 from robench.models.classifier import Classifier
 from robench.threats.l2 import to_unit_length
 
-IDENTITY_SHARE = 0.1  # of the gradient itself beside the finite difference, which is 0 where nothing is about to jump
+SPREAD = (0.5, 1.5)  # the multiples of its width at which a finite difference is taken
+IDENTITY_SHARE = 0.2  # of the gradient itself beside the finite difference, which is 0 where nothing is about to jump
 
 
 class TracedModel(Surrogate):
@@ -75,13 +76,16 @@ class FiniteDifferences(TracedModel):
         return logits
 
     def _through_preprocessing(self, images: Tensor, gradient: Tensor) -> Tensor:
-        move = to_unit_length(gradient) * self._width * images[0].numel() ** 0.5
-        forwards = self._preprocessed((images + move).clamp(0, 1))
-        backwards = self._preprocessed((images - move).clamp(0, 1))
-        if forwards is None or backwards is None or forwards.shape != images.shape:
-            return gradient
-        response = to_unit_length((forwards - backwards).to(gradient))
-        return response + IDENTITY_SHARE * to_unit_length(gradient)
+        direction = to_unit_length(gradient)
+        total = IDENTITY_SHARE * direction
+        for factor in SPREAD:
+            move = direction * factor * self._width * images[0].numel() ** 0.5
+            forwards = self._preprocessed((images + move).clamp(0, 1))
+            backwards = self._preprocessed((images - move).clamp(0, 1))
+            if forwards is None or backwards is None or forwards.shape != images.shape:
+                return gradient
+            total = total + to_unit_length((forwards - backwards).to(gradient))
+        return total
 
     def _preprocessed(self, images: Tensor) -> Tensor | None:
         tracing = IdentityBeforeFirstLayer(images, self._outputs)

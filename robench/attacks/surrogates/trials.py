@@ -35,10 +35,8 @@ CLEARLY_SMALLER = 0.95  # than the typical radius on the model's own gradient
 SAME_DIRECTION = 0.99  # the cosine from which two gradients count as one
 PLAINNESS = 1.02  # a later and more elaborate surrogate must be this much better to rank above an earlier one
 NARROWER_STEPS = (0.3, 0.1)  # the widths of smooth derivatives, beside 1
-# These two are multiples of the smallest typical radius so far.
-DIFFERENCE_WIDTHS = (0.5, 1.5)
-NOISE_WIDTHS = (0.3, 1.0)
-WIDEST = 0.25  # of a pixel's range, for either
+NOISE_WIDTHS = (0.3, 1.0)  # as multiples of the smallest typical radius so far
+WIDEST = 0.25  # of a pixel's range, for noise and for finite differences
 SEED = 0
 
 
@@ -72,7 +70,7 @@ class Trials:
         self._gradients = [self._gradient(classifier)]
         self._radii: dict[Surrogate, float] = {}
 
-    def run(self, *, is_suspect: bool) -> list[Outcome]:
+    def run(self, *, is_suspect: bool = False, is_random: bool = False) -> list[Outcome]:
         """Return the surrogates that did better than the model's own gradient, the best first.
 
         `is_suspect` says that the gradient is known to miss part of the model.
@@ -89,7 +87,7 @@ class Trials:
             self._try(traced(IdentityBeforeFirstLayer, unsquash=unsquash))
         self._try_inner_networks()
         if self._radii or is_suspect:
-            self._try_wider_views(unsquash=bool(unsquashed.name))
+            self._try_wider_views(unsquash=bool(unsquashed.name), is_random=is_random)
 
         outcomes = []
         for surrogate in self._ranked():
@@ -112,14 +110,12 @@ class Trials:
         if len(members) > 1:
             self._try(InnerNetworks(self._classifier, members))
 
-    def _try_wider_views(self, *, unsquash: bool) -> None:
+    def _try_wider_views(self, *, unsquash: bool, is_random: bool) -> None:
         """These two kinds see what happens at some distance, and so need to know how far the boundary is."""
         radius = min([self._own_radius, *self._radii.values()])
         best = next((each for each in self._ranked() if self._radii[each] < self._own_radius), None)
-        for factor in DIFFERENCE_WIDTHS:
-            width = min(factor * radius, WIDEST)
-            self._try(FiniteDifferences(self._classifier, self._outputs, width, unsquash=unsquash))
-        for factor in NOISE_WIDTHS:
+        self._try(FiniteDifferences(self._classifier, self._outputs, min(radius, WIDEST), unsquash=unsquash))
+        for factor in () if is_random else NOISE_WIDTHS:  # a random model's gradients are averaged anyway
             self._try(NoiseAveraged(self._classifier, best, min(factor * radius, WIDEST)))
 
     def _ranked(self) -> list[Surrogate]:

@@ -85,7 +85,7 @@ class Cascade:
 
 
 def gain_column(stage: PlannedAttack) -> str:
-    """It says how much a stage of the self-check lowered each relative margin, and is NaN where it was not tried."""
+    """It has roughly the share of each clean margin that a stage of the self-check took off, or NaN if untried."""
     return f"gain of {stage.name}"
 
 
@@ -155,7 +155,8 @@ class _Pool:
             waiting = self.survivors()[np.isnan(gains[self.survivors()])]
             chosen = waiting[np.argsort(before[waiting], kind="stable")[:count]]
             broken_count = self.attack(stage, chosen)
-            gains[chosen] = np.nan_to_num(before - relative_margins(self._smallest, self._removed))[chosen]
+            after = np.where(self._broken_by == SURVIVED, relative_margins(self._smallest, self._removed), 0)
+            gains[chosen] = np.nan_to_num((before - after) / (1 + before), nan=1)[chosen]  # NaN: none came before
             if not broken_count:
                 return gains
             count *= 2

@@ -6,6 +6,7 @@ from itertools import combinations
 
 import pandas as pd
 
+from robench.evaluation.audit.cascade import gain_column
 from robench.evaluation.audit.probes import mismatch_column
 from robench.evaluation.audit.stages import Plan
 from robench.evaluation.surrogates import OWN
@@ -13,6 +14,7 @@ from robench.results.audit_details import NO_GRADIENT, Check
 from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES, MOST_MISMATCH
 from robench.results.statistics import sign_test
 
+MUCH_LEFT = 0.1  # of the clean margin
 FEWEST_PATHS = 3  # broken images, for a median of what the gradient explains
 
 
@@ -59,7 +61,13 @@ class Evidence:
         return int(self.probed[column].sum())
 
     def _broken_without_gradients(self) -> int:
-        return int(self.rows["broken_by"].isin(self.plan.black_box_stages()).sum())
+        """The self-check starts where the gradients ended, so it counts only where they had left much to do."""
+        broken_by = self.rows["broken_by"]
+        count = broken_by.isin([stage.name for stage in self.plan.thorough() if not stage.attack.uses_gradients]).sum()
+        for stage in self.plan.self_check():
+            if not stage.attack.uses_gradients and gain_column(stage) in self.rows:
+                count += ((broken_by == stage.name) & (self.rows[gain_column(stage)] > MUCH_LEFT)).sum()
+        return int(count)
 
     def _beats(self, challenger: str, holder: str) -> bool:
         """Return whether the attack of one column of survivors breaks clearly more images than that of another."""

@@ -25,13 +25,13 @@ def method_in_words(plan: Plan, stages: Sequence[Stage], self_check: SelfCheck |
         )
     attacks = [f"multi-targeted margin PGD through {gradients}"] if worked else []
     thorough = _listed([_in_words(stage.name) for stage in plan.thorough()])
+    attacks += named
+    if checks := _listed([_in_words(stage.name) for stage in plan.self_check()]):
+        attacks.append(f"{checks} on the survivors with the smallest margins")
     if self_check is None:
-        attacks += [*named, f"{thorough} on every image that was left"]
-    else:
-        checks = _listed([_in_words(stage.name) for stage in plan.self_check()])
-        attacks += [*named, f"{checks} on the survivors with the smallest margins"]
-        if self_check.autoattack_tried:
-            attacks.append(f"{thorough} on {self_check.autoattack_tried} of them")
+        attacks.append(f"{thorough} on every image that was left")
+    elif self_check.autoattack_tried:
+        attacks.append(f"{thorough} on {self_check.autoattack_tried} survivors")
     return f"The model was attacked with {', then '.join(attacks)}; the unmodified model scored every image."
 
 

@@ -1,5 +1,6 @@
 """The evidence for the checks. Unlike the stages, every probe sees the same images, so that they can be paired."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,7 +45,7 @@ def curve_epsilons(threat: Threat, shape: Shape) -> list[float]:
     bounds = [threat.eps * factor for factor in CURVE_FACTORS if 0 < threat.eps * factor < diameter]
     if max(bounds, default=0) < HOPELESS * diameter:
         bounds.append(HOPELESS * diameter)
-    return bounds
+    return sorted({math.ceil(bound) for bound in bounds}) if threat.kind.is_discrete else bounds
 
 
 def probe(cascade: Cascade, batch: Batch) -> Rows:

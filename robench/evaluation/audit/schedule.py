@@ -26,10 +26,11 @@ log = logging.getLogger(__name__)
 PROBED = 256  # images that the checks take their evidence from
 PROBED_IF_FAST = 40
 PATHS_A_BATCH = 16  # of its broken images, those along which the gradient is integrated
-# A fast audit widens if its self-check lowers the relative margin by CLEAR_GAIN on a share TOO_OFTEN of the images. On
-# the benchmarks' models, random search does that on over half where they threshold their input, and else on a tenth.
-CLEAR_GAIN = 0.02
+# A fast audit widens if its self-check takes a further CLEAR_GAIN of the clean margin off over a share TOO_OFTEN of
+# its images. Random search does that on a model that thresholds its input, and seldom on others.
+CLEAR_GAIN = 0.01
 TOO_OFTEN = 0.34
+CLEAR_WIN = 0.03  # the gain with which one broken image is enough; less is only the last push after the search
 FEWEST_WIDENED = 6
 WIDENED_BY_ROOT = 0.6  # times the square root of the survivors: 8 of 200, and 19 of 1,000
 SCORES = ("prediction", "correct", "confidence", "macs", "fixation", "broken_by", "explained")
@@ -76,7 +77,7 @@ class Schedule:
     def _search(self) -> None:
         runner = self._phases.runner
         stages = self._plan.searches()
-        self_check = self._plan.self_check() if self._plan.fast else []
+        self_check = self._plan.self_check()
         self._note_stages([*stages, *self_check])
         score = partial(self._score, stages, self_check=self_check, known_correct=False)
         unit = pool_size(runner, self._under_test)
@@ -136,10 +137,9 @@ class Schedule:
         fired = [check.name for check in self.evidence.checks() if check.verdict == "flag"]
         reasons = [f"the check '{name}' fired" for name in fired[:1]]
         for stage in self._plan.self_check():
-            gains = self.rows[gain_column(stage)].dropna()
-            # It starts where the search ended, so one image that it just tips over is no sign of a fault.
-            has_clear_win = (self.rows["broken_by"] == stage.name).sum() >= max(2, 0.005 * len(self.rows))
-            if has_clear_win or (gains > CLEAR_GAIN).sum() > max(1, TOO_OFTEN * len(gains)):
+            gains = self.rows[gain_column(stage)]
+            has_clear_win = ((self.rows["broken_by"] == stage.name) & (gains > CLEAR_WIN)).any()
+            if has_clear_win or (gains > CLEAR_GAIN).sum() > max(1, TOO_OFTEN * gains.count()):
                 reasons.append(f"{stage.name} got further than the search")
         return reasons
 

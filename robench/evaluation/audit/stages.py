@@ -33,6 +33,11 @@ class Plan:
     requested: Sequence[Condition] = ()
     """The further attacks that the user has named."""
 
+    @property
+    def is_adapted(self) -> bool:
+        """Whether the attacks rely on a surrogate, for want of a true gradient."""
+        return bool(self.surrogates.adaptation) or self.surrogates.under_test.is_black_box
+
     def searches(self) -> list[PlannedAttack]:
         """Each search on each surrogate, and then the requested attacks, which get the model as it is."""
         declared = self._declared(Role.SEARCH)
@@ -50,7 +55,8 @@ class Plan:
         return [PlannedAttack(f"attack {each.name}", ATTACKS[each.name], each.settings, OWN) for each in self.requested]
 
     def self_check(self) -> list[PlannedAttack]:
-        return self._on_the_best_surrogate(Role.SELF_CHECK)
+        """Where a surrogate leads, they also finish what it nearly broke, which AutoAttack would not."""
+        return self._on_the_best_surrogate(Role.SELF_CHECK) if self.fast or self.is_adapted else []
 
     def thorough(self) -> list[PlannedAttack]:
         return self._on_the_best_surrogate(Role.THOROUGH)
@@ -62,10 +68,6 @@ class Plan:
             if surrogate == OWN or surrogate not in self.surrogates.beaten  # a trial of a random model is noisy
             for attack, stage in self._declared(Role.EXPECTED_LOSS)
         ]
-
-    def black_box_stages(self) -> list[str]:
-        """The names of the stages that use no gradient."""
-        return [each.name for each in (*self.self_check(), *self.thorough()) if not each.attack.uses_gradients]
 
     def _on_the_best_surrogate(self, role: Role) -> list[PlannedAttack]:
         return [
@@ -89,9 +91,10 @@ class Plan:
 
     def _planned(self, name: str, attack: Attack, stage: AuditStage, surrogate: str) -> PlannedAttack:
         settings = {**attack.settings, **stage.settings, "norm": self.threat.norm, "eps": self.threat.eps}
-        # A surrogate's gradient is rougher than a true one, so a search on it gets the full effort.
-        if self.fast and not (stage.role is Role.SEARCH and self.surrogates.adaptation):
+        if self.fast:
             settings |= stage.fast_settings
+        if self.is_adapted:
+            settings |= stage.adapted_settings
         if surrogate in self.surrogates.beaten:
             settings |= stage.brief_settings
         return PlannedAttack(name, attack, settings, surrogate, stage)

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from robench.reporting.plain_text import in_columns
-from robench.results.flags import meaning_of
+from robench.results.flags import ANSWERED_BY_ADAPTING, meaning_of
 
 
 def audit_text(rows: pd.DataFrame) -> Iterator[str]:
@@ -36,6 +36,9 @@ def _one_audit(audit: Mapping[str, Any]) -> Iterator[str]:
         f"Worst case: {'unknown, at most ' if audit['unknown'] else ''}{audit['accuracy']:.1f}% "
         f"({audit['correct']} of {images}; 95% interval {audit['ci_low']:.1f} to {audit['ci_high']:.1f})"
     )
+    if audit["adapted"] and all(flag in ANSWERED_BY_ADAPTING for flag in audit["flags"]):
+        yield f"ADAPTED: plain attacks fail on this model ({'; '.join(audit['flags'])}), and these got round that."
+        return
     for flag in audit["flags"]:
         meaning = meaning_of(flag)
         yield f"FLAGGED, {flag}. {meaning.advice if meaning else ''}".rstrip()

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from robench.core.threat import in_levels, radius_in_words
+from robench.core.threat import THREATS, in_levels, radius_in_words
 from robench.reporting.plain_text import in_columns
 from robench.results.audit_details import UNKNOWN
 from robench.results.number_formats import radius_format
@@ -36,13 +36,15 @@ def _median(row: Any) -> Iterator[str]:
     yield f"95% interval: {written(row.median_low)} to {written(row.median_high)}. A misclassified image counts as 0."
 
 
-def curve_in_columns(curve: np.ndarray, norm: str) -> Iterator[str]:
+def curve_in_columns(curve: np.ndarray, norm: str, headings: tuple[str, str] = ("eps", "accuracy")) -> Iterator[str]:
     """The accuracy at some round bounds. `curve` has a bound and an accuracy in each row."""
     largest = curve[-1, 0]
     scale = 255 if in_levels(largest, norm) else 1
-    ticks = MaxNLocator(BOUNDS_SHOWN, steps=[1, 2, 5]).tick_values(0, scale * largest)
+    ticks = MaxNLocator(BOUNDS_SHOWN, steps=[1, 2, 5], integer=THREATS[norm].is_discrete).tick_values(
+        0, scale * largest
+    )
     lines = []
     for eps in (float(tick) / scale for tick in ticks if tick >= 0):
         accuracy = curve[curve[:, 0] <= eps][-1, 1]
         lines.append([f"{eps:.4g}", f"{255 * eps:.4g}" if norm == "linf" else "", f"{accuracy:.1f}"])
-    yield from in_columns(["eps", "in 255ths", "accuracy"], lines, left=())
+    yield from in_columns([headings[0], "in 255ths", headings[1]], lines, left=())

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import pandas as pd
 
+from robench.core.threat import THREATS
 from robench.reporting.figure import FIGURES, FigureKind, ModelStyles, flagged_label
 from robench.reporting.formats import FLAG
 from robench.reporting.style import COLOURS, Chart, Style, add_legend, new_figure
@@ -22,7 +23,9 @@ def epsilon(grid: Grid) -> Chart | None:
     ]
     rows: list[dict[str, object]] = []
     for config, result in audits:
-        if result.details.audit is None:  # a union of threats has no epsilon
+        if (
+            result.details.audit is None or len(result.details.audit.curve) < 2
+        ):  # a union, or a model without a gradient
             continue
         summary = summarize(result, result.details.flags)
         labels: dict[str, object] = {
@@ -57,13 +60,17 @@ def epsilon(grid: Grid) -> Chart | None:
         ticks = sorted(data.loc[data["norm"] == norm, "eps"].unique())
         axes.set_xscale("symlog", linthresh=ticks[1], linscale=0.3)
         axes.set_xticks(ticks, [f"{tick * (255 if norm == 'linf' else 1):.3g}" for tick in ticks])
-        axes.set(xlabel="Linf epsilon, in 255ths" if norm == "linf" else "L2 epsilon", ylim=(-3, 103))
+        axes.set(
+            xlabel="Epsilon, in 255ths" if norm == "linf" else THREATS[norm].axis_label,
+            title=THREATS[norm].title,
+            ylim=(-3, 103),
+        )
         axes.minorticks_off()
         axes.grid()
     panels[0].set_ylabel("Accuracy (%)")
     (handles["worst case"],) = panels[0].plot([], [], "o", markersize=8, markerfacecolor="none", color=COLOURS[-1])
     add_legend(figure, handles)
-    text = "Means over seeds. Lines: 20 steps of PGD on the model's own gradient. Open markers: the audit's worst case."
+    text = "Means over seeds. Lines: a short PGD on the model's own gradient. Open markers: the audit's worst case."
     if data["flags"].astype(bool).any():
         text += f" {FLAG} Flagged by the audit."
     return Chart("epsilon", text, figure, data)

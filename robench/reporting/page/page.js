@@ -24,7 +24,7 @@ function showOrigin(cell) {
   const dagger = cell.querySelector(".dagger"), value = dialog.querySelector("p");
   dialog.querySelector("h3").textContent = `${cell.parentNode.cells[0].textContent}; ${column}`;
   value.textContent = [cell.firstChild.textContent, cell.title, cell.closest(".table").dataset.title].filter(Boolean).join(" · ");
-  if (dagger) value.append(" · ", Object.assign(element("a", "† Why it is flagged"), {href: dagger.hash, onclick: () => dialog.close()}));
+  if (dagger) value.append(" · ", Object.assign(element("a", `${dagger.textContent} Why it is flagged`), {href: dagger.hash, onclick: () => dialog.close()}));
   dialog.querySelector("dl").replaceChildren(...Object.entries(facts).flatMap(
     ([name, lines]) => [element("dt", name), ...lines.map(line => element("dd", origins.lines[line]))]));
   dialog.querySelector("pre").replaceChildren(...commands.map(line => element("code", origins.lines[line] + "\n")));

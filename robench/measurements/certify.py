@@ -1,0 +1,140 @@
+"""Certified accuracy in L2, by randomised smoothing (Cohen, Rosenfeld and Kolter, 2019)."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from robench.core.condition import Condition, Key, Settings
+from robench.core.errors import RobenchError
+from robench.core.keywords import whole_number
+from robench.core.settings import Bound, setting
+from robench.core.threat import parse_eps
+from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from robench.evaluation.setup import Setup
+    from robench.results.metric import Metric
+    from robench.results.selector import ConditionSelector
+    from robench.results.store import Result
+
+# These three are Cohen et al.'s.
+SAMPLES = 100_000
+SELECTION_SAMPLES = 100
+ALPHA = 0.001
+
+MOST_SAMPLES = 10**9
+LARGEST_SIGMA = 10  # pixels lie in [0, 1], so more can only be meant in 255ths
+RADII_SHOWN = (0, 1, 2, 3)  # in tables, as multiples of sigma
+
+
+@dataclass(frozen=True)
+class CertifySettings:
+    sigma: float | str | None = setting(None, "The standard deviation of the noise, on pixels in [0, 1].", Bound)
+    samples: int = setting(SAMPLES, "The draws from which each image's bound is estimated.", int, least=1)
+    alpha: float = setting(ALPHA, "The chance that one image's certificate is wrong.", float)
+
+    def condition(self) -> Condition:
+        """Raise a `RobenchError` for settings that cannot be meant."""
+        if self.sigma is None:
+            raise RobenchError("Give the noise with `sigma=`, usually the one that the model was trained with.")
+        sigma = parse_eps(self.sigma, "l2", "sigma")
+        if sigma == 0:
+            raise RobenchError("`sigma=0` adds no noise, and so certifies nothing: every radius is a multiple of it.")
+        if sigma > LARGEST_SIGMA:
+            raise RobenchError(f"`sigma={self.sigma}` would drown pixels in [0, 1]. Did you mean {sigma:g}/255?")
+        samples = whole_number("samples", self.samples, 1, MOST_SAMPLES)
+        if not (isinstance(self.alpha, float) and 0 < self.alpha < 0.5):
+            raise RobenchError(f"`alpha=` is the chance of a wrong certificate, such as 0.001, and not {self.alpha}.")
+        if samples <= (fewest := math.floor(-math.log2(self.alpha))):
+            raise RobenchError(f"With `alpha={self.alpha}`, `samples=` must be over {fewest}, or every image abstains.")
+        alpha = float(self.alpha)
+        settings = {"sigma": sigma, "samples": samples, "alpha": alpha}
+        changes = f"sigma={sigma:g} samples={samples}" + ("" if alpha == ALPHA else f" alpha={alpha:g}")
+        return Condition("certified", "certified", settings=settings, changes=changes)
+
+
+class Certify(Measurement):
+    """Certify each image's L2 radius for the model smoothed with Gaussian noise."""
+
+    name = "certify"
+    kind = "certified"
+    title = "Certified"
+    settings = CertifySettings
+    order = 5
+    meaning = (
+        "A proof by randomised smoothing that no change within an L2 radius alters a prediction. It holds for the "
+        "smoothed classifier, which predicts the class that the model gives most often under Gaussian noise, and not "
+        "for the model itself. An image on which that classifier abstains counts as wrong."
+    )
+    columns = ("correct", "radius")
+    tested_metric = "mean_radius"
+    accuracy_means = "accuracy of the smoothed classifier"
+    depends_on_batch = False
+    figure = "certified"
+    detail_setting = "sigma"
+
+    def check(self, settings: CertifySettings) -> None:
+        settings.condition()
+
+    def measure(self, setup: "Setup", settings: CertifySettings) -> "list[Result]":
+        from robench.evaluation.smoothing import certify_images
+
+        runner = setup.runner(default_limit=setup.dataset.attack_limit)
+        results = []
+        for model in setup.models:
+            with setup.models_under_test(runner, [model]) as (under_test,):
+                results.append(certify_images(runner, under_test, settings.condition(), SELECTION_SAMPLES))
+        return results
+
+    def workload(self, settings: CertifySettings) -> Workload:
+        return Workload(forward_passes=settings.samples + SELECTION_SAMPLES)
+
+    def row_details(self, result: "Result") -> dict[str, object]:
+        from robench.results.certificates import summarize_certificates
+
+        return summarize_certificates(result)
+
+    def names_of(self, condition: Condition) -> set[str]:
+        return {condition.name, self.name}
+
+    def title_of(self, condition: Condition) -> str:
+        return f"Smoothed ({condition.changes})"
+
+    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
+        """The certified accuracy at a few radii, as far as so many draws can certify."""
+        from robench.metrics.certified import certified_accuracy
+        from robench.results.certificates import largest_radius
+
+        columns = []
+        for condition in sorted(conditions, key=lambda each: (each.settings["sigma"], each.label)):
+            suffix = f" ({condition.changes})" if len(conditions) > 1 else ""
+            for radius in (multiple * condition.settings["sigma"] for multiple in RADII_SHOWN):
+                if radius < largest_radius(condition.settings):
+                    title = f"Certified at {radius:g}{suffix}"
+                    columns.append(TableColumn(title, (condition.key,), certified_accuracy(radius)))
+        return columns
+
+    def comparison_rows(
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+    ) -> Iterator[tuple[str, Sequence[Key]]]:
+        """Named as in "certified mean radius of the smoothed classifier (sigma=0.25 samples=1000)"."""
+        for name, keys in super().comparison_rows(shared, stored, metric):
+            yield name.replace(self.kind, f"certified {metric.title.lower()} of the smoothed classifier", 1), keys
+
+    def caveat(self, result: "Result") -> str:
+        settings = result.identity.condition.settings
+        return (
+            f"Certificates are L2 radii of the smoothed classifier (sigma {settings['sigma']:g}), and not of the model "
+            f"itself; each holds with {100 * (1 - settings['alpha']):.10g}% confidence."
+        )
+
+    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
+        from robench.measurements.text.certify import certify_text
+
+        return certify_text(rows)
+
+
+MEASUREMENTS.add(Certify())
