@@ -22,8 +22,8 @@ from robench.attacks.built_in.autoattack import STANDARD_PARTS
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.search.model import SearchModel
 from robench.attacks.search.smallest import DENSE, SmallestSearch
-from robench.attacks.surrogates.traced import choose_surrogate
-from robench.core.threat import THREATS, Threat
+from robench.attacks.surrogates.trials import Trials
+from robench.core.threat import Threat
 from robench.data.preprocessing import Preprocessing
 from robench.models.classifier import Classifier
 from robench.results.flags import MISSES
@@ -207,7 +207,8 @@ def test_the_passes_that_an_audit_reports_are_those_that_the_model_saw():
 def test_a_repair_finds_what_the_undisguised_model_loses(name):
     def broken(network):
         classifier = Classifier(network, Preprocessing())
-        repair = choose_surrogate(classifier, 4, THREATS["linf"], images[:12], labels[:12])
+        outcomes = Trials(classifier, 4, images[:12]).run()
+        repair = next((each.surrogate for each in outcomes if each.is_clearly_better), None)
         guide = AttackedModel(repair or classifier, images.device)
         search = BoundedSearch(SearchModel(guide, 100), Threat("linf", 20 / 255), images, labels)
         search.first_look()
@@ -228,7 +229,7 @@ def test_a_repair_that_a_model_does_not_survive_is_named(monkeypatch, caplog):
 
 def test_a_fast_audit_widens_when_its_search_is_weak(monkeypatch):
     thorough = audit(trained_network(adversarial=True), eps=20 / 255)
-    monkeypatch.setattr(BoundedSearch, "_run", lambda *_: None)
+    monkeypatch.setattr(BoundedSearch, "_attack", lambda *_, **__: None)
     result = audit(trained_network(adversarial=True), eps=20 / 255, fast=True)
     assert result["self_check"]["widened_because"] and result["correct"] <= thorough["correct"] + 1
 
@@ -275,7 +276,7 @@ def test_radii_are_compared_pair_by_pair_and_reported():
 def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monkeypatch):
     network = DeclaredHardGate(trained_network()) if gated else trained_network()
     measure = functools.partial(robench.radius, network, task(12, 2), name="net")
-    monkeypatch.setattr("robench.evaluation.surrogates._repair", lambda *_: None)
+    monkeypatch.setattr("robench.evaluation.surrogates._trials", lambda *_: [])
     monkeypatch.setattr("robench.attacks.search.smallest.DENSE", replace(DENSE, attempts=DENSE.attempts[:1]))
     searches, press = [], SmallestSearch.refine
     monkeypatch.setattr(SmallestSearch, "refine", lambda self: searches.append(1) or press(self))
@@ -293,7 +294,7 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
 
 def test_an_interrupted_radius_repeats_no_finished_search(monkeypatch):
     measure = functools.partial(robench.radius, DeclaredHardGate(trained_network()), task(12, 2), name="net")
-    monkeypatch.setattr("robench.evaluation.surrogates._repair", lambda *_: None)
+    monkeypatch.setattr("robench.evaluation.surrogates._trials", lambda *_: [])
     monkeypatch.setattr("robench.attacks.search.smallest.DENSE", replace(DENSE, attempts=DENSE.attempts[:1]))
     searches, press = [], SmallestSearch.refine
 

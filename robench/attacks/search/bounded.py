@@ -58,6 +58,8 @@ class Plan:
     short: Schedule
     attempts: Sequence[Schedule]
     """A pair gets these in turn. They run side by side, so they share their steps, momentum and last size."""
+    extra_patience: int = 0
+    """Further fruitless rounds, for threats in which one attempt tells little about the next."""
 
 
 DENSE = Plan(
@@ -82,6 +84,7 @@ SPARSE = Plan(
         Schedule(steps=20, first_size=0.7, start=start, last_size=0.03)
         for start in (_NOISE, _TARGET, at_the_image, _NOISE, _TARGET, odi_start)
     ),
+    extra_patience=2,
 )
 
 
@@ -133,6 +136,7 @@ class BoundedSearch:
     def attack_nearest(self, patience: int) -> None:
         """Run rounds on the pairs with the smallest margins, until `patience` rounds in a row misclassify nothing."""
         size = max(FEWEST_A_ROUND, round(PAIRS_A_ROUND * len(self._images)))
+        patience += self._plan.extra_patience
         fruitless_rounds = 0
         for finished_rounds in range(MOST_ROUNDS):
             if self.broken.all() or (finished_rounds >= FEWEST_ROUNDS and fruitless_rounds >= patience):

@@ -136,6 +136,8 @@ class Schedule:
         """Return the reasons not to rely on the search, as clauses."""
         fired = [check.name for check in self.evidence.checks() if check.verdict == "flag"]
         reasons = [f"the check '{name}' fired" for name in fired[:1]]
+        if self._plan.threat.kind.is_sparse:  # where swapping pixels at random gains on any model
+            return reasons
         for stage in self._plan.self_check():
             gains = self.rows[gain_column(stage)]
             has_clear_win = ((self.rows["broken_by"] == stage.name) & (gains > CLEAR_WIN)).any()
