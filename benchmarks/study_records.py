@@ -26,8 +26,11 @@ from robench.core.model_spec import ModelSpec
 from robench.core.workspace import Workspace
 from robench.results.store import Result, Store, read_table, write_result
 from robench.results.stored_results import read_all_sets, require_results
+from robench.results.study_records import PrimaryComparison, StudyRecord, start_study_record, study_record_path
+from robench.studies.study_file import read_study
 
 DATA = "imagenette"
+STUDY = "imagenette-64"
 CLONE = Path(__file__).parents[1]
 RECORDS = CLONE / "reports" / DATA / "records"
 UNFINISHED = RECORDS / "unfinished"
@@ -51,6 +54,7 @@ def publish(workspace: Workspace, configurations: Sequence[str]) -> None:
         cards = {card.stem: card for card in write_model_cards(workspace) if card.parent.name == DATA}
         for configuration in finished:
             shutil.copy(cards[configuration], CLONE / "model_zoo" / "cards" / DATA)
+    pack_study_record()
     with unpacked() as root:
         robench.report(root=root)
         for pattern in KEPT_FROM_REPORT:
@@ -74,6 +78,18 @@ def pack(workspace: Workspace, results: Sequence[Result], path: Path) -> None:
         for run in sorted({Path(str(result.source)).parent for result in results}):
             training = run / "training.json"
             archive.add(training, training.relative_to(workspace.root), filter=_without_owner)
+
+
+def pack_study_record() -> None:
+    """Write the archive that names the study's primary comparisons, and all the packed results as its own."""
+    with unpacked() as root:
+        workspace = Workspace.at(root)
+        primary = [PrimaryComparison(**each.model_dump()) for each in read_study(workspace, STUDY).keys.primary]
+        keys = [result.identity.key for stored in read_all_sets(workspace, DATA) for result in stored.results]
+        path = study_record_path(workspace.results / DATA, STUDY)
+        start_study_record(path, StudyRecord(STUDY, primary=primary), keys)
+        with tarfile.open(RECORDS / "study.tar.xz", "w:xz") as archive:
+            archive.add(path, path.relative_to(root), filter=_without_owner)
 
 
 @contextmanager

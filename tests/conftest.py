@@ -8,7 +8,11 @@ import torch
 from hypothesis import settings
 
 from robench.attacks.built_in import autoattack, square
+from robench.attacks.definition import ATTACKS
 from robench.attacks.search import smallest
+from robench.corruptions.definition import CORRUPTIONS
+from robench.results.measurement import MEASUREMENTS
+from robench.results.metric import METRICS
 from tests.helpers import TINY_RECIPE, robench_cli, write_photos
 
 # Tiny models gain nothing from threads, and child processes must round as this one does.
@@ -86,3 +90,10 @@ def short_autoattack(monkeypatch):
 def no_figures(monkeypatch):
     """Drawing them is most of a report's time."""
     monkeypatch.setattr("robench.reporting.writer._draw", lambda *_: iter(()))
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    """What the test registers is forgotten afterwards."""
+    for registry in (ATTACKS, CORRUPTIONS, MEASUREMENTS, METRICS):
+        monkeypatch.setattr(registry, "_definitions", {each.name: each for each in registry})

@@ -11,8 +11,9 @@ PUBLIC_MODULES = ("robench", "robench.models", "robench.corruptions")
 
 def commands(group, prefix="robench"):
     found = {prefix: {parameter_name(parameter): flag(parameter) for parameter in group.params}}
-    for name, command in getattr(group, "commands", {}).items():
-        found |= commands(command, f"{prefix} {name}")
+    context = click.Context(group)
+    for name in group.list_commands(context) if isinstance(group, click.Group) else ():
+        found |= commands(group.get_command(context, name), f"{prefix} {name}")
     for position, parameter in enumerate(p for p in group.params if isinstance(p, click.Argument)):
         found[prefix][f"argument {position}"] = flag(parameter)
     found[prefix].pop(None, None)

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from benchmarks.findings import DETECTABLE, FINDINGS, Effect, verdict_on_gain, verdict_on_saving
+import robench
+from benchmarks.findings import DETECTABLE, FINDINGS, Effect, claims, verdict_on_gain, verdict_on_saving
 from benchmarks.study_records import has_every_seed, unpacked
 from robench.core.workspace import Workspace
 from robench.results.stored_results import read_all_sets, require_results
@@ -73,3 +74,23 @@ def test_the_detectable_effect_is_found_four_times_in_five():
     half_width = stats.norm.ppf(0.975)
     estimates = np.random.default_rng(0).normal(DETECTABLE * half_width, 1, 100_000)
     assert (estimates > half_width).mean() == pytest.approx(0.8, abs=0.005)
+
+
+def test_the_verdicts_of_compare_are_those_of_the_findings(study):
+    plain, tinted = (
+        robench.compare(f"fdt-nano-b0.5{each}", f"deit-nano{each}", root=study) for each in ("", "-tinted")
+    )
+    primary = pd.concat([plain, tinted]).query("primary")
+    assert dict(zip(primary["condition"], primary["verdict"], strict=True)) == {
+        "clean gmacs": "fdt-nano-b0.5 is better",
+        "mean of 13 attacks": "fdt-nano-b0.5 is better",
+        "mean of 75 corruption cells": "fdt-nano-b0.5 is better",
+        "mean radius (linf)": "no clear difference",
+        "clean": "no clear difference",
+    }
+    assert re.findall(r"\| (\w+) \|$", claims(study), re.MULTILINE)[1:] == [
+        "Supported",
+        "Supported",
+        "Undecided",
+        "Supported",
+    ]

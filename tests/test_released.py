@@ -1,4 +1,7 @@
-"""Programs written against a release keep working. tests/released holds each release's `surface.describe()`."""
+"""Programs written against a release keep working.
+
+tests/released holds the part of its `surface.describe()` that its docs show.
+"""
 
 import json
 

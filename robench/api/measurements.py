@@ -298,7 +298,7 @@ def certify(
         >>> import robench, torch
         >>> images = torch.tensor([[0.9, 0.1], [0.1, 0.9]]).view(2, 1, 1, 2)  # 0.57 from the boundary
         >>> rows = robench.certify(torch.nn.Flatten(), (images, torch.arange(2)), sigma=0.5, samples=10_000)
-        >>> round(float(rows["median_radius"][0]), 1)
-        0.5
+        >>> bool(0.5 < rows["median_radius"][0] < 0.57)
+        True
     """
     return measure("certify", model, data, options, sigma=sigma, samples=samples, alpha=alpha)

@@ -11,6 +11,8 @@ from robench.core.threat import Threat, ThreatKind
 from robench.data.preprocessing import interpolated
 from robench.models.classifier import Classifier
 
+SPARSE_FACTOR = 4  # on the step size: such a step goes only that share of what is left of the way to the bound
+
 
 class Resized(nn.Module):
     """Another model, fed the attacked model's pixels at its own size."""
@@ -50,7 +52,7 @@ def plain_pgd(
         with torch.enable_grad():
             logits = model(current)
             (gradient,) = torch.autograd.grad(F.cross_entropy(logits, labels[active], reduction="sum"), current)
-        length = eps[active] * step_size(step, steps)
+        length = eps[active] * min(1, step_size(step, steps) * (SPARSE_FACTOR if kind.is_sparse else 1))
         moved = kind.step(current.detach(), gradient.nan_to_num(0, 0, 0), images[active], eps[active], length)
         if stop_early:
             correct = (logits.argmax(dim=1) == labels[active]).nonzero()[:, 0]  # the step's one sync

@@ -92,7 +92,8 @@ def option_for(setting: Setting) -> Decorator:
     text = setting.help + (" Repeatable." if setting.repeatable else "")
     if setting.default not in (None, ()):
         text += f" Default: {setting.default}."
-    return click.option(*names, type=kind, multiple=setting.repeatable, metavar=setting.metavar, help=text)
+    default: dict[str, Any] = {} if setting.repeatable else {"default": setting.default}
+    return click.option(*names, type=kind, multiple=setting.repeatable, metavar=setting.metavar, help=text, **default)
 
 
 root_option = click.option(

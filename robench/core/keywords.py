@@ -1,9 +1,8 @@
 """Checking the keywords that the measurements share, where they enter."""
 
 import math
-import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, cast
 
@@ -90,5 +89,8 @@ def checked_sigma(keyword: str, value: Any) -> float:
 
 
 def one_or_more(value: Any) -> list[Any]:
-    """Return a list, from one name or path, from several, or from None."""
-    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else list(value)
+    """Return a list, from one name, path or number, from several, or from None."""
+    if value is None:
+        return []
+    is_single = isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+    return [value] if is_single else list(value)

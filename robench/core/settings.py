@@ -1,6 +1,6 @@
 """A measurement's own settings. One declaration gives the keyword, the flag, the key of a study and their help."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -29,7 +29,25 @@ class Setting:
 
 
 def setting(default: Any, help: str, type: type = str, **details: Any) -> Any:
-    """Declare a field of a settings dataclass. `details` are the further fields of `Setting`."""
+    """Declare a field of a measurement's settings, which becomes its keyword, its flag and its key in a study.
+
+    Args:
+        default: Its value where none is given. A boolean makes the flag a switch.
+        help: One sentence, for `--help`.
+        type: `str`, `int` or `float`.
+        **details: `choices` for text, `least` and `most` for an integer, or `repeatable=True`.
+
+    Returns:
+        A field for a frozen dataclass.
+
+    Example:
+        >>> import dataclasses, robench
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class ShiftSettings:
+        ...     pixels: int = robench.setting(1, "How far to shift.", int, least=1)
+        >>> ShiftSettings().pixels
+        1
+    """
     value_type = bool if isinstance(default, bool) else type
     return field(default=default, metadata={"help": help, "type": value_type, **details})
 
@@ -42,14 +60,6 @@ def settings_of(settings_class: type) -> list[Setting]:
 @dataclass(frozen=True)
 class NoSettings:
     """For a measurement that has only the options that all share."""
-
-
-def one_or_more(value: Any) -> list[Any]:
-    """Return the values of a repeatable setting, which may be one value, any iterable of them, or None."""
-    if value is None:
-        return []
-    is_single = isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
-    return [value] if is_single else list(value)
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

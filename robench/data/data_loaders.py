@@ -52,7 +52,7 @@ def _sampled_indices(loader: DataLoader) -> list[int]:
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
         raise RobenchError(
             "The DataLoader has a DistributedSampler, which gives each rank only a part of the images.\n"
-            "Pass loader.dataset instead. With `shard=True` on every rank, robench shares the work itself."
+            "Pass loader.dataset instead. With shard=True on every rank, robench shares the work itself."
         )
 
     def one_epoch(seed: int) -> list[int]:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError, some
-from robench.core.settings import Bound, one_or_more, setting
+from robench.core.keywords import one_or_more
+from robench.core.settings import Bound, setting
 from robench.core.threat import DEFAULT_KIND, Threat, exact_eps, parse_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Account, Measurement, TableColumn, Workload

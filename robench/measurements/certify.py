@@ -27,7 +27,6 @@ ALPHA = 0.001
 
 MOST_SAMPLES = 10**9
 LARGEST_SIGMA = 10  # pixels lie in [0, 1], so more can only be meant in 255ths
-RADII_SHOWN = (0, 1, 2, 3)  # in tables, as multiples of sigma
 
 
 @dataclass(frozen=True)
@@ -106,15 +105,14 @@ class Certify(Measurement):
     def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
         """The certified accuracy at a few radii, as far as so many draws can certify."""
         from robench.metrics.certified import certified_accuracy
-        from robench.results.certificates import largest_radius
+        from robench.results.certificates import radii_shown
 
         columns = []
         for condition in sorted(conditions, key=lambda each: (each.settings["sigma"], each.label)):
             suffix = f" ({condition.changes})" if len(conditions) > 1 else ""
-            for radius in (multiple * condition.settings["sigma"] for multiple in RADII_SHOWN):
-                if radius < largest_radius(condition.settings):
-                    title = f"Certified at {radius:g}{suffix}"
-                    columns.append(TableColumn(title, (condition.key,), certified_accuracy(radius)))
+            for radius in radii_shown(condition.settings):
+                title = f"Certified at {radius:g}{suffix}"
+                columns.append(TableColumn(title, (condition.key,), certified_accuracy(radius)))
         return columns
 
     def comparison_rows(

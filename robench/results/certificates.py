@@ -1,5 +1,7 @@
 """From the counts of randomised smoothing to radii and certified accuracies (Cohen et al., 2019)."""
 
+import math
+
 import numpy as np
 from scipy import special
 
@@ -20,6 +22,11 @@ def certified_radii(counts: np.ndarray, settings: Settings) -> np.ndarray:
 def largest_radius(settings: Settings) -> float:
     """Return the radius of an image on which every draw agrees. Only more draws can certify more."""
     return float(certified_radii(np.array(settings["samples"]), settings))
+
+
+def radii_shown(settings: Settings) -> list[float]:
+    """Return those that tables show: the multiples of sigma that so many draws can certify."""
+    return [multiple * settings["sigma"] for multiple in range(math.ceil(largest_radius(settings) / settings["sigma"]))]
 
 
 def summarize_certificates(result: Result) -> dict[str, object]:

@@ -50,11 +50,12 @@ def test_transfer_gives_a_table_of_source_by_target():
     Path("nets.py").write_text("from tests.helpers import small_cnn as a\ndef b(): return a(seed=1)")
     options = [part for flag in ("--model", "--transfer-from") for name in "ab" for part in (flag, f"nets.py:{name}")]
     lines = robench_cli("attack", "fgsm", "--preset", "standard", "--data", "set.npz", *options).stdout.splitlines()
-    for line, source in zip(lines[-2:], networks, strict=True):
+    matrix = lines[lines.index("fgsm: accuracy (%) of each target") + 2 :]
+    for line, source in zip(matrix[:2], networks, strict=True):
         moved = torchattacks.FGSM(source)(images, labels)
         expected = [100 * (target(moved).argmax(dim=1) == labels).float().mean().item() for target in networks]
         assert [float(value) for value in line.split()[1:]] == pytest.approx(expected, abs=0.06)
-    assert len(robench.table(condition="fgsm")) == 4
+    assert len(robench.table(condition="fgsm:transfer")) == 4
     assert "not to apgd" in error_of("attack", "apgd", "--targeted", "--model", "nets.py:a")
 
 

@@ -15,9 +15,10 @@ from tests.helpers import REPOSITORY, error_of, json_of, robench_cli
 
 
 def test_help_does_not_import_torch():
-    script = "import sys; from robench.cli import main; print({'torch', 'pandas', 'numpy'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-    for name in main.commands:
+    script = "import sys; from robench.cli import main; main(['audit', '--help'], standalone_mode=False)\n"
+    script += "print({'torch', 'pandas', 'numpy'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\nset()\n")
+    for name in main.list_commands(None):
         assert "Usage:" in robench_cli(name, "--help").stdout
 
 

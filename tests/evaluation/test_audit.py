@@ -264,7 +264,7 @@ def test_radii_are_compared_pair_by_pair_and_reported():
     np.testing.assert_allclose(radii["hidden"], radii["robust"], atol=1.1 / 255)
     (row,), expected = robench.compare("robust", "plain").itertuples(), stats.ttest_rel(radii["robust"], radii["plain"])
     assert (row.images_low, row.images_high) == pytest.approx(tuple(expected.confidence_interval()))
-    assert row.better == "robust" and f"{row.first:.3g}" in robench_cli("compare", "robust", "plain").stdout
+    assert row.better == "robust" and f"{255 * row.first:.3g}/255" in robench_cli("compare", "robust", "plain").stdout
     own = robench.radius(disguised(robust, "rounding"), data, own_gradients=True).iloc[0]
     assert own["flags"] and own["median_radius"] > 1.2 * np.median(radii["robust"])
     (report,) = robench.report()
@@ -353,5 +353,5 @@ def test_the_command_audits_fdt_with_adaptive_and_compute_attacks(trained):
     assert compute["attacked_fixation"] > compute["clean_fixation"] + 0.05
     assert compute["attacked_gmacs"] > compute["clean_gmacs"]
     assert np.all(np.diff([point["eps"] for point in result["curve"]]) > 0)
-    assert "Compute attack: fixation" in robench_cli(*command).stdout
+    assert "Compute attack: the share of patches" in robench_cli(*command).stdout
     assert Path("reports/photos/epsilon.png").stat().st_size > 10_000

@@ -91,7 +91,7 @@ def test_a_keyword_that_cannot_apply_is_an_error(keyword, value):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("audit", "--eps", "1/255", "--eps=2/255", "--model", "m"), "--eps takes one value"),
+        (("audit", "--norm", "l2", "--norm=l1", "--model", "m"), "--norm takes one value"),
         (("evaluate", "--model", "m", "--checkpoint", "a", "--checkpoint", "b"), "--checkpoint takes one value"),
         (("study", "paper", "--partition", "gpu"), "needs --slurm"),
         (("report", "--published", "--limit", "5"), "no choice of results"),

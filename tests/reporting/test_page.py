@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+from fractions import Fraction
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +20,7 @@ from robench.reporting.style import styled
 from robench.results.query import Choice, query
 from robench.results.stored_results import read_set
 from tests.helpers import assert_same_records, attack_condition, first_right, records, robench_cli, store_result
-from tests.reporting.made_up import EVIDENCE, NAMES, store_partial, store_study
+from tests.reporting.made_up import EVIDENCE, FLAG, NAMES, store_partial, store_study
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -85,8 +86,10 @@ def test_a4_holds_every_cell_and_setting_even_without_javascript(visit, study):
         ]
         printed = [re.findall(r"[+-]?\d+\.\d+", re.sub(r"± \S+", "", line)) for line in lines]
         page.emulate_media(media="print")
-        rows = [re.findall(r'data-value="[^>]*>([+-]?\d+\.\d+)', row) for row in path.read_text().split("<tr>")]
-        assert sum(map(len, rows)) >= 30 and any("pgd, paper preset" in line for line in lines)
+        rows = [
+            re.findall(r'data-value="[^>]*>(?:&lt;)?([+-]?\d+\.\d+)', row) for row in path.read_text().split("<tr>")
+        ]
+        assert sum(map(len, rows)) >= 30 and any("paper preset" in line for line in lines)
         for row in filter(None, rows):
             assert any(" ".join(row) in " ".join(line) for line in printed), row
 
@@ -94,13 +97,25 @@ def test_a4_holds_every_cell_and_setting_even_without_javascript(visit, study):
 def test_the_verdict_is_that_of_compare(visit, study):
     page = visit(study)
     summary = page.locator(".pair summary").first.inner_text()
-    assert summary.startswith("FDT-nano 0.5 against DeiT-nano. FDT-nano 0.5 is better: Attacks")
-    assert "No clear difference: Clean; Corruptions" in summary
+    assert summary.startswith("FDT-nano 0.5 against DeiT-nano. The strongest evidence on attacks comes from adaptive")
+    assert "FDT-nano 0.5 is better (Attacks). No clear difference (Clean; Corruptions" in summary
     shown = {row[0]: row for row in rows_of(page, "#comparison1")}
     compared = robench.compare("fdt-nano-b0.5", "deit-nano", root=study.parents[2]).set_index("condition")
     for name, condition in (("Clean", "clean"), ("Attacks", "mean of 13 attacks")):
-        ends = compared.loc[condition, ["difference", "images_low", "images_high", "seeds_low", "seeds_high"]]
-        assert shown[name][3:8] == [f"{value:+.1f}" for value in ends]
+        assert shown[name][3:6] == [f"{value:+.1f}" for value in compared.loc[condition, ["difference", "low", "high"]]]
+
+
+def test_every_verdict_agrees_with_its_interval_and_no_flagged_model_is_better(visit, study):
+    page = visit(study)
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    rows = rows_of(page, ".pair")
+    for name, *_, low, high, p, _, verdict in rows:
+        low, high = (float(end.removesuffix("/255")) for end in (low, high))
+        assert verdict.startswith("no clear difference") == (low <= 0 <= high) or 0 in (low, high), name
+        assert "is better" not in verdict or float(p.lstrip("<")) < 0.05, name
+    verdicts = {row[-1] for row in rows}
+    assert "FDT-nano 0.2 leads, but its number is flagged" in verdicts and "FDT-nano 0.5 is better" in verdicts
+    assert not any("FDT-nano 0.2 is better" in row[-1] for row in rows if "†" in row[1])
 
 
 def test_exports_hold_the_values_that_the_page_shows(visit, study):
@@ -111,8 +126,13 @@ def test_exports_hold_the_values_that_the_page_shows(visit, study):
         )
         means = pd.read_csv(downloaded(page, f"#{name} a:text('CSV')"))["mean"].dropna()
         latex = downloaded(page, f"#{name} a:text('LaTeX')").read_text()
-        assert re.findall(r"& \$([+-]?[\d.]+)", latex) == shown
-        assert [float(text) for text in shown] == pytest.approx(list(means), abs=0.0501)
+        assert sorted(re.findall(r"& \$(?:\\mathbf{)?([<+-]?[\d./]+)", latex)) == sorted(
+            shown
+        )  # LaTeX splits wide tables
+        values = [
+            float(Fraction(top.lstrip("<")) / int(bottom or 1)) for top, _, bottom in (t.partition("/") for t in shown)
+        ]
+        assert values == pytest.approx(list(means), abs=0.0501)
     assert latex == study.with_name("table7.tex").read_text()
     page.locator("#table7 .copy").click()
     assert page.evaluate("navigator.clipboard.readText()") == latex
@@ -125,7 +145,10 @@ def test_a_dagger_leads_to_the_evidence_the_threshold_and_advice(visit, study):
     page.locator("#leaderboard .dagger").first.click()
     found = page.locator(":target").inner_text()
     assert all(text in found for text in ("FDT-nano 0.2", EVIDENCE, "at least 3%", "report the worst case"))
-    assert page.locator("#leaderboard").inner_text().count("adaptive beats white-box") == 1
+    note = page.locator("#leaderboard").inner_text()
+    assert f"† Not to be trusted: {FLAG}." in note and "‡ Reached by an adaptive attack" in note
+    marks = [re.sub("[^†‡]", "", cell) for row in rows_of(page, "#leaderboard") if "0.2" in row[0] for cell in row]
+    assert list(filter(None, marks)) == ["†", "‡"]  # under the 13 attacks, and in the audit
 
 
 def test_a_cell_tells_its_images_and_settings_by_keyboard(visit, study):
@@ -136,6 +159,9 @@ def test_a_cell_tells_its_images_and_settings_by_keyboard(visit, study):
         page.keyboard.press(key)
     told = page.locator("#origin").inner_text()
     assert all(text in told for text in ("apgd; FDT-nano 0.2", "All 200", "eps=8/255 steps=100", "b0.2-seed2"))
+    assert page.evaluate("document.activeElement.closest('dialog').id") == "origin"
+    page.keyboard.press("Escape")
+    assert page.evaluate("document.activeElement.closest('.table').id") == "table5"
 
 
 def test_on_a_phone_names_stay_in_view_and_figures_enlarge(visit, study):
@@ -171,7 +197,7 @@ def test_a_partial_run_says_what_it_lacks(visit):
     page = visit(robench.report()[0].page)
     limits = page.inner_text("#limits")
     assert all(
-        text in limits for text in ("11 of the 13 attacks were not run", "Nothing was audited", "rest on 10 images")
+        text in limits for text in ("11 of the 13 attacks were not run", "No adaptive attack", "rest on 10 images")
     )
     assert "only 10 images" in page.locator(".card.weak").nth(1).inner_text()
     assert not page.locator("#table4").count() and "Table 4" in page.inner_text("#absent")

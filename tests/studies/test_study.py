@@ -33,7 +33,7 @@ budgets = 0.5
 
 
 def test_the_paper_is_72_trainings():
-    chains = plan(Workspace.at(), read_study(Workspace.at(), "paper")[1], "imagenet100", "imagenet100")
+    chains = plan(Workspace.at(), read_study(Workspace.at(), "paper"), "imagenet100", "imagenet100")
     configurations = {chain.run.configuration: chain.run.tinted for chain in chains}
     assert (len(chains), len(configurations), sum(configurations.values())) == (72, 24, 10)
     assert {tuple(job.kind for job in chain.jobs) for chain in chains} == {("train", "attack", "corrupt")}
@@ -100,7 +100,7 @@ def test_corrupting_together_gives_each_model_its_own_records(trained, recipe, m
 
 
 def test_the_imagenette_study_covers_six_configurations_with_three_seeds():
-    study = read_study(Workspace.at(), "imagenette")[1]
+    study = read_study(Workspace.at(), "imagenette")
     chains = plan(Workspace.at(), study, "imagenette", "imagenette")
     kinds = Counter(job.kind for chain in chains for job in chain.jobs)
     assert kinds == {"train": 18, "attack": 18, "audit": 9}

@@ -17,10 +17,11 @@ LIBRARY_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 QUERIES = 5000  # of AutoAttack's version "standard"
 TILES = 5  # along the height, in the library's start in L2 and L1
 
-# In an audit, Square gives up on an image that it could not misclassify even at several times its recent pace.
+# In an audit, Square gives up on an image that it could not misclassify even if it did far better than of late.
 REVIEWED_EVERY = 250  # queries
 FIRST_REVIEW = 1000
-PACE_ALLOWED = 2
+PACE_ALLOWED = 2  # times its pace over the second half of the queries so far
+LUCK_ALLOWED = 0.2  # of all that it has taken off the margin, over a whole budget, since progress comes in bursts
 
 
 class _Queries:
@@ -35,14 +36,14 @@ class _Queries:
         self._count = 0
         self._smallest = torch.full_like(labels, torch.inf, dtype=torch.float32)
         self._history: list[Tensor] = []
-        """The smallest margins at each review so far."""
+        """The margins at the first query, and the smallest ones at each review since."""
 
     def margin_and_loss(self, points: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         margins = margin(self._model.untied(points[:, :, : self._height].contiguous()), self._labels[indices])
         self._count += 1
         if self._gives_up:
             self._smallest[indices] = torch.minimum(self._smallest[indices], margins)
-            if self._count % REVIEWED_EVERY == 0:
+            if self._count == 1 or self._count % REVIEWED_EVERY == 0:
                 self._history.append(self._smallest.clone())
                 # The library leaves an image once its margin is negative. The caller scores what it returns.
                 return margins.masked_fill(self._hopeless()[indices], -1), margins.clone()
@@ -54,8 +55,9 @@ class _Queries:
             return torch.zeros_like(self._smallest, dtype=torch.bool)
         reviews = len(self._history) // 2
         pace = (self._history[-1 - reviews] - self._smallest) / (reviews * REVIEWED_EVERY)
-        has_moved = self._smallest < self._history[0]
-        return has_moved & (self._smallest > PACE_ALLOWED * pace * (self._budget - self._count))
+        taken_off = self._history[0] - self._smallest
+        reach = (PACE_ALLOWED * pace + LUCK_ALLOWED * taken_off / self._budget) * (self._budget - self._count)
+        return (taken_off > 0) & (self._smallest > reach)
 
 
 @torch.no_grad()

@@ -77,14 +77,16 @@ class Trials:
         """
         traced = partial(TracedModel, self._classifier, self._outputs)
         unsquashed = traced(Tracing, unsquash=True)
-        self._try(unsquashed, has_other_scores=True)
+        self._try(unsquashed, "its logits before they are squashed", has_other_scores=True)
         for unsquash in (True, False) if unsquashed.name else (False,):
             for width in (1, *NARROWER_STEPS):
                 smoothed = traced(partial(Smoothing, width=width), unsquash=unsquash)
-                self._try(smoothed)
+                self._try(smoothed, "smooth derivatives")
                 if not smoothed.name:
                     break
-            self._try(traced(IdentityBeforeFirstLayer, unsquash=unsquash))
+            self._try(
+                traced(IdentityBeforeFirstLayer, unsquash=unsquash), "the identity for all before its first layer"
+            )
         self._try_inner_networks()
         if self._radii or is_suspect:
             self._try_wider_views(unsquash=bool(unsquashed.name), is_random=is_random)
@@ -101,29 +103,33 @@ class Trials:
     def _try_inner_networks(self) -> None:
         networks = inner_networks(self._classifier, self._outputs, self._images)
         for network in networks:
-            self._try(InnerNetworks(self._classifier, [network]))
+            self._try(InnerNetworks(self._classifier, [network]), f"its part {network.name}")
         members = [
             network
             for network in networks
             if not any(other is not network and other.module in network.module.modules() for other in networks)
         ]
         if len(members) > 1:
-            self._try(InnerNetworks(self._classifier, members))
+            self._try(InnerNetworks(self._classifier, members), "the mean of its parts")
 
     def _try_wider_views(self, *, unsquash: bool, is_random: bool) -> None:
         """These two kinds see what happens at some distance, and so need to know how far the boundary is."""
         radius = min([self._own_radius, *self._radii.values()])
         best = next((each for each in self._ranked() if self._radii[each] < self._own_radius), None)
-        self._try(FiniteDifferences(self._classifier, self._outputs, min(radius, WIDEST), unsquash=unsquash))
+        self._try(
+            FiniteDifferences(self._classifier, self._outputs, min(radius, WIDEST), unsquash=unsquash),
+            "finite differences",
+        )
         for factor in () if is_random else NOISE_WIDTHS:  # a random model's gradients are averaged anyway
-            self._try(NoiseAveraged(self._classifier, best, min(factor * radius, WIDEST)))
+            self._try(NoiseAveraged(self._classifier, best, min(factor * radius, WIDEST)), "noisy copies of its images")
 
     def _ranked(self) -> list[Surrogate]:
         handicaps = {surrogate: PLAINNESS ** math.sqrt(place) for place, surrogate in enumerate(self._radii)}
         return sorted(self._radii, key=lambda surrogate: self._radii[surrogate] * handicaps[surrogate])
 
-    def _try(self, surrogate: Surrogate, *, has_other_scores: bool = False) -> None:
-        with self._given_up_on_failure(surrogate):
+    def _try(self, surrogate: Surrogate, method: str, *, has_other_scores: bool = False) -> None:
+        """`method` names it if it fails, which may be before it knows its own name."""
+        with self._given_up_on_failure(method):
             gradient = self._gradient(surrogate)
             is_new = has_other_scores or not any(_agree(gradient, each) for each in self._gradients)
             if self._agreed(bool(surrogate.name and gradient.any() and is_new)):
@@ -151,7 +157,7 @@ class Trials:
         return float(self._agreed(float(search.radius.clamp(1e-4, 2).log().mean().exp())))
 
     @contextmanager
-    def _given_up_on_failure(self, surrogate: Surrogate) -> Iterator[None]:
+    def _given_up_on_failure(self, method: str) -> Iterator[None]:
         """A model need not survive being tampered with. But a surrogate that only this device denies is a loss."""
         try:
             yield
@@ -165,7 +171,7 @@ class Trials:
                     f"{culprit} fails on {self._images.device} while its gradient is approximated: {cause}\n"
                     "Without that its robustness could be overstated. Use `device=cpu`."
                 ) from error
-            log.warning("%s cannot be attacked through %s: %s", culprit, surrogate.name or "one approximation", cause)
+            log.warning("%s cannot be attacked through %s: %s", culprit, method, cause)
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:

@@ -108,7 +108,8 @@ class Reproduction:
 
     def _options(self, result: Result) -> Settings:
         identity = result.identity
-        needs_plugin = "code" in identity.condition.settings
+        settings = identity.condition.settings
+        needs_plugin = "code" in settings or ("attacks" in settings and result.details.plugin_fingerprint)
         plugins = _values_of("--plugin", result.details.provenance.command) if needs_plugin else []
         if needs_plugin and not plugins:
             raise _NoCommand(f"{identity.condition.name} was registered from Python.")

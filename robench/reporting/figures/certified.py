@@ -13,13 +13,12 @@ POINTS = 211  # of which the last ten lie beyond the largest radius, so that the
 
 
 def certified(grid: Grid) -> Chart | None:
-    results = {
-        each.identity.condition.key: each for each in grid.results() if each.identity.condition.kind == "certified"
-    }
+    averages = ((key, grid.average(config, key)) for key in grid.keys("certified") for config in grid.all_configs())
+    results = {key: average.sources[0] for key, average in averages if average}
     if not results:
         return None
     panels = []
-    for key, result in sorted(results.items()):
+    for key, result in results.items():
         radii = np.linspace(0, 1.05 * largest_radius(result.identity.condition.settings), POINTS)
         panels.append(Panel(key, thresholds_of(grid, key, radii_of), radii, "L2 radius"))
     figure, data = draw_panels(

@@ -45,7 +45,7 @@ def cards(board: Table) -> Iterator[Card]:
             others = {row: each for row, each in cells.items() if row not in best}
             heading = f"{'Highest' if metric.higher_is_better else 'Lowest'}: {title}"
             who = best[0][0] if len(best) == 1 else f"A tie: {some([row[0] for row in best])}"
-            remarks = _interval(cell, digits) if len(best) == 1 else []
+            remarks = _interval(cell, digits) if len(best) == 1 else [f"on {_images(cell)}"] * bool(cell.images)
             if any(_overlap(cell, other) for other in others.values()):
                 remarks.append("another model's interval overlaps")
             if flagged := [row[0] for row, other in others.items() if other.flags]:
@@ -58,8 +58,11 @@ def cards(board: Table) -> Iterator[Card]:
 def _interval(cell: Cell, digits: NumberFormat) -> list[str]:
     if cell.low is None or cell.high is None:
         return []
-    only = "only " if (cell.images or FEW_IMAGES) < FEW_IMAGES else ""
-    return [f"{digits.mean(cell.low)} to {digits.mean(cell.high)}, on {only}{cell.images} images"]
+    return [f"{digits.mean(cell.low)} to {digits.mean(cell.high)}, on {_images(cell)}"]
+
+
+def _images(cell: Cell) -> str:
+    return f"{'only ' if (cell.images or FEW_IMAGES) < FEW_IMAGES else ''}{cell.images} images"
 
 
 def _overlap(first: Cell, second: Cell) -> bool:
