@@ -82,7 +82,7 @@ def test_the_verdicts_of_compare_are_those_of_the_findings(study):
     )
     primary = pd.concat([plain, tinted]).query("primary")
     assert dict(zip(primary["condition"], primary["verdict"], strict=True)) == {
-        "clean gmacs": "fdt-nano-b0.5 is better",
+        "clean, GMACs": "fdt-nano-b0.5 is better",
         "mean of 13 attacks": "fdt-nano-b0.5 is better",
         "mean of 75 corruption cells": "fdt-nano-b0.5 is better",
         "mean radius (linf)": "no clear difference",

@@ -105,7 +105,7 @@ def test_the_imagenette_study_covers_six_configurations_with_three_seeds():
     kinds = Counter(job.kind for chain in chains for job in chain.jobs)
     assert kinds == {"train": 18, "attack": 18, "audit": 9}
     assert len({chain.recipe for chain in chains}) == 1
-    shared = shared_jobs(study, chains, "imagenette")
+    shared = [each.job for each in shared_jobs(study, chains, "imagenette")]
     assert all(len(job.keywords["model"]) == 18 for job in shared)
     assert sorted(word for job in shared for word in job.keywords["corruptions"]) == sorted(CORRUPTION_SUITE)
 
