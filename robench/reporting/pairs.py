@@ -57,10 +57,10 @@ class Pair:
         others = [each for each in self.findings if not each.is_adaptive]
         sentences = []
         if adaptive:
-            sentences.append(f"The strongest evidence on attacks comes from adaptive ones. {_verdicts(adaptive)}")
+            sentences.append(f"Under adaptive attacks, which are the strongest evidence: {_verdicts(adaptive, False)}")
         sentences += self._weigh_fixed_attacks(adaptive)
         if others:
-            sentences.append(("Otherwise: " if adaptive else "") + _verdicts(others, starts_sentence=not adaptive))
+            sentences.append(f"In the other comparisons: {_verdicts(others, False)}" if adaptive else _verdicts(others))
         return " ".join(sentences if adaptive else reversed(sentences))
 
     def _weigh_fixed_attacks(self, adaptive: Sequence[Finding]) -> Iterator[str]:
@@ -74,14 +74,14 @@ class Pair:
                     "No adaptive attack was run on both; robench audit would tell."
                 )
             elif not any(each.is_adaptive for each in leads):
-                yield f"So the lead of {name} under fixed attacks does not show under adaptive ones."
+                yield f"{name} leads under fixed attacks, but that lead does not show here."
 
 
 def _verdicts(findings: Sequence[Finding], starts_sentence: bool = True) -> str:
     groups = group_by(sorted(findings, key=lambda each: each.verdict == NO_CLEAR_DIFFERENCE), lambda each: each.verdict)
     sentences: list[str] = []
     for verdict, same in groups.items():
-        names = "; ".join(each.name + " [primary]" * each.test.is_primary for each in same)
+        names = "; ".join(each.name for each in same)
         is_capital = verdict == NO_CLEAR_DIFFERENCE and (sentences or starts_sentence)
         sentences.append(f"{verdict.capitalize() if is_capital else verdict} ({names}).")
     return " ".join(sentences)

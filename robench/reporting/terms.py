@@ -29,7 +29,18 @@ TERMS = (
     Term(
         "eps",
         "Epsilon, the most that an attack may change an image whose pixels run from 0 to 1; 1/255 is one grey level. "
-        "It bounds each pixel (linf) or, for pgdl2 and l2, the length of the whole change. alpha is the step size.",
+        "It bounds each pixel (linf), the length of the whole change (l2, pgdl2), the sum of all changes (l1), the "
+        "number of changed pixels (l0), or the side of a changed square (patch). alpha is the step size.",
+    ),
+    Term(
+        "Adaptive",
+        "An attack is adaptive if it finds a way round whatever hides a model's gradient, as those of the worst case "
+        "and the radius do. A fixed attack takes the gradient as it is, and can overstate robustness.",
+    ),
+    Term(
+        "Primary",
+        "One of the few comparisons that a study named before it was run. All others are exploratory, and need "
+        "stronger evidence, since some of many will differ by chance.",
     ),
     Term("Preset", "A named set of settings for the attacks. Means under different presets cannot be compared."),
     Term("Seed", "One training from a random start. ± is the standard deviation over such trainings."),

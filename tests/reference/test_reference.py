@@ -171,3 +171,32 @@ def test_hugging_face_models_give_the_predictions_of_plain_transformers(name):
     print(robench.evaluate(f"hf/{name}", PHOTOS, root=".").loc[0, ["correct", "n"]])
     found = {Path(row.image).name: row.prediction for row in robench.records().itertuples()}
     assert [found[Path(file).name] for file in files] == plain
+
+
+def exported(network, example, suffix):
+    if suffix == ".onnx":
+        torch.onnx.export(network, (example,), "net.onnx", verbose=False)
+    else:
+        torch.export.save(torch.export.export(network, (example,)), "net.pt2")
+    return f"net{suffix}"
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_an_exported_resnet_gives_the_modules_predictions(suffix):
+    network = timm.create_model(MODEL.removeprefix("timm/"), pretrained=True).eval()
+    config = resolve_data_config(model=network)
+    flags = {key: config[key] for key in ("mean", "std", "crop_pct", "interpolation")}
+    robench.evaluate(exported(network, torch.rand(1, 3, 224, 224), suffix), PHOTOS, root="file", **flags)
+    robench.evaluate(MODEL, PHOTOS, root="module")
+    assert robench.records(root="file")["prediction"].equals(robench.records(root="module")["prediction"])
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_an_exported_defended_model_has_the_modules_worst_case(suffix):
+    (stick,) = (each for each in read_yardsticks(YARDSTICKS) if each.name == "cifar_cnn_a_adv")
+    file, data = exported(stick.network, stick.images[:1], suffix), (stick.images, stick.labels)
+    row = robench.audit(file, data, eps=stick.eps, fast=True, input_range="0-1").iloc[0]
+    assert (
+        row["flags"] == []
+        and abs(row["correct"] - robench.audit(stick.network, data, eps=stick.eps, fast=True)["correct"][0]) <= 1
+    )

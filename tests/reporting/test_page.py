@@ -97,7 +97,7 @@ def test_a4_holds_every_cell_and_setting_even_without_javascript(visit, study):
 def test_the_verdict_is_that_of_compare(visit, study):
     page = visit(study)
     summary = page.locator(".pair summary").first.inner_text()
-    assert summary.startswith("FDT-nano 0.5 against DeiT-nano. The strongest evidence on attacks comes from adaptive")
+    assert summary.startswith("FDT-nano 0.5 against DeiT-nano. Under adaptive attacks")
     assert "FDT-nano 0.5 is better (Attacks). No clear difference (Clean; Corruptions" in summary
     shown = {row[0]: row for row in rows_of(page, "#comparison1")}
     compared = robench.compare("fdt-nano-b0.5", "deit-nano", root=study.parents[2]).set_index("condition")
