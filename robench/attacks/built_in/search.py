@@ -1,7 +1,5 @@
 """The searches of `robench.attacks.search` as attacks, with their parts in an audit. They serve every threat."""
 
-import math
-
 from torch import Tensor
 
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
@@ -11,8 +9,6 @@ from robench.attacks.search.random_search import random_search
 from robench.attacks.search.smallest import SmallestSearch
 from robench.core.condition import Settings
 from robench.core.progress import progress
-
-PROPOSALS = 8  # of the random search, for each image and call
 
 
 def _search(problem: Problem, settings: Settings) -> Tensor:
@@ -36,8 +32,7 @@ def _random_search(problem: Problem, settings: Settings) -> Tensor:
         problem.images,
         problem.labels,
         problem.images if problem.starts is None else problem.starts,
-        rounds=math.ceil(settings["steps"] / PROPOSALS),
-        proposals=PROPOSALS,
+        queries=settings["steps"],
     )
 
 

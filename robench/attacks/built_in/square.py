@@ -8,6 +8,8 @@ from torch import Tensor
 
 from robench.attacks.attacked_model import margin
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
+from robench.attacks.search.model import SearchModel
+from robench.attacks.search.random_search import random_search
 from robench.core.condition import Settings
 from robench.core.threat import Threat
 from robench.runtime.seeds import seeded
@@ -22,6 +24,8 @@ REVIEWED_EVERY = 250  # queries
 FIRST_REVIEW = 1000
 PACE_ALLOWED = 2  # times its pace over the second half of the queries so far
 LUCK_ALLOWED = 0.2  # of all that it has taken off the margin, over a whole budget, since progress comes in bursts
+# By then few images are left, so it makes the last queries side by side, with the random search.
+SHARE_ONE_BY_ONE = 0.8
 
 
 class _Queries:
@@ -77,7 +81,8 @@ def run_square(problem: Problem, threat: Threat, queries: int, *, gives_up: bool
         margin_and_loss = staticmethod(answers.margin_and_loss)
 
     norm = LIBRARY_NORMS[threat.norm]
-    square = Square(None, norm, n_queries=queries - 1, eps=threat.eps, seed=problem.seed, resc_schedule=False)
+    one_by_one = round(SHARE_ONE_BY_ONE * queries) if gives_up else queries
+    square = Square(None, norm, n_queries=one_by_one - 1, eps=threat.eps, seed=problem.seed, resc_schedule=False)
     padded = _tileable(images[left], threat)
     square.init_hyperparam(padded)
     with seeded(problem.seed, images.device):
@@ -86,6 +91,12 @@ def run_square(problem: Problem, threat: Threat, queries: int, *, gives_up: bool
     points = points[:, :, : images.shape[2]].contiguous()
     if threat.norm == "l1":  # the library's rounding can leave the bound
         points = threat.project(points, images[left])
+    if one_by_one < queries and len(rest := (spent == one_by_one).nonzero()[:, 0]):
+        model = SearchModel(problem.model, problem.rows_a_call)
+        own = left[rest]
+        points[rest] = random_search(
+            model, threat, images[own], problem.labels[own], points[rest], queries - one_by_one
+        )
     misclassified = problem.model(points).argmax(dim=1) != problem.labels[left]
     adversarial[left[misclassified]] = points[misclassified]
     problem.counts["queries"][left] = spent.long()

@@ -13,6 +13,7 @@ from robench.attacks.attacked_model import margin
 from robench.attacks.search.model import SearchModel, is_misclassified, per_image
 from robench.core.threat import Threat
 
+PROPOSALS = 8  # for each image and call
 # Of a perturbation, how much a proposal draws anew. Each takes a share between these on a log scale.
 SMALLEST_SHARE = 0.002
 LARGEST_SHARE = 0.1
@@ -21,11 +22,11 @@ LARGEST_SHARE_IF_FLAT = 1.0  # for an image whose scores have not moved yet, as 
 
 @torch.no_grad()
 def random_search(
-    model: SearchModel, threat: Threat, images: Tensor, labels: Tensor, starts: Tensor, *, rounds: int, proposals: int
+    model: SearchModel, threat: Threat, images: Tensor, labels: Tensor, starts: Tensor, queries: int
 ) -> Tensor:
     """Return the version of each image with the smallest margin that it finds from `starts`.
 
-    In each round an image gets `proposals` queries, and moves to the best. One of them joins all that helped in the
+    In each round an image gets `PROPOSALS` of its `queries`, and moves to the best. One of them joins all that helped in the
     round before, so that little is lost by making them side by side.
     """
     found = starts.clone()
@@ -34,13 +35,13 @@ def random_search(
     joined = threat.kind.random_point(images, threat.eps)
     margins = margin(model.logits(starts), labels).nan_to_num(torch.inf)
     has_moved = torch.zeros_like(labels, dtype=torch.bool)
-    for _ in range(rounds):
+    for _ in range(math.ceil(queries / PROPOSALS)):
         count = len(active)
         largest = torch.where(has_moved, LARGEST_SHARE, LARGEST_SHARE_IF_FLAT)
-        neighbours = _neighbours(threat, points, images[active], largest, proposals - 1)
+        neighbours = _neighbours(threat, points, images[active], largest, PROPOSALS - 1)
         candidates = torch.cat([joined[None], neighbours])
-        logits = model.logits(candidates.flatten(0, 1)).view(proposals, count, -1)
-        new_margins = margin(logits.flatten(0, 1), labels[active].repeat(proposals)).view(proposals, count)
+        logits = model.logits(candidates.flatten(0, 1)).view(PROPOSALS, count, -1)
+        new_margins = margin(logits.flatten(0, 1), labels[active].repeat(PROPOSALS)).view(PROPOSALS, count)
         new_margins = new_margins.nan_to_num(torch.inf)
         has_moved |= (new_margins != margins).any(dim=0)
 
