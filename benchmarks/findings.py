@@ -19,7 +19,7 @@ import pandas as pd
 from scipy import special
 
 import robench
-from benchmarks.study_records import DATA, FIRST_TINTED, unpacked
+from benchmarks.study_records import DATA, unpacked
 from robench.core.workspace import Workspace
 from robench.evaluation.audit.cascade import MISCLASSIFIED
 from robench.evaluation.surrogates import OWN
@@ -208,12 +208,6 @@ def tinted(root: Path) -> str:
     return markdown(["After tinted training", *HEADINGS], rows)
 
 
-def first_tinted(_: Path) -> str:
-    """From the clone, whatever the workspace: the planned comparison's first outcome stays on record."""
-    with unpacked(FIRST_TINTED) as root:
-        return Effect.of(compared(root, *TINTED).loc["clean"]).interval
-
-
 def budgets(root: Path) -> str:
     measures = {"Clean": "clean", **MEANS, **RADIUS_ROWS}
     tables = [compared(root, name, DEIT) for name in BUDGETS.values()]
@@ -231,7 +225,7 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 FINDINGS = (
-    *(claims, radii, audits, hidden_by_the_gates, first_tinted, tinted),
+    *(claims, radii, audits, hidden_by_the_gates, tinted),
     *(budgets, bought_by_pgd, both_under_pgd, hidden_after_pgd),
 )
 

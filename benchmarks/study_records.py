@@ -34,7 +34,6 @@ STUDY = "imagenette-64"
 CLONE = Path(__file__).parents[1]
 RECORDS = CLONE / "reports" / DATA / "records"
 UNFINISHED = RECORDS / "unfinished"
-FIRST_TINTED = RECORDS / "first-tinted"
 SEEDS = {0, 1, 2}
 KEPT_FROM_REPORT = ("table[1-8].md", "figure[56].png", "radius.png")
 
@@ -93,10 +92,10 @@ def pack_study_record() -> None:
 
 
 @contextmanager
-def unpacked(archives: Path = RECORDS) -> Iterator[Path]:
+def unpacked() -> Iterator[Path]:
     """A temporary workspace with the records of the finished configurations."""
     with TemporaryDirectory() as folder:
-        for path in sorted(archives.glob("*.tar.xz")):
+        for path in sorted(RECORDS.glob("*.tar.xz")):
             with tarfile.open(path) as archive:
                 archive.extractall(folder, filter="data")
         yield Path(folder)

@@ -51,20 +51,24 @@ TABLES.add(TableKind("noise", noise))
 """,
 }
 USE = """
-import robench
+import robench, torch
 options = {"model": "cnn/0", "data": "mine.tensors", "root": "."}
 rows = robench.attack(attacks="signs", **options), robench.corrupt(corruptions="blackout", severities=1, **options)
+robench.mirror(**options)
+assert robench.table(condition="mirror", metric="confidence")["mean"].between(0.25, 1).all()
+images, labels = torch.load("mine.tensors")
+change = robench.perturb("cnn/0", images, labels, norm="brighter", eps=0.1) - images
+assert change.min() == 0 and 0.09 < change.max() < 0.1001
 robench.report()
 print([each["correct"].tolist() for each in rows])
 """
 
 
-def test_one_file_adds_an_attack_a_corruption_a_layout_a_source_or_a_table(monkeypatch):
+def test_one_file_adds_any_kind_of_definition(monkeypatch):
     shutil.copytree(REPOSITORY / "robench", "robench")
-    documented = re.search(
-        r"```python\n# robench/(\S+)\n(.*?)```", (REPOSITORY / "docs/architecture.md").read_text(), re.DOTALL
-    )
-    for name, text in (FILES | {documented[1]: documented[2]}).items():
+    page = (REPOSITORY / "docs/architecture.md").read_text()
+    documented = dict(re.findall(r"```python\n# robench/(\S+)\n(.*?)```", page, re.DOTALL))
+    for name, text in (FILES | documented).items():
         Path("robench", name).write_text(text)
     images, labels = labelled_by(small_cnn())
     torch.save((images, labels), "mine.tensors")

@@ -26,8 +26,8 @@ def random_search(
 ) -> Tensor:
     """Return the version of each image with the smallest margin that it finds from `starts`.
 
-    In each round an image gets `PROPOSALS` of its `queries`, and moves to the best. One of them joins all that helped in the
-    round before, so that little is lost by making them side by side.
+    In each round an image gets a few of its `queries`, and moves to the best. One of them joins all that helped in
+    the round before, so that little is lost by making them side by side.
     """
     found = starts.clone()
     active = torch.arange(len(images), device=images.device)
