@@ -16,7 +16,7 @@ from robench.evaluation.audit.worst_images import WorstImages
 from robench.evaluation.options import PerturbOptions
 from robench.evaluation.setup import Setup
 from robench.measurements.audit import AuditSettings
-from robench.models.loading import Models
+from robench.models.loading import LoadedModel, Models
 from robench.results.store import Result
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ def perturb(
     images at once: it batches them itself, and spends its effort on those that are nearest to being misclassified.
 
     Args:
-        model: An `nn.Module` or any function from images to logits.
+        model: An `nn.Module` or any function from images to logits. As in AutoAttack, it gets the images as they
+            are, so it must normalise them itself unless you give `mean` and `std`.
         images: A float tensor [N, C, H, W] in [0, 1], at the size that the model takes.
         labels: The index of each image's class.
         eps: The bound, as a number or as in "8/255". It is needed unless `patch` is given.
@@ -78,7 +79,10 @@ def perturb(
 
     weights = next(model.parameters(), images) if isinstance(model, nn.Module) else images
     data = images.detach().float(), labels
-    setup = Setup(model, data, {"device": weights.device, "shard": False, **checked})
+    defaults: Any = {"device": weights.device, "shard": False}
+    if callable(model) and not isinstance(model, LoadedModel) and not checked.keys() & {"mean", "std"}:
+        defaults |= {"mean": 0, "std": 1}  # the caller will score these images with the model just as it is
+    setup = Setup(model, data, defaults | checked)
     if len(setup.models) > 1:
         raise RobenchError("perturb takes one model.")
     runner = setup.runner(gradients=True)

@@ -60,13 +60,13 @@ class Certify(Measurement):
 
     name = "certify"
     kind = "certified"
-    title = "Certified"
+    title = "Smoothed classifier"
     settings = CertifySettings
     order = 5
     meaning = (
-        "A proof by randomised smoothing that no change within an L2 radius alters a prediction. It holds for the "
-        "smoothed classifier, which predicts the class that the model gives most often under Gaussian noise, and not "
-        "for the model itself. An image on which that classifier abstains counts as wrong."
+        "It predicts the class that the model gives most often under Gaussian noise, or abstains, which counts as "
+        "wrong. A certificate proves that no change within an L2 radius alters its prediction. That proof is not about "
+        "the model itself."
     )
     columns = ("correct", "radius")
     tested_metric = "mean_radius"
@@ -98,9 +98,6 @@ class Certify(Measurement):
 
     def names_of(self, condition: Condition) -> set[str]:
         return {condition.name, self.name}
-
-    def title_of(self, condition: Condition) -> str:
-        return f"Smoothed ({condition.changes})"
 
     def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
         """The certified accuracy at a few radii, as far as so many draws can certify."""

@@ -139,16 +139,18 @@ class Classifier(nn.Module):
         if self._draws == 1:
             with self.running(images.device):
                 output, gates = call(self.normalize(images))
-            return self._logits(output), gates
+            return self._logits(output, len(images)), gates
         log_probabilities = []
         for draw in range(self._draws):
             with seeded(draw, images.device), self.running(images.device):
                 output, gates = call(self.normalize(images))
-            log_probabilities.append(self._logits(output).log_softmax(dim=1))
+            log_probabilities.append(self._logits(output, len(images)).log_softmax(dim=1))
         return torch.stack(log_probabilities).logsumexp(dim=0), gates
 
-    def _logits(self, output: Any) -> Tensor:
+    def _logits(self, output: Any, image_count: int) -> Tensor:
         logits = extract_logits(output, self._widths, getattr(self.network, "how_to_choose_an_output", None))
+        if image_count == 1 and logits.shape[1] == 1:  # a squeeze takes the batch axis of a single image
+            logits = logits.T
         if logits.shape[1] == 1 and self._one_output:
             logits = as_two_logits(logits, self._one_output == "probability")
         self.count_passes(len(logits))

@@ -93,11 +93,14 @@ def unions(audits: Sequence[Result]) -> list[Result]:
 
 def _union(audits: Sequence[Result]) -> Result:
     threats = sorted({threat_of(audit) for audit in audits}, key=lambda threat: (threat.norm, threat.eps))
+    thorough = {threat_of(audit) for audit in audits if not audit.identity.condition.settings.get("fast")}
+    has_fast_part = thorough != set(threats)
     condition = Condition(
         kind="audit",
         name="worst_case",
         settings={UNION: [str(threat) for threat in threats], "norms": len({threat.norm for threat in threats})},
-        changes=f"{UNION} of {', '.join(threat.keyed for threat in threats[:-1])} and {threats[-1].keyed}",
+        changes=f"{UNION} of {', '.join(threat.keyed for threat in threats[:-1])} and {threats[-1].keyed}"
+        + (", fast" if has_fast_part else ""),
     )
     columns = [audit.columns("correct", "share_correct") for audit in audits]
     outcomes = np.array([each["correct"] for each in columns])

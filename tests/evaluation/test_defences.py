@@ -115,3 +115,10 @@ def test_a_call_that_fails_loses_nothing_that_was_scored():
     rows = robench.corrupt(shrunk, **options)
     assert rows["queries"].sum() == sum(counts) - before
     assert rows["correct"].tolist() == robench.corrupt(shrunk, **options | {"root": None})["correct"].tolist()
+
+
+@pytest.mark.parametrize("finish", [torch.squeeze, lambda logits: np.eye(4)[logits.argmax(dim=1)]])
+def test_a_last_batch_of_one_image_may_lose_its_axis(finish):
+    inner, (images, labels) = network(), task(9, 2)
+    rows = robench.evaluate(lambda x: finish(inner(x)), (images, labels), batch_size=4)
+    assert rows["correct"][0] == (inner(images).argmax(dim=1) == labels).sum()

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
+import timm
 import torch
 from torch import nn
 
@@ -107,7 +108,9 @@ def test_the_union_counts_an_image_only_if_it_survives_every_threat():
     survived = robench.records().pivot(index="image", columns="key", values="correct")
     union = robench.table(condition="worst_case:union")["mean"].item()
     assert union == 100 * survived.all(axis=1).mean() < 100 * survived.mean().min()
-    assert "linf 0.06 and patch 2" in robench.table(condition="worst_case:union", format="tex").replace("\\\\", " ")
+    assert "linf 0.06 and patch 2, fast" in robench.table(condition="worst_case:union", format="tex").replace(
+        "\\\\", " "
+    )
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.08), ("l2", 0.7), ("l1", 4), ("l0", 3), ("patch", 2)])
@@ -160,3 +163,16 @@ def test_restarts_eot_and_norm_reach_the_attacks_and_their_commands(command):
     robench_cli("report")
     page = Path("reports/set/index.html").read_text()
     assert "--restarts 2 --eot 2" in page and "--norm l1" in page
+
+
+def test_perturb_attacks_a_librarys_network_as_the_caller_runs_it():
+    network = timm.create_model("test_resnet", num_classes=4).eval()
+    seen = []
+    network.register_forward_pre_hook(lambda _, given: seen.append(float(given[0].detach().mean())))
+    images = torch.full((2, 3, 32, 32), 0.9)
+    assert robench.perturb(network, images, torch.arange(2), eps=0).equal(images)
+    assert pytest.approx(0.9) in seen
+
+
+def test_a_bound_of_0_raises_no_flag():
+    assert robench.audit(trained_network(adversarial=True), task(40, 2), eps=0, fast=True)["flags"][0] == []

@@ -175,7 +175,8 @@ class Evidence:
         columns = [name for name in self.rows.columns if name.startswith("survives curve")]
         left = [self._left(column) for column in columns]
         rises = any(self._beats(smaller, larger) for smaller, larger in combinations(columns, 2))
-        stays = left[-1] > 1 and left[-1] >= 0.9 * max(left) and left[-1] >= 0.1 * self.count
+        peak = max(left) if len(left) > 1 else self.count
+        stays = left[-1] > 1 and left[-1] >= 0.9 * peak and left[-1] >= 0.1 * self.count
         evidence = f"of {self.count} images, growing epsilons leave {', '.join(map(str, left))}"
         return self._of_probes("accuracy does not fall with epsilon", rises or stays, evidence)
 
