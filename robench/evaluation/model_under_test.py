@@ -75,6 +75,7 @@ class ModelUnderTest:
         found = fit(model, images, whole, runtime)
         self.preprocessing = found.preprocessing
         self.classifier = found.classifier
+        self.classifier.doubles_a_single_image = not isinstance(model.network, ExternalModel)
         self._unrestricted = self.classifier.unrestricted(runtime.precision)
         self._probe = found.probe
         self.size = (self._probe.shape[2], self._probe.shape[3])

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from robench.core.errors import RobenchError
 from robench.core.user_code import blamed_on
 from robench.core.user_imports import Imports
 from robench.data.preprocessing import Preprocessing
@@ -58,6 +59,8 @@ class Classifier(nn.Module):
         """How many the network takes. A grey image is repeated for one that takes three."""
         self.differentiable = True
         """If False, the network is run without a graph, and attacks see zero gradients."""
+        self.doubles_a_single_image = False
+        """Whether a batch of one image, if the network fails on it, is run again with a copy beside it."""
         self._passes = 0  # private, because a network's digest covers its public attributes
         self._widths = widths
         self._imports = imports
@@ -95,6 +98,7 @@ class Classifier(nn.Module):
         other.outputs = None
         other.precision = precision
         other.differentiable = True
+        other.doubles_a_single_image = False
         other._passes = 0
         other._draws = 1
         return other
@@ -122,7 +126,13 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self._fixed_batch_size:
             return in_batches_of(self._fixed_batch_size, self._forward, images)
-        return self._forward(images)
+        try:
+            return self._forward(images)
+        except RobenchError:
+            # A search drops images as it breaks them, and a squeeze or a batch norm may not take the last one alone.
+            if len(images) > 1 or not self.doubles_a_single_image:
+                raise
+        return self._forward(torch.cat([images, images]))[:1]
 
     def _forward(self, images: Tensor) -> Tensor:
         return self._run(images, lambda pixels: (self.network(pixels), None))[0]

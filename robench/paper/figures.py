@@ -79,7 +79,9 @@ def figure6(grid: Grid) -> Chart | None:
     panels[-1].set_xticks(range(len(order)), order, **slant)
     add_legend(figure, handles)
     text = "Figure 6. Accuracy on untinted images, after training on plain and on class-tinted ones."
-    intervals = ERROR_BARS + ("" if gained.empty else " Those of the gains are paired, and allow for other seeds too.")
+    intervals = ERROR_BARS + ("" if gained.empty else " Those of the gains are paired.")
+    if not gained.empty and accuracy["seeds"].min() > 1:
+        intervals += " They allow for other seeds too."
     left_out = omission(grid, [*configs, *(config.tinted_twin for config in configs)], ["clean"])
     return Chart(
         "figure6", caption_for(grid, text, accuracy, intervals, left_out), figure, pd.concat([accuracy, gained])

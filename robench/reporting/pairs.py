@@ -61,7 +61,10 @@ class Pair:
         sentences += self._weigh_fixed_attacks(adaptive)
         if others:
             sentences.append(f"In the other comparisons: {_verdicts(others, False)}" if adaptive else _verdicts(others))
-        return " ".join(sentences if adaptive else reversed(sentences))
+        sentences = sentences if adaptive else sentences[::-1]
+        if any(each.test.excludes_zero and each.test.over_seeds is None for each in self.findings):
+            sentences.append("Without two seeds a side, a lead holds for these weights only.")
+        return " ".join(sentences)
 
     def _weigh_fixed_attacks(self, adaptive: Sequence[Finding]) -> Iterator[str]:
         for is_first, name in ((True, self.first), (False, self.second)):

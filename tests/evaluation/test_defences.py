@@ -122,3 +122,7 @@ def test_a_last_batch_of_one_image_may_lose_its_axis(finish):
     inner, (images, labels) = network(), task(9, 2)
     rows = robench.evaluate(lambda x: finish(inner(x)), (images, labels), batch_size=4)
     assert rows["correct"][0] == (inner(images).argmax(dim=1) == labels).sum()
+
+
+def test_a_network_that_cannot_take_one_image_alone_has_the_same_worst_case():
+    assert audit(Around(network(), before=lambda x: x.flatten(1).squeeze()))["correct"] == undefended()
