@@ -121,7 +121,7 @@ def search_step(kind: str, batch: int) -> Cost:
         if kind == "audit":
             searching = BoundedSearch(target, Threat("linf", 1 / 255), images, labels, lambda _: next(steps))
             searching.first_look()
-            searching.attack_nearest()
+            searching.attack_nearest(patience=3)
         else:
             smallest = SmallestSearch(target, THREATS["linf"], images, labels, lambda _: next(steps))
             smallest.first_look()

@@ -21,7 +21,7 @@ from robench.results.store import Result
 from robench.runtime.seeds import seeded
 
 BATCHES_A_STEP = 32  # between two chances to store, so that the one batch that is not full costs little
-VALUES_A_DRAWING = 2**20  # noise is drawn in pieces of this size, so that it does not depend on the batch size
+VALUES_A_DRAWING = 2**22  # noise is drawn in pieces of this size, so that it does not depend on the batch size
 
 
 def certify_images(runner: Runner, under_test: ModelUnderTest, condition: Condition, selection_samples: int) -> Result:
@@ -76,10 +76,11 @@ class _Counter:
         """Yield each image's copies in turn. They are not clipped to [0, 1], as in the paper."""
         piece = max(1, VALUES_A_DRAWING // self._images[0].numel())
         for name, image in zip(self._ids, self._images, strict=True):
-            generator = torch.Generator(image.device).manual_seed(derive_seed(self._seed, use, name))
-            for first in range(0, draws, piece):
-                shape = (min(piece, draws - first), *image.shape)
-                yield torch.randn(shape, generator=generator, device=image.device).mul_(self._sigma).add_(image)
+            for number, first in enumerate(range(0, draws, piece)):
+                # Consecutive seeds cannot collide, which would count the same draws twice.
+                with seeded(derive_seed(self._seed, use, name) % 2**32 + number, image.device):
+                    noise = image.new_empty(min(piece, draws - first), *image.shape).normal_(std=self._sigma)
+                yield noise.add_(image)
 
 
 def _in_batches(pieces: Iterator[Tensor], size: int) -> Iterator[Tensor]:

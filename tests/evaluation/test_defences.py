@@ -33,12 +33,12 @@ def undefended():
     return audit(network())["correct"]
 
 
-def one_by_one():
+def one_by_one(device="cpu"):
     """No tracing sees a batch here, so only the module inside can give a gradient."""
-    inner = network()
+    inner = network().to(device)
 
     def predict(images):
-        return torch.stack([torch.eye(4)[int(inner(image[None].detach()).argmax())] for image in images])
+        return torch.stack([torch.eye(4, device=device)[int(inner(image[None].detach()).argmax())] for image in images])
 
     return Around(nn.Identity(), predict)
 
