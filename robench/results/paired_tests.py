@@ -8,7 +8,6 @@ import numpy as np
 
 from robench.results.grid import Average
 from robench.results.metric import Metric
-from robench.results.number_formats import P_VALUE
 from robench.results.statistics import ALPHA, Difference, holm, over_images_and_seeds, seed_difference
 
 NO_CLEAR_DIFFERENCE = "no clear difference"
@@ -81,10 +80,6 @@ class PairedTest:
         if not self.is_significant:
             return f"{leader} {leads}, but that may be chance"
         return f"{leader} is better" if self.better(first, second) else f"{leader} {leads}"
-
-    @property
-    def p_in_words(self) -> str:
-        return P_VALUE.mean(self.p)
 
 
 def with_holm(tests: Sequence[PairedTest]) -> list[PairedTest]:

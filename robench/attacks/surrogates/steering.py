@@ -20,22 +20,16 @@ def with_predictions_of(real: Tensor, scores: Tensor) -> Tensor:
 
 
 class Steered(nn.Module):
-    """The real model's logits with the gradient of `steering`.
+    """The real model's logits with the gradient of `steering`."""
 
-    With `labels_only`, the real model's scores say nothing but its prediction, so those of `steering` stand in.
-    """
-
-    def __init__(self, real: nn.Module, steering: nn.Module, *, labels_only: bool = False) -> None:
+    def __init__(self, real: nn.Module, steering: nn.Module) -> None:
         super().__init__()
         self.steering = steering  # first, since backward passes are counted on the first classifier
         self.real = real
-        self.labels_only = labels_only
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.no_grad():
             logits = self.real(images.detach())
-        if self.labels_only:
-            return with_predictions_of(logits, self.steering(images))
         return tied(logits, self.steering(images)) if images.requires_grad else logits
 
 
