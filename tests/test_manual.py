@@ -41,6 +41,7 @@ def test_did_quantising_hurt(photos_and_net):
     outputs = [run(line).stdout for line in commands.splitlines()]
     assert "ADAPTED" in outputs[-2] and "unknown" not in outputs[-2]
     assert "worst_case" in outputs[-1] and "mean of 75" in outputs[-1]
+    assert "‡" in outputs[-1] and "†" not in outputs[-1]
     lines = re.findall(r"run: (robench .*)", job)
     assert len(job.splitlines()) <= 10 and len(lines) == 5
     for line in lines:

@@ -12,6 +12,7 @@ from robench.core.errors import RobenchError, some
 from robench.core.workspace import PathLike, Workspace
 from robench.results import gate
 from robench.results.comparability import EvaluationProtocol
+from robench.results.grid import all_answered
 from robench.results.measurement import all_measurements
 from robench.results.metric import metric_named
 from robench.results.query import Choice, Selection, input_size, query
@@ -46,7 +47,7 @@ def compare(
         `first - second`, in percentage points for an accuracy. `low`, `high` and `p` are its 95% interval and
         p-value over images and seeds together, and `p_holm` is adjusted for the number of rows. The columns
         `images_...` and `seeds_...` give each part alone. `better` names a model or is empty, `verdict` says the same
-        in words, and `flags` lists why a number cannot be trusted.
+        in words, and `flags` lists why a number is in doubt. `adapted` is true if adaptive attacks got round all that.
 
     Example:
         >>> import robench, torch
@@ -102,6 +103,7 @@ def _row(comparison: Comparison, first: str, second: str) -> dict[str, object]:
         row |= {prefix + part: getattr(difference, part, np.nan) for part in ("low", "high", "p")}
     return row | {
         "flags": _flags(comparison),
+        "adapted": _is_adapted(comparison),
         "images_p_holm": test.images_p,
         "seeds_p_holm": test.seeds_p,
         "p_holm": test.p,
@@ -125,6 +127,12 @@ def _flags(comparison: Comparison) -> list[str]:
     if len(sizes) > 1:
         flags.append(f"the input sizes differ ({' and '.join(map(str, sizes))})")
     return list(dict.fromkeys(flags))
+
+
+def _is_adapted(comparison: Comparison) -> bool:
+    first, second = comparison.test.first, comparison.test.second
+    sources = first.sources + second.sources
+    return all_answered(first.flags + second.flags, sources) and len(set(map(input_size, sources))) == 1
 
 
 def _set_with(workspace: Workspace, data: PathLike | None, names: tuple[str, str]) -> StoredResults:

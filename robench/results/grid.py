@@ -127,11 +127,16 @@ class Cell:
     @property
     def is_adapted(self) -> bool:
         """Whether it is flagged, and each result behind it got round every one of its flags."""
-        answers = {
-            flag: [each.measurement.has_answered(each, flag) for each in self.sources if flag in each.details.flags]
-            for flag in self.flags
-        }
-        return bool(answers) and all(each and all(each) for each in answers.values())
+        return all_answered(self.flags, self.sources)
+
+
+def all_answered(flags: Sequence[str], sources: Sequence[Result]) -> bool:
+    """Whether there are flags, and every one of `sources` that has one of them got round it."""
+    for flag in flags:
+        raised_by = [result for result in sources if flag in result.details.flags]
+        if not raised_by or not all(result.measurement.has_answered(result, flag) for result in raised_by):
+            return False
+    return bool(flags)
 
 
 def number_format_for(metric: Metric, cells: Sequence[Cell | None]) -> NumberFormat:

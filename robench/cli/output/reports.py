@@ -8,6 +8,7 @@ import pandas as pd
 
 from robench.cli.output.columns import print_columns
 from robench.core.commands import with_flags
+from robench.reporting.formats import ADAPTED, FLAG
 from robench.results.metric import METRICS
 from robench.results.number_formats import P_VALUE
 from robench.results.paired_tests import NO_CLEAR_DIFFERENCE
@@ -39,8 +40,9 @@ def print_comparison(rows: pd.DataFrame, first: str, second: str) -> None:
         click.echo("A study named the primary rows in advance, so their p is not adjusted. The others are exploratory.")
     if (adjusted := int((~rows["primary"]).sum())) > 1:
         click.echo(f"p is adjusted by Holm's method for {adjusted} rows. 'Better' needs it to be below 0.05.")
-    if flags := dict.fromkeys(flag for flags in rows["flags"] for flag in flags):
-        click.echo(f"† FLAGGED: {'; '.join(flags)}")
+    for is_adapted, heading in ((False, f"{FLAG} FLAGGED"), (True, f"{ADAPTED} Reached by an adaptive attack")):
+        if flags := dict.fromkeys(flag for flags in rows["flags"][rows["adapted"] == is_adapted] for flag in flags):
+            click.echo(f"{heading}: {'; '.join(flags)}")
 
 
 def _comparison_line(row: Any, first: str, second: str) -> list[str]:
@@ -51,7 +53,7 @@ def _comparison_line(row: Any, first: str, second: str) -> list[str]:
             verdict = letter + verdict.removeprefix(name)
             break
     return [
-        row.condition + (" (primary)" if row.primary else "") + ("†" if row.flags else ""),
+        row.condition + (" (primary)" if row.primary else "") + (ADAPTED if row.adapted else FLAG if row.flags else ""),
         row.n,
         digits.mean(row.first),
         digits.mean(row.second),

@@ -95,7 +95,7 @@ class Evidence:
         else:
             verdict = "a close copy" if mismatch <= MOST_MISMATCH else "no close copy"
             other = name.removeprefix("transfer from ")
-            evidence += f"under attack, the logits of {other} change {mismatch:.0%} otherwise, so it is {verdict}"
+            evidence += f"{other} is {verdict}, since an attack moves their logits {mismatch:.0%} differently"
         return _verdict(NO_GRADIENT, True, evidence)
 
     def _zero_gradients(self) -> Check:

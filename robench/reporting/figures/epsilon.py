@@ -72,7 +72,7 @@ def epsilon(grid: Grid) -> Chart | None:
     add_legend(figure, handles)
     text = "Means over seeds. Lines: a short PGD on the model's own gradient. Open markers: the audit's worst case."
     if data["flags"].astype(bool).any():
-        text += f" {FLAG} Flagged by the audit."
+        text += f" {FLAG} Its own gradient is flagged by the audit."
     return Chart("epsilon", text, figure, data)
 
 
