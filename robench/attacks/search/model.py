@@ -23,11 +23,11 @@ class SearchModel:
         return torch.cat([self.model(part) for part in images.split(self.batch_size)])
 
     def gradient(self, images: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the logits of one batch, and the gradient of their weighted sum. A NaN in it counts as 0."""
+        """Return the logits of one batch, and the gradient of their weighted sum. It is 0 for a NaN or a cut graph."""
         images = images.detach().requires_grad_()
         with torch.enable_grad():
             logits = self.model(images)
-            (gradient,) = torch.autograd.grad(logits, images, weights)
+            (gradient,) = torch.autograd.grad(logits, images, weights, materialize_grads=True)
         return logits.detach(), gradient.nan_to_num(0, 0, 0)
 
 

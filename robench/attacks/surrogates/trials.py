@@ -68,6 +68,7 @@ class Trials:
         self._labels = logits.argmax(dim=1)
         self._weights = margin_weights(self._labels, likeliest_targets(logits, self._labels, 1)[:, 0], logits.shape[1])
         self._gradients = [self._gradient(classifier)]
+        self._failed: set[str] = set()
         self._radii: dict[Surrogate, float] = {}
 
     def run(self, *, is_suspect: bool = False, is_random: bool = False) -> list[Outcome]:
@@ -171,7 +172,9 @@ class Trials:
                     f"{culprit} fails on {self._images.device} while its gradient is approximated: {cause}\n"
                     "Without that its robustness could be overstated. Use `device=cpu`."
                 ) from error
-            log.warning("%s cannot be attacked through %s: %s", culprit, method, cause)
+            if method not in self._failed:
+                self._failed.add(method)
+                log.warning("%s cannot be attacked through %s: %s", culprit, method, cause)
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:
