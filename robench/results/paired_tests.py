@@ -27,6 +27,8 @@ class PairedTest:
     """Both together. The verdict rests on this."""
     is_primary: bool = False
     """Whether a study named it in advance."""
+    masks_gradient: tuple[bool, bool] = (False, False)
+    """For a test under attack, whether an audit has flagged each model, even if these numbers carry no flag."""
 
     # `with_holm` sets these.
     p: float = np.nan
@@ -61,7 +63,8 @@ class PairedTest:
 
     @property
     def leader_is_flagged(self) -> bool:
-        return bool((self.first if self.first_leads else self.second).flags)
+        leader = 0 if self.first_leads else 1
+        return bool((self.first, self.second)[leader].flags) or self.masks_gradient[leader]
 
     def better(self, first: str, second: str) -> str | None:
         """Which of these names it shows to be better. A flagged number may be far too good, so it cannot win."""
@@ -76,7 +79,7 @@ class PairedTest:
         leader = first if self.first_leads else second
         leads = "is higher" if self.metric.higher_is_better is None else "leads"
         if self.leader_is_flagged:
-            return f"{leader} {leads}, but its number is flagged"
+            return f"{leader} {leads}, but is flagged"
         if not self.is_significant:
             return f"{leader} {leads}, but that may be chance"
         return f"{leader} is better" if self.better(first, second) else f"{leader} {leads}"

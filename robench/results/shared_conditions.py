@@ -65,7 +65,16 @@ def _comparisons(
         # With other classes competing, they did not face one task.
         if first and second and len({each.identity.outputs for each in (*first.sources, *second.sources)}) == 1:
             title = f"{name}, {metric.title}" if only_primary else name
-            yield Comparison(title, measurement, tuple(keys), PairedTest.between(first, second, is_primary))
+            test = PairedTest.between(first, second, is_primary)
+            if measurement.adversarial:
+                test = replace(test, masks_gradient=(_is_flagged(grid, sides[0]), _is_flagged(grid, sides[1])))
+            yield Comparison(title, measurement, tuple(keys), test)
+
+
+def _is_flagged(grid: Grid, side: Side) -> bool:
+    runs = (run for config in side for run in grid.entries.get(config, {}).values())
+    results = (entry.result for run in runs for entry in run.values() if entry.result)
+    return any(result.measurement.flags_of_the_model(result) for result in results)
 
 
 def _primary_comparisons(grid: Grid, first: Side, second: Side) -> list[PrimaryComparison]:

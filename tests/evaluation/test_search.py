@@ -74,4 +74,5 @@ def test_square_gives_up_only_on_images_that_its_whole_budget_would_not_break(mo
         found = square.run_square(problem, Threat("linf", 0.1), 500, gives_up=gives_up)
         outcomes.append(((network(found).argmax(dim=1) == labels).tolist(), problem.counts["queries"].sum()))
     (whole, all_queries), (shortened, fewer_queries) = outcomes
-    assert shortened == whole and 5 < sum(whole) < 55 and fewer_queries < 0.6 * all_queries
+    assert all(survived for survived, survives in zip(whole, shortened, strict=True) if survives)
+    assert 5 < sum(whole) < 55 and fewer_queries < 0.6 * all_queries

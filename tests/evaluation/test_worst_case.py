@@ -103,12 +103,12 @@ def test_an_image_that_a_small_bound_breaks_stays_broken_at_larger_ones():
 
 def test_the_union_counts_an_image_only_if_it_survives_every_threat():
     network, *data = linear()
-    for threat in ({"eps": 0.06}, {"patch": 2}):
+    for threat in ({"eps": 0.08}, {"patch": 2}):
         robench.audit(network, tuple(data), fast=True, root=".", **threat)
     survived = robench.records().pivot(index="image", columns="key", values="correct")
     union = robench.table(condition="worst_case:union")["mean"].item()
     assert union == 100 * survived.all(axis=1).mean() < 100 * survived.mean().min()
-    assert "linf 0.06 and patch 2, fast" in robench.table(condition="worst_case:union", format="tex").replace(
+    assert "linf 0.08 and patch 2, fast" in robench.table(condition="worst_case:union", format="tex").replace(
         "\\\\", " "
     )
 

@@ -114,8 +114,8 @@ def test_every_verdict_agrees_with_its_interval_and_no_flagged_model_is_better(v
         assert verdict.startswith("no clear difference") == (low <= 0 <= high) or 0 in (low, high), name
         assert "is better" not in verdict or float(p.lstrip("<")) < 0.05, name
     verdicts = {row[-1] for row in rows}
-    assert "FDT-nano 0.2 leads, but its number is flagged" in verdicts and "FDT-nano 0.5 is better" in verdicts
-    assert not any("FDT-nano 0.2 is better" in row[-1] for row in rows if "†" in row[1])
+    assert "FDT-nano 0.2 leads, but is flagged" in verdicts and "FDT-nano 0.5 is better" in verdicts
+    assert "FDT-nano 0.2 is better" not in verdicts
 
 
 def test_exports_hold_the_values_that_the_page_shows(visit, study):
