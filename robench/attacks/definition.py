@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.search.model import SearchModel
 from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Settings
 from robench.core.errors import RobenchError
 from robench.core.hashing import derive_seed
@@ -40,9 +41,9 @@ class Problem:
     """The attack may put a count for each image here, such as its queries. It is stored as a column of that name."""
 
     @property
-    def rows_a_call(self) -> int:
-        """How many images, targets, restarts or queries an attack may put side by side."""
-        return self.batch_size or len(self.images)
+    def search_model(self) -> SearchModel:
+        """The model for an attack that puts images, targets, restarts or queries side by side."""
+        return SearchModel(self.model, self.batch_size or len(self.images))
 
 
 class Role(Enum):
@@ -85,8 +86,6 @@ class AuditStage:
     """The kinds of threat whose audits it is part of. By default all that the attack serves."""
     order: int = 50
     """Among the stages of its role, the lowest runs first."""
-    replaces: Sequence[str] = ()
-    """The names of more general stages that it makes needless."""
     min_classes: int = 2
 
 
@@ -177,7 +176,7 @@ class Attack:
                 images=problem.images[left],
                 labels=problem.labels[left],
                 targets=None if problem.targets is None else problem.targets[left],
-                seed=derive_seed(problem.seed, "restart", restart) % 2**32,
+                seed=derive_seed(problem.seed, "restart", restart),
                 counts={},
             )
             proposed[left] = self._run_once(again, settings)

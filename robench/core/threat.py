@@ -23,6 +23,8 @@ Shape = Sequence[int]
 """Of one image: channels, height and width."""
 
 DEFAULT_KIND = "linf"
+UNION = "union"
+"""Of several threats, as conditions and users name it."""
 ROUNDING = 1e-9  # the relative difference below which two bounds are the same, as 25.5/255 and 0.1 are
 
 

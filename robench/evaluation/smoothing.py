@@ -78,7 +78,7 @@ class _Counter:
         for name, image in zip(self._ids, self._images, strict=True):
             for number, first in enumerate(range(0, draws, piece)):
                 # Consecutive seeds cannot collide, which would count the same draws twice.
-                with seeded(derive_seed(self._seed, use, name) % 2**32 + number, image.device):
+                with seeded(derive_seed(self._seed, use, name) + number, image.device):
                     noise = image.new_empty(min(piece, draws - first), *image.shape).normal_(std=self._sigma)
                 yield noise.add_(image)
 

@@ -10,7 +10,7 @@ from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError, some
 from robench.core.keywords import one_or_more
 from robench.core.settings import Bound, setting
-from robench.core.threat import DEFAULT_KIND, Threat, exact_eps, parse_eps, threat_names
+from robench.core.threat import DEFAULT_KIND, UNION, Threat, exact_eps, parse_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Account, Measurement, TableColumn, Workload
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from robench.results.selector import ConditionSelector
     from robench.results.store import Result
 
-UNION = "union"
 PATCH = "patch"
 # Gradient passes for an average image, for a study's estimate of its time.
 PASSES = 1000
@@ -162,11 +161,13 @@ class Audit(Measurement):
         return unions(list(filter(_has_one_threat, results)))
 
     def row_details(self, result: "Result") -> dict[str, object]:
+        from robench.results.grid import all_answered
+
         audit = result.details.audit
         if audit is None:
             return {}
         lowered_by = [other.identity.condition.label for other in result.revised_by]
-        adapted = bool(result.details.flags) and all(self.has_answered(result, flag) for flag in result.details.flags)
+        adapted = all_answered(result.details.flags, [result])
         return asdict(audit) | {"remarks": self._remarks(result), "lowered_by": lowered_by, "adapted": adapted}
 
     def _remarks(self, result: "Result") -> list[str]:

@@ -9,11 +9,9 @@ import pandas as pd
 from robench.core.condition import Condition
 from robench.core.grouping import group_by
 from robench.core.keywords import LARGEST_SIDE
-from robench.core.threat import Shape, Threat
+from robench.core.threat import UNION, Shape, Threat
 from robench.results.audit_details import Stage
 from robench.results.store import Result
-
-UNION = "union"
 
 
 def threat_of(result: Result) -> Threat:

@@ -16,7 +16,7 @@ from robench.attacks.attacked_model import margin
 from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
 from robench.attacks.built_in.square import LIBRARY_NORMS, QUERIES, run_square
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
-from robench.attacks.search.model import SearchModel, likeliest_targets, margin_weights
+from robench.attacks.search.model import likeliest_targets, margin_weights
 from robench.core.condition import Settings
 from robench.core.threat import Threat
 
@@ -112,7 +112,7 @@ class _TwoClasses(nn.Module):
 
 def _apgd_side_by_side(problem: Problem, settings: Settings) -> Tensor:
     """Run the library's APGD on the margin, with each image's targets and restarts as rows of one batch."""
-    model = SearchModel(problem.model, problem.rows_a_call)
+    model = problem.search_model
     clean_logits = model.logits(problem.images)
     ranking = clean_logits if problem.starts is None else model.logits(problem.starts)
     targets = likeliest_targets(ranking, problem.labels, settings["targets"]).repeat(1, settings["restarts"])

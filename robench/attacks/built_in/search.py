@@ -4,7 +4,6 @@ from torch import Tensor
 
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
 from robench.attacks.search.bounded import BoundedSearch
-from robench.attacks.search.model import SearchModel
 from robench.attacks.search.random_search import random_search
 from robench.attacks.search.smallest import SmallestSearch
 from robench.core.condition import Settings
@@ -13,7 +12,7 @@ from robench.core.progress import progress
 
 def _search(problem: Problem, settings: Settings) -> Tensor:
     """`patience` is how many rounds in a row must break nothing before it ends. With 0 there is only the first look."""
-    model = SearchModel(problem.model, problem.rows_a_call)
+    model = problem.search_model
     # Images leave as they are broken, so the number of steps is not known.
     with progress(None, f"search, {len(problem.images)} images", "step") as bar:
         search = BoundedSearch(model, threat_in(settings), problem.images, problem.labels, bar.update)
@@ -27,7 +26,7 @@ def _search(problem: Problem, settings: Settings) -> Tensor:
 def _random_search(problem: Problem, settings: Settings) -> Tensor:
     """`steps` counts the queries for each image."""
     return random_search(
-        SearchModel(problem.model, problem.rows_a_call),
+        problem.search_model,
         threat_in(settings),
         problem.images,
         problem.labels,
@@ -39,9 +38,7 @@ def _random_search(problem: Problem, settings: Settings) -> Tensor:
 def _minimum_norm(problem: Problem, settings: Settings) -> Tensor:
     """Find each image's smallest adversarial perturbation, and keep it if that is within the bound."""
     threat = threat_in(settings)
-    search = SmallestSearch(
-        SearchModel(problem.model, problem.rows_a_call), threat.kind, problem.images, problem.labels
-    )
+    search = SmallestSearch(problem.search_model, threat.kind, problem.images, problem.labels)
     search.first_look()
     search.refine()
     return threat.project(search.adversarial, problem.images)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from robench.attacks.attacked_model import margin
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
-from robench.attacks.search.model import SearchModel
 from robench.attacks.search.random_search import random_search
 from robench.core.condition import Settings
 from robench.core.threat import Threat
@@ -92,7 +91,7 @@ def run_square(problem: Problem, threat: Threat, queries: int, *, gives_up: bool
     if threat.norm == "l1":  # the library's rounding can leave the bound
         points = threat.project(points, images[left])
     if one_by_one < queries and len(rest := (spent == one_by_one).nonzero()[:, 0]):
-        model = SearchModel(problem.model, problem.rows_a_call)
+        model = problem.search_model
         own = left[rest]
         points[rest] = random_search(
             model, threat, images[own], problem.labels[own], points[rest], queries - one_by_one

@@ -28,7 +28,7 @@ def save_worst_case(
     columns = audit.columns("image", "correct")
     broken = set(columns["image"][~columns["correct"]])
     for other in audit.revised_by:
-        wanted = {name for name in broken if not any(each.get(name) is not None for each in found)}
+        wanted = {name for name in broken if not any(each.has(name) for each in found)}
         for names, versions_found in replay(runner, under_test, other, wanted):
             found[0].keep(names, versions_found)
 

@@ -85,9 +85,7 @@ class Plan:
             and classes >= stage.min_classes
             and self.threat.norm in (stage.norms or [self.threat.norm])
         ]
-        replaced = {name for _, stage in able for name in stage.replaces}
-        kept = [(attack, stage) for attack, stage in able if stage.name not in replaced]
-        return sorted(kept, key=lambda pair: (pair[1].order, pair[1].name))
+        return sorted(able, key=lambda pair: (pair[1].order, pair[1].name))
 
     def _planned(self, name: str, attack: Attack, stage: AuditStage, surrogate: str) -> PlannedAttack:
         settings = {**attack.settings, **stage.settings, "norm": self.threat.norm, "eps": self.threat.eps}

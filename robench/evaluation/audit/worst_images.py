@@ -31,6 +31,9 @@ class WorstImages:
             if self.folder:
                 (self.folder / digest(name)).unlink(missing_ok=True)
 
+    def has(self, name: str) -> bool:
+        return name in self._in_memory if self.folder is None else (self.folder / digest(name)).exists()
+
     def get(self, name: str) -> Tensor | None:
         """Return the adversarial version of that image, on the CPU, if there is one."""
         if self.folder is None:

@@ -1,6 +1,5 @@
 """`FILE.onnx` and `FILE.pt2`: a model as it was exported. FILE#NAME chooses among several outputs."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +21,7 @@ from robench.models.exported.pt2_model import load_pt2
 from robench.models.model import Model
 from robench.models.source import SOURCES, Request, Source
 from robench.results.identity import ModelInfo
+from robench.results.inputs import file_digest
 
 
 def _load_onnx(path: Path, output: str) -> ExportedModel:
@@ -38,7 +38,7 @@ def _load(open_file: Callable[[Path, str], ExportedModel], request: Request) -> 
         raise RobenchError(f"There is no model file at {path}.")
     network = open_file(path, output)
     _settle_input_range(network, request.spec)
-    network.digest = digest([_sha256(each) for each in network.files], output, network.white)
+    network.digest = digest([file_digest(each) for each in network.files], output, network.white)
     size = network.input_format.size
     model = Model(
         network,
@@ -72,11 +72,6 @@ def _settle_input_range(network: ExportedModel, spec: ModelSpec) -> None:
     if not (scaled_by_std and 255 in (shown, stated)):  # a `std=` of 1/255 brings the pixels to 0-255 already
         network.white = shown or stated or 1
         network.normalises = shown is not None
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _has_suffix(suffix: str, text: str, _: Workspace) -> bool:
