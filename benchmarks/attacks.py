@@ -14,12 +14,12 @@ from benchmarks.photos import crops
 from benchmarks.timing import Bench, require
 from benchmarks.yardsticks import Yardstick, read_yardsticks
 from robench.attacks.definition import ATTACKS
-from robench.core.suites import ATTACK_SUITE
+from robench.core.condition import ATTACK_SUITE
 from robench.data.batches import load_batch
 from robench.data.demo import DemoSet
 from robench.data.preprocessing import to_unit
 from robench.models.runs import load_trained
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import true_float32
 
 
 class Positive(nn.Module):

@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, require
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
 from robench.data.imagenet import imagenet_classes
 from robench.data.preprocessing import resize
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import true_float32
 
 CELLS = [(name, severity) for name in CORRUPTION_SUITE for severity in SEVERITIES]
 DETERMINISTIC = ("brightness", "contrast", "defocus_blur", "jpeg_compression", "pixelate", "zoom_blur")

@@ -22,12 +22,11 @@ from torch import Tensor, nn
 import robench
 from benchmarks.models import calibrate
 from benchmarks.photos import crops
-from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.attacked_model import AttackedModel, SearchModel
 from robench.attacks.definition import ATTACKS
 from robench.attacks.search.bounded import BoundedSearch
-from robench.attacks.search.model import SearchModel
 from robench.attacks.search.smallest import SmallestSearch
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.core.threat import THREATS, Threat
 from robench.core.workspace import Workspace
 from robench.data.demo import DemoSet

@@ -6,8 +6,7 @@ import torch
 from benchmarks.photos import crops
 from benchmarks.timing import Bench, require
 from robench.models import FDT
-from robench.runtime.devices import autocast
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import autocast, true_float32
 
 FIXATION = 0.56
 

@@ -11,7 +11,7 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from robench.core.user_imports import Imports
+from robench.core.user_code import Imports
 
 
 class Counted(nn.Module):

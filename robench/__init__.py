@@ -3,9 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from robench.core.errors import RobenchError
-from robench.core.gate_failed import GateFailed
-from robench.core.settings import setting
+from robench.core.errors import GateFailed, RobenchError
+from robench.core.keywords import setting
 
 if TYPE_CHECKING:
     from robench.api.measurements import attack, audit, certify, corrupt, evaluate, radius

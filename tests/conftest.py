@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from robench.attacks.built_in import autoattack, square
+from robench.attacks.built_in import autoattack
 from robench.attacks.definition import ATTACKS
 from robench.attacks.search import smallest
 from robench.corruptions.definition import CORRUPTIONS
@@ -80,7 +80,6 @@ def trained(_trained, tmp_path):
 def short_autoattack(monkeypatch):
     """A survivor costs standard AutoAttack 10,000 passes. Tiny images need far fewer."""
     monkeypatch.setattr(autoattack, "QUERIES", 200)
-    monkeypatch.setattr(square, "QUERIES", 200)
     monkeypatch.setattr(autoattack, "FAB_STEPS", 3)
     monkeypatch.setattr(autoattack, "APGD_STEPS", 8)
     monkeypatch.setattr(smallest, "DENSE", replace(smallest.DENSE, attempts=smallest.DENSE.attempts[:3]))

@@ -9,7 +9,7 @@ from typing import get_args, get_type_hints
 import pytest
 
 import robench
-from robench.core.settings import settings_of
+from robench.core.keywords import settings_of
 from robench.results.measurement import MEASUREMENTS
 from tests.helpers import REPOSITORY
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from robench.attacks import attacked_model
-from robench.attacks.search.model import SearchModel
+from robench.attacks.attacked_model import SearchModel
 from robench.corruptions import draws, jpeg
 from robench.diagnosis import throughput
 from robench.diagnosis.check import CHECKS

@@ -11,8 +11,8 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from PIL import Image
 
 from robench.core import fonts
+from robench.core.condition import ATTACK_SUITE, CORRUPTION_SUITE
 from robench.core.errors import unknown
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE
 from robench.data.contact_sheet import contact_sheet
 from robench.reporting.style import Chart, new_figure, styled
 

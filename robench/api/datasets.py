@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from robench.core.build_targets import BUILD_TARGETS
+from robench.core.data_names import BUILD_TARGETS
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
 from robench.core.workspace import PathLike, Workspace

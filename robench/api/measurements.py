@@ -7,8 +7,7 @@ import pandas as pd
 
 from robench.api.shared_arguments import with_shared_arguments
 from robench.core.errors import RobenchError
-from robench.core.keywords import checked_keywords
-from robench.core.settings import settings_of
+from robench.core.keywords import checked_keywords, settings_of
 from robench.core.workspace import PathLike
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup

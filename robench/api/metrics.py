@@ -9,8 +9,7 @@ from typing import Any
 import pandas as pd
 
 from robench.core.errors import RobenchError
-from robench.core.origins import origin_of
-from robench.core.user_code import blamed_on
+from robench.core.user_code import blamed_on, origin_of
 from robench.results.classes import classes_of
 from robench.results.measurement import Measurement
 from robench.results.metric import METRICS, Metric, Records

@@ -5,7 +5,7 @@ from dataclasses import is_dataclass
 
 import robench
 from robench.core.errors import RobenchError
-from robench.core.origins import origin_of
+from robench.core.user_code import origin_of
 from robench.results.measurement import MEASUREMENTS, Measurement
 
 OTHER_COMMANDS = ("data", "demo", "doctor", "models", "results", "visualize")

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from robench.attacks.definition import ATTACKS, Attack, Problem
-from robench.core.condition import PLUGIN_PREFIX, RESERVED_SETTINGS, Settings
+from robench.core.condition import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES, PLUGIN_PREFIX, RESERVED_SETTINGS, Settings
 from robench.core.errors import RobenchError, unknown
-from robench.core.origins import origin_of
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES
 from robench.core.threat import parse_eps, threat_names
-from robench.core.user_code import blamed_on
+from robench.core.user_code import blamed_on, origin_of
 from robench.corruptions.definition import CORRUPTIONS, Corruption
 from robench.corruptions.draws import Draws
 

@@ -8,8 +8,7 @@ from robench.core.condition import Settings
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
 from robench.core.keywords import checked_keywords
-from robench.core.model_spec import ModelSpec
-from robench.core.saved_models import SavedModel, check_name, find_saved, saved_path
+from robench.core.model_spec import ModelSpec, SavedModel, check_name, find_saved, saved_path
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.models.model import customize

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from robench.attacks.definition import ATTACKS, Attack
-from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Condition, Settings
+from robench.core.condition import ABOUT_THE_RUN, ATTACK_SUITE, PRESETS, STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.hashing import code_digest
 from robench.core.keywords import MOST_STEPS, one_or_more, whole_number
-from robench.core.suites import ATTACK_SUITE, PRESETS
 from robench.core.threat import Threat, format_eps, keyed_eps, parse_eps
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.search.model import SearchModel
+from robench.attacks.attacked_model import AttackedModel, SearchModel
 from robench.core.condition import ABOUT_THE_RUN, STOP_EARLY, Settings
 from robench.core.errors import RobenchError
 from robench.core.hashing import derive_seed

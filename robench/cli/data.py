@@ -16,8 +16,8 @@ from robench.cli.options import (
     skip_option,
     tint_strength_option,
 )
-from robench.core.build_targets import BUILD_TARGETS
-from robench.core.suites import FLAVOR_NAMES
+from robench.core.condition import FLAVOR_NAMES
+from robench.core.data_names import BUILD_TARGETS
 from robench.core.workspace import Workspace
 
 
@@ -74,7 +74,7 @@ def use(name: str, root: str) -> None:
 def list_sets(root: str) -> None:
     """List the registered data sets. A star marks the current one."""
     from robench.cli.output.columns import print_columns
-    from robench.core.set_registry import read_named_sets
+    from robench.core.data_names import read_named_sets
 
     workspace = Workspace.at(root)
     registry = read_named_sets(workspace)

@@ -7,8 +7,8 @@ import click
 
 import robench
 from robench.cli.options import SingleValued, chosen_names, combine, given, measurement_options, option_for
-from robench.core.gate_failed import GateFailed
-from robench.core.settings import settings_of
+from robench.core.errors import GateFailed
+from robench.core.keywords import settings_of
 from robench.results.measurement import Measurement
 
 

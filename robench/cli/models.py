@@ -17,7 +17,7 @@ def models(context: click.Context, cards: bool, root: str) -> None:
 
     from robench.api.models import write_model_cards
     from robench.cli.output.models import print_runs, print_saved, print_zoo
-    from robench.core.saved_models import saved_models
+    from robench.core.model_spec import saved_models
     from robench.models.runs import describe_runs
 
     workspace = Workspace.at(root)

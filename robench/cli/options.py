@@ -10,9 +10,9 @@ import click
 from robench.core.commands import flag
 from robench.core.condition import Settings
 from robench.core.errors import some
+from robench.core.keywords import Setting
 from robench.core.model_spec import INPUT_RANGES, INTERPOLATIONS
-from robench.core.settings import Setting
-from robench.core.user_imports import Imports
+from robench.core.user_code import Imports
 
 Decorator = Callable[[Any], Any]
 

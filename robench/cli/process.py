@@ -10,10 +10,9 @@ import click
 from tqdm import tqdm
 
 from robench.core.commands import with_flags
-from robench.core.errors import RobenchError
-from robench.core.gate_failed import GateFailed
-from robench.runtime.allocator import reuse_freed_memory
-from robench.runtime.workers import allow_spawned_workers
+from robench.core.errors import GateFailed, RobenchError
+from robench.runtime.cores import allow_spawned_workers
+from robench.runtime.memory import reuse_freed_memory
 
 GATE_FAILED = 3  # click exits with 1 or 2 for a mistake, and Python with 1 for a crash
 INTERRUPTED = 130

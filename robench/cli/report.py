@@ -4,7 +4,7 @@ import click
 
 import robench
 from robench.cli.options import plugin_option, root_option
-from robench.core.suites import FLAVOR_NAMES, PRESETS
+from robench.core.condition import FLAVOR_NAMES, PRESETS
 
 
 @click.command()

@@ -1,9 +1,19 @@
-"""The data set names under which runs and results are stored."""
+"""What is known of data sets without opening them: registered names, class names and file suffixes."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
+from typing import Literal
 
+from filelock import FileLock
+
+from robench.core.files import read_json, write_json
 from robench.core.places import absolute
+from robench.core.workspace import Workspace
 
 DOWNLOADABLE = ("imagenette", "mnist", "cifar10", "cifar100")
 """The data sets that `robench data get` can fetch."""
@@ -30,3 +40,85 @@ def source_of_corrupted(name: str) -> str:
 def is_imagenet100(name: str) -> bool:
     """Whether the name starts with imagenet100 or imagenet-100."""
     return bool(re.match(r"imagenet-?100(?!\d)", name, re.IGNORECASE))
+
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".avif"),
+)
+LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
+
+
+@cache
+def _lemmas() -> dict[str, str]:
+    """Map each WordNet id to its comma-separated names. timm's file is read directly, as importing timm loads torch."""
+    path = distribution("timm").locate_file("timm/data/_info/imagenet_synset_to_lemma.txt")
+    rows = (line.partition("\t") for line in path.read_text().splitlines())
+    return {wordnet_id: names for wordnet_id, _, names in rows}
+
+
+def describe_class(name: str) -> str:
+    """The first English name of a WordNet id. Any other class name is returned unchanged."""
+    return _lemmas()[name].split(",")[0] if name in _lemmas() else name
+
+
+@dataclass(frozen=True)
+class BuildTarget:
+    """A kind of derived data set that can be written to disk."""
+
+    kind: Literal["corrupted", "tinted"]
+    source: str | None = None
+    """The default data set to build it from. None means the workspace's current one."""
+
+
+BUILD_TARGETS = {
+    "corrupted": BuildTarget("corrupted"),
+    "tinted": BuildTarget("tinted"),
+    "imagenet100-o": BuildTarget("corrupted", "imagenet100"),
+    "imagenet100-c": BuildTarget("corrupted", "imagenet100"),
+    "tinted-imagenet100": BuildTarget("tinted", "imagenet100"),
+}
+
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class NamedSet:
+    """One registered data set: the arguments of `robench data add`."""
+
+    path: str
+    """The folder or file, as a place (see `core/places.py`)."""
+    classes: list[str] | None
+    """The classes to use, or None for all."""
+    labels: str | None
+    """The label file, as a place."""
+    first_label: int | None
+    """Whether integer labels count from 0 or from 1."""
+    bits: int | None = None
+    """How many bits the values of 16-bit files use."""
+
+
+@dataclass
+class NamedSets:
+    """The content of the registry file."""
+
+    current: str | None
+    """The data set of commands that name none."""
+    sets: dict[str, NamedSet]
+
+
+def read_named_sets(workspace: Workspace) -> NamedSets:
+    """Read the registry. It is empty if the file does not exist."""
+    path = workspace.datasets / "registry.json"
+    return read_json(path, NamedSets, FORMAT) if path.exists() else NamedSets(None, {})
+
+
+@contextmanager
+def editing_named_sets(workspace: Workspace) -> Iterator[NamedSets]:
+    """Yield the registry under a lock, and save it if the block succeeds."""
+    workspace.datasets.mkdir(parents=True, exist_ok=True)
+    with FileLock(workspace.datasets / "registry.lock"):
+        registry = read_named_sets(workspace)
+        yield registry
+        write_json(workspace.datasets / "registry.json", registry, FORMAT)

@@ -1,8 +1,9 @@
-"""The exception that a user's mistake raises, and helpers for wording it."""
+"""The exceptions that users see, how they are worded, and how a device's own errors are recognised."""
 
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 MAX_WORD_LENGTH = 200
 """A longer word in a message, such as a label file's runaway cell, loses its middle."""
@@ -92,3 +93,63 @@ def first_line(error: BaseException) -> str:
     """The first line of an exception's message, or its class name if it has none."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+class GateFailed(RobenchError):
+    """Results miss `fail_under=`, `fail_on_flag=` or `fail_if_worse=`. The command line exits with 3.
+
+    Args:
+        message: Which rows failed, and why.
+        rows: The DataFrame that the call would have returned. The results are stored all the same.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(20, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> try:
+        ...     robench.attack(torch.nn.Flatten(), (images, labels), "fgsm", eps=0.2, fail_under=90)
+        ... except robench.GateFailed as failure:
+        ...     failure.rows["condition"].tolist()
+        ['clean', 'fgsm']
+    """
+
+    def __init__(self, message: str, rows: Any = None) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
+OUT_OF_MEMORY = re.compile(
+    "|".join(
+        [
+            "can't allocate memory",  # the CPU
+            "out of memory",  # the CUDA driver, and MPS
+            r"CU[A-Z]+_\w*ALLOC\w*_FAILED",  # cuBLAS, cuDNN and cuFFT, which bypass torch's allocator
+            "CUBLAS_STATUS_NOT_INITIALIZED",  # no room for its handle
+            "[Uu]nable to find (an engine|a valid cuDNN algorithm)",  # no room for any convolution's workspace
+        ]
+    )
+)
+DEVICE_FAULT = re.compile(
+    "|".join(
+        [
+            "same device",
+            r"Input type \(torch\.(cuda\.)?(\w+)\) and weight type \(torch\.(cuda\.)?\2\)",  # conv on two devices
+            "CUDA error",
+            r"CU[A-Z]+_STATUS_",
+            "cudnn RNN backward",
+            "from the '(CUDA|MPS)' backend",  # an operation that has no kernel there
+        ]
+    )
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the work that raised `error` might succeed on fewer images."""
+    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+        return True
+    return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the same work might succeed on a CPU. Such an error does not mean that a model has no gradient."""
+    return is_out_of_memory(error) or bool(DEVICE_FAULT.search(str(error.__cause__ or error)))

@@ -1,11 +1,14 @@
-"""Atomic writes, folder locks, and JSON files with a format version."""
+"""Writing files safely: atomic writes, locks, format versions, caches, and reports among a user's own files."""
 
+import hashlib
 import json
+import logging
 import os
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -16,6 +19,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from robench.core.errors import RobenchError
 from robench.core.hashing import digest
+
+log = logging.getLogger(__name__)
+
 
 PARTIAL_SUFFIX = ".partial"
 """Marks a temporary file that `atomic` has not yet moved into place."""
@@ -133,3 +139,105 @@ def slug(name: str) -> str:
     if safe == name:
         return safe
     return f"{safe or 'x'}-{digest(name)[:6]}"
+
+
+CHECKSUM_BLOCK_BYTES = 2**20
+"""Files are read in blocks of this size, since a cache can be larger than memory."""
+
+
+def cached(path: Path, write: Callable[[Path], None]) -> Path:
+    """Return `path`, after calling `write` to build it if it is missing or fails its checksum.
+
+    A lock makes concurrent processes wait for the one that builds it.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not _is_intact(path):
+            with atomic(path) as temporary:
+                write(temporary)
+            write_text(path.with_suffix(".crc32"), _checksum(path))
+    return path
+
+
+def stamp_of(*paths: Path) -> str:
+    """A cache key for these files: the digest of their paths, sizes and modification times."""
+    return digest([(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
+
+
+def _is_intact(path: Path) -> bool:
+    """Whether the cache file exists and matches the checksum stored beside it."""
+    if not path.exists():
+        return False
+    checksum_file = path.with_suffix(".crc32")
+    if checksum_file.exists() and checksum_file.read_bytes() == _checksum(path).encode():
+        return True
+    log.warning("The cache %s is damaged; making it again.", path)
+    return False
+
+
+def _checksum(path: Path) -> str:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(CHECKSUM_BLOCK_BYTES):
+            total = zlib.crc32(block, total)
+    return str(total)
+
+
+# Writing reports, figures and cards into folders where users keep files of their own. A hidden index in each folder
+# holds the digest of every file that robench wrote there. A file that is not in the index, or that no longer matches
+# it, is the user's, and is never replaced or deleted.
+
+INDEX_FILE = ".written.json"
+KEPT_FOLDER = "kept"
+"""The subfolder to which a user's file moves when robench needs its name."""
+
+
+def write_derived(path: Path, content: str | bytes) -> None:
+    """Write a generated file. A file at `path` that robench did not write, or that was edited, moves to `kept/`."""
+    if isinstance(content, str):
+        content = content.encode()
+    new_digest = _digest(content)
+    with _editing_index(path.parent) as index:
+        if path.is_file() and _digest(path.read_bytes()) not in (index.get(path.name), new_digest):
+            _move_aside(path)
+        write_bytes(path, content)
+        index[path.name] = new_digest
+
+
+def remove_derived(path: Path) -> None:
+    """Delete a generated file, unless robench did not write it or it was edited since."""
+    if path.is_file():
+        with _editing_index(path.parent) as index:
+            if index.pop(path.name, None) == _digest(path.read_bytes()):
+                path.unlink()
+
+
+def _move_aside(path: Path) -> None:
+    """Move a user's file to `kept/`, numbering it if that name is taken."""
+    target = path.parent / KEPT_FOLDER / path.name
+    number = 1
+    while target.exists():
+        number += 1
+        target = target.with_name(f"{path.stem}-{number}{path.suffix}")
+    target.parent.mkdir(exist_ok=True)
+    path.rename(target)
+    log.warning("%s was not as robench wrote it, and is now %s.", path, target)
+
+
+@contextmanager
+def _editing_index(folder: Path) -> Iterator[dict[str, str]]:
+    """Yield the folder's index of file name to digest under a lock, and save it afterwards."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".written.lock"):
+            index: dict[str, str] = {}
+            with suppress(FileNotFoundError, ValueError, TypeError):  # with no index, every file is the user's
+                index = dict(json.loads((folder / INDEX_FILE).read_bytes()))
+            yield index
+            write_bytes(folder / INDEX_FILE, json.dumps(index, sort_keys=True).encode(), durable=False)
+    except OSError as error:
+        raise RobenchError(f"Cannot write to {folder}: {error.strerror}. Fix that and repeat the command.") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,10 +1,11 @@
-"""Checking the keywords that the measurements share, where they enter."""
+"""Keywords: declaring a measurement's own, and checking their values where they enter."""
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from robench.core.errors import RobenchError, unknown
 
@@ -94,3 +95,79 @@ def one_or_more(value: Any) -> list[Any]:
         return []
     is_single = isinstance(value, str) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
     return [value] if is_single else list(value)
+
+
+class Bound:
+    """The type of a setting that is a number, or a fraction in text such as "8/255"."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a field of a settings class is typed on a command line or in a study."""
+
+    name: str
+    default: Any
+    help: str
+    type: type
+    """`str`, `int`, `float`, `bool` or `Bound`."""
+    choices: Sequence[str] = ()
+    least: int | None = None
+    most: int | None = None
+    repeatable: bool = False
+    positional: bool = False
+    """Whether its values are plain words after the command, with `--all` for the standard ones."""
+    metavar: str | None = None
+    in_studies: bool = True
+
+
+def setting(default: Any, help: str, type: type = str, **details: Any) -> Any:
+    """Declare a field of a measurement's settings, which becomes its keyword, its flag and its key in a study.
+
+    Args:
+        default: Its value where none is given. A boolean makes the flag a switch.
+        help: One sentence, for `--help`.
+        type: `str`, `int` or `float`.
+        **details: `choices` for text, `least` and `most` for an integer, or `repeatable=True`.
+
+    Returns:
+        A field for a frozen dataclass.
+
+    Example:
+        >>> import dataclasses, robench
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class ShiftSettings:
+        ...     pixels: int = robench.setting(1, "How far to shift.", int, least=1)
+        >>> ShiftSettings().pixels
+        1
+    """
+    value_type = bool if isinstance(default, bool) else type
+    return field(default=default, metadata={"help": help, "type": value_type, **details})
+
+
+def settings_of(settings_class: type) -> list[Setting]:
+    """Describe each field of a dataclass whose fields were declared with `setting`."""
+    return [Setting(each.name, each.default, **each.metadata) for each in fields(settings_class)]
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    """For a measurement that has only the options that all share."""
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    """Spell stored settings as `name=value`, for people."""
+    return " ".join(
+        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}" for name, value in settings.items()
+    )
+
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+def group_by(values: Iterable[V], key: Callable[[V], K]) -> dict[K, list[V]]:
+    """Group `values` by `key`. Groups and their members keep the order in which they first appear."""
+    groups: dict[K, list[V]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return groups

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from robench.core.condition import Condition
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES, Condition
 from robench.core.errors import RobenchError
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions.definition import find_corruption
 from robench.corruptions.draws import Draws, image_seeds
 from robench.corruptions.flavors import IMAGENET_C_JPEG_QUALITY, find_flavor

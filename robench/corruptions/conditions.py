@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from robench.core.condition import UNCORRUPTED, Condition
+from robench.core.condition import CORRUPTION_SUITE, FAMILIES, SEVERITIES, SMALL_FLAVORS, UNCORRUPTED, Condition
 from robench.core.errors import RobenchError
 from robench.core.hashing import code_digest
-from robench.core.suites import CORRUPTION_SUITE, FAMILIES, SEVERITIES, SMALL_FLAVORS
 from robench.corruptions.applying import check_severity
 from robench.corruptions.definition import Corruption, find_corruption
 from robench.corruptions.flavors import find_flavor

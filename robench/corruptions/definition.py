@@ -12,7 +12,7 @@ from robench.core.registry import Registry
 from robench.corruptions.draws import Draws
 from robench.corruptions.flavors import FLAVORS, Flavor
 from robench.runtime.cores import map_on_cores
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import true_float32
 
 Kernel = Callable[[Tensor, Any, Draws], Tensor]
 """Maps uint8 images [B, 3, H, W], one severity's constants and the images' random numbers to values from 0 to 255.

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from robench.core.errors import RobenchError, first_line
 from robench.data.images import ImageSet
+from robench.runtime.cores import can_start_workers
 from robench.runtime.devices import Runtime, made_current
-from robench.runtime.workers import can_start_workers
 
 Crop = Callable[[Image.Image | Tensor], Tensor]
 """Turns one image as it was read into a tensor [C, H, W] for the batch."""

@@ -31,8 +31,7 @@ from robench.data.manifest import SHEET_FILE, Manifest, read_manifest
 from robench.data.preprocessing import as_picture
 from robench.data.tint import offsets, tint
 from robench.results.provenance import provenance
-from robench.runtime.devices import made_current
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import made_current, true_float32
 from robench.runtime.memory import halving_batches
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from robench.core.cache import cached
+from robench.core.files import cached
 from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.data.batches import batch_ranges, in_workers

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from robench.core.suites import SMALL_FLAVORS
+from robench.core.condition import SMALL_FLAVORS
 from robench.corruptions.flavors import FLAVORS, fitting_flavor
 from robench.data.batches import Crop
 from robench.data.images import ImageSet

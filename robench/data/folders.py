@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from robench.core.data_names import LABEL_SUFFIXES
 from robench.core.errors import RobenchError, some
-from robench.core.suffixes import LABEL_SUFFIXES
 from robench.data.labels import files_by_split, read_labels
 from robench.data.listing import entries, images_under, is_folder, is_image, subfolders
 

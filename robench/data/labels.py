@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
+from robench.core.data_names import IMAGE_SUFFIXES
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import read_text
-from robench.core.suffixes import IMAGE_SUFFIXES
 from robench.data.spelling import as_meant, refuse_lookalike_names, visible_text
 from robench.data.split_column import is_split_header, normal_header, rows_by_split
 

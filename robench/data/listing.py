@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from robench.core.data_names import IMAGE_SUFFIXES
 from robench.core.errors import RobenchError
-from robench.core.suffixes import IMAGE_SUFFIXES
 
 UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".dcm")
 """Image formats that Pillow cannot read. They are listed, so that they cause an error and are not silently skipped."""

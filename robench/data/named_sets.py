@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from robench.core.data_names import is_imagenet100, name_of_path
+from robench.core.data_names import NamedSet, editing_named_sets, is_imagenet100, name_of_path, read_named_sets
 from robench.core.errors import RobenchError, unknown
-from robench.core.set_registry import NamedSet, editing_named_sets, read_named_sets
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet
 from robench.data.demo import DemoSet

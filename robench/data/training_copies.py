@@ -6,8 +6,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from robench.core.cache import cached
 from robench.core.errors import RobenchError
+from robench.core.files import cached
 from robench.core.hashing import digest
 from robench.data.imagenet import imagenet_classes
 from robench.data.images import FileReader, ImageSet

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from robench.core.errors import first_line
 from robench.core.registry import Registry
-from robench.runtime.devices import made_current
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import made_current, true_float32
 from robench.runtime.seeds import seeded
 
 

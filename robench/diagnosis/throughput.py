@@ -9,13 +9,12 @@ import timm
 import torch
 import torch.nn.functional as F
 
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.core.errors import first_line
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
 from robench.core.zoo import ZOO
 from robench.corruptions import apply
 from robench.diagnosis.examples import pictures
-from robench.runtime.devices import Runtime, made_current
-from robench.runtime.exactness import true_float32
+from robench.runtime.devices import Runtime, made_current, true_float32
 from robench.training.objective import Objective
 
 SECONDS = 1

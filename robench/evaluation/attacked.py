@@ -11,14 +11,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from robench.attacks.attacked_model import AttackedModel, faults_of
-from robench.attacks.clean_pass import CleanPass
+from robench.attacks.attacked_model import AttackedModel, CleanPass, faults_of
 from robench.attacks.conditions import cannot_reach_its_bound, simplest_equivalent, varied
 from robench.attacks.definition import ATTACKS, Attack, Problem
 from robench.core.condition import STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError
-from robench.core.grouping import group_by
+from robench.core.flags import TIED
 from robench.core.hashing import derive_seed, digest
+from robench.core.keywords import group_by
 from robench.core.threat import THREATS
 from robench.data.batches import batch_ranges, load_batch
 from robench.data.preprocessing import to_unit
@@ -28,11 +28,10 @@ from robench.evaluation.runner import Runner
 from robench.evaluation.saving import Saver
 from robench.evaluation.trial import Batch, Trial, later_seed
 from robench.results.details import Details
-from robench.results.flags import TIED
 from robench.results.recorder import Rows, joined
 from robench.results.store import Result, write_result
+from robench.runtime.devices import to_host
 from robench.runtime.seeds import seeded
-from robench.runtime.transfers import to_host
 
 FINGERPRINTED_IMAGES = 4  # on which a plug-in runs again, to show whether it still gives the same images
 MOST_TIED = 0.01  # the share of Square's queries with tied logits above which its result is flagged

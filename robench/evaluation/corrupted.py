@@ -10,9 +10,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from robench.core.condition import Condition
+from robench.core.condition import EXTRA_CORRUPTIONS, SEVERITIES, Condition
 from robench.core.errors import RobenchError, some
-from robench.core.suites import EXTRA_CORRUPTIONS, SEVERITIES
 from robench.corruptions.ahead import Cell, DrawsAhead
 from robench.corruptions.applying import apply_condition
 from robench.corruptions.conditions import corruption_conditions

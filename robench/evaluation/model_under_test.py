@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from robench.attacks.adaptive import Resized
 from robench.attacks.attacked_model import AttackedModel
 from robench.core.condition import Condition
-from robench.core.device_errors import is_device_fault, is_out_of_memory
-from robench.core.errors import RobenchError, first_line
+from robench.core.errors import RobenchError, first_line, is_device_fault, is_out_of_memory
+from robench.core.flags import MISSES
 from robench.core.hashing import digest
 from robench.data.batches import load_batch
 from robench.data.images import ImageSet
@@ -28,14 +28,12 @@ from robench.models.external import ExternalModel
 from robench.models.macs import count_macs
 from robench.models.model import Model
 from robench.models.outputs import sum_to_one
-from robench.results.flags import MISSES
 from robench.results.identity import Identity, Sample
 from robench.results.measurement import measurement_of
 from robench.results.recorder import Rows, joined
-from robench.runtime.devices import Runtime
+from robench.runtime.devices import Runtime, to_host
 from robench.runtime.memory import halving_batches
 from robench.runtime.seeds import generator_states, seeded
-from robench.runtime.transfers import to_host
 
 log = logging.getLogger(__name__)
 

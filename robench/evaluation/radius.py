@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robench.attacks.search.smallest import SmallestSearch, planned_steps
 from robench.core.condition import Condition
+from robench.core.flags import UNKNOWN, Radii
 from robench.core.hashing import digest
 from robench.core.progress import progress
 from robench.core.threat import THREATS, ThreatKind
@@ -18,7 +19,6 @@ from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases,
 from robench.evaluation.runner import Runner
 from robench.evaluation.surrogates import OWN, Surrogates, find_surrogates, own_gradient
 from robench.evaluation.trial import Assessor, Batch, Trial
-from robench.results.audit_details import UNKNOWN, Radii
 from robench.results.recorder import Rows
 from robench.results.store import Result
 from robench.runtime.seeds import seeded

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from robench.core.files import slug
-from robench.core.grouping import group_by
+from robench.core.flags import MISSES
+from robench.core.keywords import group_by
 from robench.data.images import ImageSet
 from robench.evaluation.fingerprints import Fingerprinter
 from robench.evaluation.model_under_test import SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.trial import Trial
 from robench.results.corrections import correction_of
-from robench.results.flags import MISSES
 from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
 from robench.results.provenance import Provenance

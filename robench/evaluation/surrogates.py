@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.search.model import SearchModel
-from robench.attacks.surrogates.steering import Reordered, Steered, Ungated
+from robench.attacks.attacked_model import AttackedModel, SearchModel
+from robench.attacks.surrogates.surrogate import Reordered, Steered, Ungated
 from robench.attacks.surrogates.trials import Outcome, Trials
 from robench.data.batches import load_batch
 from robench.data.preprocessing import to_unit

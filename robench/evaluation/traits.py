@@ -7,8 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from robench.core.device_errors import is_out_of_memory
-from robench.core.errors import RobenchError
+from robench.core.errors import RobenchError, is_out_of_memory
 from robench.models.classifier import Classifier
 from robench.models.outputs import sum_to_one
 from robench.runtime.seeds import generator_states, seeded

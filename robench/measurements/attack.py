@@ -6,11 +6,20 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from robench.core.condition import ABOUT_THE_RUN, CLEAN, STOP_EARLY, Condition, Key, Settings
+from robench.core.condition import (
+    ABOUT_THE_RUN,
+    ALL_ATTACKS,
+    ATTACK_SUITE,
+    BEFORE_ATTACK,
+    CLEAN,
+    PRESETS,
+    STOP_EARLY,
+    Condition,
+    Key,
+    Settings,
+)
 from robench.core.errors import RobenchError, some
-from robench.core.grouping import group_by
-from robench.core.settings import Bound, setting, settings_text
-from robench.core.suites import ALL_ATTACKS, ATTACK_SUITE, BEFORE_ATTACK, PRESETS
+from robench.core.keywords import Bound, group_by, setting, settings_text
 from robench.core.threat import Threat, exact_eps, format_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError, some
-from robench.core.keywords import one_or_more
-from robench.core.settings import Bound, setting
+from robench.core.keywords import Bound, one_or_more, setting
 from robench.core.threat import DEFAULT_KIND, UNION, Threat, exact_eps, parse_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Account, Measurement, TableColumn, Workload
@@ -131,7 +130,7 @@ class Audit(Measurement):
         return result.details.flags
 
     def has_answered(self, result: "Result", flag: str) -> bool:
-        from robench.results.flags import ANSWERED_BY_ADAPTING
+        from robench.core.flags import ANSWERED_BY_ADAPTING
 
         if result.is_derived:
             return all(self.has_answered(each, flag) for each in result.revised_by if flag in each.details.flags)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from robench.core.condition import Condition, Key, Settings
 from robench.core.errors import RobenchError
-from robench.core.keywords import whole_number
-from robench.core.settings import Bound, setting
+from robench.core.keywords import Bound, setting, whole_number
 from robench.core.threat import parse_eps
 from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload
 

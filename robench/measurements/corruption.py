@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from robench.core.condition import Condition, Key, Settings
-from robench.core.grouping import group_by
-from robench.core.settings import setting
-from robench.core.suites import (
+from robench.core.condition import (
     ALL_CORRUPTIONS,
     BEFORE_CORRUPTION,
     CORRUPTION_SUITE,
     FAMILIES,
     FLAVOR_NAMES,
     SEVERITIES,
+    Condition,
+    Key,
+    Settings,
 )
+from robench.core.keywords import group_by, setting
 from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
 
 if TYPE_CHECKING:

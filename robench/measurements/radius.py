@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from robench.core.condition import Condition, Key, Settings
-from robench.core.settings import setting
+from robench.core.flags import UNKNOWN
+from robench.core.keywords import setting
 from robench.core.threat import Threat, threat_names
-from robench.results.audit_details import UNKNOWN
 from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import numpy as np
 
-from robench.core.grouping import group_by
-from robench.core.suites import ALL_CORRUPTIONS, CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import ALL_CORRUPTIONS, CORRUPTION_SUITE, SEVERITIES
+from robench.core.keywords import group_by
 from robench.results.grid import Cell, Config, Grid
 from robench.results.measurement import Measurement
 from robench.results.metric import METRICS, MeanMetric

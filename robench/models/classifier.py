@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
-from robench.core.user_code import blamed_on
-from robench.core.user_imports import Imports
+from robench.core.user_code import Imports, blamed_on
 from robench.data.preprocessing import Preprocessing
 from robench.models.captured import fixed_batch_size, in_batches_of
 from robench.models.gating import Gated, GateMode

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from robench.core.device_errors import is_out_of_memory
-from robench.core.errors import first_line
+from robench.core.errors import first_line, is_out_of_memory
 
 
 class ExternalModel(nn.Module):

@@ -6,8 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from robench.core.errors import RobenchError, unknown
-from robench.core.user_code import blamed_on
-from robench.core.user_imports import Imports
+from robench.core.user_code import Imports, blamed_on
 
 
 def is_factory(text: str) -> bool:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError
-from robench.core.grouping import group_by
+from robench.core.keywords import group_by
 from robench.core.model_spec import ModelSpec
 from robench.core.places import Places
-from robench.core.user_imports import source_files
+from robench.core.user_code import source_files
 from robench.core.workspace import PathLike, Workspace
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb

@@ -9,7 +9,7 @@ from torch import nn
 from robench.core.condition import Settings
 from robench.core.hashing import digest
 from robench.core.model_spec import ModelSpec
-from robench.core.user_imports import Imports
+from robench.core.user_code import Imports
 from robench.data.labels import read_class_list
 from robench.data.preprocessing import Preprocessing
 from robench.results.identity import ModelInfo

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import NoReturn
 
 from robench.core.errors import RobenchError
-from robench.core.model_spec import ModelSpec
+from robench.core.model_spec import ModelSpec, SavedModel
 from robench.core.places import map_paths
-from robench.core.saved_models import SavedModel
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName
 from robench.data.labels import read_class_list

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robench.core.condition import Key
-from robench.core.suites import ACCURACY, CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import ACCURACY, CORRUPTION_SUITE, SEVERITIES, Key
 from robench.paper.lineup import by_size
 from robench.results.grid import Entry, Grid
 

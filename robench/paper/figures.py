@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
-from robench.core.suites import ACCURACY, ATTACK_SUITE
+from robench.core.condition import ACCURACY, ATTACK_SUITE
 from robench.paper.lineup import baseline_of, by_budget, clean_gain, headline
 from robench.paper.tables import ATTACK_ROWS
 from robench.reporting.figure import (

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from robench.core.suites import ACCURACY
+from robench.core.condition import ACCURACY
 from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of, split_method, with_method
 from robench.results.grid import Cell, Config, Grid
 from robench.results.metric import mean_per_image

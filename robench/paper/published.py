@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from robench.core.condition import Key
-from robench.core.suites import ACCURACY, BEFORE_ATTACK
+from robench.core.condition import ACCURACY, BEFORE_ATTACK, Key
 from robench.core.zoo import RunName
 from robench.paper.lineup import headline
 from robench.paper.tables import FIXATION, PAPER_TABLES

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pandas as pd
 
 from robench.core.data_names import is_imagenet100
-from robench.core.derived_files import write_derived
+from robench.core.files import write_derived
 from robench.core.workspace import Workspace
 from robench.paper.difficulty import add_difficulty
 from robench.paper.figures import PAPER_FIGURES

@@ -3,8 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-from robench.core.condition import Key
-from robench.core.suites import ALL_ATTACKS, ALL_CORRUPTIONS, ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES, SEVERITIES
+from robench.core.condition import (
+    ALL_ATTACKS,
+    ALL_CORRUPTIONS,
+    ATTACK_SUITE,
+    CORRUPTION_SUITE,
+    FAMILIES,
+    SEVERITIES,
+    Key,
+)
 from robench.paper.difficulty import THIRDS
 from robench.paper.lineup import baseline_of, by_budget, by_size, gain, headline, main_size
 from robench.reporting.leaderboard import accuracies

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from robench.core.derived_files import write_derived
-from robench.core.files import slug
+from robench.core.files import slug, write_derived
 from robench.core.threat import Threat
 from robench.core.workspace import Workspace
 from robench.core.zoo import METHOD_TITLES

@@ -7,8 +7,8 @@ from itertools import groupby
 
 import pandas as pd
 
+from robench.core.flags import plain_flag
 from robench.reporting.table import Column, Contrast, Row, Table
-from robench.results.flags import plain_flag
 from robench.results.grid import Cell
 
 FLAG = "†"

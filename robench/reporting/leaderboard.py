@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from robench.core.condition import Key
-from robench.core.suites import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS
+from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, Key
 from robench.reporting.table import Table
 from robench.results.grid import GMACS, Cell, Config, Grid, number_format_for
 from robench.results.measurement import Measurement, all_measurements

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from robench.core.grouping import group_by
-from robench.core.suites import ACCURACY
+from robench.core.condition import ACCURACY
+from robench.core.keywords import group_by
 from robench.reporting.leaderboard import title_in_metric, title_with_settings
 from robench.reporting.supplement import Supplement
 from robench.reporting.table import Table

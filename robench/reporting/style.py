@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from robench.core.derived_files import write_derived
+from robench.core.files import write_derived
 from robench.core.fonts import default_font, fallback_fonts
 from robench.reporting.formats import safe_csv
 

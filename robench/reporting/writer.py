@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from robench.core.derived_files import remove_derived, write_derived
 from robench.core.errors import RobenchError
-from robench.core.settings import settings_text
+from robench.core.files import remove_derived, write_derived
+from robench.core.keywords import settings_text
 from robench.core.workspace import PathLike, Workspace
 from robench.reporting.commands.missing import missing_commands
 from robench.reporting.commands.reproduction import Reproduction

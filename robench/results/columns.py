@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from robench.core.condition import Condition
-from robench.core.grouping import group_by
+from robench.core.keywords import group_by
 from robench.results.measurement import Measurement, TableColumn, all_measurements
 from robench.results.selector import ConditionSelector
 

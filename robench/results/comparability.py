@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Self
 
-from robench.core.suites import PRESETS
+from robench.core.condition import PRESETS
 from robench.results.identity import Identity
 
 FIELD_NAMES = {

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from robench.core.files import parse_stored
+from robench.core.flags import Audit, Radii
 from robench.core.model_spec import ModelSpec
-from robench.results.audit_details import Audit, Radii
 from robench.results.inputs import Input
 from robench.results.provenance import Provenance
 

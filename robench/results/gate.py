@@ -8,10 +8,8 @@ from typing import Any, Self
 
 import pandas as pd
 
-from robench.core.errors import RobenchError, some
-from robench.core.gate_failed import GateFailed
-from robench.results.audit_details import UNKNOWN
-from robench.results.flags import plain_flag
+from robench.core.errors import GateFailed, RobenchError, some
+from robench.core.flags import UNKNOWN, plain_flag
 from robench.results.measurement import measurement_of
 from robench.results.shared_conditions import Comparison
 

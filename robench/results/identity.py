@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from robench.core.condition import Condition, Settings
+from robench.core.condition import SMALL_FLAVORS, Condition, Settings
 from robench.core.hashing import digest
-from robench.core.suites import SMALL_FLAVORS
 from robench.core.zoo import RunName
 from robench.results.measurement import measurement_of
 

@@ -14,12 +14,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from robench.core.data_names import IMAGE_SUFFIXES, LABEL_SUFFIXES, read_named_sets
 from robench.core.errors import RobenchError
 from robench.core.files import read_json, read_text, write_json, write_text
 from robench.core.hashing import digest
 from robench.core.places import make_private
-from robench.core.set_registry import read_named_sets
-from robench.core.suffixes import IMAGE_SUFFIXES, LABEL_SUFFIXES
 from robench.core.workspace import Workspace
 
 FORMAT = 1

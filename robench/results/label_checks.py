@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from robench.core.errors import some
-from robench.results.flags import COLLAPSED
+from robench.core.flags import COLLAPSED
 from robench.results.statistics import sign_test
 
 MIN_IMAGES = 6

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from robench.core.condition import Condition, Key, Settings
 from robench.core.errors import RobenchError, some
 from robench.core.hashing import code_digest
+from robench.core.keywords import NoSettings, settings_of
 from robench.core.registry import Registry
-from robench.core.settings import NoSettings, settings_of
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
     from torch import Tensor
 
-    from robench.core.origins import Origin
     from robench.core.threat import Threat
+    from robench.core.user_code import Origin
     from robench.results.metric import Metric
     from robench.results.recorder import Rows
     from robench.results.selector import ConditionSelector

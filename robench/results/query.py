@@ -4,10 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from robench.core.condition import Key
+from robench.core.condition import ACCURACY, FLAVOR_NAMES, PRESETS, SMALL_FLAVORS, Key
 from robench.core.errors import RobenchError, some, unknown
-from robench.core.grouping import group_by
-from robench.core.suites import ACCURACY, FLAVOR_NAMES, PRESETS, SMALL_FLAVORS
+from robench.core.keywords import group_by
 from robench.results.comparability import EvaluationProtocol
 from robench.results.grid import Config, Entry, Grid
 from robench.results.identity import ModelInfo

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from robench.core.grouping import group_by
 from robench.core.hashing import digest, files_digest
+from robench.core.keywords import group_by
 from robench.results.corrections import correction_of
 from robench.results.inputs import DATA_CHANGED, Inputs
 from robench.results.store import Result

@@ -12,7 +12,7 @@ from filelock import FileLock
 from robench.core.data_names import name_of_path, source_of_corrupted
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import read_json, slug, write_json
-from robench.core.grouping import group_by
+from robench.core.keywords import group_by
 from robench.core.places import Places
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName

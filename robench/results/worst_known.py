@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from robench.core.condition import Condition
-from robench.core.grouping import group_by
-from robench.core.keywords import LARGEST_SIDE
+from robench.core.flags import Stage
+from robench.core.keywords import LARGEST_SIDE, group_by
 from robench.core.threat import UNION, Shape, Threat
-from robench.results.audit_details import Stage
 from robench.results.store import Result
 
 

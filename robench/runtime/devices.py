@@ -1,16 +1,79 @@
-"""Choosing the device, the precision and the number of loader workers."""
+"""Choosing the device and the precision, and computing there exactly, whatever torch settings the caller has made."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.runtime.cores import cpu_count
-from robench.runtime.exactness import tensor_float32, true_float32
 from robench.runtime.ranks import join_ranks, should_shard
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Run in IEEE float32 with deterministic cuDNN kernels, and restore the caller's settings afterwards.
+
+    This turns off TF32, which CUDA convolutions use by default, bfloat16 matrix products, and cuDNN's choice of kernels
+    by timing.
+    """
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
+    with ExitStack() as restore:
+
+        def assign(owner: object, name: str, value: object) -> None:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        # torch has an older interface (allow_tf32) and a newer one (fp32_precision). Reading the older one raises
+        # once the two disagree, and then the loop below handles the newer one.
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                assign(cudnn, "allow_tf32", False)
+        with suppress(RuntimeError):
+            if (level := torch.get_float32_matmul_precision()) != "highest":
+                for owner in (backends.cuda.matmul, mkldnn.matmul):  # the setter below overwrites both
+                    restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+                restore.callback(torch.set_float32_matmul_precision, level)
+                torch.set_float32_matmul_precision("highest")
+        # Parents come before the settings that inherit from them, so only those that the caller set are changed.
+        for owner in (backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv):
+            if owner.fp32_precision not in ("none", "ieee"):
+                assign(owner, "fp32_precision", "ieee")
+        assign(cudnn, "deterministic", True)
+        assign(cudnn, "benchmark", False)
+        yield
+
+
+@contextmanager
+def tensor_float32() -> Iterator[None]:
+    """As `true_float32`, but with TF32 in CUDA's matrix products and convolutions."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul
+    cudnn = backends.cudnn
+    with true_float32(), ExitStack() as restore:
+        for owner in (matmul, cudnn.conv, cudnn.rnn):
+            restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        for owner in (matmul, cudnn):  # the older interface, which keeps the two in agreement
+            restore.callback(setattr, owner, "allow_tf32", False)
+            owner.allow_tf32 = True
+        yield
+
+
+def to_host(**columns: Tensor) -> dict[str, np.ndarray]:
+    """Convert tensors of one shape to NumPy arrays of the same dtypes, with a single copy from the GPU."""
+    if not all(column.is_cuda for column in columns.values()):
+        return {name: column.detach().cpu().numpy() for name, column in columns.items()}
+    # float64 holds any float32, flag or count exactly.
+    rows = torch.stack([column.detach().double() for column in columns.values()]).cpu()
+    return {name: row.to(column.dtype).numpy() for (name, column), row in zip(columns.items(), rows, strict=True)}
+
 
 PRECISIONS = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 """Each precision with the dtype that it autocasts to. tf32 keeps float32 tensors, and rounds inside products."""

@@ -8,9 +8,9 @@ from functools import cache
 
 import torch
 
-from robench.core.set_registry import read_named_sets
-from robench.core.settings import settings_of
-from robench.core.suites import CORRUPTION_SUITE
+from robench.core.condition import CORRUPTION_SUITE
+from robench.core.data_names import read_named_sets
+from robench.core.keywords import settings_of
 from robench.core.workspace import Workspace
 from robench.corruptions.applying import apply
 from robench.data.named_sets import open_data

@@ -9,7 +9,7 @@ import pandas as pd
 import robench
 from robench.core.commands import command_line
 from robench.core.condition import Settings
-from robench.core.user_imports import Imports
+from robench.core.user_code import Imports
 from robench.results.measurement import MEASUREMENTS
 from robench.results.provenance import stated_command
 

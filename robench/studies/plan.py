@@ -8,7 +8,7 @@ import timm
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError, unknown
-from robench.core.saved_models import find_saved
+from robench.core.model_spec import find_saved
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName, architecture_of, in_zoo
 from robench.studies.job import Job

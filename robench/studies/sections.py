@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, create_model
 from robench.core.condition import Settings
 from robench.core.definitions import AnyCase, Definition, validate
 from robench.core.errors import RobenchError, unknown
-from robench.core.settings import Bound, Setting, settings_of
+from robench.core.keywords import Bound, Setting, settings_of
 from robench.results.measurement import Measurement
 from robench.training.recipe import Count
 

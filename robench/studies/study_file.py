@@ -9,8 +9,8 @@ from pydantic import Field
 
 from robench.core.definitions import AnyCase, Definition, read_toml, validate
 from robench.core.errors import RobenchError, unknown
-from robench.core.saved_models import find_saved
-from robench.core.user_imports import Imports
+from robench.core.model_spec import find_saved
+from robench.core.user_code import Imports
 from robench.core.workspace import PathLike, Workspace
 from robench.results.measurement import all_measurements
 from robench.results.metric import metric_named

@@ -11,16 +11,14 @@ from timm.optim import param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler
 from torch import Tensor, nn
 
-from robench.core.device_errors import is_out_of_memory
-from robench.core.errors import RobenchError
+from robench.core.errors import RobenchError, is_out_of_memory
 from robench.core.hashing import derive_seed
 from robench.data.batches import batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.data.preprocessing import to_unit
 from robench.models.classifier import Classifier
-from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
-from robench.runtime.memory import release_device_memory
+from robench.runtime.memory import release_device_memory, release_freed_memory
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.training.adversarial import AdversarialTraining
 from robench.training.batches import TrainingBatches

@@ -11,7 +11,7 @@ from torch import nn
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError, first_line
-from robench.core.saved_models import check_name
+from robench.core.model_spec import check_name
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName, split_method
 from robench.data.batches import load_batch

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from robench.core.errors import RobenchError
-from robench.core.saved_models import find_saved
+from robench.core.model_spec import find_saved
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName, with_method
 from robench.models.factories import is_factory

@@ -8,8 +8,8 @@ from typing import Unpack
 
 import pandas as pd
 
-from robench.core.class_names import describe_class
 from robench.core.condition import Condition
+from robench.core.data_names import describe_class
 from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.fonts import cut_to_width

@@ -9,12 +9,11 @@ from safetensors.torch import load_file
 
 import robench
 from robench import RobenchError
-from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.clean_pass import CleanPass
+from robench.attacks.attacked_model import AttackedModel, CleanPass
 from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS, Problem
-from robench.attacks.stop_early import CW
-from robench.core.suites import ATTACK_SUITE, PRESETS
+from robench.attacks.torchattacks_variants import EarlyCW
+from robench.core.condition import ATTACK_SUITE, PRESETS
 from tests.helpers import Around, error_of, json_of, labelled_by, records, robench_cli, small_cnn
 
 
@@ -70,7 +69,7 @@ def test_cw_stops_once_every_image_is_broken(positive):
     plain = torchattacks.CW(counted, c=10, steps=400)(images, labels)
     plain_passes = len(passes)
     passes.clear()
-    found = CW(counted, c=10, steps=400)(images, labels)
+    found = EarlyCW(counted, c=10, steps=400)(images, labels)
     assert len(passes) < plain_passes / 2
     assert (positive(found).argmax(dim=1) != labels).all() and (positive(plain).argmax(dim=1) != labels).all()
 

@@ -15,7 +15,7 @@ from skimage import data
 
 import robench
 from robench import RobenchError, register_corruption
-from robench.core.suites import CORRUPTION_SUITE
+from robench.core.condition import CORRUPTION_SUITE
 from robench.corruptions import apply, jpeg
 from robench.corruptions.flavors import FLAVORS
 from tests.helpers import Around, as_array, as_batch, labelled_by, records, small_cnn, within_one_level

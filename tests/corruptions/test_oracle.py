@@ -6,7 +6,7 @@ import torch
 from scipy import ndimage, stats
 from skimage import data
 
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
 from robench.corruptions.definition import CORRUPTIONS, truncate
 from tests.helpers import GivenDraws, as_array, as_batch, within_one_level

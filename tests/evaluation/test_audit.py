@@ -16,17 +16,16 @@ from tqdm import tqdm
 
 import robench
 from benchmarks.yardsticks import Counted
-from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.attacked_model import AttackedModel, SearchModel
 from robench.attacks.built_in import autoattack
 from robench.attacks.built_in.autoattack import STANDARD_PARTS
 from robench.attacks.search.bounded import BoundedSearch
-from robench.attacks.search.model import SearchModel
 from robench.attacks.search.smallest import DENSE, SmallestSearch
 from robench.attacks.surrogates.trials import Trials
+from robench.core.flags import MISSES
 from robench.core.threat import Threat
 from robench.data.preprocessing import Preprocessing
 from robench.models.classifier import Classifier
-from robench.results.flags import MISSES
 from tests.evaluation.disguises import DISGUISES, disguised
 from tests.helpers import Around, assert_same_records, json_of, records, robench_cli
 
@@ -222,7 +221,7 @@ def test_a_repair_finds_what_the_undisguised_model_loses(name):
 
 
 def test_a_repair_that_a_model_does_not_survive_is_named(monkeypatch, caplog):
-    monkeypatch.setattr("robench.attacks.surrogates.bpda.tied", lambda values, _: values.view(-1, 7, 11))
+    monkeypatch.setattr("robench.attacks.surrogates.tracing.tied", lambda values, _: values.view(-1, 7, 11))
     assert audit(disguised(trained_network(), "rounding"), 12, fast=True)["repair"]
     assert re.search(r"cannot be attacked through the identity .*: shape .* is invalid", caplog.text)
 

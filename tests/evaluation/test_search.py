@@ -9,7 +9,7 @@ from torch import nn
 import robench
 from benchmarks.yardsticks import Counted
 from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.built_in import square
+from robench.attacks.built_in import autoattack
 from robench.attacks.definition import ATTACKS, Problem
 from robench.attacks.search.bounded import BoundedSearch
 from robench.core.threat import Threat
@@ -65,13 +65,13 @@ def test_a_sound_model_needs_no_autoattack_and_few_calls():
 
 
 def test_square_gives_up_only_on_images_that_its_whole_budget_would_not_break(monkeypatch):
-    monkeypatch.setattr(square, "REVIEWED_EVERY", 25)
-    monkeypatch.setattr(square, "FIRST_REVIEW", 100)
+    monkeypatch.setattr(autoattack, "REVIEWED_EVERY", 25)
+    monkeypatch.setattr(autoattack, "FIRST_REVIEW", 100)
     network, (images, labels) = trained_network(adversarial=True), task(60, 2)
     outcomes = []
     for gives_up in (False, True):
         problem = Problem(AttackedModel(network, images.device), images, labels, 4, seed=0)
-        found = square.run_square(problem, Threat("linf", 0.1), 500, gives_up=gives_up)
+        found = autoattack.run_square(problem, Threat("linf", 0.1), 500, gives_up=gives_up)
         outcomes.append(((network(found).argmax(dim=1) == labels).tolist(), problem.counts["queries"].sum()))
     (whole, all_queries), (shortened, fewer_queries) = outcomes
     assert all(survived for survived, survives in zip(whole, shortened, strict=True) if survives)

@@ -5,7 +5,7 @@ import torch
 from scipy.stats import norm
 
 import robench
-from robench.results.flags import COLLAPSED, MISSES, TIED
+from robench.core.flags import COLLAPSED, MISSES, TIED
 from tests.faults.colours import Function, channel_logits, swatch_tensors
 from tests.helpers import Around, labelled_by, small_cnn
 

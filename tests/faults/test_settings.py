@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import robench
-from robench.core.condition import CLEAN, Condition
+from robench.core.condition import ATTACK_SUITE, CLEAN, PRESETS, Condition
 from robench.core.errors import RobenchError
-from robench.core.suites import ATTACK_SUITE, PRESETS
 from tests.faults.colours import NAMES, Function, channel_logits, swatch_tensors, swatches
 from tests.helpers import (
     attack_condition,

@@ -16,7 +16,7 @@ from torchvision.transforms import Normalize
 import robench
 from benchmarks.yardsticks import read_yardsticks
 from robench.attacks.definition import ATTACKS
-from robench.core.suites import ATTACK_SUITE, SEVERITIES, SMALL_FLAVORS
+from robench.core.condition import ATTACK_SUITE, SEVERITIES, SMALL_FLAVORS
 from robench.corruptions import apply
 from robench.corruptions.definition import CORRUPTIONS, truncate
 from robench.data.corruptible import imagenet_c_crop

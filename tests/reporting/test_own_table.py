@@ -15,8 +15,7 @@ from scipy import stats
 import robench
 from robench.attacks.conditions import attack_conditions
 from robench.cli import main
-from robench.core.condition import CLEAN, Condition
-from robench.core.suites import FAMILIES, SEVERITIES
+from robench.core.condition import CLEAN, FAMILIES, SEVERITIES, Condition
 from robench.data import download
 from tests.data.packed import write_cifar
 from tests.helpers import (

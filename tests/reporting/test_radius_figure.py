@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from robench.core.flags import Radii
 from robench.reporting.figure import FIGURES
 from robench.reporting.style import styled
-from robench.results.audit_details import Radii
 from robench.results.query import Choice, query
 from robench.results.stored_results import read_set
 from tests.helpers import store_result

@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from robench.core.condition import CLEAN
-from robench.core.suites import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import ATTACK_SUITE, CLEAN, CORRUPTION_SUITE, SEVERITIES
 from robench.paper.report import PAPER
 from robench.results.query import Choice, query
 from robench.results.stored_results import read_set

@@ -8,8 +8,7 @@ from scipy import stats
 
 import robench
 from robench import RobenchError
-from robench.core.condition import CLEAN
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CLEAN, CORRUPTION_SUITE, SEVERITIES
 from robench.metrics.mce import mce
 from robench.results.statistics import holm, interval, paired_difference, seed_difference
 from tests.helpers import (

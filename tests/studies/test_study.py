@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import robench
-from robench.core.suites import CORRUPTION_SUITE
+from robench.core.condition import CORRUPTION_SUITE
 from robench.core.workspace import Workspace
 from robench.studies.ledger import Ledger
 from robench.studies.local import slots

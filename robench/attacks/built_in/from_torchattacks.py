@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 import torchattacks
 from torch import Tensor
 
-from robench.attacks import stop_early
 from robench.attacks.definition import ATTACKS, Attack, Problem, Search
-from robench.attacks.pooling import pooled_apgdt
-from robench.attacks.shift_invariant import ShiftInvariantCW
+from robench.attacks.torchattacks_variants import EarlyAPGD, EarlyAPGDT, EarlyCW, ShiftInvariantCW, pooled_apgdt
 from robench.core.condition import STOP_EARLY, Settings
 
 MAX_TARGETS = 9  # target classes for each image, as in AutoAttack
@@ -47,7 +45,7 @@ def with_targets(kind: type) -> Search:
 
 
 def apgdt_in_a_pool(problems: Sequence[Problem], settings: Settings) -> list[Tensor]:
-    kind = stop_early.APGDT if settings.get(STOP_EARLY) else torchattacks.APGDT
+    kind = EarlyAPGDT if settings.get(STOP_EARLY) else torchattacks.APGDT
     first = problems[0]
     classes = min(MAX_TARGETS + 1, first.classes)
     return pooled_apgdt(kind(first.model, eps=settings["eps"], steps=settings["steps"], n_classes=classes), problems)
@@ -125,7 +123,7 @@ ATTACKS.add(
         can_restart=True,
         can_average=True,
         if_deterministic=without_eot("apgd"),
-        stopping_early=reseeding(stop_early.APGD),
+        stopping_early=reseeding(EarlyAPGD),
     )
 )
 ATTACKS.add(Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0))
@@ -173,7 +171,7 @@ ATTACKS.add(
         {"paper": {"c": 1e-4, "steps": 1000}},
         norm=None,
         passes_per_step=0.5,  # it usually converges about halfway
-        stopping_early=plain(stop_early.CW),
+        stopping_early=plain(EarlyCW),
         can_target=True,
     )
 )
@@ -189,7 +187,7 @@ ATTACKS.add(
         can_average=True,
         if_deterministic=without_eot("apgdt"),
         passes_per_step=2,  # the first or second of nine target classes usually succeeds
-        stopping_early=with_targets(stop_early.APGDT),
+        stopping_early=with_targets(EarlyAPGDT),
         pooled=apgdt_in_a_pool,
     )
 )

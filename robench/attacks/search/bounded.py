@@ -12,19 +12,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from robench.attacks.attacked_model import margin
-from robench.attacks.search.model import (
+from robench.attacks.attacked_model import (
     SearchModel,
     best_row_of_its_image,
     is_misclassified,
     likeliest_targets,
+    margin,
     margin_weights,
     per_image,
     relative_margins,
 )
-from robench.attacks.search.sparse_starts import BlendedStart
 from robench.attacks.search.starts import (
     Ball,
+    BlendedStart,
     Descent,
     Schedule,
     at_the_image,

@@ -9,8 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from robench.attacks.attacked_model import margin
-from robench.attacks.search.model import SearchModel, is_misclassified, per_image
+from robench.attacks.attacked_model import SearchModel, is_misclassified, margin, per_image
 from robench.core.threat import Threat
 
 PROPOSALS = 8  # for each image and call

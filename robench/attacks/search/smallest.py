@@ -12,10 +12,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from robench.attacks.search.model import SearchModel, is_misclassified, likeliest_targets, margin_weights, per_image
-from robench.attacks.search.sparse_starts import BlendedStart
+from robench.attacks.attacked_model import SearchModel, is_misclassified, likeliest_targets, margin_weights, per_image
 from robench.attacks.search.starts import (
     Ball,
+    BlendedStart,
     Descent,
     Schedule,
     at_the_image,

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from robench.attacks.surrogates.tracing import Operation, Tracing, tied
-from robench.core.device_errors import is_device_fault
+from robench.core.errors import is_device_fault
 
 LEAVING = {"numpy", "array", "dlpack"}
 CUTTING = {"detach", "detach_", "data", "requires_grad_"}

@@ -11,22 +11,17 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.attacks.attacked_model import AttackedModel
-from robench.attacks.search.model import SearchModel, likeliest_targets, margin_weights
+from robench.attacks.attacked_model import AttackedModel, SearchModel, likeliest_targets, margin_weights
 from robench.attacks.search.smallest import SmallestSearch
 from robench.attacks.search.starts import Schedule, at_the_image
-from robench.attacks.surrogates.bpda import IdentityBeforeFirstLayer
-from robench.attacks.surrogates.inner import InnerNetworks, inner_networks
 from robench.attacks.surrogates.smoothing import Smoothing
-from robench.attacks.surrogates.surrogate import NoiseAveraged, Surrogate
-from robench.attacks.surrogates.traced import FiniteDifferences, TracedModel
-from robench.attacks.surrogates.tracing import Tracing
-from robench.core.device_errors import is_device_fault, is_out_of_memory
-from robench.core.errors import RobenchError, first_line
+from robench.attacks.surrogates.surrogate import InnerNetworks, NoiseAveraged, Surrogate, inner_networks
+from robench.attacks.surrogates.tracing import FiniteDifferences, IdentityBeforeFirstLayer, TracedModel, Tracing
+from robench.core.errors import RobenchError, first_line, is_device_fault, is_out_of_memory
 from robench.core.threat import THREATS
 from robench.models.classifier import Classifier
 from robench.runtime.seeds import seeded
-from robench.threats.l2 import to_unit_length
+from robench.threats.dense import to_unit_length
 
 log = logging.getLogger(__name__)
 

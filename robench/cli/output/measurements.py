@@ -55,7 +55,7 @@ def print_classes(columns: Mapping[str, pd.DataFrame]) -> None:
     first = next(iter(columns.values()), pd.DataFrame({"class": [], "n": []}))
     names = list(first["class"])
     if any(re.fullmatch(r"n\d{8}", name) for name in names):
-        from robench.core.class_names import describe_class  # it imports torch
+        from robench.core.data_names import describe_class  # it imports torch
 
         names = [" ".join(dict.fromkeys([name, describe_class(name)])) for name in names]
     values = ([number(value) for value in frame["accuracy"]] for frame in columns.values())

@@ -6,7 +6,7 @@ import click
 
 from robench.cli.output.columns import print_columns
 from robench.core.commands import command_line
-from robench.core.saved_models import SavedModel
+from robench.core.model_spec import SavedModel
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO
 from robench.reporting.plain_text import number

@@ -7,7 +7,7 @@ import pandas as pd
 
 from robench.cli.output.columns import print_columns
 from robench.cli.output.measurements import print_classes
-from robench.core.settings import settings_text
+from robench.core.keywords import settings_text
 from robench.reporting.plain_text import number
 from robench.results.measurement import measurement_of
 

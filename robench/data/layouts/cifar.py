@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError, some
+from robench.core.files import cached, stamp_of
 from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.labels import read_class_list

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from robench.core.condition import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, SEVERITIES
 from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError
-from robench.core.suites import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, SEVERITIES
 from robench.data.arrays import ArrayReader, StoredSplit, labelled_images, read_npy_header, reading
 from robench.data.dataset import CorruptedSet, DataSet
 from robench.data.images import ImageSet

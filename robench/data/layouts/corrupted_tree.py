@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from robench.core.condition import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, FAMILIES, SEVERITIES
 from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError, some
-from robench.core.suites import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, FAMILIES, SEVERITIES
 from robench.data.dataset import CorruptedSet, DataSet
 from robench.data.folders import SplitFolder
 from robench.data.images import ImageSet

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError
+from robench.core.files import cached, stamp_of
 from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.layout import LAYOUTS, Layout, Location, first_folder

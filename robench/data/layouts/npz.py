@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError, some
+from robench.core.files import cached, stamp_of
 from robench.core.hashing import digest
 from robench.data.arrays import ArrayReader, ArraySet, StoredSplit, read_npy_header, reading
 from robench.data.dataset import DataSet

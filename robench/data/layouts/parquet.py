@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from robench.core.cache import cached, stamp_of
 from robench.core.errors import RobenchError, some
+from robench.core.files import cached, stamp_of
 from robench.data.arrays import ArraySet, StoredSplit, reading
 from robench.data.dataset import DataSet
 from robench.data.decoding import decode

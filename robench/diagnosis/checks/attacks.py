@@ -11,7 +11,7 @@ from torch import nn
 from robench.api.measurements import attack, audit, radius
 from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS
-from robench.core.suites import ATTACK_SUITE
+from robench.core.condition import ATTACK_SUITE
 from robench.diagnosis.check import CHECKS, Deviation, DeviceCheck
 from robench.diagnosis.examples import small_task
 

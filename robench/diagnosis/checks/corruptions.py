@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply, jpeg
 from robench.corruptions.definition import CORRUPTIONS
 from robench.diagnosis.check import CHECKS, Deviation, DeviceCheck

@@ -16,8 +16,8 @@ from robench.evaluation.audit.stages import Plan, PlannedAttack
 from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.trial import Batch
 from robench.results.recorder import Rows
+from robench.runtime.devices import to_host
 from robench.runtime.seeds import seeded
-from robench.runtime.transfers import to_host
 
 # Values of the column `broken_by`, beside the names of the stages.
 MISCLASSIFIED = "clean"

@@ -6,12 +6,11 @@ from itertools import combinations
 
 import pandas as pd
 
+from robench.core.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES, MOST_MISMATCH, NO_GRADIENT, Check
 from robench.evaluation.audit.cascade import gain_column
 from robench.evaluation.audit.probes import mismatch_column
 from robench.evaluation.audit.stages import Plan
 from robench.evaluation.surrogates import OWN
-from robench.results.audit_details import NO_GRADIENT, Check
-from robench.results.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES, MOST_MISMATCH
 from robench.results.statistics import sign_test
 
 MUCH_LEFT = 0.1  # of the clean margin

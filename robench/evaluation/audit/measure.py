@@ -11,6 +11,7 @@ from robench.attacks.definition import ATTACKS
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.files import slug
+from robench.core.flags import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
 from robench.core.hashing import digest
 from robench.core.threat import Threat
 from robench.evaluation.attacked import attack_fingerprinter
@@ -26,7 +27,6 @@ from robench.evaluation.phases import Phases, for_thousands_of_steps, in_phases
 from robench.evaluation.runner import Runner
 from robench.evaluation.surrogates import Surrogates, audit_surrogates
 from robench.evaluation.trial import Assessor, Trial
-from robench.results.audit_details import UNKNOWN, Audit, ComputeAttack, CurvePoint, Stage
 from robench.results.store import Result
 
 VERSION = 3

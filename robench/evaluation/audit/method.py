@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from robench.core.flags import SelfCheck, Stage
 from robench.evaluation.audit.random_models import DRAWS_TO_SCORE
 from robench.evaluation.audit.stages import Plan
 from robench.evaluation.surrogates import OWN
-from robench.results.audit_details import SelfCheck, Stage
 
 
 def method_in_words(plan: Plan, stages: Sequence[Stage], self_check: SelfCheck | None) -> str:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from robench.attacks.adaptive import compute_attack, plain_pgd
-from robench.attacks.attacked_model import AttackedModel, gradient_faults
+from robench.attacks.attacked_model import AttackedModel, gradient_faults, margin_weights, per_image
 from robench.attacks.definition import ATTACKS, Problem
 from robench.attacks.search.bounded import BoundedSearch
-from robench.attacks.search.model import margin_weights, per_image
-from robench.attacks.surrogates.steering import Steered
+from robench.attacks.surrogates.surrogate import Steered
 from robench.core.threat import Shape, Threat
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import Cascade

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robench.core.flags import EXPECTED_LOSS
 from robench.core.hashing import derive_seed
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import MISCLASSIFIED, SURVIVED, Cascade
 from robench.evaluation.trial import Batch
-from robench.results.audit_details import EXPECTED_LOSS
 from robench.results.recorder import Rows
 
 DRAWS_TO_CHOOSE = 32  # among an image's versions

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from robench.core.flags import EXPECTED_LOSS, SelfCheck
 from robench.core.hashing import digest
 from robench.data.preprocessing import to_unit
 from robench.evaluation.audit.cascade import MISCLASSIFIED, SURVIVED, Cascade, gain_column, relative_margins
@@ -18,7 +19,6 @@ from robench.evaluation.audit.stages import PlannedAttack
 from robench.evaluation.audit.worst_images import WorstImages
 from robench.evaluation.phases import Phases, pool_size, shuffled
 from robench.evaluation.trial import Batch
-from robench.results.audit_details import EXPECTED_LOSS, SelfCheck
 from robench.results.recorder import Rows
 
 log = logging.getLogger(__name__)

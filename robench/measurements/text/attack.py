@@ -9,9 +9,8 @@ import pandas as pd
 from robench.attacks.conditions import settings_in_words
 from robench.attacks.definition import ATTACKS
 from robench.core.commands import command_line
-from robench.core.condition import Settings
+from robench.core.condition import ALL_ATTACKS, Settings
 from robench.core.model_spec import ModelSpec
-from robench.core.suites import ALL_ATTACKS
 from robench.core.threat import DEFAULT_KIND, exact_eps
 from robench.reporting.plain_text import SCORE_HEADINGS, explained_columns, in_columns, number, remark, scores
 from robench.results.grid import Config

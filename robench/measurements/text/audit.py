@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from robench.core.flags import ANSWERED_BY_ADAPTING, meaning_of
 from robench.reporting.plain_text import in_columns
-from robench.results.flags import ANSWERED_BY_ADAPTING, meaning_of
 
 
 def audit_text(rows: pd.DataFrame) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from robench.core.suites import ALL_CORRUPTIONS, BEFORE_CORRUPTION
+from robench.core.condition import ALL_CORRUPTIONS, BEFORE_CORRUPTION
 from robench.metrics.mce import mce_of, why_no_mce
 from robench.reporting.plain_text import in_columns, number
 from robench.results.grid import Config

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
+from robench.core.flags import UNKNOWN
 from robench.core.threat import THREATS, in_levels, radius_in_words
 from robench.reporting.plain_text import in_columns
-from robench.results.audit_details import UNKNOWN
 from robench.results.number_formats import radius_format
 
 BOUNDS_SHOWN = 10

@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from robench.core.device_errors import is_out_of_memory
-from robench.core.errors import RobenchError, first_line
+from robench.core.errors import RobenchError, first_line, is_out_of_memory
 from robench.models.exported.input_format import InputFormat
 from robench.models.external import ExternalModel
 

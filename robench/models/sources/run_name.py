@@ -7,8 +7,7 @@ import timm
 
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import slug
-from robench.core.model_spec import ModelSpec
-from robench.core.saved_models import saved_models
+from robench.core.model_spec import ModelSpec, saved_models
 from robench.core.zoo import ZOO, RunName, in_zoo, split_method
 from robench.models.model import Model
 from robench.models.runs import finished_runs, load_trained

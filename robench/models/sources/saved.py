@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from robench.core.errors import RobenchError, some
 from robench.core.hashing import digest
-from robench.core.model_spec import ModelSpec
-from robench.core.saved_models import SavedModel, find_saved
+from robench.core.model_spec import ModelSpec, SavedModel, find_saved
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName
 from robench.models.model import Model, customize

@@ -6,8 +6,7 @@ from functools import cached_property
 
 from robench.core.commands import command_line
 from robench.core.condition import Condition, Settings
-from robench.core.grouping import group_by
-from robench.core.settings import settings_of
+from robench.core.keywords import group_by, settings_of
 from robench.results.measurement import Measurement
 from robench.results.store import Result
 

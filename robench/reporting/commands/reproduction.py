@@ -10,13 +10,11 @@ from itertools import pairwise
 
 from robench.core.commands import command_line, values_of
 from robench.core.condition import Settings
-from robench.core.data_names import DOWNLOADABLE
+from robench.core.data_names import DOWNLOADABLE, NamedSet, read_named_sets
 from robench.core.errors import RobenchError
 from robench.core.files import slug
-from robench.core.model_spec import ModelSpec
+from robench.core.model_spec import ModelSpec, find_saved
 from robench.core.places import map_paths
-from robench.core.saved_models import find_saved
-from robench.core.set_registry import NamedSet, read_named_sets
 from robench.core.workspace import Workspace
 from robench.reporting.commands.calls import Call, commands_for, sample_keywords
 from robench.results.store import Result

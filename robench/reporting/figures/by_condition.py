@@ -2,7 +2,7 @@
 
 from matplotlib.ticker import MaxNLocator
 
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.figure import (
     BANDS,
     FIGURES,

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from matplotlib import colormaps
 
-from robench.core.suites import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.figure import FIGURES, FigureKind, caption_for, cell_frame, flagged_label
 from robench.reporting.omissions import omission
 from robench.reporting.style import GREY, Chart, new_figure

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robench.core.class_names import describe_class
-from robench.core.suites import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS
+from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS
+from robench.core.data_names import describe_class
 from robench.reporting.figure import (
     FIGURES,
     FigureKind,

@@ -1,7 +1,6 @@
 """Accuracy under each attack that was run at several bounds."""
 
-from robench.core.condition import Key
-from robench.core.suites import BEFORE_ATTACK
+from robench.core.condition import BEFORE_ATTACK, Key
 from robench.core.threat import format_eps, in_levels
 from robench.reporting.figure import (
     BANDS,

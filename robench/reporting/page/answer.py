@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robench.core.condition import Key
+from robench.core.condition import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, Key
 from robench.core.errors import some
-from robench.core.grouping import group_by
-from robench.core.suites import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK
+from robench.core.keywords import group_by
 from robench.reporting.table import Table
 from robench.results.grid import Cell, Config, Grid
 from robench.results.number_formats import NumberFormat

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from robench.core.errors import some
-from robench.core.grouping import group_by
-from robench.results.flags import Meaning, meaning_of, plain_flag
+from robench.core.flags import Meaning, meaning_of, plain_flag
+from robench.core.keywords import group_by
 from robench.results.grid import Cell, Config, Grid
 from robench.results.store import Result
 

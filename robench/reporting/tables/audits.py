@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from robench.core.flags import Audit
 from robench.reporting.table import TABLES, Table, TableKind
-from robench.results.audit_details import Audit
 from robench.results.grid import Cell, Grid
 from robench.results.number_formats import COST, PERCENT, RATIO, NumberFormat
 

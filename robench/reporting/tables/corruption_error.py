@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from robench.core.suites import ACCURACY, ALL_CORRUPTIONS, BEFORE_CORRUPTION
+from robench.core.condition import ACCURACY, ALL_CORRUPTIONS, BEFORE_CORRUPTION
 from robench.metrics.mce import mce_of, why_no_mce
 from robench.reporting.table import TABLES, Table, TableKind
 from robench.results.grid import Cell, Config, Grid

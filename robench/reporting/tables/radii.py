@@ -1,6 +1,6 @@
 """The median and mean of the smallest adversarial perturbations."""
 
-from robench.core.grouping import group_by
+from robench.core.keywords import group_by
 from robench.reporting.table import TABLES, Table, TableKind
 from robench.results.grid import Grid, number_format_for
 from robench.results.metric import METRICS
