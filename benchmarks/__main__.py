@@ -8,9 +8,9 @@ import torch
 
 from benchmarks import attacks, corruptions, models, scale, training
 from benchmarks.timing import Bench
+from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime
-from robench.runtime.memory import reuse_freed_memory
 
 SPEED = {
     "corruptions": corruptions.cells,

@@ -19,7 +19,7 @@ import robench
 from benchmarks.timing import require
 from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
 from robench.data.imagenet import imagenet_classes
-from robench.runtime.memory import reuse_freed_memory
+from robench.runtime.allocator import reuse_freed_memory
 from tests.evaluation.disguises import DISGUISES, disguised
 
 COUNT = 200

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import robench
 from robench.core.user_code import Imports
-from robench.runtime.memory import reuse_freed_memory
+from robench.runtime.allocator import reuse_freed_memory
 
 
 def with_gradient_of(values: Tensor, stand_in: Tensor) -> Tensor:

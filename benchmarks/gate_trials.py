@@ -15,9 +15,9 @@ import torch
 from robench.core.workspace import Workspace
 from robench.data.cache import presized
 from robench.data.named_sets import open_data
+from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime
-from robench.runtime.memory import reuse_freed_memory
 from robench.runtime.seeds import seeded
 from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer

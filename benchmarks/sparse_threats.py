@@ -10,7 +10,7 @@ import numpy as np
 import robench
 from benchmarks.sparse_peers import minimum_norm_attacks, smallest_by
 from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
-from robench.runtime.memory import reuse_freed_memory
+from robench.runtime.allocator import reuse_freed_memory
 
 COUNT = 100
 BOUNDS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import robench
-from robench.runtime.memory import reuse_freed_memory
+from robench.runtime.allocator import reuse_freed_memory
 
 HOLD_OUT_EVERY = 8
 RADIUS_IMAGES = 200

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from robench.core.commands import with_flags
 from robench.core.errors import GateFailed, RobenchError
+from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import allow_spawned_workers
-from robench.runtime.memory import reuse_freed_memory
 
 GATE_FAILED = 3  # click exits with 1 or 2 for a mistake, and Python with 1 for a crash
 INTERRUPTED = 130

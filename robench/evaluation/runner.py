@@ -27,8 +27,9 @@ from robench.results.inputs import Input, Inputs
 from robench.results.provenance import provenance
 from robench.results.recorder import Recorder, Rows, joined, read_pieces
 from robench.results.store import Result, Store
+from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
-from robench.runtime.memory import halving_batches, release_freed_memory
+from robench.runtime.memory import halving_batches
 from robench.runtime.ranks import gather_from_ranks, rank, world_size
 
 log = logging.getLogger(__name__)

@@ -1,12 +1,9 @@
-"""Running out of memory, and giving it back."""
+"""Handling out-of-memory errors: retrying with smaller batches, or raising a short message."""
 
-import ctypes
 import gc
 import logging
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import TypeVar
 
 import torch
@@ -62,35 +59,3 @@ def explaining_out_of_memory() -> Iterator[None]:
 def _cause(error: BaseException) -> str:
     """The first two sentences of torch's message, which goes on for a paragraph."""
     return ". ".join(first_line(error).split(". ")[:2])[:160].rstrip(".")
-
-
-M_TRIM_THRESHOLD = -1
-"""The `mallopt` option for how much free memory the heap keeps. Its number is from glibc's malloc.h."""
-M_MMAP_THRESHOLD = -3
-"""The option for the size from which an allocation bypasses the heap."""
-THRESHOLD_BYTES = 2**30
-"""The value given to both, chosen to be above any one batch's activations."""
-
-
-@cache
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def reuse_freed_memory() -> None:
-    """Keep freed tensors' memory in the process, so that the next forward pass does not page-fault it in again.
-
-    The setting is process-wide, so the command line calls this and the library does not.
-    """
-    if glibc := _glibc():
-        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-            glibc.mallopt(option, THRESHOLD_BYTES)
-
-
-def release_freed_memory() -> None:
-    """Return unused heap pages to the system.
-
-    Small results that outlive their batch fragment the heap, which would otherwise grow over a long run.
-    """
-    if glibc := _glibc():
-        glibc.malloc_trim(0)

@@ -17,8 +17,9 @@ from robench.data.batches import batch_ranges, load_batch, on_device
 from robench.data.images import ImageSet
 from robench.data.preprocessing import to_unit
 from robench.models.classifier import Classifier
+from robench.runtime.allocator import release_freed_memory
 from robench.runtime.devices import Runtime
-from robench.runtime.memory import release_device_memory, release_freed_memory
+from robench.runtime.memory import release_device_memory
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.training.adversarial import AdversarialTraining
 from robench.training.batches import TrainingBatches

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from robench.attacks.surrogates.tracing import Operation, Tracing, tied
+from robench.attacks.surrogates.surrogate import tied
+from robench.attacks.surrogates.tracing import Operation, Tracing
 from robench.core.errors import is_device_fault
 
 LEAVING = {"numpy", "array", "dlpack"}

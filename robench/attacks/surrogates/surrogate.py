@@ -8,9 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from robench.attacks.surrogates.tracing import tied
 from robench.models.classifier import Classifier
 from robench.models.gating import GateMode
+
+
+def tied(values: Tensor, stand_in: Tensor) -> Tensor:
+    """The values of the first, with the gradient of the second. A step in NumPy leaves them on two devices."""
+    return values.detach() + (stand_in - stand_in.detach()).to(values.device, values.dtype)
 
 
 class Surrogate(nn.Module):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robench.attacks.surrogates.surrogate import Surrogate, with_predictions_of
+from robench.attacks.surrogates.surrogate import Surrogate, tied, with_predictions_of
 from robench.models.classifier import Classifier
 from robench.threats.dense import to_unit_length
 
@@ -20,11 +20,6 @@ SQUASHING = {
     *("argmax", "max", "amax", "topk", "sign", "round", "floor", "numpy"),
     *("sort", "argsort", "gather", "cross_entropy"),  # with which a defence begins to reshape the scores
 }
-
-
-def tied(values: Tensor, stand_in: Tensor) -> Tensor:
-    """The values of the first, with the gradient of the second. A step in NumPy leaves them on two devices."""
-    return values.detach() + (stand_in - stand_in.detach()).to(values.device, values.dtype)
 
 
 def name_of(operation: Operation) -> str:
