@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from robench.core.workspace import Workspace
-from robench.data.cache import presized
+from robench.data.batches import presized
 from robench.data.named_sets import open_data
 from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import cpu_count
@@ -21,7 +21,7 @@ from robench.runtime.devices import Runtime
 from robench.runtime.seeds import seeded
 from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer
-from robench.training.network import build_network
+from robench.training.networks import build_network
 from robench.training.recipe import load_recipe
 
 EPOCHS = 3

@@ -30,11 +30,11 @@ from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.core.threat import THREATS, Threat
 from robench.core.workspace import Workspace
 from robench.data.demo import DemoSet
-from robench.diagnosis.examples import small_task
+from robench.doctor.examples import small_task
 from robench.runtime.devices import Runtime
 from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer
-from robench.training.network import build_network
+from robench.training.networks import build_network
 from robench.training.recipe import load_recipe
 
 GPU = torch.device("cuda", 0)

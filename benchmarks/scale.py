@@ -15,7 +15,7 @@ from benchmarks.timing import Bench
 from robench.attacks.conditions import attack_conditions
 from robench.core.condition import CLEAN
 from robench.core.workspace import Workspace
-from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.applying import corruption_conditions
 from robench.data.named_sets import open_data
 from robench.results.details import Details
 from robench.results.identity import Identity, ModelInfo, Sample

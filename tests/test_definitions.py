@@ -14,20 +14,6 @@ import torch
 from tests.helpers import REPOSITORY, labelled_by, small_cnn
 
 FILES = {
-    "corruptions/built_in/blackout.py": """
-from robench.corruptions.definition import corruption
-
-@corruption()
-def blackout(images, severity, draws):
-    return images * 0
-""",
-    "data/layouts/tensor_file.py": """
-import torch
-from robench.data.layout import LAYOUTS, Layout
-from robench.data.memory import MemorySet
-
-LAYOUTS.add(Layout("tensors", lambda at: MemorySet(torch.load(at.path)) if at.path.suffix == ".tensors" else None))
-""",
     "models/sources/seeded.py": """
 from robench.models.model import wrap
 from robench.models.source import SOURCES, Source
@@ -53,7 +39,7 @@ TABLES.add(TableKind("noise", noise))
 USE = """
 import robench, torch
 options = {"model": "cnn/0", "data": "mine.tensors", "root": "."}
-rows = robench.attack(attacks="signs", **options), robench.corrupt(corruptions="blackout", severities=1, **options)
+rows = robench.attack(attacks="signs", **options), robench.corrupt(corruptions="blackout", severities=5, **options)
 robench.mirror(**options)
 assert robench.table(condition="mirror", metric="confidence")["mean"].between(0.25, 1).all()
 images, labels = torch.load("mine.tensors")
@@ -70,6 +56,8 @@ def test_one_file_adds_any_kind_of_definition(monkeypatch):
     documented = dict(re.findall(r"```python\n# robench/(\S+)\n(.*?)```", page, re.DOTALL))
     for name, text in (FILES | documented).items():
         Path("robench", name).write_text(text)
+    for name, text in re.findall(r"```python\n# at the end of robench/(\S+)\n(.*?)```", page, re.DOTALL):
+        Path("robench", name).write_text(Path("robench", name).read_text() + text)
     images, labels = labelled_by(small_cnn())
     torch.save((images, labels), "mine.tensors")
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))

@@ -14,16 +14,13 @@ import torch
 
 import robench
 from robench.core.condition import CORRUPTION_SUITE
-from robench.corruptions.ahead import Cell, DrawsAhead
-from robench.corruptions.conditions import corruption_conditions
-from robench.corruptions.definition import CORRUPTIONS
-from robench.corruptions.draws import Draws, image_seeds
-from robench.corruptions.flavors import FLAVORS
+from robench.corruptions.applying import Cell, DrawsAhead, corruption_conditions
+from robench.corruptions.definition import CORRUPTIONS, FLAVORS, Draws, image_seeds
 from robench.data import batches
-from robench.diagnosis.examples import pictures
+from robench.doctor.examples import pictures
 from robench.runtime.cores import can_start_workers
 from robench.runtime.devices import tensor_float32, true_float32
-from robench.studies.local import slots
+from robench.studies.run import slots
 from tests.helpers import Around, error_of, labelled_by, robench_cli, small_cnn
 
 

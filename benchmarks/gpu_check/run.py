@@ -26,7 +26,7 @@ DESCRIBE = """
 import json, sys, torch
 if not torch.cuda.is_available():
     sys.exit("torch sees no CUDA GPU")
-from robench.diagnosis.machine import describe
+from robench.doctor.machine import describe
 from robench.runtime.devices import Runtime
 print(json.dumps(describe(Runtime.choose("cuda", training=True))))
 """

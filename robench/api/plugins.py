@@ -12,8 +12,7 @@ from robench.core.condition import ATTACK_SUITE, CORRUPTION_SUITE, FAMILIES, PLU
 from robench.core.errors import RobenchError, unknown
 from robench.core.threat import parse_eps, threat_names
 from robench.core.user_code import blamed_on, origin_of
-from robench.corruptions.definition import CORRUPTIONS, Corruption
-from robench.corruptions.draws import Draws
+from robench.corruptions.definition import CORRUPTIONS, Corruption, Draws
 
 
 def register_attack(name: str, function: Callable[..., Tensor], *, norm: str | None = "linf", **settings: Any) -> None:

@@ -53,7 +53,7 @@ def add(name: str, path: Path, root: str, **options: Any) -> None:
 @click.pass_context
 def get(context: click.Context, name: str, root: str) -> None:
     """Download NAME (imagenette, mnist, cifar10 or cifar100) into the workspace, and register it."""
-    from robench.data.download import download
+    from robench.data.named_sets import download
 
     context.invoke(add, name=name, path=download(name, Workspace.at(root).datasets), root=root)
 
@@ -95,8 +95,7 @@ def list_sets(root: str) -> None:
 def check(name: str | None, data: str | None, root: str) -> None:
     """Count images per class, and list unreadable files and files that are in both splits."""
     from robench.cli.output.columns import print_columns
-    from robench.data.check import check
-    from robench.data.named_sets import open_data
+    from robench.data.named_sets import check, open_data
 
     found = check(open_data(name or data, Workspace.at(root)))
     counts = found.counts if len(found.counts.columns) <= 2 else found.counts.agg(["min", "max"], axis=1)
@@ -132,7 +131,7 @@ def check(name: str | None, data: str | None, root: str) -> None:
 @root_option
 def build(plugins: tuple[str, ...], **options: Any) -> None:
     """Write a corrupted or tinted data set as ordinary folders, and register it. Repeat the command to resume."""
-    from robench.api.datasets import build_data
+    from robench.data.build import build_data
 
     folder, name = build_data(**given(options))
     click.echo(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}")

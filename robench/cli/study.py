@@ -30,7 +30,7 @@ from robench.core.workspace import Workspace
 def study(name: str, which: str | None, **options: Any) -> None:
     """Train, measure and report a whole grid, skipping what is done. `robench study status` shows its progress."""
     from robench.cli.output.studies import print_estimates, print_status
-    from robench.studies.status import started_studies
+    from robench.studies.jobs import started_studies
 
     if name == "status":
         for status in started_studies(Workspace.at(Path(options["root"]).absolute()), which):

@@ -6,8 +6,7 @@ from pathlib import Path
 import click
 
 from robench.cli.process import short_errors, start_process
-from robench.studies.job import Job
-from robench.studies.ledger import Ledger
+from robench.studies.jobs import Job, Ledger
 
 
 @click.command()

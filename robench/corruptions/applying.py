@@ -1,16 +1,38 @@
-"""Corrupting a batch of images."""
+"""Corrupting a batch of images: by a corruption's name, or under the conditions of a measurement."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from robench.core.condition import CORRUPTION_SUITE, SEVERITIES, Condition
+from robench.core.condition import CORRUPTION_SUITE, FAMILIES, SEVERITIES, SMALL_FLAVORS, UNCORRUPTED, Condition
 from robench.core.errors import RobenchError
-from robench.corruptions.definition import find_corruption
-from robench.corruptions.draws import Draws, image_seeds
-from robench.corruptions.flavors import IMAGENET_C_JPEG_QUALITY, find_flavor
+from robench.core.hashing import code_digest
+from robench.corruptions.definition import (
+    CORRUPTIONS,
+    FLAVORS,
+    IMAGENET_C_JPEG_QUALITY,
+    Corruption,
+    DrawRequest,
+    Draws,
+    fill_rows,
+    find_corruption,
+    find_flavor,
+    image_seeds,
+    max_gpu_chunk,
+)
 from robench.corruptions.jpeg import round_trip
+from robench.runtime.cores import cpu_count
+
+MAX_PREFETCHED_CELLS = 3
+"""Bounds the pinned memory: a prefetched noise cell holds four bytes for each value of its batch."""
+MAX_THREADS = 8
+"""The most threads that draw at once."""
 
 
 def apply(
@@ -79,7 +101,7 @@ def _apply(
         raise RobenchError(f"The {flavor_name} corruptions need images of at least {flavor.min_side} px a side.")
     if ids is not None and len(ids) != len(images):
         raise RobenchError(f"There are {len(images)} images but {len(ids)} ids.")
-    check_severity(severity)
+    _check_severity(severity)
     if severity == 0 or not len(images):
         return images.clone()
     if draws is None:
@@ -129,7 +151,166 @@ def apply_condition(
     )
 
 
-def check_severity(level: int) -> None:
+def _check_severity(level: int) -> None:
     """Refuse a severity outside 1 to 5. 0, the uncorrupted image, is allowed too."""
     if level not in (0, *SEVERITIES):
         raise RobenchError(f"Severity runs from 1 to 5, and {level} is not in that range.")
+
+
+def corruption_conditions(
+    names: str | Iterable[str], severities: Iterable[int] | None, flavor: str, device: str = "cpu"
+) -> list[Condition]:
+    """One condition for each corruption and severity, after a first one for the same crop without corruption.
+
+    A name may also be a family, such as "blur", or "all". `severities` defaults to all five. `device` is the type of
+    device that will apply them.
+    """
+    levels = list(dict.fromkeys(SEVERITIES if severities is None else severities))
+    jpeg_quality = find_flavor(flavor).jpeg_quality
+    for level in levels:
+        _check_severity(level)
+    names = [names] if isinstance(names, str) else list(names)
+    if not levels or not names:
+        raise RobenchError("Name at least one corruption and one severity.")
+
+    # The flavors for small images do not use ImageNet-C's crop, so their baseline is another condition.
+    conditions = [replace(UNCORRUPTED, variant=flavor) if flavor in SMALL_FLAVORS else UNCORRUPTED]
+    for corruption in _expand_families(names):
+        settings: dict[str, object] = {"jpeg": jpeg_quality} if jpeg_quality else {}
+        if corruption.user_code:
+            settings["code"] = code_digest(corruption.user_code)
+            if device != "cpu":  # a user's corruption draws from that device's generator
+                settings["draws_on"] = device
+        conditions += [
+            Condition("corruption", corruption.name, int(level), flavor, settings, version=corruption.version)
+            for level in levels
+            if level
+        ]
+    return conditions
+
+
+def _expand_families(names: Iterable[str]) -> list[Corruption]:
+    """The corruptions that these names stand for, each once, in the order given."""
+    groups = {"all": CORRUPTION_SUITE, **FAMILIES}
+    corruptions = [find_corruption(member) for name in names for member in groups.get(name.lower(), [name])]
+    return list({corruption.name: corruption for corruption in corruptions}.values())
+
+
+class Cell(NamedTuple):
+    """One corruption at one severity, applied to the batch of images with these ids."""
+
+    name: str
+    severity: int
+    flavor: str
+    ids: tuple[str, ...]
+
+    @classmethod
+    def of(cls, condition: Condition, ids: Sequence[str]) -> Self:
+        """The cell that applies `condition` to the images `ids`."""
+        return cls(condition.name, condition.severity or 0, str(condition.variant), tuple(ids))
+
+
+class DrawsAhead:
+    """Draws the random numbers of upcoming cells in CPU threads, while the GPU works on the current one.
+
+    They are exactly the numbers that each cell would draw for itself. Use it as a context manager, which stops the
+    threads.
+    """
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seed = seed
+        self._device = device
+        self._threads = min(MAX_THREADS, cpu_count())
+        self._pool = ThreadPoolExecutor(self._threads, "draws")
+        self._waiting: deque[tuple[Cell, tuple[DrawRequest, ...]]] = deque()
+        self._started: dict[Cell, _PrefetchedDraws] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def expect(self, cells: Sequence[Cell], height: int, width: int) -> None:
+        """Announce the next cells in their order, and the image size. This replaces any earlier announcement."""
+        self._started = {cell: self._started[cell] for cell in cells if cell in self._started}
+        self._waiting = deque()
+        for cell in dict.fromkeys(cells):
+            if cell not in self._started and (requests := _requests_to_prefetch(cell, height, width)):
+                self._waiting.append((cell, requests))
+        self._start_more()
+
+    def take(self, cell: Cell) -> Draws | None:
+        """Hand over a cell's prefetched draws, or None if it needs none or has to draw for itself."""
+        draws = self._started.pop(cell, None)
+        self._start_more()
+        return draws
+
+    def _start_more(self) -> None:
+        while self._waiting and len(self._started) < MAX_PREFETCHED_CELLS:
+            cell, requests = self._waiting.popleft()
+            seeds = image_seeds(self._seed, cell.name, cell.severity, cell.ids)
+            self._started[cell] = _PrefetchedDraws(seeds, self._device, requests, self._pool, self._threads)
+
+
+class _PrefetchedDraws(Draws):
+    """Draws whose `requests` are filled in the background, and handed out in that order."""
+
+    def __init__(
+        self,
+        seeds: Sequence[int],
+        device: torch.device,
+        requests: Sequence[DrawRequest],
+        pool: ThreadPoolExecutor,
+        threads: int,
+    ) -> None:
+        super().__init__(seeds, device)
+        buffers = [(request, self.new_buffer(request)) for request in requests]
+
+        def draw_for(images: slice) -> None:
+            generators = [torch.Generator().manual_seed(seed) for seed in seeds[images]]
+            for request, values in buffers:
+                fill_rows(request, values[images], generators)
+
+        self._futures = [pool.submit(draw_for, slice(first, None, threads)) for first in range(threads)]
+        self._unused = deque(buffers)
+
+    def on_host(self, request: DrawRequest) -> Tensor:
+        for part in self._futures:
+            part.result()
+        expected, values = self._unused.popleft()
+        if request != expected:
+            raise RuntimeError("A corruption's draws may depend on its constants and the image size alone.")
+        return values
+
+
+class _RecordingDraws(Draws):
+    """Draws for one image that note every request made of them."""
+
+    def __init__(self) -> None:
+        super().__init__([0], torch.device("cpu"))
+        self.requests: list[DrawRequest] = []
+
+    def on_host(self, request: DrawRequest) -> Tensor:
+        self.requests.append(request)
+        return super().on_host(request)
+
+
+def _requests_to_prefetch(cell: Cell, height: int, width: int) -> tuple[DrawRequest, ...]:
+    """The draws that a cell will ask for, or none if they cannot be prefetched."""
+    if not cell.severity:
+        return ()
+    runs_foreign_code = FLAVORS[cell.flavor].external_corrupt or CORRUPTIONS[cell.name].user_code
+    is_split_into_chunks = len(cell.ids) > max_gpu_chunk(height, width)
+    if runs_foreign_code or is_split_into_chunks:
+        return ()
+    return _record_requests(cell.name, cell.severity, cell.flavor, height, width)
+
+
+@cache
+def _record_requests(name: str, severity: int, flavor: str, height: int, width: int) -> tuple[DrawRequest, ...]:
+    """Find what a corruption draws for an image of this size, by running it on a black one."""
+    recording = _RecordingDraws()
+    black = torch.zeros(1, 3, height, width, dtype=torch.uint8, device="cpu")
+    CORRUPTIONS[name].run_kernel(black, severity, recording, FLAVORS[flavor])
+    return tuple(recording.requests)

@@ -1,18 +1,159 @@
-"""The definition of a corruption, how it is run on each device, and the registry of corruptions."""
+"""What a corruption is: its random numbers, the flavors of its constants, how a device runs it, and the registry."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from robench.core.errors import RobenchError, first_line, unknown
+from robench.core.hashing import derive_seed
 from robench.core.registry import Registry
-from robench.corruptions.draws import Draws
-from robench.corruptions.flavors import FLAVORS, Flavor
-from robench.runtime.cores import map_on_cores
+from robench.runtime.cores import MAX_THREADS, map_on_cores
 from robench.runtime.devices import true_float32
+from robench.runtime.seeds import seeded
+
+VALUES_PER_THREAD = 2**18
+"""When drawing for a GPU, one more thread is used for every so many values."""
+
+
+class DrawRequest(NamedTuple):
+    """A request for one random tensor of `shape` for each image."""
+
+    fill: Callable[..., Tensor]
+    """The in-place sampler, such as `Tensor.normal_`."""
+    shape: tuple[int, ...]
+
+
+class Draws:
+    """A source of random numbers for a batch, with one seeded generator for each image.
+
+    The generators run on the CPU, because a GPU's give other numbers for the same seed.
+    """
+
+    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
+        self.seeds = seeds
+        self.device = device
+        self._is_for_gpu = device.type == "cuda"
+        self._generators: list[torch.Generator] = []
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Uniform values in [0, 1), as [images, *shape] on the device."""
+        return self.on_host(DrawRequest(Tensor.uniform_, shape)).to(self.device, non_blocking=self._is_for_gpu)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Standard normal values, as [images, *shape] on the device."""
+        return self.on_host(DrawRequest(Tensor.normal_, shape)).to(self.device, non_blocking=self._is_for_gpu)
+
+    def on_host(self, request: DrawRequest) -> Tensor:
+        """Draw the requested values into a CPU tensor [images, *shape]."""
+        if not self._generators:
+            self._generators = [torch.Generator().manual_seed(seed) for seed in self.seeds]
+        values = self.new_buffer(request)
+        # When the corruption runs on the CPU, other chunks of the batch already keep the cores busy.
+        threads = min(MAX_THREADS, 1 + values.numel() // VALUES_PER_THREAD) if self._is_for_gpu else 1
+
+        def fill_share(first: int) -> None:
+            fill_rows(request, values[first::threads], self._generators[first::threads])
+
+        map_on_cores(fill_share, range(threads))
+        return values
+
+    def new_buffer(self, request: DrawRequest) -> Tensor:
+        """An empty CPU tensor for a request's values, pinned if they go to a GPU."""
+        return torch.empty(len(self.seeds), *request.shape, device="cpu", pin_memory=self._is_for_gpu)
+
+
+def fill_rows(request: DrawRequest, values: Tensor, generators: Sequence[torch.Generator]) -> None:
+    """Fill each row of `values` from its own generator."""
+    with torch.inference_mode():  # `values` may be an inference tensor that another thread made
+        for row, generator in zip(values, generators, strict=True):
+            request.fill(row, generator=generator)
+
+
+def image_seeds(seed: int, corruption: str, severity: int, ids: Iterable[object]) -> list[int]:
+    """One seed for each image id, specific to the corruption and the severity."""
+    return [derive_seed(seed, corruption, int(severity), str(key)) for key in ids]
+
+
+IMAGENET_C_JPEG_QUALITY = 85
+"""The quality at which ImageNet-C's generator saves its files."""
+
+
+@dataclass(frozen=True)
+class Flavor:
+    """One benchmark's version of the 15 corruptions."""
+
+    constants: str = "imagenet_c"
+    """The key of this flavor's constants in each corruption's definition."""
+    jpeg_quality: int | None = None
+    """The quality of the final JPEG compression, if the published images have one."""
+    external_corrupt: Callable[[Tensor, str, int, Sequence[int]], Tensor] | None = None
+    """Another library's code for the standard 15, called with images, name, severity and seeds."""
+    side: int = 224
+    """The side of the published images, in pixels."""
+    default_for_sides: range = range(0)
+    """Images whose longer side is in this range get this flavor by default, and keep their size."""
+    min_side: int = 32
+    """The shortest side on which every corruption works."""
+    cpu_chunk: int = 1
+    """How many images a CPU corrupts at once: about as many as fit its cache."""
+
+
+TAKE_A_SEED = ("glass_blur", "impulse_noise")
+"""The package's corruptions that ignore NumPy's global generator, and need the seed as an argument."""
+
+
+def corrupt_with_package(images: Tensor, name: str, severity: int, seeds: Sequence[int]) -> Tensor:
+    """Corrupt uint8 images [B, 3, H, W] with the imagecorruptions package, each under its own seed."""
+    try:
+        from imagecorruptions import corrupt
+    except ImportError as error:
+        raise RobenchError(
+            f"The imagecorruptions package does not import ({first_line(error)}).\n"
+            "On a headless server, install libgl1 and libglib2.0-0, or replace opencv-python by opencv-python-headless."
+        ) from error
+    corrupted = []
+    for image, seed in zip(images.permute(0, 2, 3, 1).cpu().numpy(), seeds, strict=True):
+        with seeded(seed, torch.device("cpu")):
+            options = {"seed": seed} if name in TAKE_A_SEED else {}
+            corrupted.append(corrupt(np.ascontiguousarray(image), severity, name, **options))
+    return torch.from_numpy(np.stack(corrupted)).permute(0, 3, 1, 2).contiguous().to(images.device)
+
+
+FLAVORS = {
+    "imagenet-c": Flavor(jpeg_quality=IMAGENET_C_JPEG_QUALITY),
+    "imagecorruptions": Flavor(external_corrupt=corrupt_with_package),
+    "cifar-10-c": Flavor(constants="cifar_10_c", side=32, default_for_sides=range(16, 49), min_side=16, cpu_chunk=32),
+    "tiny-imagenet-c": Flavor(
+        constants="tiny_imagenet_c",
+        jpeg_quality=IMAGENET_C_JPEG_QUALITY,
+        side=64,
+        default_for_sides=range(49, 81),
+        min_side=16,
+        cpu_chunk=8,
+    ),
+}
+
+
+def find_flavor(name: str) -> Flavor:
+    """Look up a flavor. An unknown name is a RobenchError."""
+    if name not in FLAVORS:
+        raise unknown("flavor", name, FLAVORS)
+    return FLAVORS[name]
+
+
+def fitting_flavor(size: tuple[int, int] | None) -> str:
+    """The name of the default flavor for images of this height and width. None stands for images of mixed sizes."""
+    if size is not None:
+        for name, flavor in FLAVORS.items():
+            if max(size) in flavor.default_for_sides and min(size) >= flavor.min_side:
+                return name
+    return "imagenet-c"
+
 
 Kernel = Callable[[Tensor, Any, Draws], Tensor]
 """Maps uint8 images [B, 3, H, W], one severity's constants and the images' random numbers to values from 0 to 255.

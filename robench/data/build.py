@@ -1,40 +1,47 @@
-"""Writing corrupted and tinted data sets as ordinary folders."""
+"""`robench data build`: writing corrupted and tinted data sets as ordinary folders."""
 
 import io
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from robench.core.condition import Condition
-from robench.core.errors import RobenchError, some
-from robench.core.files import exclusively, write_bytes
+from robench.core.data_names import BUILD_TARGETS
+from robench.core.errors import RobenchError, some, unknown
+from robench.core.files import atomic, exclusively, slug, write_bytes
+from robench.core.fonts import Font, cut_to_width, default_font, fallback_fonts
 from robench.core.places import Places
 from robench.core.progress import progress
+from robench.core.workspace import PathLike, Workspace
 from robench.corruptions import jpeg
-from robench.corruptions.applying import apply_condition
-from robench.corruptions.flavors import FLAVORS
+from robench.corruptions.applying import apply_condition, corruption_conditions
+from robench.corruptions.definition import CORRUPTIONS, FLAVORS
 from robench.data.batches import Crop, batch_ranges, in_workers
-from robench.data.contact_sheet import contact_sheet
+from robench.data.corruptible import crop_for, flavor_for
 from robench.data.dataset import DataSet
 from robench.data.images import FileReader, ImageSet
 from robench.data.manifest import SHEET_FILE, Manifest, read_manifest
+from robench.data.named_sets import add, open_data
 from robench.data.preprocessing import as_picture
 from robench.data.tint import offsets, tint
 from robench.results.provenance import provenance
-from robench.runtime.devices import made_current, true_float32
+from robench.runtime.cores import cpu_count
+from robench.runtime.devices import Runtime, made_current, true_float32
 from robench.runtime.memory import halving_batches
 
 log = logging.getLogger(__name__)
+
 
 Encoder = Callable[[Sequence[int]], Iterator[tuple[Path, bytes]]]
 """Yields the path and content of each file that the images with these indices do not have yet."""
@@ -47,9 +54,87 @@ SHEET_ROWS = 10
 """The number of classes on a tinted set's contact sheet."""
 GPU_CHUNK = 256
 """The batch size on a GPU. It is the default of `robench corrupt`, since rounding may depend on it."""
+# Of the contact sheet, in pixels.
+TILE = 128
+GAP = 4
+LABEL_WIDTH = 170
+HEADER_HEIGHT = 26
+FONT_SIZE = 13
 
 
-def build_corrupted(
+def build_data(
+    target: str,
+    data: PathLike | None = None,
+    *,
+    out: Path | None = None,
+    corruptions: Sequence[str] = (),
+    severities: Sequence[int] = (),
+    flavor: str | None = None,
+    limit: int | None = None,
+    eval_seed: int = 0,
+    tint_strength: float | None = None,
+    skip_unreadable: bool = False,
+    device: str | None = None,
+    workers: int | None = None,
+    root: PathLike | None = None,
+) -> tuple[Path, str]:
+    """Write a corrupted or tinted set as class folders and register it. The keywords are the flags of `data build`.
+
+    Returns the set's folder, and the `data` argument that opens it: its name or, if that is taken, its path.
+    """
+    if (target := target.lower()) not in BUILD_TARGETS:
+        raise unknown("build target", target, BUILD_TARGETS)
+    wanted = BUILD_TARGETS[target]
+    workspace = Workspace.at(root)
+    corrupted = wanted.kind == "corrupted"
+    if not corrupted and (corruptions or severities or flavor or limit):
+        raise RobenchError("`corruptions=`, `severities=`, `flavor=` and `limit=` apply to corrupted sets only.")
+    if corrupted and tint_strength is not None:
+        raise RobenchError("`tint_strength=` applies to tinted sets only.")
+    source = open_data(data or wanted.source, workspace)
+    name = target if wanted.source else slug(f"{source.name}-c" if corrupted else f"tinted-{source.name}")
+    folder = out or workspace.datasets / name
+    workers = cpu_count() if workers is None else workers
+
+    def images(split: str) -> ImageSet:
+        sample = source.split(split).sample(limit, eval_seed)
+        return sample.without_unreadable() if skip_unreadable else sample
+
+    if corrupted:
+        flavor = flavor_for(whole := source.split("val"), flavor)
+        chosen = Runtime.choose(device, shard=False).device
+        conditions = corruption_conditions(corruptions or "all", severities or None, flavor, chosen.type)
+        if any(CORRUPTIONS[condition.name].user_code for condition in conditions if condition.severity):
+            workers = 0  # a spawned worker would not have the user's corruption registered
+        _build_corrupted(
+            source.name,
+            images("val"),
+            crop_for(flavor, whole),
+            conditions,
+            eval_seed,
+            folder,
+            chosen,
+            workers,
+            workspace.places(),
+        )
+    else:
+        _build_tinted(
+            source,
+            {split: images(split) for split in dict.fromkeys(["train", *source.splits])},
+            folder,
+            workers,
+            workspace.places(),
+            tint_strength or 1.0,
+        )
+    try:
+        add(workspace, name, folder)
+    except RobenchError as error:
+        log.warning("The set is built, but not registered. %s", error)
+        return folder, str(folder)
+    return folder, name
+
+
+def _build_corrupted(
     source: str,
     images: ImageSet,
     crop: Crop,
@@ -90,7 +175,7 @@ def build_corrupted(
         contact_sheet(rows, [f"severity {level}" for level in levels], out / SHEET_FILE)
 
 
-def build_tinted(
+def _build_tinted(
     dataset: DataSet, splits: dict[str, ImageSet], out: Path, workers: int, places: Places, strength: float = 1.0
 ) -> None:
     """Write `out/train/class/` with a tint, and `out/val/class/` without. PNG keeps it equal to tinting on the fly."""
@@ -248,3 +333,33 @@ def _png(picture: Image.Image) -> bytes:
     file = io.BytesIO()
     picture.save(file, "PNG", compress_level=3, icc_profile=None)
     return file.getvalue()
+
+
+def contact_sheet(rows: Mapping[str, Sequence[Image.Image]], columns: Sequence[str], path: Path) -> None:
+    """Save a PNG for checking a built set by eye, with a row of images for each title in `rows`."""
+    pitch = TILE + GAP
+    sheet = Image.new("RGB", (LABEL_WIDTH + pitch * len(columns), HEADER_HEIGHT + pitch * len(rows)), "white")
+    pen = ImageDraw.Draw(sheet)
+    fonts = [default_font(), *fallback_fonts("".join([*rows, *columns]))]
+    for column, title in enumerate(columns):
+        _draw_text(pen, title, fonts, LABEL_WIDTH + column * pitch, HEADER_HEIGHT - 2 * GAP)
+    for row, (title, pictures) in enumerate(rows.items()):
+        top = HEADER_HEIGHT + row * pitch
+        _draw_text(pen, cut_to_width(title, 20), fonts, 2 * GAP, top + TILE / 2)
+        for column, picture in enumerate(pictures):
+            sheet.paste(ImageOps.fit(picture, (TILE, TILE)), (LABEL_WIDTH + column * pitch, top))
+    with atomic(path) as temporary:
+        sheet.save(temporary, "PNG")
+
+
+def _draw_text(pen: ImageDraw.ImageDraw, text: str, fonts: Sequence[Font], left: float, baseline: float) -> None:
+    """Draw each character in the first of `fonts` that has it. Pillow has no fallback of its own."""
+
+    def font_file(character: str) -> Path:
+        return next((font.path for font in fonts if character in font.characters), fonts[0].path)
+
+    for file, characters in groupby(text, font_file):
+        run = "".join(characters)
+        font = ImageFont.truetype(file, FONT_SIZE)
+        pen.text((left, baseline), run, "black", font, anchor="ls")
+        left += font.getlength(run)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from robench.core.condition import SMALL_FLAVORS
-from robench.corruptions.flavors import FLAVORS, fitting_flavor
+from robench.corruptions.definition import FLAVORS, fitting_flavor
 from robench.data.batches import Crop
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, resize, to_bytes

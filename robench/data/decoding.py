@@ -1,14 +1,18 @@
-"""Decoding image files to RGB, as an image viewer would show them."""
+"""Plain pixels: decoding a file as an image viewer shows it, and checking the range and shape of an array."""
 
 import io
 import os
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image
+from torch import Tensor
 
 from robench.core.errors import RobenchError, first_line
 
+ROUNDING = 1e-5
+"""How far outside [0, 1] a pixel may lie, as after undoing a normalisation. It is then clamped."""
 MAX_MEGAPIXELS = 80
 MAX_MEGABYTES = 256
 MAX_ASPECT = 200
@@ -116,3 +120,24 @@ def to_rgb(image: Image.Image, bits: int = 16) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def checked_pixels(image: Tensor, advice: str | None = None) -> Tensor:
+    """A copy of the image as [C, H, W] on the CPU, in uint8 or in float32 from 0 to 1.
+
+    Any other range is refused, with `advice` if the caller knows the cause.
+    """
+    if image.ndim != 3 or image.shape[0] not in (1, 3):
+        raise RobenchError(f"Images must have the shape [3 or 1, height, width], not {list(image.shape)}.")
+    image = image.detach().cpu()
+    if image.dtype == torch.uint8:
+        return image.clone()  # a Dataset may write its next image into the same buffer
+    low, high = image.min().item(), image.max().item()
+    if low >= -ROUNDING and high <= 1 + ROUNDING:  # NaN fails
+        return image.float().clamp(0, 1)
+    if low >= 0 and 10 < high <= 255:  # no usual normalisation reaches 10
+        advice = advice or "They seem to run from 0 to 255. Divide them by 255, or pass them as uint8."
+    raise RobenchError(
+        f"Pixels must lie in [0, 1] or be uint8, but these span [{low:.3g}, {high:.3g}].\n"
+        + (advice or "If they are normalised, pass plain pixels, and give mean= and std= instead.")
+    )

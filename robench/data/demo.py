@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from robench.core.hashing import derive_seed
 from robench.data.dataset import DataSet
-from robench.data.images import ImageSet
+from robench.data.images import ImageSet, Reader
 
 SIDE = 96
 VERSION = 1
@@ -56,7 +56,7 @@ def draw(split: str, index: int) -> tuple[Image.Image, np.ndarray]:
     return Image.fromarray(np.where(mask[..., None], body, np.asarray(background)).astype(np.uint8)), mask
 
 
-class DemoReader:
+class DemoReader(Reader):
     """Draws an image from its split and index."""
 
     def read(self, source: tuple[str, int]) -> Image.Image:

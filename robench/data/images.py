@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -36,16 +37,28 @@ LARGE_MAJORITY = 0.7
 T = TypeVar("T")
 
 
-class Reader(Protocol):
+class Reader(ABC):
+    """Reads images from wherever a data set keeps them."""
+
+    @abstractmethod
     def read(self, source: Any) -> Image.Image | Tensor:
         """Return a PIL image, which is still to be resized and cropped, or a tensor [C, H, W], which is not."""
 
+    @abstractmethod
     def content(self, source: Any) -> bytes:
         """Return bytes that change whenever the image does, for checksums."""
 
+    def map(self, function: Callable[[Image.Image | Tensor], T], sources: Sequence[Any]) -> list[T]:
+        """Apply `function` to each image as it is read."""
+        return [function(self.read(source)) for source in sources]
+
+    def checksums(self, sources: Sequence[Any]) -> list[str]:
+        """The SHA-256 of each image's content."""
+        return [hashlib.sha256(self.content(source)).hexdigest() for source in sources]
+
 
 @dataclass(frozen=True)
-class FileReader:
+class FileReader(Reader):
     """Reads image files by their paths."""
 
     bits: int | None = None
@@ -154,7 +167,9 @@ class ImageSet:
 
     def checksums(self) -> list[str]:
         """The SHA-256 of each image's content."""
-        return self._map(lambda index: hashlib.sha256(self.reader.content(self.sources[index])).hexdigest())
+        if not isinstance(self.reader, FileReader):
+            return self.reader.checksums(self.sources)
+        return self._map(lambda index: self.reader.checksums([self.sources[index]])[0])
 
     @cached_property
     def listing_digest(self) -> str:

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from robench.core.condition import EXTRA_CORRUPTIONS, SEVERITIES, Condition
 from robench.core.errors import RobenchError, some
-from robench.corruptions.ahead import Cell, DrawsAhead
-from robench.corruptions.applying import apply_condition
-from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.applying import Cell, DrawsAhead, apply_condition, corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
 from robench.data.batches import Crop, load_batch
 from robench.data.corruptible import as_stored, crop_for

@@ -15,8 +15,7 @@ from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.threat import Threat
-from robench.corruptions.applying import apply_condition
-from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.applying import apply_condition, corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
 from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for, flavor_for

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
-from robench.data.imagenet import imagenet_classes
+from robench.data.class_names import imagenet_classes
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, is_grey, to_unit
 from robench.evaluation.normalisation import check_normalisation

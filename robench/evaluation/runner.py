@@ -14,9 +14,9 @@ from torch import Tensor
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
+from robench.data.class_names import as_text
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
-from robench.data.spelling import as_text
 from robench.evaluation.model_under_test import NO_PREDICTION, SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.reuse import Reuse
 from robench.evaluation.trial import Assessor, Batch, Scorer, Trial, later_seed

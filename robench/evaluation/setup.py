@@ -98,7 +98,7 @@ class Setup:
             images=images,
             sample=sample,
             store=self.store,
-            runtime=replace(self.runtime, workers=0) if self.dataset.in_memory else self.runtime,
+            runtime=self.runtime if self.dataset.allows_workers else replace(self.runtime, workers=0),
             seed=self.seed,
             batch_size=batch_size,
             whole=whole,

@@ -62,7 +62,7 @@ class CorruptionSettings:
         return list(self.severities) if isinstance(self.severities, Iterable) else None
 
     def conditions(self, flavor: str | None = None, device: str = "cpu") -> list[Condition]:
-        from robench.corruptions.conditions import corruption_conditions
+        from robench.corruptions.applying import corruption_conditions
 
         return corruption_conditions(self.names, self.levels, flavor or self.flavor or "imagenet-c", device)
 

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from robench.core.errors import RobenchError, some
-from robench.data.imagenet import imagenet_classes
-from robench.data.spelling import as_meant, spelt_as
+from robench.data.class_names import as_meant, imagenet_classes, spelt_as
 
 log = logging.getLogger(__name__)
 

@@ -17,12 +17,11 @@ from robench.data.named_sets import open_data
 from robench.models.classifier import frozen
 from robench.results.measurement import MEASUREMENTS
 from robench.runtime.devices import Runtime
-from robench.studies.job import Job
+from robench.studies.jobs import Cost, Job
 from robench.studies.plan import Chain, plan, shared_jobs
-from robench.studies.status import Cost
 from robench.studies.study_file import Study
-from robench.training.network import build_network
-from robench.training.objective import Objective
+from robench.training.loop import Objective
+from robench.training.networks import build_network
 from robench.training.recipe import Recipe
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,10 @@ from robench.core.errors import RobenchError, unknown
 from robench.core.model_spec import find_saved
 from robench.core.workspace import Workspace
 from robench.core.zoo import RunName, architecture_of, in_zoo
-from robench.studies.job import Job
-from robench.studies.sections import Section
-from robench.studies.study_file import ModelEntry, Study, StudyKeys
+from robench.studies.jobs import Job
+from robench.studies.study_file import ModelEntry, Section, Study, StudyKeys
 from robench.training.recipe import Recipe
-from robench.training.request import Request
+from robench.training.run import Request
 
 
 @dataclass(frozen=True)

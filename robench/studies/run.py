@@ -1,20 +1,39 @@
-"""Running a study."""
+"""Running a study, on this machine with one job at a time on each GPU or share of the cores."""
 
+import logging
 import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from queue import SimpleQueue
+
+import torch
 
 from robench.core.errors import RobenchError
+from robench.core.files import slug
+from robench.core.hashing import digest
 from robench.core.workspace import PathLike, Workspace
+from robench.data.dataset import DataSet
 from robench.data.named_sets import open_data
-from robench.results.study_records import PrimaryComparison, StudyRecord
-from robench.runtime.devices import Runtime
+from robench.results.inputs import Inputs
+from robench.results.study_records import PrimaryComparison, StudyRecord, start_study_record, study_record_path
+from robench.results.trainings import WEIGHTS_FILE, run_folder
+from robench.runtime.cores import cpu_count
+from robench.runtime.devices import Runtime, device_or_best
 from robench.studies.estimate import estimate
-from robench.studies.ledger import Ledger
-from robench.studies.local import run_locally
-from robench.studies.prepare import tasks_for
+from robench.studies.jobs import Job, Ledger, StudyStatus, Task, Tasks, ledger_of, status_of
+from robench.studies.plan import Chain, plan, shared_jobs
 from robench.studies.slurm import Resources, submit
-from robench.studies.status import StudyStatus, ledger_of, status_of
 from robench.studies.study_file import Study, read_study
+
+log = logging.getLogger(__name__)
+
+
+STOP = signal.SIGTERM if sys.platform == "win32" else signal.SIGINT  # Windows cannot send the other
 
 
 def study(
@@ -82,11 +101,11 @@ def study(
             ledger.folder.name, dict.fromkeys(costs, "waiting"), data=data, estimates=costs, device=runtime.device_name
         )
     dataset = open_data(data, workspace)
-    tasks = tasks_for(workspace, ledger, dataset, settings, device, record)
+    tasks = _tasks_for(workspace, ledger, dataset, settings, device, record)
     if slurm:
         submitted = submit(tasks, resources)
         return replace(status_of(Ledger(ledger.folder)), data=dataset.name, submitted=submitted)
-    run_locally(tasks, jobs, device)
+    _run_locally(tasks, jobs, device)
     page = workspace.report_folder(dataset.name) / "index.html" if tasks.report.run({}) == "done" else None
     return replace(status_of(ledger), data=dataset.name, report=page)
 
@@ -96,3 +115,103 @@ def _record(study: Study, name: str, data: str | None, workspace: Workspace) -> 
     shareable = workspace.places().shareable
     primary = [PrimaryComparison(**each.model_dump()) for each in study.keys.primary]
     return StudyRecord(shareable(name), data and shareable(data), primary)
+
+
+def _tasks_for(
+    workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Study, device: str | None, record: StudyRecord
+) -> Tasks:
+    """Make the tasks. Also write the plan to the ledger, and `record` beside the results."""
+    chains = plan(workspace, study, str(dataset.argument), dataset.name)
+    results = workspace.results / slug(dataset.name)
+    record_path = study_record_path(results, str(study.path))
+    with Inputs(workspace) as files:  # a job that is done must run again to vouch for files that have changed
+        listed = [*files.of_files("labels", dataset.paths("val")), *files.of_registration(dataset.name)]
+    images = [dataset.split("val").digest, *(each.digest for each in listed)]
+    if any(chain.recipe for chain in chains):
+        images.append(dataset.split("train").stamp)
+
+    def task(job: Job, served: Sequence[Chain]) -> Task:
+        is_all_ours = not job.plugins and all(chain.recipe and not chain.is_users for chain in served)
+        recipes = [chain.recipe.model_dump() for chain in served if chain.recipe]
+        return Task(
+            job=replace(job, keywords={**job.keywords, "device": device}),
+            ledger=ledger,
+            root=workspace.root,
+            results=tuple(results / slug(str(chain.run)) for chain in served),
+            weights=tuple(
+                run_folder(workspace, dataset.name, each.run) / WEIGHTS_FILE for each in served if each.recipe
+            ),
+            inputs=digest(images, *recipes) if is_all_ours else None,
+            record=record_path,
+        )
+
+    own = [[task(job, [chain]) for job in chain.jobs] for chain in chains]
+    shared = [task(each.job, each.chains) for each in shared_jobs(study, chains, str(dataset.argument))]
+    report = Task(Job("report", "", {"data": dataset.name}, study.keys.plugins or ()), ledger, workspace.root)
+    measuring = [each for group in (*own, shared) for each in group]
+    ledger.write_plan([each.name for each in (*measuring, report)])
+    done = [key for each in measuring if each.is_done() for key in ledger.read(each.name).keys]
+    start_study_record(record_path, record, done)
+    return Tasks(own, shared, report)
+
+
+def slots(jobs: int | None, chains: int, device: str | None) -> list[dict[str, str]]:
+    """The environment of each job that may run at once."""
+    gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
+    count = jobs or gpus or (min(cpu_count(), chains) if device_or_best(device) == "cpu" else 1)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    cores = str(max(1, cpu_count() // count))
+    return [
+        {"OMP_NUM_THREADS": cores, "ROBENCH_CPUS": cores}
+        | ({"CUDA_VISIBLE_DEVICES": visible[slot % gpus]} if gpus else {})
+        for slot in range(count)
+    ]
+
+
+def _run_locally(tasks: Tasks, jobs: int | None, device: str | None) -> None:
+    free: SimpleQueue[dict[str, str]] = SimpleQueue()
+    for slot in slots(jobs, len(tasks.chains), device):
+        free.put(slot)
+    stopping = threading.Event()
+    started: list[subprocess.Popen[str]] = []
+
+    def on_start(process: subprocess.Popen[str]) -> None:
+        started.append(process)
+        if stopping.is_set():
+            process.terminate()
+
+    def run(task: Task, needs: Sequence[Future[bool]] = ()) -> bool:
+        """Whether the task is done."""
+        if not all(need.result() for need in needs) or stopping.is_set():
+            return False
+        if task.is_done():
+            return True
+        slot = free.get()
+        try:
+            state = task.run(slot, on_start=on_start)
+        finally:
+            free.put(slot)
+        if state == "failed" and stopping.is_set():  # on Windows, a process that is told to stop exits with 1
+            task.ledger.write(task.name, "interrupted")
+        elif state == "failed":
+            log.warning("%s: failed; see %s", task.name, task.ledger.log(task.name))
+        else:
+            log.info("%s: %s", task.name, state)
+        return state == "done"
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        try:
+            # The pool starts tasks in this order, so a task only ever waits for one that has started.
+            firsts = [pool.submit(run, chain[0]) for chain in tasks.chains]
+            rest = [
+                pool.submit(run, task, [first])
+                for chain, first in zip(tasks.chains, firsts, strict=True)
+                for task in chain[1:]
+            ]
+            for future in [*firsts, *rest, *(pool.submit(run, task, firsts) for task in tasks.shared)]:
+                future.result()
+        except BaseException:
+            stopping.set()
+            for process in started:
+                process.send_signal(STOP)
+            raise

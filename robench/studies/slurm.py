@@ -8,7 +8,7 @@ import submitit
 
 from robench.core.errors import RobenchError, first_line
 from robench.core.files import slug
-from robench.studies.task import Task, Tasks
+from robench.studies.jobs import Task, Tasks
 
 MAX_TIMEOUTS = 100  # a long training goes on through many time limits
 

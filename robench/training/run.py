@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,17 @@ import torch
 from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_text
 from robench.core.keywords import checked_keywords, whole_number
+from robench.core.model_spec import find_saved
 from robench.core.progress import progress
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import METHOD_TITLES
-from robench.data.arrays import ArrayReader
-from robench.data.cache import presized
+from robench.core.zoo import METHOD_TITLES, RunName, with_method
+from robench.data.batches import presized
 from robench.data.dataset import DataSet
 from robench.data.images import ImageSet
+from robench.data.layouts.arrays import ArrayReader
 from robench.data.named_sets import open_data
 from robench.models import weights
+from robench.models.factories import is_factory
 from robench.models.identity import network_digest
 from robench.models.runs import CHECKPOINT_FILE, stored_size
 from robench.results.provenance import provenance
@@ -43,14 +45,20 @@ from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
 from robench.training.adversarial import hold_out
 from robench.training.batches import TrainingBatches
-from robench.training.checkpoint import load_checkpoint, save_checkpoint
-from robench.training.initialization import initialize, read_initial
-from robench.training.loop import Trainer
-from robench.training.network import build_network
-from robench.training.own_network import as_stored, build_own
-from robench.training.request import Request
+from robench.training.loop import Trainer, load_checkpoint, save_checkpoint
+from robench.training.networks import (
+    as_stored,
+    build_network,
+    build_own,
+    find_factory,
+    initialize,
+    name_run,
+    read_initial,
+)
+from robench.training.recipe import Recipe, chosen_method, load_recipe, with_choices
 
 log = logging.getLogger(__name__)
+
 
 DEFINING_KEYS = ("architecture", "code", "init", "classes", "images")
 """Two commands mean the same run if they agree on these fields of its description, and on the recipe."""
@@ -343,3 +351,38 @@ def _report_epoch(folder: Path, metrics: Sequence[Metrics], epochs: int, board: 
     if board:
         for key, value in last.items():
             board.add_scalar(key, value, last["epoch"])
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `train` that define a run. Studies use it to plan runs without starting them."""
+
+    model: str
+    budget: float | None = None
+    tinted: bool = False
+    seed: int = 0
+    recipe: PathLike | None = None
+    epochs: int | None = None
+    name: str | None = None
+    adversarial: str | None = None
+    eps: float | str | None = None
+    attack_steps: int | None = None
+    augmix: bool = False
+    noise: float | None = None
+    tint_strength: float | None = None
+
+    def resolve(
+        self, workspace: Workspace, data: str, default_recipe: str | None = None
+    ) -> tuple[RunName, Recipe, str | None]:
+        """Return the run's name, its recipe and, for a user's own network, its factory."""
+        plain, method = chosen_method(self.model.lower(), self.adversarial, self.augmix, self.noise)
+        plain, factory = find_factory(self.model if is_factory(self.model) else plain, self.name, workspace)
+        name_run(plain, self.budget, self.tinted, self.seed, bool(factory))  # a wrong name is the first thing to say
+        recipe = load_recipe(workspace, self.recipe, plain, data, self.epochs, default_recipe)
+        recipe = with_choices(
+            recipe, method, self.eps, attack_steps=self.attack_steps, tint_strength=self.tint_strength
+        )
+        run = name_run(with_method(plain, recipe.method_suffix), self.budget, self.tinted, self.seed, bool(factory))
+        if find_saved(workspace, run.model):
+            raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
+        return run, recipe, factory

@@ -12,8 +12,8 @@ from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.hashing import digest
 from robench.core.workspace import PathLike
-from robench.corruptions.conditions import corruption_conditions
-from robench.corruptions.flavors import fitting_flavor
+from robench.corruptions.applying import corruption_conditions
+from robench.corruptions.definition import fitting_flavor
 from robench.data.images import unlabelled
 from robench.evaluation.fitting import fit
 from robench.evaluation.options import Options

@@ -15,7 +15,7 @@ from robench.core.files import slug
 from robench.core.fonts import cut_to_width
 from robench.core.hashing import digest
 from robench.core.workspace import PathLike
-from robench.data.imagenet import imagenet_classes
+from robench.data.class_names import imagenet_classes
 from robench.data.images import ImageSet
 from robench.evaluation.failures import Failure, condition_for, find_failures
 from robench.evaluation.model_under_test import ModelUnderTest

@@ -17,7 +17,7 @@ import robench
 from robench import RobenchError, register_corruption
 from robench.core.condition import CORRUPTION_SUITE
 from robench.corruptions import apply, jpeg
-from robench.corruptions.flavors import FLAVORS
+from robench.corruptions.definition import FLAVORS
 from tests.helpers import Around, as_array, as_batch, labelled_by, records, small_cnn, within_one_level
 
 IMAGES = torch.cat([as_batch(data.astronaut()[top : top + 224, 100:324]) for top in (0, 100, 200)])

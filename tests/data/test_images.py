@@ -16,7 +16,7 @@ from torchvision.transforms import PILToTensor, ToTensor
 import robench
 from robench import RobenchError
 from robench.core.data_names import DOWNLOADABLE
-from robench.data import download
+from robench.data import named_sets
 from robench.data.decoding import decode
 from robench.data.tint import palette, tint
 from tests.helpers import error_of, labelled_by, robench_cli, small_cnn
@@ -148,7 +148,7 @@ def served(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     md5 = hashlib.md5((site / "set.tgz").read_bytes()).hexdigest()
     monkeypatch.setitem(
-        download.SOURCES, "imagenette", (f"http://127.0.0.1:{server.server_port}/set.tgz", md5, "imagenette2-160")
+        named_sets.SOURCES, "imagenette", (f"http://127.0.0.1:{server.server_port}/set.tgz", md5, "imagenette2-160")
     )
     yield site / "set.tgz"
     server.shutdown()
@@ -167,4 +167,4 @@ def test_get_verifies_downloads_and_registers(served):
 
 
 def test_the_report_knows_every_set_that_can_be_downloaded():
-    assert set(DOWNLOADABLE) == set(download.DOWNLOADS)
+    assert set(DOWNLOADABLE) == set(named_sets.DOWNLOADS)

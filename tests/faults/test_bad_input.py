@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 import robench
 from robench.core.errors import RobenchError
 from robench.core.workspace import Workspace
-from robench.data.cache import presized
+from robench.data.batches import presized
 from robench.data.decoding import decode
 from robench.data.named_sets import open_data
 from tests.faults.colours import Function, channel_logits, shade, swatch, swatches

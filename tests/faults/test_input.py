@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 import robench
 from robench.core.errors import RobenchError
-from robench.data.imagenet import imagenet_classes
+from robench.data.class_names import imagenet_classes
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatch_tensors, swatches
 from tests.helpers import Around, as_batch, robench_cli
 

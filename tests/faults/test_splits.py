@@ -11,7 +11,7 @@ from PIL import Image
 
 import robench
 from robench.core.errors import RobenchError
-from robench.data import training_copies
+from robench.data.dataset import STANDARD_SETS
 from tests.faults.colours import NAMES, Function, channel_logits, shade, swatch, swatches
 
 MODEL = Function(channel_logits)
@@ -40,7 +40,7 @@ def test_copies_are_left_out_of_folders_and_of_arrays():
 
 
 def test_a_standard_set_keeps_its_copies(monkeypatch):
-    monkeypatch.setitem(training_copies.STANDARD_SETS, (3, 6), "a set that everyone quotes")
+    monkeypatch.setitem(STANDARD_SETS, (3, 6), "a set that everyone quotes")
     assert scored(leaky_folders()) == (4, 6)
 
 

@@ -12,8 +12,8 @@ from PIL import Image
 import robench
 from robench.corruptions import apply, definition
 from robench.data.preprocessing import Preprocessing, resize, to_unit
-from robench.diagnosis.check import CHECKS
-from robench.diagnosis.examples import nano, pictures
+from robench.doctor.checks import CHECKS, run_check
+from robench.doctor.examples import nano, pictures
 from robench.models.classifier import Classifier
 from robench.runtime.devices import Runtime
 from tests.helpers import Around, json_of, labelled_by, records, robench_cli, small_cnn
@@ -26,10 +26,10 @@ QUICK_CHECKS = ("final JPEG", "packed FDT", "training step", "resumed attack")
 
 @pytest.mark.parametrize(
     "check",
-    [pytest.param(each, id=each.name, marks=[pytest.mark.quick] * (each.name in QUICK_CHECKS)) for each in CHECKS],
+    [pytest.param(each, marks=[pytest.mark.quick] * (each in QUICK_CHECKS)) for each in CHECKS],
 )
 def test_the_doctors_checks(check):
-    finding = check.run(torch.device("cuda", 0))
+    finding = run_check(check, torch.device("cuda", 0))
     assert finding.passed, finding.evidence
 
 

@@ -7,9 +7,9 @@ import torch
 
 import robench
 from benchmarks import launches
-from robench.corruptions import ahead
+from robench.corruptions import applying
 from robench.data import batches
-from robench.diagnosis.examples import pictures
+from robench.doctor.examples import pictures
 from robench.evaluation import runner
 from tests.helpers import Around, small_cnn
 
@@ -62,10 +62,10 @@ def test_the_next_batch_is_loaded_and_drawn_while_the_model_has_this_one(monkeyp
             waits.append(loaded.wait(20) and drawn.wait(20))
         return images
 
-    fill = ahead.fill_rows
+    fill = applying.fill_rows
     monkeypatch.setattr(runner, "load_batch", load_batch)
-    monkeypatch.setattr(ahead, "fill_rows", fill_rows)
-    monkeypatch.setattr(ahead, "MAX_THREADS", 1)
+    monkeypatch.setattr(applying, "fill_rows", fill_rows)
+    monkeypatch.setattr(applying, "MAX_THREADS", 1)
     data = pictures(12, 32), torch.arange(12) % 4
     robench.corrupt(Around(small_cnn(), waiting), data, "gaussian_noise", severities=1, batch_size=9, device="cuda")
     assert waits == [True, True]

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from robench.models.fdt.packed import run_packed
-from robench.models.fdt.padded import run_padded
+from robench.models.fdt.inference import run_packed, run_padded
 from robench.models.macs import count_macs
 
 PUBLISHED_GMACS = {
@@ -101,7 +100,7 @@ def equations(block, x):
 @pytest.mark.parametrize("threshold", [0, 10**9], ids=["image by image", "padded"])
 @torch.no_grad()
 def test_both_blocks_follow_the_papers_equations(nano, threshold, monkeypatch):
-    monkeypatch.setattr("robench.models.fdt.packed_attention.MIN_VALUES_FOR_OWN_CALL", threshold)
+    monkeypatch.setattr("robench.models.fdt.inference.MIN_VALUES_FOR_OWN_CALL", threshold)
     x, block = nano.embed(images()), nano.blocks[0]
     expected = torch.stack([equations(block, one) for one in x])
     torch.testing.assert_close(block(x), expected)
@@ -115,7 +114,7 @@ def test_both_blocks_follow_the_papers_equations(nano, threshold, monkeypatch):
 def test_the_packed_block_agrees_with_the_reference_in_logits_and_input_gradients(
     nano, bias, threshold, count, monkeypatch
 ):
-    monkeypatch.setattr("robench.models.fdt.packed_attention.MIN_VALUES_FOR_OWN_CALL", threshold)
+    monkeypatch.setattr("robench.models.fdt.inference.MIN_VALUES_FOR_OWN_CALL", threshold)
     for block in nano.blocks:
         block.fixation.linear.bias.data[0] = bias
 

@@ -3,8 +3,7 @@ import timm
 import torch
 
 import robench.models  # noqa: F401
-from robench.models.fdt.block import masked_attention
-from robench.models.fdt.key_gradient import WithKeyGradient
+from robench.models.fdt.block import WithKeyGradient, masked_attention
 
 
 def multiplied(qkv, gates):

@@ -19,8 +19,8 @@ from robench.attacks.definition import ATTACKS
 from robench.core.condition import ATTACK_SUITE, SEVERITIES, SMALL_FLAVORS
 from robench.corruptions import apply
 from robench.corruptions.definition import CORRUPTIONS, truncate
+from robench.data.class_names import imagenet_classes
 from robench.data.corruptible import imagenet_c_crop
-from robench.data.imagenet import imagenet_classes
 from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, json_of, published_zoo, records, within_one_level
 
 SHARED = REPOSITORY.parent / "shared"

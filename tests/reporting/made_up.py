@@ -5,7 +5,7 @@ import numpy as np
 from robench.attacks.conditions import attack_conditions
 from robench.core.condition import CLEAN, Condition
 from robench.core.flags import Audit, Check, CurvePoint, Radii
-from robench.corruptions.conditions import corruption_conditions
+from robench.corruptions.applying import corruption_conditions
 from tests.helpers import run_info, store_result
 
 NAMES = ["<script>alert(1)</script>", "a_b&c%", "=1+1", r"_$\frac{x$ #^~|[*"]

@@ -16,7 +16,7 @@ import robench
 from robench.attacks.conditions import attack_conditions
 from robench.cli import main
 from robench.core.condition import CLEAN, FAMILIES, SEVERITIES, Condition
-from robench.data import download
+from robench.data import named_sets
 from tests.data.packed import write_cifar
 from tests.helpers import (
     REPOSITORY,
@@ -46,7 +46,7 @@ def test_the_documented_commands_make_the_table(monkeypatch, short_autoattack):
     images, labels = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8), np.arange(6)
     names = [f"class_{index}" for index in range(10)]
     monkeypatch.setitem(
-        download.DOWNLOADS, "cifar10", lambda staging: write_cifar(staging / "in", images, labels, names)
+        named_sets.DOWNLOADS, "cifar10", lambda staging: write_cifar(staging / "in", images, labels, names)
     )
     Path("nets.py").write_text(NETS)
     exec(NETS, factories := {})

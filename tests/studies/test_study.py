@@ -12,9 +12,9 @@ import pytest
 import robench
 from robench.core.condition import CORRUPTION_SUITE
 from robench.core.workspace import Workspace
-from robench.studies.ledger import Ledger
-from robench.studies.local import slots
+from robench.studies.jobs import Ledger
 from robench.studies.plan import plan, shared_jobs
+from robench.studies.run import slots
 from robench.studies.study_file import read_study
 from tests.helpers import assert_same_records, error_of, records, robench_cli
 
@@ -76,13 +76,13 @@ def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe, m
 
     Path("s.toml").write_text(SMALL.format(data=photos, recipe=recipe, more=""))
     next(Path("reports/results").rglob("pgd-*.parquet")).unlink()
-    monkeypatch.setattr("robench.studies.task.Task.run", in_this_process)
+    monkeypatch.setattr("robench.studies.jobs.Task.run", in_this_process)
     rerun = robench_cli("study", "s.toml").stderr
     assert "attack-fdt-nano-b0.5-seed0: done" in rerun and "train-" not in rerun
 
 
 def test_corrupting_together_gives_each_model_its_own_records(trained, recipe, monkeypatch, no_figures):
-    monkeypatch.setattr("robench.studies.task.Task.run", in_this_process)
+    monkeypatch.setattr("robench.studies.jobs.Task.run", in_this_process)
     Path("s.toml").write_text(
         f'recipe = "{recipe}"\nmodels = ["deit-nano", "fdt-nano"]\n'
         '[corrupt]\ncorruptions = ["fog", "snow", "contrast"]\nseverities = 2\ntogether = true\n'

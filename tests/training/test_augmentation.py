@@ -8,7 +8,7 @@ from timm.data import create_transform
 from robench.core.workspace import Workspace
 from robench.data.preprocessing import Preprocessing
 from robench.runtime.seeds import seed_host
-from robench.training.augmentation import Augmentation, DecodedImage
+from robench.training.batches import Augmentation, DecodedImage
 from robench.training.recipe import load_recipe
 
 

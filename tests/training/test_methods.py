@@ -18,7 +18,7 @@ from robench.core.workspace import Workspace
 from robench.data.named_sets import open_data
 from robench.data.preprocessing import Preprocessing
 from robench.data.tint import tint
-from robench.diagnosis.examples import nano
+from robench.doctor.examples import nano
 from robench.models.classifier import Classifier
 from robench.runtime.devices import Runtime
 from robench.training.adversarial import AdversarialTraining

@@ -18,9 +18,8 @@ from robench.models.fdt.block import logistic_noise
 from robench.models.runs import load_trained
 from robench.runtime.devices import Runtime
 from robench.training.batches import TrainingBatches
-from robench.training.initialization import initialize
-from robench.training.loop import Trainer
-from robench.training.objective import Objective
+from robench.training.loop import Objective, Trainer
+from robench.training.networks import initialize
 from robench.training.recipe import load_recipe
 from tests.helpers import TINY_RECIPE, error_of, json_of, robench_cli
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import click
 
 from robench.cli.output.columns import print_columns
-from robench.diagnosis.check import Finding
+from robench.doctor.checks import Finding
 
 
 def print_facts(facts: Iterable[tuple[str, str]]) -> None:

@@ -5,8 +5,7 @@ from collections import Counter
 import click
 
 from robench.cli.output.columns import print_columns
-from robench.studies.ledger import STATES
-from robench.studies.status import Cost, StudyStatus
+from robench.studies.jobs import STATES, Cost, StudyStatus
 
 LOG_LINES_SHOWN = 4
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from scipy import ndimage, sparse
 from torch import Tensor
 
-from robench.corruptions.definition import corruption
-from robench.corruptions.draws import Draws
+from robench.corruptions.definition import Draws, corruption
 from robench.corruptions.filters import (
     TRUNCATION_NUDGE,
     KernelSpectra,

@@ -9,8 +9,7 @@ from PIL import Image
 from scipy import ndimage, sparse
 from torch import Tensor
 
-from robench.corruptions.definition import corruption
-from robench.corruptions.draws import Draws
+from robench.corruptions.definition import Draws, corruption
 from robench.corruptions.filters import TRUNCATION_NUDGE, SparseMatrix, cached_table, device_tensor
 from robench.corruptions.jpeg import round_trip
 

@@ -5,8 +5,7 @@ import torch
 from scipy.special import pdtr
 from torch import Tensor
 
-from robench.corruptions.definition import corruption
-from robench.corruptions.draws import Draws
+from robench.corruptions.definition import Draws, corruption
 from robench.corruptions.filters import cached_table, device_tensor
 
 QUANTILES = 8192

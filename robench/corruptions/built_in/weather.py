@@ -8,8 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from robench.corruptions.definition import corruption
-from robench.corruptions.draws import Draws
+from robench.corruptions.definition import Draws, corruption
 from robench.corruptions.filters import cached_table, device_tensor, directional_blur, zoom_taps
 
 FROST_FILES = ("frost1.png", "frost2.png", "frost3.png", "frost4.jpg", "frost5.jpg")

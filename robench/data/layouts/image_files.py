@@ -1,23 +1,31 @@
-"""Image files, in class folders or with a label file."""
+"""Data sets of image files: class folders or a label file, trees of corrupted images, and ImageNet's natural shifts."""
 
 import logging
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 
+from robench.core.condition import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, FAMILIES, SEVERITIES
+from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError, some
-from robench.data.dataset import DataSet
-from robench.data.folders import SplitFolder, find_splits
-from robench.data.imagenet import imagenet_classes
+from robench.data.class_names import as_text, imagenet_classes, refuse_lookalike_names, spelt_as
+from robench.data.dataset import CorruptedSet, DataSet, Location
 from robench.data.images import FileReader, ImageSet
 from robench.data.labels import DEVKIT_ADVICE
-from robench.data.layout import LAYOUTS, Layout, Location
-from robench.data.manifest import finished_manifest
-from robench.data.spelling import as_text, refuse_lookalike_names, spelt_as
+from robench.data.layouts.folders import SplitFolder, find_splits, subfolders
+from robench.data.manifest import MANIFEST_FILE, finished_manifest, read_manifest
 
 log = logging.getLogger(__name__)
+
+
+RESTRICTED = ("a", "r")
+"""ImageNet-A and -R are scored among their own 200 classes only, as their authors do. timm has both lists."""
+WORDNET_ID = re.compile(r"n\d{8}")
 
 
 class FolderSet(DataSet):
@@ -136,7 +144,7 @@ class FolderSet(DataSet):
         return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(self._bits), self._indexed)
 
 
-def _open(location: Location) -> DataSet | None:
+def open_folders(location: Location) -> DataSet | None:
     if not location.path.is_dir():
         return None
     manifest, splits = finished_manifest(location.path), find_splits(location.path, location.label_file)
@@ -152,4 +160,97 @@ def _open(location: Location) -> DataSet | None:
     return dataset
 
 
-LAYOUTS.add(Layout("image files", _open, fallback=True))
+class CorruptedTree(CorruptedSet):
+    """A corrupted data set of image files. `cells` has the folder of each `corruption/severity`."""
+
+    def __init__(self, location: Location, cells: dict[str, Path]) -> None:
+        self._cells = cells
+        self._selection = location.selection
+        self._manifest = finished_manifest(location.path)
+        self.name = self._manifest.source if self._manifest else source_of_corrupted(location.name)
+        self.flavor = (self._manifest and self._manifest.flavor) or (
+            "tiny-imagenet-c" if re.match("tiny.?imagenet", location.path.name, re.IGNORECASE) else "imagenet-c"
+        )
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._cells)
+
+    def paths(self, split: str) -> list[Path]:
+        return [self._cells[split]]
+
+    def _open(self, split: str) -> ImageSet:
+        cell = FolderSet(self.name, {"val": SplitFolder((self._cells[split],), None)}, self._selection, None)
+        images = cell.split("val")
+        if self._manifest is None or self._selection is not None:
+            return images
+        # A built set keeps its source's class order, even where a sample left some folders out.
+        position = {name: index for index, name in enumerate(self._manifest.classes)}
+        if unlisted := [name for name in images.classes if name not in position]:
+            raise RobenchError(f"The class folder {some(unlisted)} is not in the built set's {MANIFEST_FILE}.")
+        labels = np.array([position[name] for name in images.classes])[images.labels]
+        return replace(images, labels=labels, classes=tuple(position), indexed=self._manifest.indexed)
+
+
+def _corruption_cells(root: Path) -> dict[str, Path]:
+    """Find the folder of each `corruption/severity` under `root`."""
+    # ImageNet-C comes as one archive per family, and many keep a folder for each.
+    children = subfolders(root)
+    families = [child for child in children if child.name in (*FAMILIES, "extra")]
+    return {
+        f"{folder.name}/{level.name}": level
+        for folder in [*children, *(inner for family in families for inner in subfolders(family))]
+        if folder.name in (*CORRUPTION_SUITE, *EXTRA_CORRUPTIONS)
+        for level in subfolders(folder)
+        if level.name in map(str, SEVERITIES)
+    }
+
+
+def open_corrupted_tree(location: Location) -> DataSet | None:
+    cells = _corruption_cells(location.path) if location.path.is_dir() else None
+    return CorruptedTree(location, cells) if cells else None
+
+
+class NaturalShift(FolderSet):
+    """Class folders named by WordNet id or by ImageNet index.
+
+    Predictions are taken among `competing`, if it is given.
+    """
+
+    def __init__(self, location: Location, folder: Path, competing: Sequence[str] | None) -> None:
+        super().__init__(location.name, {"val": SplitFolder((folder,), None)}, location.selection, None)
+        self._competing = competing
+
+    def _open(self, split: str) -> ImageSet:
+        images = super()._open(split)
+        ids = images.classes
+        if self._competing is None:
+            return replace(images, indexed=images.classes[0].isdecimal(), all_classes=False)
+        classes = tuple(self._competing if set(ids) <= set(self._competing) and self._selection is None else ids)
+        log.info("%s is scored with only its %d classes competing, as its authors do.", self.name, len(classes))
+        return replace(
+            images,
+            labels=np.array([classes.index(name) for name in ids])[images.labels],
+            classes=classes,
+            restricts=True,
+        )
+
+
+def open_natural_shift(location: Location) -> DataSet | None:
+    if not location.path.is_dir() or location.label_file or read_manifest(location.path):
+        return None
+    folder = location.path
+    for _ in range(2):  # the archive's own folder
+        if len(inner := subfolders(folder)) == 1 and re.search("imagenet|sketch", inner[0].name, re.IGNORECASE):
+            folder = inner[0]
+    names = {each.name for each in subfolders(folder)}
+    called = re.sub(r"[-_ ]", "", f"/{location.name}/{location.path.name}/{folder.name}/").lower()
+    if names and all(name.isdecimal() and int(name) < 1000 for name in names) and "imagenetv2" in called:
+        return NaturalShift(location, folder, None)
+    if not names or not all(map(WORDNET_ID.fullmatch, names)):
+        return None
+    for letter in RESTRICTED:
+        listed = (files("timm.data") / "_info" / f"imagenet_{letter}_synsets.txt").read_text().split()
+        if names == set(listed) or f"/imagenet{letter}/" in called:
+            return NaturalShift(location, folder, sorted(listed))
+    return NaturalShift(location, folder, None) if folder != location.path else None

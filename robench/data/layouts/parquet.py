@@ -14,12 +14,12 @@ from PIL import Image
 
 from robench.core.errors import RobenchError, some
 from robench.core.files import cached, stamp_of
-from robench.data.arrays import ArraySet, StoredSplit, reading
-from robench.data.dataset import DataSet
+from robench.data.dataset import DataSet, Location
 from robench.data.decoding import decode
-from robench.data.layout import LAYOUTS, Layout, Location
-from robench.data.listing import images_under, subfolders
-from robench.data.split_column import is_split_header, rows_by_split
+from robench.data.images import Reader
+from robench.data.labels import is_split_header, rows_by_split
+from robench.data.layouts.arrays import ArraySet, StoredSplit, reading
+from robench.data.layouts.folders import images_under, subfolders
 
 PREFIXES = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
 """How each split's file names begin, the likeliest first. The hub's test splits often have no labels."""
@@ -28,7 +28,7 @@ ROWS_AT_A_TIME = 64
 
 
 @dataclass(frozen=True)
-class EncodedImages:
+class EncodedImages(Reader):
     """Reads encoded images that are concatenated in one file. `ends` has the offset at which each one ends."""
 
     path: Path
@@ -46,7 +46,7 @@ class EncodedImages:
         return decode(f"row {source} of {self.origin}", io.BytesIO(self.content(source)), bits=self.bits)
 
 
-def _open(location: Location) -> DataSet | None:
+def open_parquet(location: Location) -> DataSet | None:
     path = location.path
     if path.is_file():
         files = {"val": [path]} if path.suffix.lower() == ".parquet" else {}
@@ -163,6 +163,3 @@ def _read(paths: Sequence[Path], cache: Path, bits: int | None) -> StoredSplit:
     ends = np.fromfile(raw, np.int64, offset=raw.stat().st_size - 8 * len(labels))
     origin = paths[0] if len(paths) == 1 else paths[0].parent
     return StoredSplit(EncodedImages(raw, ends, origin, bits), labels, len(labels), names)
-
-
-LAYOUTS.add(Layout("parquet", _open))

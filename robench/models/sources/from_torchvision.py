@@ -10,7 +10,7 @@ from torchvision.models import get_model, get_model_weights, list_models
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
-from robench.data.imagenet import as_wordnet_ids
+from robench.data.class_names import as_wordnet_ids
 from robench.data.preprocessing import crop_share
 from robench.models.model import Model, wrap
 from robench.models.source import SOURCES, Request, Source

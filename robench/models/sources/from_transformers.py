@@ -12,7 +12,7 @@ from torch import Tensor
 from robench.core.errors import RobenchError, first_line, some
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
-from robench.data.imagenet import as_wordnet_ids
+from robench.data.class_names import as_wordnet_ids
 from robench.data.preprocessing import OwnCrop, Preprocessing, as_picture, to_unit
 from robench.models.model import Model
 from robench.models.source import SOURCES, Request, Source

@@ -1,14 +1,34 @@
-"""Comparing class names that look the same to a person but are different strings."""
+"""Class names: ImageNet's, and those that look the same to a person but are different strings."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache
+
+from timm.data import ImageNetInfo
 
 from robench.core.errors import RobenchError, some
 
-IMAGENET_CLASSES = 1000
+MIN_SHARE_OF_SAME_NAMES = 0.7
+"""Published lists of ImageNet's class names differ in some words, so they need not match in full."""
+
+
+@cache
+def imagenet_classes() -> tuple[str, ...]:
+    """The 1,000 WordNet ids, in the order of a model's outputs."""
+    return tuple(ImageNetInfo("imagenet-1k").label_names())
+
+
+def as_wordnet_ids(names: Sequence[str]) -> tuple[str, ...]:
+    """ImageNet's WordNet ids if `names` are its class names in its order, and otherwise `names`."""
+    if len(names) != len(imagenet_classes()):
+        return tuple(names)
+    described = ImageNetInfo("imagenet-1k").label_descriptions()
+    same = sum(
+        name.split(",")[0].lower() == ours.split(",")[0].lower() for name, ours in zip(names, described, strict=True)
+    )
+    return imagenet_classes() if same >= MIN_SHARE_OF_SAME_NAMES * len(names) else tuple(names)
 
 
 @lru_cache(maxsize=2**16)
@@ -35,7 +55,7 @@ def spelt_as(name: str, known: Collection[str]) -> str | None:
 
 def refuse_lookalike_names(names: Collection[str], where: object) -> None:
     """Refuse class names that differ only in spelling, since they would split one class in two."""
-    if len(names) == IMAGENET_CLASSES:  # it has both Cardigan, the dog, and cardigan, the garment
+    if len(names) == len(imagenet_classes()):  # it has both Cardigan, the dog, and cardigan, the garment
         return
     spellings = Counter(map(as_meant, names))
     if lookalikes := sorted(name for name in names if spellings[as_meant(name)] > 1):

@@ -1,5 +1,6 @@
-"""Rough speeds in images a second. `benchmarks/` has the careful comparisons with other libraries."""
+"""What a bug report should say about the machine, and its rough speeds. It holds no path or name."""
 
+import platform
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,9 +14,26 @@ from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.core.errors import first_line
 from robench.core.zoo import ZOO
 from robench.corruptions import apply
-from robench.diagnosis.examples import pictures
+from robench.doctor.examples import pictures
+from robench.results.provenance import provenance
+from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, made_current, true_float32
-from robench.training.objective import Objective
+from robench.training.loop import Objective
+
+
+def describe(runtime: Runtime) -> dict[str, str]:
+    """Facts about the device, the system and the versions of packages, by name."""
+    facts = {
+        "device": f"{runtime.device}, trains in {runtime.precision}",
+        "system": platform.platform(),
+        "cpu": f"{cpu_count()} cores, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}",
+    }
+    if runtime.device.type == "cuda":
+        card = torch.cuda.get_device_properties(runtime.device)
+        facts["gpu"] = f"{card.name}, {card.total_memory / 2**30:.0f} GiB, capability {card.major}.{card.minor}"
+        facts["cuda"] = f"{torch.version.cuda or torch.version.hip}, cuDNN {torch.backends.cudnn.version()}"
+    return facts | provenance(runtime.device_name).versions
+
 
 SECONDS = 1
 """How long each kind of work is timed."""

@@ -1,8 +1,11 @@
 """Data sets that keep all their images in a few files, such as .npz. Images are read one by one, to save memory."""
 
 import errno
+import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shutil
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,20 +16,34 @@ import torch
 from torch import Tensor
 
 from robench.core.errors import RobenchError, first_line, some
+from robench.core.files import cached, stamp_of
+from robench.core.hashing import digest
 from robench.core.keywords import LARGEST_SIDE
-from robench.data.dataset import DataSet
-from robench.data.imagenet import as_wordnet_ids
+from robench.data.class_names import as_wordnet_ids, refuse_lookalike_names
+from robench.data.dataset import DataSet, Location
+from robench.data.decoding import checked_pixels
 from robench.data.images import ImageSet, Reader
-from robench.data.items import checked_pixels
-from robench.data.layout import Location
-from robench.data.spelling import refuse_lookalike_names
+from robench.data.labels import is_split_header, rows_by_split
 
+log = logging.getLogger(__name__)
+
+
+NAMES = {
+    "train": (("train_images", "train_labels"), ("x_train", "y_train"), ("train_x", "train_y")),
+    "val": tuple(
+        pair
+        for word in ("test", "val", "valid", "validation")
+        for pair in ((f"{word}_images", f"{word}_labels"), (f"x_{word}", f"y_{word}"), (f"{word}_x", f"{word}_y"))
+    ),
+}
+"""The names of each split's image and label arrays, the likeliest first. Keras and MedMNIST use some of them."""
+UNSPLIT_NAMES = (("images", "labels"), ("x", "y"))
 MAX_SMALL_SIDE = 64
 """Arrays up to this size are trained with a recipe for small images."""
 
 
 @dataclass(frozen=True)
-class ArrayReader:
+class ArrayReader(Reader):
     """Reads images by their number from an uncompressed array in C order, which starts at `offset` in a file."""
 
     path: Path
@@ -223,3 +240,57 @@ def _selected(images: ImageSet, selection: Sequence[str], origin: Path) -> Image
     images = images.take(np.flatnonzero(np.isin(images.labels, kept)).tolist())
     classes = tuple(images.classes[index] for index in kept)
     return replace(images, labels=np.searchsorted(kept, images.labels), classes=classes, all_classes=not images.indexed)
+
+
+def _pairs(path: Path, members: Collection[str]) -> dict[str, tuple[str, str]]:
+    """The names of the image and label arrays of each split. Arrays named after no split are "val", or else "train"."""
+
+    def first(names: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
+        return next((pair for pair in names if set(pair) <= set(members)), None)
+
+    pairs = {split: found for split, names in NAMES.items() if (found := first(names))}
+    if unsplit := first(UNSPLIT_NAMES):
+        if len(pairs) == 2:
+            raise RobenchError(f"{path} has both {unsplit[0]} and {pairs['val'][0]} to evaluate on. Keep one.")
+        pairs["train" if "val" in pairs else "val"] = unsplit
+    if not pairs:
+        raise RobenchError(f"{path} needs arrays called images and labels, and has {some(members, 6) or 'none'}.")
+    return dict(sorted(pairs.items()))
+
+
+def open_npz(location: Location) -> DataSet | None:
+    path = location.path
+    if path.suffix.lower() != ".npz" or not path.is_file():
+        return None
+    with reading(path), zipfile.ZipFile(path) as archive:
+        members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
+    pairs = _pairs(path, members)
+    rows = None
+    if len(pairs) == 1 and (column := next(filter(is_split_header, members), None)):
+        with reading(path), np.load(path) as arrays:
+            values = arrays[members[column]].astype(str).ravel()
+        if rows := rows_by_split(column, list(values), path):
+            pairs = dict.fromkeys(rows, *pairs.values())
+
+    def read(split: str) -> StoredSplit:
+        images, labels = (members[name] for name in pairs[split])
+        if images != "images.npy":
+            log.info("The %s split of %s is its %s.", split, path.name, images.removesuffix(".npy"))
+
+        def unpack(target: Path) -> None:  # which also checks the archive's own checksum
+            with (
+                reading(path),
+                zipfile.ZipFile(path) as archive,
+                archive.open(images) as member,
+                target.open("wb") as file,
+            ):
+                shutil.copyfileobj(member, file)
+
+        raw = cached(location.cache / f"{digest(stamp_of(path), images)}.npy", unpack)
+        with raw.open("rb") as file:
+            shape, dtype = read_npy_header(file, path)
+            reader = ArrayReader(raw, file.tell(), shape, dtype, path)
+        with reading(path), np.load(path) as arrays:
+            return StoredSplit(reader, arrays[labels], shape[0], rows=rows[split] if rows else None)
+
+    return ArraySet(location, dict.fromkeys(pairs, (path,)), read)
