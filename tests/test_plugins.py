@@ -47,8 +47,7 @@ def measure(*more):
     return json_of("shift", *PLUG, "--model", "nets.py:a", "--model", "nets.py:b", "--data", "set.npz", *more)
 
 
-def test_it_is_in_the_store_the_table_compare_and_the_page(expected, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["robench", "shift", *PLUG])  # which results store, for the page's commands
+def test_it_is_in_the_store_the_table_compare_and_the_page(expected):
     assert [row["correct"] for row in measure("--pixels", 3)] == expected
     assert robench.records().groupby("model")["correct"].sum().tolist() == expected
     assert robench.table(condition="shift")["mean"].tolist() == [2.5 * count for count in expected]

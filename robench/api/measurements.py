@@ -1,303 +1,151 @@
 """The measurements as Python functions. Each returns one row for each model and condition."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
+from inspect import Parameter, Signature, cleandoc
 from typing import Any, Unpack
 
 import pandas as pd
 
-from robench.api.shared_arguments import with_shared_arguments
+from robench.attacks.definition import ATTACKS
+from robench.core.commands import Call
 from robench.core.errors import RobenchError
-from robench.core.keywords import checked_keywords, settings_of
-from robench.core.workspace import PathLike
+from robench.core.keywords import Setting, checked_keywords, one_or_more, settings_of
+from robench.corruptions.definition import CORRUPTIONS
 from robench.evaluation.options import Options
 from robench.evaluation.setup import Setup
 from robench.models.loading import Models
 from robench.results.gate import Gate
 from robench.results.measurement import MEASUREMENTS, Measurement
 
+MOVE_THE_NUMBERS = ("limit", "batch_size", "precision", "restrict_classes", "skip_unreadable")
 
-def measure(name: str, model: Models, data: Any, options: Mapping[str, Any], **settings: Any) -> pd.DataFrame:
-    """Run the registered measurement `name` with its own `settings` and the `options` that all share."""
+
+# The parts that the docstrings of all measurements share, so that `help()` on any one of them is complete.
+MODEL_AND_DATA = """\
+model: An `nn.Module` or any function from images [N, C, H, W] in [0, 1] to logits; a name such as "fdt-s" or
+    "timm/resnet50"; a path; or a list of those.
+data: A registered name, a path, a `Dataset` or `DataLoader` of images and labels, or a pair of tensors. By
+    default the workspace's current data set."""
+SHARED_OPTIONS = """\
+root: The workspace in which results are stored and found again. Without it they are only returned.
+name: What to call the model in results.
+limit: Use a seeded, class-balanced sample of this many images.
+eval_seed: Seeds the sample, random starts and corruptions. By default 0.
+fresh: Measure again, whatever is stored.
+per_class: Add the column `per_class`, with the accuracy on each class.
+fail_under: Raise `GateFailed` if the accuracy of any row is under this percentage, or is unknown.
+fail_on_flag: Raise `GateFailed` if any row is flagged.
+checkpoint: Weights for a factory or a library's model.
+class_list: The class of each of the model's outputs, as a list or a file.
+restrict_classes: Let only the data set's classes compete.
+input_size: Overrides the model's input size, as in 224 or (32, 48).
+crop_pct: Overrides the share of the image that its centre crop keeps.
+interpolation: Overrides how pictures are resized, such as "bilinear" or "bicubic".
+input_range: "0-1" or "0-255", the pixels that a .onnx or .pt2 file takes.
+mean: Overrides the model's normalisation, with a number for each channel.
+std: Likewise.
+budget: Of the runs that `model` names, use only those with this budget.
+seed: Likewise for the seed of their training. If no run is named, it stands for `eval_seed`.
+tinted: Likewise for whether they were trained on tinted images.
+skip_unreadable: Leave out damaged images, and record how many.
+device: Such as "cpu" or "cuda:1". By default CUDA, then MPS, then the CPU.
+batch_size: Images in one forward pass.
+precision: "fp32", which is the default, "tf32", "bf16" or "fp16".
+workers: Processes that load images.
+shard: Whether ranks share the work. By default they do under torchrun, unless the process group is your own."""
+SHARED_COLUMNS = """\
+Every row has `model`, `data`, `condition` and `settings`; `correct` of `n` images; `accuracy` in percent, with
+its 95% interval from `ci_low` to `ci_high`; `gmacs`; and `flags`, which lists why a number cannot be trusted.
+For a model that is a function, `queries` counts the images that this call gave it."""
+
+
+def measure(
+    name: str, model: Models, data: Any = None, plugins: Sequence[str] = (), /, **keywords: Any
+) -> pd.DataFrame:
+    """Run the measurement `name` with `keywords`, its settings and the shared options. `plugins` have been run."""
     measurement = MEASUREMENTS[name]
-    own_keywords = [each.name for each in settings_of(measurement.settings)]
-    checked: Options = checked_keywords(options, [*Options.__annotations__, *own_keywords])
-    if checked.get("per_class") and "correct" not in measurement.columns:
+    declared = [each.name for each in settings_of(measurement.settings)]
+    settings = {key: keywords.pop(key) for key in declared if key in keywords}
+    options: Options = checked_keywords(keywords, [*Options.__annotations__, *declared])
+    if options.get("per_class") and "correct" not in measurement.columns:
         raise RobenchError("`per_class=True` is for accuracies. robench.records has each image's values and class.")
-    gate = Gate.parse(checked.get("fail_under"), checked.get("fail_on_flag"))
-    chosen = measurement.settings(**settings)
+    gate = Gate.parse(options.get("fail_under"), options.get("fail_on_flag"))
+    chosen = measurement.settings(
+        **{key: list(value) if isinstance(value, Iterator) else value for key, value in settings.items()}
+    )
     measurement.check(chosen)
-
-    setup = Setup(model, data, checked)
+    setup = Setup(model, data, options, _request(measurement, chosen, options, plugins))
     rows = setup.summary(measurement.measure(setup, chosen))
     gate.enforce(rows)
     return rows
 
 
+def _request(measurement: Measurement, settings: Any, options: Options, plugins: Sequence[str]) -> Call:
+    """What the numbers depend on, but for the models and the data, which each result adds."""
+    words, flags = [measurement.name], dict[str, object]()
+    for each in settings_of(measurement.settings):
+        value = getattr(settings, each.name)
+        value = one_or_more(value) if each.repeatable and value is not None and not callable(value) else value
+        if each.positional:
+            words += ["--all" if name.lower() == "all" else name for name in value]
+        elif each.default is True:
+            flags[f"no_{each.name}"] = not value
+        elif each.name != "save" and (isinstance(value, list) or value != each.default):
+            flags[each.name] = value
+    call = Call.of(*words, **flags, **{key: options.get(key) for key in MOVE_THE_NUMBERS}, plugin=list(plugins))
+    registry = CORRUPTIONS if measurement.kind == "corruption" else ATTACKS
+    names = [name.lower() for name in (*words[1:], *call.flags.get("attacks", ()))]
+    if not plugins and (measurement.origin or any(name in registry and registry[name].user_code for name in names)):
+        return replace(call, obstacle="its plug-in was registered from Python.")
+    return call
+
+
 def function_for(measurement: Measurement) -> Callable[..., pd.DataFrame]:
-    """Build the function of a measurement that has none written out below, such as a plug-in."""
+    """Its function in `robench`. The signature and the docstring come from its settings and its own docstring."""
     declared = settings_of(measurement.settings)
+    place = {True: Parameter.POSITIONAL_OR_KEYWORD, False: Parameter.KEYWORD_ONLY}
+    types = {each.name: each.type for each in fields(measurement.settings)}
+    parameters = [
+        Parameter("model", place[True], annotation=Models),
+        Parameter("data", place[True], default=None, annotation=Any),
+        *(
+            Parameter(each.name, place[each.positional], default=each.default, annotation=types[each.name])
+            for each in sorted(declared, key=lambda each: not each.positional)
+        ),
+        Parameter("options", Parameter.VAR_KEYWORD, annotation=Unpack[Options]),
+    ]
+    signature = Signature(parameters, return_annotation=pd.DataFrame)
 
-    def function(model: Models, data: Any = None, **keywords: Any) -> pd.DataFrame:
-        settings = {each.name: keywords.pop(each.name) for each in declared if each.name in keywords}
-        return measure(measurement.name, model, data, keywords, **settings)
+    def function(*arguments: Any, **keywords: Any) -> pd.DataFrame:
+        given = signature.bind(*arguments, **keywords).arguments
+        model, data, options = given.pop("model"), given.pop("data", None), given.pop("options", {})
+        return measure(measurement.name, model, data, **given, **options)
 
-    arguments = "".join(f"        {each.name}: {each.help} Default: {each.default!r}.\n" for each in declared)
-    function.__name__ = function.__qualname__ = measurement.name
+    own = [_described(each) for each in declared]
+    arguments = textwrap.indent("\n".join([MODEL_AND_DATA, *own, SHARED_OPTIONS]), "    ")
+    about, _, returns = cleandoc(measurement.__doc__ or "").partition("Returns:\n")
+    returns, heading, example = returns.partition("\nExample:")
     function.__doc__ = (
-        f"{measurement.__doc__}\n\n    Args:\n        MODEL_AND_DATA\n{arguments}        SHARED_OPTIONS\n"
+        f"{about.strip()}\n\nArgs:\n{arguments}\n\nReturns:\n{returns}{textwrap.indent(SHARED_COLUMNS, '    ')}\n"
+        f"{heading}{example}"
     )
-    return with_shared_arguments(function)
+    function.__name__ = function.__qualname__ = measurement.name
+    function.__annotations__ = {each.name: each.annotation for each in parameters}
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return function
 
 
-@with_shared_arguments
-def evaluate(model: Models, data: Any = None, **options: Unpack[Options]) -> pd.DataFrame:
-    """Measure the accuracy on clean images, and what an image costs.
-
-    Args:
-        MODEL_AND_DATA
-        SHARED_OPTIONS
-
-    Returns:
-        One row for each model.
-        SHARED_COLUMNS
-
-    Example:
-        >>> import robench, torch
-        >>> images = torch.rand(50, 3, 1, 1, generator=torch.Generator().manual_seed(0))
-        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
-        >>> robench.evaluate(torch.nn.Flatten(), (images, labels))[["n", "accuracy"]]
-            n  accuracy
-        0  50     100.0
-    """
-    return measure("evaluate", model, data, options)
+def _described(setting: Setting) -> str:
+    choices = f" One of: {', '.join(setting.choices)}." * bool(setting.choices)
+    text = f"{setting.name}: {setting.help}{choices}{' A list gives several.' * setting.repeatable}"
+    return textwrap.fill(text, 112, subsequent_indent="    ")
 
 
-@with_shared_arguments
-def attack(
-    model: Models,
-    data: Any = None,
-    attacks: str | Iterable[str] = "all",
-    *,
-    preset: str = "paper",
-    eps: float | str | Sequence[float | str] | None = None,
-    steps: int | None = None,
-    alpha: float | str | None = None,
-    norm: str | None = None,
-    restarts: int | None = None,
-    eot: int | None = None,
-    queries: int | None = None,
-    stop_early: bool = False,
-    save: PathLike | None = None,
-    targeted: bool = False,
-    transfer_from: Models = (),
-    **options: Unpack[Options],
-) -> pd.DataFrame:
-    """Measure the accuracy under named adversarial attacks. For a worst case, use `audit`.
-
-    Args:
-        MODEL_AND_DATA
-        attacks: One or more names, such as "pgd" or "autoattack". "all" is the 13 standard attacks.
-        preset: Their settings: "paper" for those inferred from the FDT paper, or "standard" for the customary ones.
-        eps: Overrides the bound, as a number or as in "2/255". The step size follows it. Several give a row each.
-        steps: Overrides the number of steps.
-        alpha: Overrides the step size.
-        norm: "linf", "l2" or "l1", for "autoattack" and "square".
-        restarts: How many random starts an image must survive.
-        eot: Over how many draws of a random model each gradient is averaged (expectation over transformation).
-        queries: The most that "square" may spend on an image. `robench.records` has how many each one took.
-        stop_early: APGD, APGDT and CW end once images are misclassified. The accuracy stays the same.
-        save: A folder in which to keep the adversarial images, as float32.
-        targeted: Aim each image at a random other class. The column `target_success` says how many get there.
-        transfer_from: Make the attacks on each of these models instead, and score them on `model`.
-        SHARED_OPTIONS
-
-    Returns:
-        For each model, a row with the clean accuracy on the same images, and then one for each attack.
-        SHARED_COLUMNS
-
-    Example:
-        >>> import robench, torch
-        >>> images = torch.rand(50, 3, 1, 1, generator=torch.Generator().manual_seed(0))
-        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
-        >>> rows = robench.attack(torch.nn.Flatten(), (images, labels), "pgd", eps=["8/255", 0.6])
-        >>> rows["condition"].tolist(), float(rows["accuracy"].iloc[-1])
-        (['clean', 'pgd', 'pgd'], 0.0)
-    """
-    return measure(
-        "attack",
-        model,
-        data,
-        options,
-        attacks=attacks,
-        preset=preset,
-        eps=eps,
-        steps=steps,
-        alpha=alpha,
-        norm=norm,
-        restarts=restarts,
-        eot=eot,
-        queries=queries,
-        stop_early=stop_early,
-        save=save,
-        targeted=targeted,
-        transfer_from=transfer_from,
-    )
-
-
-@with_shared_arguments
-def corrupt(
-    model: Models,
-    data: Any = None,
-    corruptions: str | Iterable[str] = "all",
-    *,
-    severities: int | Iterable[int] | None = None,
-    flavor: str | None = None,
-    **options: Unpack[Options],
-) -> pd.DataFrame:
-    """Measure the accuracy under common corruptions. Data that is corrupted already is scored as it is.
-
-    Args:
-        MODEL_AND_DATA
-        corruptions: One or more names, such as "fog", or families, such as "noise". "all" is the 15 of ImageNet-C.
-        severities: One or more of 1 to 5. By default all five.
-        flavor: Whose parameters to use. By default small images get "cifar-10-c" or "tiny-imagenet-c", and others
-            "imagenet-c". "imagecorruptions" is that package's.
-        SHARED_OPTIONS
-
-    Returns:
-        For each model, a row for severity 0 (the same crop, untouched), and one for each corruption and severity.
-        SHARED_COLUMNS
-
-    Example:
-        >>> import robench, torch
-        >>> colours = torch.rand(20, 3, 1, 1, generator=torch.Generator().manual_seed(0))
-        >>> model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-        >>> data = colours.expand(-1, -1, 32, 32), colours.flatten(1).argmax(dim=1)
-        >>> robench.corrupt(model, data, "contrast", severities=[1, 5])["severity"].tolist()
-        [0, 1, 5]
-    """
-    return measure("corrupt", model, data, options, corruptions=corruptions, severities=severities, flavor=flavor)
-
-
-@with_shared_arguments
-def audit(
-    model: Models,
-    data: Any = None,
-    *,
-    eps: float | str | Sequence[float | str] | None = None,
-    norm: str = "linf",
-    patch: int | Sequence[int] | None = None,
-    attacks: str | Sequence[str] = (),
-    transfer_from: Models = (),
-    fast: bool = False,
-    save: PathLike | None = None,
-    **options: Unpack[Options],
-) -> pd.DataFrame:
-    """Measure the worst-case accuracy under a threat model, and check for gradient masking.
-
-    Args:
-        MODEL_AND_DATA
-        eps: The bound, as a number or as in "8/255". By default 4/255 for "linf", and 0.5 for "l2". Several give a
-            row each, and an image that is broken at one stays broken at the larger ones.
-        norm: How the size of a perturbation is measured: "linf", "l2", "l1", or "l0", which counts pixels.
-        patch: In place of `eps` and `norm`: the side, in pixels, of a square that may hold anything, anywhere.
-        attacks: The names of further attacks to run within the bound. They may be plug-ins.
-        transfer_from: Further models whose gradients the attacks may use.
-        fast: Run AutoAttack only if a quick check of the search gives cause, and then on the nearest survivors.
-        save: A folder in which to keep each image's worst case, as float32. A stored audit is then measured again.
-        SHARED_OPTIONS
-
-    Returns:
-        One row for each model and bound, whose `accuracy` is the worst case. `stages` says how many images each attack
-        removed, and `method` describes the attacks in a sentence. `checks` has the verdict of each check for gradient
-        masking. `adapted` is true if a surrogate got round all that they found, and `unknown` if no gradient worked.
-        `lowered_by` names the stored attacks that broke further images within the bound.
-        SHARED_COLUMNS
-
-    Example:
-        >>> import robench, torch
-        >>> images = torch.tensor([[0.9, 0.1, 0.1], [0.1, 0.5, 0.45]]).view(2, 3, 1, 1)
-        >>> labels = torch.tensor([0, 1])  # the brightest channel
-        >>> robench.audit(torch.nn.Flatten(), (images, labels), eps=0.1, fast=True)[["clean_accuracy", "accuracy"]]
-           clean_accuracy  accuracy
-        0           100.0      50.0
-    """
-    return measure(
-        "audit",
-        model,
-        data,
-        options,
-        eps=eps,
-        norm=norm,
-        patch=patch,
-        attacks=attacks,
-        transfer_from=transfer_from,
-        fast=fast,
-        save=save,
-    )
-
-
-@with_shared_arguments
-def radius(
-    model: Models, data: Any = None, *, norm: str = "linf", own_gradients: bool = False, **options: Unpack[Options]
-) -> pd.DataFrame:
-    """Find each image's smallest adversarial perturbation, which gives the accuracy at every bound.
-
-    Args:
-        MODEL_AND_DATA
-        norm: How the size of a perturbation is measured: "linf", "l2", "l1", "l0" or "patch".
-        own_gradients: Follow only the model's own gradient, and none of the audit's adaptive ones.
-        SHARED_OPTIONS
-
-    Returns:
-        One row for each model. `median_radius` lies between `median_low` and `median_high` with 95% confidence, and
-        counts a misclassified image as 0. `curve` lists pairs of a bound and the accuracy there. `accuracy` is the
-        clean one.
-        SHARED_COLUMNS
-
-    Example:
-        >>> import robench, torch
-        >>> images = torch.tensor([[0.8, 0.2, 0.0], [0.2, 0.6, 0.0], [0.0, 0.4, 0.6]]).view(3, 3, 1, 1)
-        >>> rows = robench.radius(torch.nn.Flatten(), (images, torch.arange(3)))
-        >>> round(float(rows["median_radius"][0]), 2)  # half the gap between the two brightest channels
-        0.2
-    """
-    return measure("radius", model, data, options, norm=norm, own_gradients=own_gradients)
-
-
-@with_shared_arguments
-def certify(
-    model: Models,
-    data: Any = None,
-    *,
-    sigma: float | str | None = None,
-    samples: int = 100_000,
-    alpha: float = 0.001,
-    **options: Unpack[Options],
-) -> pd.DataFrame:
-    """Certify each image's L2 radius by randomised smoothing (Cohen et al., 2019).
-
-    The guarantee is for the smoothed classifier, which predicts the class that the model gives most often under
-    Gaussian noise. It is not for the model itself. `train(..., noise=sigma)` trains a model for this.
-
-    Args:
-        MODEL_AND_DATA
-        sigma: The standard deviation of the noise, on pixels in [0, 1]. It is required.
-        samples: The draws from which each image's bound is estimated. 100 others select its class.
-        alpha: The chance that one image's certificate is wrong.
-        SHARED_OPTIONS
-
-    Returns:
-        One row for each model. `accuracy` is the smoothed classifier's, and `abstained` the percentage of images on
-        which it abstains. `curve` lists pairs of a radius and the certified accuracy there. `median_radius` counts an
-        image that is wrong or abstains as 0, and no radius can exceed `largest_radius`.
-        SHARED_COLUMNS
-
-    Example:
-        >>> import robench, torch
-        >>> images = torch.tensor([[0.9, 0.1], [0.1, 0.9]]).view(2, 1, 1, 2)  # 0.57 from the boundary
-        >>> rows = robench.certify(torch.nn.Flatten(), (images, torch.arange(2)), sigma=0.5, samples=10_000)
-        >>> bool(0.5 < rows["median_radius"][0] < 0.57)
-        True
-    """
-    return measure("certify", model, data, options, sigma=sigma, samples=samples, alpha=alpha)
+evaluate = function_for(MEASUREMENTS["evaluate"])
+attack = function_for(MEASUREMENTS["attack"])
+corrupt = function_for(MEASUREMENTS["corrupt"])
+audit = function_for(MEASUREMENTS["audit"])
+radius = function_for(MEASUREMENTS["radius"])
+certify = function_for(MEASUREMENTS["certify"])

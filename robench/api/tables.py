@@ -16,7 +16,7 @@ from robench.reporting.table import Table
 from robench.results.metric import metric_named
 from robench.results.query import checked_choice
 from robench.results.selector import ConditionSelector
-from robench.results.stored_results import read_named_sets
+from robench.results.stored_results import read_sets
 
 Names = str | Iterable[str] | None
 Paths = PathLike | Iterable[PathLike] | None
@@ -107,5 +107,5 @@ def table(
         labels=Labels.parse(options.get("label")),
         choice=checked_choice(options.get("preset"), options.get("flavor"), options.get("limit")),
     )
-    built = own_table(read_named_sets(workspace, one_or_more(data)), request)
+    built = own_table(read_sets(workspace, one_or_more(data)), request)
     return FORMATS[format](*built) if format else to_frame(*built)

@@ -59,6 +59,15 @@ def show(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> 
 
 
 @results.command()
+@root_option
+def scrub(root: str) -> None:
+    """Take the arguments of calling scripts out of the files that earlier releases stored. No number changes."""
+    from robench.results.old_formats import scrub
+
+    click.echo(f"Rewrote {len(scrub(Workspace.at(root)))} files. `robench report` rewrites the reports.")
+
+
+@results.command()
 @filter_options
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Without a filter, that deletes every result.")
 def rm(root: str, yes: bool, plugins: tuple[str, ...], **filters: Any) -> None:

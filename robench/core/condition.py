@@ -56,12 +56,6 @@ class Condition:
         return (self.kind,) if self.label == self.kind else (self.kind, self.label)
 
     @property
-    def changed_settings(self) -> list[str]:
-        """The names of the settings that depart from the preset."""
-        without_source = self.changes.removesuffix(f"from {self.settings.get('source')}")
-        return [word.partition("=")[0] for word in without_source.split() if "=" in word]
-
-    @property
     def comparable(self) -> str:
         """A digest of all that the accuracy depends on."""
         return digest(asdict(self) | {"settings": {k: v for k, v in self.settings.items() if k != STOP_EARLY}})

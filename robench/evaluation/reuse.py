@@ -18,12 +18,11 @@ from robench.data.images import ImageSet
 from robench.evaluation.fingerprints import Fingerprinter
 from robench.evaluation.model_under_test import SKETCH, SKETCH_SCALE, ModelUnderTest
 from robench.evaluation.trial import Trial
-from robench.results.corrections import correction_of
 from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
 from robench.results.provenance import Provenance
 from robench.results.recorder import Rows
-from robench.results.store import Result, Store
+from robench.results.store import Result, Store, correction_of
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 import pyarrow as pa
 from torch import Tensor
 
+from robench.core.commands import Call
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
 from robench.data.batches import Crop, batch_ranges, load_batch, on_device
@@ -24,7 +25,7 @@ from robench.models.function import FunctionModel
 from robench.results.details import DataState, Details
 from robench.results.identity import Identity, Sample
 from robench.results.inputs import Input, Inputs
-from robench.results.provenance import provenance
+from robench.results.provenance import narrowed, provenance
 from robench.results.recorder import Recorder, Rows, joined, read_pieces
 from robench.results.store import Result, Store
 from robench.runtime.allocator import release_freed_memory
@@ -50,6 +51,8 @@ class Runner:
     files: Inputs
     reused: dict[str, Details]
     """Collects, by their keys, today's details of the stored results that were found to hold."""
+    request: Call | None = None
+    """Each result stores it, narrowed to its model."""
     data_argument: str | None = None
     data_state: DataState | None = None
     data_inputs: tuple[Input, ...] = ()
@@ -226,8 +229,9 @@ class Runner:
 
     def details(self, trial: Trial, batch_size: int | None = None) -> Details:
         under_test, places = trial.under_test, self.files.places
+        request = self.request and narrowed(self.request, under_test.model.spec, self.data_argument)
         details = Details(
-            provenance(self.runtime.device_name, batch_size, self.data_argument).shareable(places),
+            provenance(self.runtime.device_name, batch_size, self.data_argument, request).shareable(places),
             spec=under_test.model.spec and under_test.model.spec.with_paths(places.shareable),
         )
         if self.store.folder is None:

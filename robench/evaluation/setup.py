@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from robench.core.commands import Call
 from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError
 from robench.core.files import slug
@@ -51,7 +52,7 @@ log = logging.getLogger(__name__)
 class Setup:
     """The workspace, data, device and models of one call. Every measurement starts from one."""
 
-    def __init__(self, models: Models, data: Any, options: Options) -> None:
+    def __init__(self, models: Models, data: Any, options: Options, request: Call | None = None) -> None:
         options = checked_keywords(options, Options.__annotations__)
         self.options = options
         self.workspace = Workspace.at(options.get("root"))
@@ -60,6 +61,7 @@ class Setup:
         self.seed: int = options.get("eval_seed", seed or 0)
         if seed not in (None, self.seed):
             raise RobenchError("`seed=` chooses among trained runs, and none is named. `eval_seed=` seeds the rest.")
+        self.request = request and request.given(eval_seed=self.seed or None)
         self.store = Store(self.workspace.results if options.get("root") is not None else None)
         self.files = Inputs(self.workspace, remember=self.store.folder is not None)
         self.places = self.files.places
@@ -104,6 +106,7 @@ class Setup:
             whole=whole,
             files=self.files,
             reused=self._reused,
+            request=self.request,
             data_argument=self.dataset.argument,
             data_state=DataState(whole.edition, training_copies=whole.training_copies) if inputs else None,
             data_inputs=inputs,

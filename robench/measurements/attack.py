@@ -13,14 +13,13 @@ from robench.core.condition import (
     BEFORE_ATTACK,
     CLEAN,
     PRESETS,
-    STOP_EARLY,
     Condition,
     Key,
     Settings,
 )
 from robench.core.errors import RobenchError, some
-from robench.core.keywords import Bound, group_by, setting, settings_text
-from robench.core.threat import Threat, exact_eps, format_eps, threat_names
+from robench.core.keywords import Bound, setting, settings_text
+from robench.core.threat import Threat, format_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
 
@@ -34,8 +33,6 @@ if TYPE_CHECKING:
     from robench.results.store import Result
 
 SUITE = "attacks"
-# How many times epsilon the steps of each attack must add up to. The first release let them fall short.
-REACH = {"bim": 1, "mifgsm": 1, "tpgd": 1, "eotpgd": 1.75, "pgd": 1.75, "pgdl2": 1.75, "rfgsm": 1.75}
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,10 @@ class AttackSettings:
         "paper", "Their settings: those inferred from the FDT paper, or the customary ones.", choices=PRESETS
     )
     eps: float | str | Sequence[float | str] | None = setting(
-        None, "Override the bound, as in 2/255. The step size follows it.", Bound, repeatable=True
+        None,
+        "Override the bound, as in 2/255. The step size follows it, and each bound gets a row.",
+        Bound,
+        repeatable=True,
     )
     steps: int | None = setting(None, "Override the number of steps.", int, least=1)
     alpha: float | str | None = setting(None, "Override the step size, as in 2/255.", Bound)
@@ -83,7 +83,19 @@ class AttackSettings:
 
 
 class Attacks(Measurement):
-    """Measure accuracy under adversarial ATTACKS."""
+    """Measure accuracy under adversarial ATTACKS. For a worst case, use `audit`.
+
+    Returns:
+        For each model, a row with the clean accuracy on the same images, and then one for each attack.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(50, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> rows = robench.attack(torch.nn.Flatten(), (images, labels), "pgd", eps=["8/255", 0.6])
+        >>> rows["condition"].tolist(), float(rows["accuracy"].iloc[-1])
+        (['clean', 'pgd', 'pgd'], 0.0)
+    """
 
     name = "attack"
     kind = "attack"
@@ -132,22 +144,6 @@ class Attacks(Measurement):
                 results += measure_transfers(runner, source, targets, conditions, folder)
         return results
 
-    def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
-        def shared(condition: Condition) -> tuple[tuple[str, object], ...]:
-            changed = {
-                name: condition.settings.get(name, condition.settings.get(f"{name}_iter"))
-                for name in condition.changed_settings
-            }
-            changed |= {name: exact_eps(float(changed[name])) for name in ("eps", "alpha") if name in changed}
-            targeted = bool(condition.settings.get("targeted"))
-            return tuple({"preset": condition.variant, **changed, "targeted": targeted}.items())
-
-        for settings, same in group_by(conditions, shared).items():
-            names = {each.name for each in same}
-            stop_early = any(each.settings.get(STOP_EARLY) for each in same)
-            attacks = ["all"] if names == set(ATTACK_SUITE) else sorted(names)
-            yield {"attacks": attacks, **dict(settings), "stop_early": stop_early}
-
     def workload(self, settings: AttackSettings) -> Workload:
         from robench.attacks.definition import ATTACKS
 
@@ -155,19 +151,10 @@ class Attacks(Measurement):
         gradients = sum(ATTACKS[each.name].passes(each.settings) for each in conditions)
         return Workload(results=len(conditions), forward_passes=len(conditions), gradient_passes=gradients)
 
-    def known_fault(self, result: "Result") -> str | None:
-        condition, settings = result.identity.condition, result.identity.condition.settings
-        changed = set(condition.changed_settings)
-        if condition.name not in REACH or not changed & {"eps", "steps"} or "alpha" in changed:
-            return None
-        is_iterative = settings["steps"] > 1 or "steps" in changed
-        falls_short = settings["alpha"] * settings["steps"] < REACH[condition.name] * settings["eps"] * (1 - 1e-6)
-        return "its steps were too small to reach the bound" if is_iterative and falls_short else None
-
     def misclassified_within(self, result: "Result", threat: Threat) -> "np.ndarray | None":
         from robench.results.worst_known import image_shape, is_random
 
-        norm, eps = norm_of(result), result.identity.condition.settings.get("eps")
+        norm, eps = result.details.norm, result.identity.condition.settings.get("eps")
         columns = result.columns("correct", threat.norm)
         if norm and eps is not None and threat.contains(Threat(norm, eps), image_shape(result)):
             return ~columns["correct"]
@@ -224,7 +211,7 @@ class Attacks(Measurement):
         """The settings that decide the accuracy, the bound first."""
         settings = {key: value for key, value in result.identity.condition.settings.items() if key not in ABOUT_THE_RUN}
         lengths = {
-            key: format_eps(float(settings[key]), norm_of(result))
+            key: format_eps(float(settings[key]), result.details.norm)
             for key in ("eps", "alpha")
             if isinstance(settings.get(key), int | float)
         }
@@ -242,17 +229,6 @@ class Attacks(Measurement):
         from robench.measurements.text.attack import attack_text
 
         return attack_text(rows, keywords)
-
-
-def norm_of(result: "Result") -> str | None:
-    """The norm that bounds a stored attack. Its definition needs torch, and a plug-in's may be gone."""
-    if result.details.norm:
-        return result.details.norm
-    # Earlier releases did not store it. Of their attacks, only a plug-in's is unknown.
-    condition = result.identity.condition
-    if "code" in condition.settings:
-        return None
-    return "l2" if condition.name == "pgdl2" else "linf"
 
 
 MEASUREMENTS.add(Attacks())

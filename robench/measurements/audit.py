@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError, some
 from robench.core.keywords import Bound, one_or_more, setting
-from robench.core.threat import DEFAULT_KIND, UNION, Threat, exact_eps, parse_eps, threat_names
+from robench.core.threat import DEFAULT_KIND, UNION, Threat, parse_eps, threat_names
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Account, Measurement, TableColumn, Workload
 
@@ -31,7 +31,8 @@ PASSES_IF_FAST = 100
 class AuditSettings:
     eps: float | str | Sequence[float | str] | None = setting(
         None,
-        "The bound, as in 8/255. Default: 4/255 for linf, 0.5 for l2. In l0 it counts pixels.",
+        "The bound, as in 8/255. Default: 4/255 for linf, 0.5 for l2. In l0 it counts pixels. "
+        "An image that is broken at one bound stays broken at the larger ones.",
         Bound,
         repeatable=True,
     )
@@ -75,7 +76,22 @@ class AuditSettings:
 
 
 class Audit(Measurement):
-    """Measure worst-case accuracy, and check for gradient masking."""
+    """Measure worst-case accuracy, and check for gradient masking.
+
+    Returns:
+        One row for each model and bound, whose `accuracy` is the worst case. `stages` says how many images each attack
+        removed, and `method` describes the attacks in a sentence. `checks` has the verdict of each check for gradient
+        masking. `adapted` is true if a surrogate got round all that they found, and `unknown` if no gradient worked.
+        `lowered_by` names the stored attacks that broke further images within the bound.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.tensor([[0.9, 0.1, 0.1], [0.1, 0.5, 0.45]]).view(2, 3, 1, 1)
+        >>> labels = torch.tensor([0, 1])  # the brightest channel
+        >>> robench.audit(torch.nn.Flatten(), (images, labels), eps=0.1, fast=True)[["clean_accuracy", "accuracy"]]
+           clean_accuracy  accuracy
+        0           100.0      50.0
+    """
 
     name = "audit"
     kind = "audit"
@@ -104,14 +120,6 @@ class Audit(Measurement):
         attacks = {threat: settings.named_attacks(threat) for threat in settings.threats()}
         folder = Path(settings.save) if settings.save else None
         return measure_audits(setup, attacks, setup.load(settings.transfer_from, {}), bool(settings.fast), folder)
-
-    def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
-        for settings in (condition.settings for condition in conditions):
-            if settings["norm"] == PATCH:
-                threat: Settings = {"patch": int(settings["eps"])}
-            else:
-                threat = {"norm": settings["norm"], "eps": exact_eps(float(settings["eps"]))}
-            yield {**threat, "fast": settings.get("fast"), "attacks": list(settings.get("attacks", ())) or None}
 
     def workload(self, settings: AuditSettings) -> Workload:
         count = len(settings.threats())

@@ -55,7 +55,23 @@ class CertifySettings:
 
 
 class Certify(Measurement):
-    """Certify each image's L2 radius for the model smoothed with Gaussian noise."""
+    """Certify each image's L2 radius for the model smoothed with Gaussian noise.
+
+    The guarantee is for the smoothed classifier, which predicts the class that the model gives most often under
+    Gaussian noise. It is not for the model itself. `train` with that noise prepares a model for this.
+
+    Returns:
+        One row for each model. `accuracy` is the smoothed classifier's, and `abstained` the percentage of images on
+        which it abstains. `curve` lists pairs of a radius and the certified accuracy there. `median_radius` counts an
+        image that is wrong or abstains as 0, and no radius can exceed `largest_radius`.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.tensor([[0.9, 0.1], [0.1, 0.9]]).view(2, 1, 1, 2)  # 0.57 from the boundary
+        >>> rows = robench.certify(torch.nn.Flatten(), (images, torch.arange(2)), sigma=0.5, samples=10_000)
+        >>> bool(0.5 < rows["median_radius"][0] < 0.57)
+        True
+    """
 
     name = "certify"
     kind = "certified"

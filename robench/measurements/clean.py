@@ -11,7 +11,19 @@ if TYPE_CHECKING:
 
 
 class Clean(Measurement):
-    """Measure clean accuracy, and what an image costs in GMACs."""
+    """Measure clean accuracy, and what an image costs in GMACs.
+
+    Returns:
+        One row for each model.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(50, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> robench.evaluate(torch.nn.Flatten(), (images, labels))[["n", "accuracy"]]
+            n  accuracy
+        0  50     100.0
+    """
 
     name = "evaluate"
     kind = "clean"

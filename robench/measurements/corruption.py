@@ -16,7 +16,7 @@ from robench.core.condition import (
     Key,
     Settings,
 )
-from robench.core.keywords import group_by, setting
+from robench.core.keywords import setting
 from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
 
 if TYPE_CHECKING:
@@ -68,7 +68,19 @@ class CorruptionSettings:
 
 
 class Corruptions(Measurement):
-    """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set."""
+    """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set.
+
+    Returns:
+        For each model, a row for severity 0 (the same crop, untouched), and one for each corruption and severity.
+
+    Example:
+        >>> import robench, torch
+        >>> colours = torch.rand(20, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        >>> data = colours.expand(-1, -1, 32, 32), colours.flatten(1).argmax(dim=1)
+        >>> robench.corrupt(model, data, "contrast", severities=[1, 5])["severity"].tolist()
+        [0, 1, 5]
+    """
 
     name = "corrupt"
     kind = "corruption"
@@ -101,22 +113,6 @@ class Corruptions(Measurement):
         runner = setup.runner()
         with setup.models_under_test(runner) as models_under_test:
             return measure_corruptions(runner, models_under_test, conditions, flavor)
-
-    def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
-        for variant, same_flavor in group_by(conditions, lambda condition: condition.variant).items():
-            severities: dict[str, set[int]] = {}
-            for condition in same_flavor:
-                if condition.severity:
-                    severities.setdefault(condition.name, set()).add(condition.severity)
-            if not severities and any(condition.severity for condition in conditions):
-                continue  # any corruption brings the untouched crop with it
-            severities = severities or {"brightness": {1}}
-            for levels, names in group_by(sorted(severities), lambda name: tuple(sorted(severities[name]))).items():  # noqa: B023
-                yield {
-                    "corruptions": ["all"] if set(names) == set(CORRUPTION_SUITE) else names,
-                    "severities": [] if levels == SEVERITIES else list(levels),
-                    "flavor": variant if variant in FLAVOR_NAMES else None,
-                }
 
     def check_in_study(self, settings: CorruptionSettings) -> None:
         """A study corrupts on the fly, so the further corruptions of released sets cannot be meant."""

@@ -30,7 +30,20 @@ class RadiusSettings:
 
 
 class Radius(Measurement):
-    """Find each image's smallest adversarial perturbation, and so the accuracy at every epsilon."""
+    """Find each image's smallest adversarial perturbation, and so the accuracy at every epsilon.
+
+    Returns:
+        One row for each model. `median_radius` lies between `median_low` and `median_high` with 95% confidence, and
+        counts a misclassified image as 0. `curve` lists pairs of a bound and the accuracy there. `accuracy` is the
+        clean one.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.tensor([[0.8, 0.2, 0.0], [0.2, 0.6, 0.0], [0.0, 0.4, 0.6]]).view(3, 3, 1, 1)
+        >>> rows = robench.radius(torch.nn.Flatten(), (images, torch.arange(3)))
+        >>> round(float(rows["median_radius"][0]), 2)  # half the gap between the two brightest channels
+        0.2
+    """
 
     name = "radius"
     kind = "radius"

@@ -1,10 +1,10 @@
 """Model cards: for each trained configuration, what it is, what it scored, and how to train it again."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from robench.core.commands import recipe_lines
 from robench.core.files import slug, write_derived
 from robench.core.threat import Threat
 from robench.core.workspace import Workspace
@@ -60,7 +60,6 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
     ]
     init = "WEIGHTS" if stored.init else None
     commands = [run.info.run.train_command(data=data, recipe="recipe.toml", init=init) for run in seeds]
-    recipe = [f"{key} = {json.dumps(value)}" for key, value in {"format": 1, **stored.recipe}.items()]
     parts = [
         f"# {markdown_text(f'{name} on {data}')}",
         markdown_text(about),
@@ -69,7 +68,7 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
         aligned(["Digest of the weights", "Device", "Precision", "Seed"], runs, left=3),
         _code(commands),
         "Here `recipe.toml` is:",
-        _code(recipe),
+        _code(recipe_lines(stored.recipe)),
     ]
     return "\n\n".join(parts) + "\n"
 

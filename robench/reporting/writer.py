@@ -11,8 +11,7 @@ from robench.core.errors import RobenchError
 from robench.core.files import remove_derived, write_derived
 from robench.core.keywords import settings_text
 from robench.core.workspace import PathLike, Workspace
-from robench.reporting.commands.missing import missing_commands
-from robench.reporting.commands.reproduction import Reproduction
+from robench.reporting.commands import Reproduction, missing_commands
 from robench.reporting.figure import FIGURES, FigureKind
 from robench.reporting.formats import safe_csv, to_frame
 from robench.reporting.leaderboard import leaderboard
@@ -59,7 +58,7 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
             for summary, used in selection.summaries
         ]
         write_derived(folder / "results.csv", safe_csv(pd.DataFrame(rows)))
-        kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement, workspace)
+        kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement.counterparts, workspace)
         reports.append(write_report(selection.grid, workspace, folder, kinds, supplement, missing))
     if not reports:
         raise RobenchError(
@@ -108,13 +107,13 @@ def write_report(
     page = Page(
         grid=replace(grid, notes=list(map(places.shareable_text, grid.notes))),
         supplement=supplement,
-        reproduction=Reproduction(workspace, grid.results(), grid.studies),
+        reproduction=Reproduction(workspace, grid.studies),
         board=write("leaderboard", leaderboard(grid)),
         pairs=compared,
         tables=[each for _, each in filled],
         charts=[chart for _, chart in figures if chart],
         absent=absent,
-        missing=[command if command.startswith("#") else places.shareable_command(command) for command in missing],
+        missing=[places.shareable_command(line) if line.startswith("robench") else line for line in missing],
         method=method,
     )
     write_derived(folder / "index.html", page.render())

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from robench.results.old_formats import classes_from
 from robench.results.statistics import interval
 from robench.results.store import Result
 
 
 def classes_of(result: Result) -> np.ndarray:
-    """Each image's class. Older results have it only in the ids of files, or as the number of an output."""
+    """Each image's class."""
     columns = result.columns("class", "image", "label")
     if "class" in columns or not len(columns.get("image", ())):
         return columns.get("class", np.array([], dtype=object))
-    ids = columns["image"]
-    return np.array([name.partition("/")[0] for name in ids]) if "/" in ids[0] else columns["label"].astype(str)
+    return classes_from(columns["image"], columns["label"])
 
 
 def accuracy_per_class(results: Iterable[Result]) -> dict[str, pd.DataFrame]:

@@ -11,6 +11,8 @@ from robench.core.model_spec import ModelSpec
 from robench.results.inputs import Input
 from robench.results.provenance import Provenance
 
+METADATA_KEY = b"PANDAS_ATTRS"  # pandas.read_parquet shows it as DataFrame.attrs
+
 
 @dataclass(frozen=True)
 class Fingerprint:
@@ -63,6 +65,4 @@ class Details:
 
     @classmethod
     def from_stored(cls, content: Mapping[str, object], path: Path) -> Self:
-        return parse_stored(
-            {"fresh_draws": False, **content, "audit": content if "stages" in content else None}, cls, path
-        )
+        return parse_stored({**content, "audit": content if "stages" in content else None}, cls, path)

@@ -10,9 +10,10 @@ from robench.core.errors import unknown
 from robench.core.workspace import PathLike, Workspace
 from robench.results.measurement import Measurement
 from robench.results.metric import METRICS
+from robench.results.old_formats import request_of
 from robench.results.selector import ConditionSelector
 from robench.results.store import Result
-from robench.results.stored_results import StoredResults, measured_on, read_named_sets, results_of
+from robench.results.stored_results import StoredResults, measured_on, read_sets, results_of
 from robench.results.summary import FlagFinder, summarize
 
 log = logging.getLogger(__name__)
@@ -32,12 +33,14 @@ class Listing:
         for result in self.results:
             identity, made = result.identity, result.details.provenance
             summary = summarize(result, finders[identity.sample.data].flags_of(result))
+            request = request_of(identity, result.details, self.stored_sets[0].places)
+            command = "" if request.obstacle else request.lines[-1]
             if reason := outdated.get(identity.key):
                 summary.flags.append(f"outdated: {reason}")
             rows.append(
                 vars(summary)
                 | {"label": identity.condition.label, "eval_seed": identity.seed, "precision": identity.precision}
-                | {"created": made.created, "device": made.device, "command": made.command, "file": str(result.file)}
+                | {"created": made.created, "device": made.device, "command": command, "file": str(result.file)}
                 | {"value": _value_in_words(result), "method": result.measurement.method(result)}
             )
         return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float}) if rows else pd.DataFrame()
@@ -70,7 +73,7 @@ def find_results(
     current: bool = False,
 ) -> Listing:
     """List the stored results that pass every filter. A name that matches no result at all is an error."""
-    stored_sets = read_named_sets(workspace, data)
+    stored_sets = read_sets(workspace, data)
     for problem in (problem for stored_set in stored_sets for problem in stored_set.problems):
         log.warning("%s", problem)
     everything = [

@@ -153,11 +153,6 @@ class Measurement:
             values["code"] = code_digest(type(self).score)
         return Condition(self.kind, self.kind, settings=values, changes=changes, version=self.version)
 
-    def settings_for(self, conditions: Sequence[Condition]) -> Iterator[Settings]:
-        """Yield the settings of each command that it takes to measure these conditions again."""
-        for condition in conditions:
-            yield {name: value for name, value in condition.settings.items() if name != "code"}
-
     def workload(self, settings: Any) -> Workload:
         return Workload()
 
@@ -192,10 +187,6 @@ class Measurement:
     def adapts_to_the_model(self, condition: Condition) -> bool:
         """Whether it also holds against hidden gradients, and so is better evidence than a fixed attack."""
         return False
-
-    def known_fault(self, result: "Result") -> str | None:
-        """Why a result that an earlier release stored is wrong. It still opens, but no table uses it."""
-        return None
 
     def misclassified_within(self, result: "Result", threat: "Threat") -> "np.ndarray | None":
         """For each image, whether this result found a misclassified version of it inside `threat`."""

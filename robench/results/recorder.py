@@ -15,10 +15,11 @@ from filelock import FileLock
 
 from robench.core.errors import RobenchError
 from robench.core.files import write_bytes
-from robench.results.details import Details
+from robench.results.details import METADATA_KEY, Details
 from robench.results.identity import Identity
+from robench.results.old_formats import upgraded
 from robench.results.provenance import provenance
-from robench.results.store import METADATA_KEY, OUTDATED_SUFFIX, Result, Store, read_result, read_table, write_result
+from robench.results.store import OUTDATED_SUFFIX, Result, Store, read_result, read_table, write_result
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +133,9 @@ def read_pieces(store: Store, identity: Identity) -> list[Result]:
     path, pieces = store.path(identity), []
     for table in _read_tables(path.with_suffix(".pieces")) if path else ():
         text = (table.schema.metadata or {}).get(METADATA_KEY)
-        details = Details.from_stored(json.loads(text), Path(str(path))) if text else Details(provenance("cpu"))
+        details = (
+            Details.from_stored(upgraded(json.loads(text)), Path(str(path))) if text else Details(provenance("cpu"))
+        )
         pieces.append(Result(identity, details, table))
     return pieces
 

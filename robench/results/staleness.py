@@ -1,15 +1,14 @@
 """Which stored results a change to their files, a later measurement or a correction has outdated."""
 
-import os
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
 from robench.core.hashing import digest, files_digest
 from robench.core.keywords import group_by
-from robench.results.corrections import correction_of
 from robench.results.inputs import DATA_CHANGED, Inputs
-from robench.results.store import Result
+from robench.results.old_formats import data_has_changed
+from robench.results.store import Result, correction_of
 
 
 def newest(results: Iterable[Result]) -> Result:
@@ -25,10 +24,9 @@ def outdated(results: list[Result], files: Inputs) -> dict[str, str]:
     # Last, so that an older model of the same name does not come back in place of one whose files have changed.
     digest_of = cache(files_digest)
     for result in results:
-        state = result.details.data_state
         if changed := files.changed(result.details.inputs):
             reasons.setdefault(result.identity.key, changed.change)
-        elif state and state.paths and all(map(os.path.exists, state.paths)) and digest_of(state.paths) != state.files:
+        elif data_has_changed(result.details.data_state, digest_of):
             reasons.setdefault(result.identity.key, DATA_CHANGED)
     return reasons
 

@@ -16,15 +16,15 @@ import pyarrow.parquet as pq
 
 from robench.core.errors import RobenchError, first_line
 from robench.core.files import atomic, check_format, parse_stored, slug
-from robench.results.details import Details
+from robench.results.details import METADATA_KEY, Details
 from robench.results.identity import Identity
 from robench.results.measurement import Measurement, measurement_of
+from robench.results.old_formats import known_fault, upgraded
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 OUTDATED_SUFFIX = ".outdated"
-METADATA_KEY = b"PANDAS_ATTRS"  # pandas.read_parquet shows it as DataFrame.attrs
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,11 @@ class Result:
         table = self.source if isinstance(self.source, pa.Table) else read_table(self.source)
         rows = table.to_pandas()
         return rows.assign(**self.revised_columns) if self.revised_columns else rows
+
+
+def correction_of(result: Result) -> str | None:
+    """Why an earlier release got this result wrong, if it did."""
+    return known_fault(result.identity, result.details)
 
 
 class Store:
@@ -147,7 +152,9 @@ def _parsed(path: Path, _stamp: object) -> Result:
     with _reading(path):
         content = json.loads(pq.read_metadata(path).metadata[METADATA_KEY])
         check_format(content, FORMAT, path)
-        return Result(parse_stored(content["identity"], Identity, path), Details.from_stored(content, path), path)
+        return Result(
+            parse_stored(content["identity"], Identity, path), Details.from_stored(upgraded(content), path), path
+        )
 
 
 def write_result(path: Path | None, identity: Identity, table: pa.Table, details: Details) -> Result:

@@ -19,7 +19,7 @@ from robench.core.zoo import RunName
 from robench.results.details import DataState, Details
 from robench.results.inputs import DATA_CHANGED, Input, Inputs
 from robench.results.measurement import MEASUREMENTS, UnloadedMeasurement
-from robench.results.private_names import without_private_paths
+from robench.results.old_formats import without_private_paths
 from robench.results.provenance import now
 from robench.results.staleness import outdated
 from robench.results.store import Result, Store
@@ -105,7 +105,7 @@ def measured_on(data: PathLike, result: Result, places: Places) -> bool:
     return not any(path.exists() for path in used) or any(path.is_relative_to(asked) for path in used)
 
 
-def read_named_sets(workspace: Workspace, names: Sequence[PathLike]) -> list[StoredResults]:
+def read_sets(workspace: Workspace, names: Sequence[PathLike]) -> list[StoredResults]:
     """Read the results of each named data set once, in that order. With no names, of all."""
     stored_sets = (
         (stored_set for name in names for stored_set in read_all_sets(workspace, name))
@@ -130,10 +130,15 @@ def read_set(folder: Path, model: str = "*") -> StoredResults | None:
     except RobenchError as error:
         problems.append(str(error))
     with Inputs(Workspace(folder.absolute().parents[2])) as files:
-        results = [without_private_paths(result, files.places) for result in results]
+        results = [_shareable(result, files.places) for result in results]
         reasons = outdated(results, files)
     data = results[0].identity.sample.data if results else trainings[0].data
     return StoredResults(data, _as_shown(results, reasons), reasons, trainings, studies, problems, files.places)
+
+
+def _shareable(result: Result, places: Places) -> Result:
+    identity, details = without_private_paths(result.identity, result.details, places)
+    return replace(result, identity=identity, details=details)
 
 
 def _as_shown(results: list[Result], outdated_keys: Collection[str]) -> list[Result]:

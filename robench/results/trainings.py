@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from robench.core.commands import Call
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError, first_line
 from robench.core.files import check_format, parse_stored, read_json, slug, write_json
 from robench.core.hashing import digest
 from robench.core.places import Places, absolute
 from robench.core.workspace import Workspace
-from robench.core.zoo import RunName, split_method
+from robench.core.zoo import RunName
 from robench.results.provenance import Provenance
 
 FORMAT = 1
@@ -29,6 +30,8 @@ class Training:
     run: RunName
     metrics: Sequence[Metrics]
     """Of each finished epoch."""
+    request: Call | None = field(default=None, kw_only=True)
+    """With its recipe in full."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,6 @@ class RunDescription(Training):
         path = absolute(folder / file)
         place = path.relative_to(places.root).as_posix() if path.is_relative_to(places.root) else str(path)
         return f"{places.path_of(place)}:{function}"
-
-    def train_command(self, folder: Path, places: Places, **settings: object) -> str:
-        """It holds no private path."""
-        if not self.code:
-            return self.run.train_command(**settings)
-        return replace(self.run, model=places.shareable(self.factory_from(folder))).train_command(
-            name=split_method(self.run.model)[0], **settings
-        )
 
 
 def save_training(results: Path, training: Training) -> None:

@@ -24,7 +24,6 @@ from robench.core.places import make_private
 from robench.core.user_code import Imports
 from robench.core.workspace import PathLike, Workspace
 from robench.results.measurement import MEASUREMENTS
-from robench.results.provenance import stated_command
 from robench.results.study_records import add_to_study_record
 
 FORMAT = 1
@@ -57,20 +56,25 @@ class Job:
 
     @property
     def command(self) -> str:
-        """The same job for a shell. Results record it, so that others can repeat them."""
+        """The same job for a shell."""
         keywords = dict(self.keywords)
         words = [keywords.pop("model")] if self.kind == "train" else keywords.pop(self.positional or "", [])
         return command_line(self.kind, *words, **keywords, plugin=list(self.plugins))
 
     def perform(self, root: Path) -> list[str]:
         """Run it, and return the keys of its results."""
-        stated_command.set(self.command)
         for file in self.plugins:
             Imports(Path(file)).run()
         if self.kind == "train":
             from robench.api.models import train_and_evaluate
 
             rows = train_and_evaluate(**self.keywords, root=root)[1]
+        elif self.kind in MEASUREMENTS:
+            from robench.api.measurements import measure
+
+            keywords = dict(self.keywords)
+            model, data = keywords.pop("model"), keywords.pop("data")
+            rows = measure(self.kind, model, data, self.plugins, **keywords, root=root)
         else:
             rows = getattr(robench, self.kind)(**self.keywords, root=root)
         return list(rows["key"]) if isinstance(rows, pd.DataFrame) else []

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from robench.core.commands import Call
 from robench.core.errors import RobenchError, some
 from robench.core.files import exclusively, write_text
 from robench.core.keywords import checked_keywords, whole_number
@@ -27,7 +28,7 @@ from robench.models import weights
 from robench.models.factories import is_factory
 from robench.models.identity import network_digest
 from robench.models.runs import CHECKPOINT_FILE, stored_size
-from robench.results.provenance import provenance
+from robench.results.provenance import portable, provenance
 from robench.results.trainings import (
     CHOSEN_BY,
     WEIGHTS_FILE,
@@ -180,7 +181,10 @@ def train(
             network, architecture, arguments, preprocessing = build_network(
                 run.model, settings, len(images.classes), input_size
             )
+    asked = {**vars(request), "seed": seed or None, "recipe": settings.model_dump(), "data": dataset.argument or data}
+    call = Call.of("train", asked.pop("model"), **asked, init=init, precision=precision, batch_size=batch_size)
     description = RunDescription(
+        request=portable(call.given(skip_unreadable=skip_unreadable), workspace.places()),
         data=dataset.name,
         run=run,
         metrics=[],
@@ -211,7 +215,7 @@ def train(
         if not resume and not overwrite and final.exists() and _is_same_run(final, description, images, overwrite):
             log.info("%s is already trained on %s. `overwrite=True` trains it again.", run, dataset.name)
             if rank() == 0 and (stored := describe_weights(final)):  # they may have been copied from elsewhere
-                save_training(workspace.results, Training(dataset.name, run, stored.metrics))
+                save_training(workspace.results, Training(dataset.name, run, stored.metrics, request=stored.request))
             return final
         gather_from_ranks(None)  # every process has decided before any writes
 
@@ -235,7 +239,7 @@ def train(
                 "Keeping epoch %d, the most robust on %d held-out training images.", kept_epoch(metrics), len(held_out)
             )
         if rank() == 0:
-            save_training(workspace.results, Training(dataset.name, run, metrics))
+            save_training(workspace.results, Training(dataset.name, run, metrics, request=description.request))
             weights.save(final, kept_weights, replace(description, metrics=metrics))
             checkpoint.unlink()
         gather_from_ranks(None)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from robench.core.errors import some
 from robench.core.keywords import group_by, settings_text
-from robench.reporting.commands.reproduction import Reproduction
+from robench.reporting.commands import Reproduction
 from robench.results.grid import Cell
 from robench.results.store import Result
 

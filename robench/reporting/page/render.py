@@ -10,7 +10,7 @@ import jinja2
 
 from robench.core.commands import with_flags
 from robench.reporting import formats
-from robench.reporting.commands.reproduction import Reproduction
+from robench.reporting.commands import Reproduction
 from robench.reporting.page import answer, files
 from robench.reporting.page.files import Exported
 from robench.reporting.page.flag_evidence import FlagEvidence
