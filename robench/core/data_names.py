@@ -25,7 +25,9 @@ def name_of_path(path: Path) -> str:
     """Name a data set that was given as a path. A generic name gets its parent folder's too, as in `cats-val`."""
     path = absolute(path)
     name = path.stem if path.suffix.lower() in (".npz", ".parquet", ".mat") else path.name
-    if name.lower() not in GENERIC_NAMES:
+    if path.suffix.lower() == ".npy":  # such as X_test.npy, which says what it is only within its folder
+        name = path.stem
+    elif name.lower() not in GENERIC_NAMES:
         return name
     # The home folder's name is the user's, which shared results must not reveal.
     parent = "home" if path.parent == Path.home() else path.parent.name

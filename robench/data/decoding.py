@@ -128,7 +128,9 @@ def checked_pixels(image: Tensor, advice: str | None = None) -> Tensor:
     Any other range is refused, with `advice` if the caller knows the cause.
     """
     if image.ndim != 3 or image.shape[0] not in (1, 3):
-        raise RobenchError(f"Images must have the shape [3 or 1, height, width], not {list(image.shape)}.")
+        raise RobenchError(
+            f"Images must have 1 or 3 channels, as [C, H, W] or [H, W, C], and not the shape {list(image.shape)}."
+        )
     image = image.detach().cpu()
     if image.dtype == torch.uint8:
         return image.clone()  # a Dataset may write its next image into the same buffer

@@ -66,7 +66,7 @@ class PythonSet(DataSet):
             if len(data[0]) != len(data[1]):
                 raise RobenchError(f"There are {len(data[0])} images but {len(data[1])} labels.")
             with blamed_on("Turning the data into tensors"):
-                data = TensorDataset(torch.as_tensor(data[0]), torch.as_tensor(data[1]))
+                data = TensorDataset(*map(_as_tensor, data))
         if not _has_indices(data) and not isinstance(data, Iterable):
             raise RobenchError(
                 f"The data cannot be of type {type(data).__name__}. "
@@ -157,7 +157,7 @@ class _Tensors(Reader):
         self.labels = list(map(_class_index, labels.detach().cpu().double().numpy()))
 
     def read(self, source: int) -> Tensor:
-        return checked_pixels(self._images[source])
+        return checked_pixels(_channels_first(self._images[source]))
 
     def content(self, source: int) -> bytes:
         return _image_bytes(self.read(source))
@@ -570,7 +570,22 @@ def _class_index(label: Any) -> int:
 
 
 def _checked_image(image: Any, advice: str | None) -> Image.Image | Tensor:
-    return to_rgb(image) if isinstance(image, Image.Image) else checked_pixels(torch.as_tensor(image), advice)
+    if isinstance(image, Image.Image):
+        return to_rgb(image)
+    return checked_pixels(_channels_first(_as_tensor(image)), advice)
+
+
+def _as_tensor(values: Any) -> Tensor:
+    """torch cannot take an array whose axes run backwards, as after `[..., ::-1]`."""
+    return torch.as_tensor(np.ascontiguousarray(values) if isinstance(values, np.ndarray) else values)
+
+
+def _channels_first(image: Tensor) -> Tensor:
+    """[H, W] or [H, W, C] as [C, H, W]. A shape that is that already stays, as torch's convention has it."""
+    if image.ndim == 2:
+        return image[None]
+    is_channels_last = image.ndim == 3 and image.shape[0] not in (1, 3) and image.shape[2] in (1, 3)
+    return image.permute(2, 0, 1).contiguous() if is_channels_last else image
 
 
 def _image_bytes(image: Image.Image | Tensor) -> bytes:

@@ -2,12 +2,14 @@
 
 import csv
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +34,8 @@ FILE_COLUMNS = (
     "name",
 )
 """Headers of the column of file names, the likeliest first, without case, spaces or punctuation."""
+KAGGLE_COLUMN = "predictionstring"
+"""Kaggle's ImageNet files follow the label with bounding boxes, in the same cell."""
 LABEL_COLUMNS = (
     "label",
     "labels",
@@ -43,9 +47,16 @@ LABEL_COLUMNS = (
     "classid",
     "category",
     "target",
+    KAGGLE_COLUMN,
 )
 """Headers of the column of labels, likewise."""
-KAGGLE_COLUMN = "predictionstring"
+YES_OR_NO = {"true": 1, "yes": 1, "1": 1, "false": 0, "no": 0, "0": 0, "": 0}
+"""The cells of a column that stands for one class."""
+ROBOFLOW_NO_LABEL = "Unlabeled"
+"""The one-hot column in which Roboflow marks the images that have no class."""
+NO_NUMBER = re.compile(r"nan|-?inf(inity)?|<?n/?a>?|null|none|#.+|[-?]", re.IGNORECASE)
+"""What spreadsheets and pandas write for a missing number."""
+JSON_SUFFIXES = (".json", ".jsonl")
 SPLITS = {"train": r"train(ing)?", "val": r"val(id|idation)?|dev", "test": r"test(ing)?"}
 SPLIT_HEADERS = ("split", "splits")
 """Headers, without case or punctuation, of a column that names each row's split."""
@@ -65,41 +76,51 @@ DEVKIT_ADVICE = (
 CLASS_LISTS = ("kaggle", "cmc")
 
 
+Rows = list[tuple[int, list[str]]]
+"""The line number and the cells of each row."""
+
+
+class Labels(NamedTuple):
+    """What a label file says."""
+
+    of_files: dict[str, str]
+    columns: Sequence[str]
+    """The classes of a one-hot file, in its order. Some may have no image."""
+
+
 @dataclass(frozen=True)
-class _TableFormat:
-    """How a label file is laid out."""
+class _Table:
+    """The rows of a label file after any title and header, with the name and the label in each."""
 
-    separator: str
-    first_row: int
-    """The index of the first row of data, after any title and header."""
-    file_column: int
-    label_column: int
-    label_is_first_word: bool = False
-    """Kaggle's ImageNet files follow the label with bounding boxes, in the same cell."""
+    header: Sequence[str]
+    rows: Rows
+    names: Sequence[str]
+    labels: Sequence[str]
+    class_columns: Sequence[str] = ()
 
 
-def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
-    """Read a label file, and return the label of each of `files` that it lists. `files` are relative image paths."""
-    text = read_text(path, MAX_MEGABYTES)
+def read_labels(path: Path, files: Sequence[str]) -> Labels:
+    """Read the label of each of `files` that a label file lists. `files` are relative image paths."""
     finder = _FileFinder(files)
-    table = _detect_format(text, finder, path)
+    table = _read_table(path, finder)
     labels: dict[str, str] = {}
-    first_spelling: dict[str, str] = {}
+    # Of several spellings the plain one names the class, and so decides its place in the order.
+    spelling = {label: label for label in map(_normal_label, set(table.labels)) if label == visible_text(label)}
+    present = [label for label in spelling if label and not NO_NUMBER.fullmatch(label)]
+    are_numbers = bool(present) and all(map(str.isdecimal, present))
     ambiguous_number = None  # such as 1.000, which is 1 or 1000
     has_plain_numbers = False
-    for line, row in _rows(text, table.separator, path)[table.first_row :]:
-        name = _cell(row, table.file_column)
-        label = _cell(row, table.label_column)
+    for (line, _), name, label in zip(table.rows, table.names, table.labels, strict=True):
         if (file := finder.find(name)) is None:
             raise RobenchError(f"{path}, line {line}: '{name}' names no single image in the folder.")
-        if not label:
+        if not label or (are_numbers and NO_NUMBER.fullmatch(label)):
             raise RobenchError(f"{path}, line {line}: '{name}' has no label.")
         if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", label):
             ambiguous_number = ambiguous_number or (line, label)
         elif label.isdecimal():
             has_plain_numbers = True
-        label = _normal_label(label.split()[0] if table.label_is_first_word else label)
-        label = first_spelling.setdefault(visible_text(label), label)
+        label = _normal_label(label)
+        label = spelling.setdefault(visible_text(label), label)
         if labels.setdefault(file, label) != label:
             raise RobenchError(f"{path}, line {line}: '{name}' is labelled both '{labels[file]}' and '{label}'.")
     if not labels:
@@ -109,22 +130,18 @@ def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
         raise RobenchError(f"{path}, line {line}: '{label}' may have a thousands separator. Write digits alone.")
     refuse_lookalike_names(set(labels.values()), path)
     _refuse_devkit_ids(labels, path)
-    return labels
+    return Labels(labels, [spelling.get(visible_text(name), name) for name in table.class_columns])
 
 
 def files_by_split(path: Path, files: Sequence[str]) -> dict[str, frozenset[str]] | None:
     """Divide `files` into "train" and "val" by a column of the label file. None if it has no such column."""
-    text = read_text(path, MAX_MEGABYTES)
     finder = _FileFinder(files)
-    table = _detect_format(text, finder, path)
-    rows = [row for _, row in _rows(text, table.separator, path)]
-    headers = rows[table.first_row - 1] if table.first_row else []
-    rows = rows[table.first_row :]
-    for column, header in enumerate(headers):
-        if not rows or not is_split_header(header):
+    table = _read_table(path, finder)
+    for column, header in enumerate(table.header):
+        if not table.rows or not is_split_header(header):
             continue
-        if splits := rows_by_split(header, [_cell(row, column) for row in rows], path):
-            paths = [finder.find(_cell(row, table.file_column)) or "" for row in rows]
+        if splits := rows_by_split(header, [_cell(row, column) for _, row in table.rows], path):
+            paths = [finder.find(name) or "" for name in table.names]
             return {split: frozenset(paths[index] for index in indices) for split, indices in splits.items()}
     return None
 
@@ -191,8 +208,8 @@ class _FileFinder:
         return next((self.loose[tail] for tail in tails if tail in self.loose), None)
 
 
-def _rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
-    """The line number and the cells of each row that is neither empty nor a comment."""
+def _rows(text: str, separator: str, path: Path) -> Rows:
+    """The rows that are neither empty nor a comment."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
@@ -201,34 +218,39 @@ def _rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
     return [(line, row) for line, row in rows if any(row) and not row[0].startswith("# ")]
 
 
-def _detect_format(text: str, finder: _FileFinder, path: Path) -> _TableFormat:
-    """Find the separator and the columns from the file's first lines: by a header, or else by a row that names an
-    image.
-    """
+def _json_rows(text: str, path: Path) -> Rows:
+    """A header and the rows of JSON Lines, of a list of records, or of an object from file names to labels."""
+    try:
+        is_lines = path.suffix.lower() == ".jsonl"
+        content = [json.loads(line) for line in text.splitlines() if line.strip()] if is_lines else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RobenchError(f"{path} is not valid JSON: {error}.") from error
+    records = (
+        [{"file": key, "label": value} for key, value in content.items()] if isinstance(content, dict) else content
+    )
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        return []
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    cells = [[record.get(key) for key in keys] for record in records]
+    rows = [[str(cell).strip() if isinstance(cell, str | int | float) else "" for cell in row] for row in cells]
+    return list(enumerate([keys, *rows]))
+
+
+def _read_table(path: Path, finder: _FileFinder) -> _Table:
+    """Find the separator and the columns from the file's first lines: by a header, or by a row that names an image."""
+    text = read_text(path, MAX_MEGABYTES)
     if not text.strip():
         raise RobenchError(f"{path} is empty. Put the labels into it, or delete it.")
     top = "\n".join(text.lstrip().split("\n", 200)[:200])
-    for separator in SEPARATORS:
-        for index, (line, row) in enumerate(_rows(top, separator, path)):
-            header = [normal_header(cell) for cell in row]
-            files = [header.index(name) for name in FILE_COLUMNS if name in header]
-            labels = [header.index(name) for name in (*LABEL_COLUMNS, KAGGLE_COLUMN) if name in header]
-            # With spaces for separators, a title's words could pass for a header.
-            if files and labels and (separator != " " or len(row) == 2):
-                if header.count(header[labels[0]]) > 1:
-                    raise RobenchError(f"{path}, line {line}: two columns are called '{row[labels[0]]}'. Keep one.")
-                return _TableFormat(
-                    separator,
-                    first_row=index + 1,
-                    file_column=files[0],
-                    label_column=labels[0],
-                    label_is_first_word=header[labels[0]] == KAGGLE_COLUMN,
-                )
-            if len(row) >= 2 and (finder.find(row[0]) or _looks_like_image(row[0], separator)):
-                # Tiny ImageNet follows a WordNet id with a box.
-                if sum(map(bool, row)) > 2 and not re.fullmatch(r"n\d{8}", row[1]):
-                    raise RobenchError(f"{path} has more than two columns. Call two of them 'file' and 'label'.")
-                return _TableFormat(separator, first_row=index, file_column=0, label_column=1)
+    if path.suffix.lower() in JSON_SUFFIXES:
+        rows = _json_rows(text, path)
+        if (first := _first_row_of_data(rows, ",", finder)) is not None:
+            return _with_columns(rows[:first], rows[first:], finder, path)
+    else:
+        for separator in SEPARATORS:
+            if (first := _first_row_of_data(_rows(top, separator, path), separator, finder)) is not None:
+                rows = _rows(text, separator, path)
+                return _with_columns(rows[:first], rows[first:], finder, path)
     if all(word.isdecimal() for word in top.split()):
         raise RobenchError(
             f"{path} has numbers alone, like ImageNet's devkit, and not two columns with file names.\n{DEVKIT_ADVICE}"
@@ -237,6 +259,93 @@ def _detect_format(text: str, finder: _FileFinder, path: Path) -> _TableFormat:
         f"{path} does not pair images with labels. It needs two columns, the file name and then the label, "
         "or a header with 'file' and 'label'."
     )
+
+
+def _columns_called(header: Sequence[str], names: Sequence[str]) -> list[int]:
+    normal = [normal_header(cell) for cell in header]
+    return [normal.index(name) for name in names if name in normal]
+
+
+def _first_row_of_data(rows: Rows, separator: str, finder: _FileFinder) -> int | None:
+    """The place of the first row after a header, or else of the first that names an image."""
+    file_columns: list[int] = []
+    for index, (_, row) in enumerate(rows):
+        names = [_cell(row, column) for column in (0, *file_columns)]
+        file_columns = _columns_called(row, FILE_COLUMNS)
+        # With spaces for separators, a title's words could pass for a header.
+        if file_columns and _columns_called(row, LABEL_COLUMNS) and (separator != " " or len(row) == 2):
+            return index + 1
+        below = rows[index + 1][1] if index + 1 < len(rows) else []
+        if file_columns and separator != " " and sum(_yes_or_no(cell) >= 0 for cell in below if cell) > 1:
+            return index + 1
+        if len(row) >= 2 and any(finder.find(cell) or _looks_like_image(cell, separator) for cell in names):
+            return index
+    return None
+
+
+def _with_columns(above: Rows, rows: Rows, finder: _FileFinder, path: Path) -> _Table:
+    """Choose the columns of the file names and the labels, by the header that is the last row `above`."""
+    line, header = above[-1] if above else (0, [])
+    file_columns, label_columns = _columns_called(header, FILE_COLUMNS), _columns_called(header, LABEL_COLUMNS)
+    first = rows[0][1] if rows else []
+    # A column called "image" or "id" may be a class, or a running number.
+    naming = (column for column in (*file_columns, 0) if finder.find(_cell(first, column)))
+    file_column = file_columns[0] if file_columns and label_columns else next(naming, (*file_columns, 0)[0])
+
+    def column(index: int) -> list[str]:
+        return [_cell(row, index) for _, row in rows]
+
+    classes = _class_columns(header, rows, file_column)
+    marks = np.array(list(classes.values())).T
+    if len(classes) > 2 and one_hot_indices(marks) is not None:
+        label_columns = []  # one of the classes is called "target" or the like
+    if file_columns and label_columns:
+        name = normal_header(header[label_columns[0]])
+        if list(map(normal_header, header)).count(name) > 1:
+            raise RobenchError(f"{path}, line {line}: two columns are called '{header[label_columns[0]]}'. Keep one.")
+        labels = column(label_columns[0])
+        if name == KAGGLE_COLUMN:
+            labels = [label.split()[0] if label else "" for label in labels]
+        return _Table(header, rows, column(file_column), labels)
+    if len(classes) > 1:
+        names = [_normal_label(header[index]) for index in classes]
+        refuse_lookalike_names(names, path)
+        for (line, row), count in zip(rows, marks.sum(axis=1), strict=True):
+            if count != 1:
+                raise RobenchError(
+                    f"{path}, line {line}: '{_cell(row, file_column)}' is marked in {count} of the one-hot columns "
+                    f"({some(names)}). Each image needs exactly one class."
+                )
+        names = ["" if name == ROBOFLOW_NO_LABEL else name for name in names]
+        labels = [names[index] for index in marks.argmax(axis=1)]
+        return _Table(header, rows, column(file_column), labels, list(filter(None, names)))
+    # Tiny ImageNet follows a WordNet id with a box.
+    if sum(map(bool, first)) > 2 and not re.fullmatch(r"n\d{8}", first[1]):
+        raise RobenchError(
+            f"{path} has more than two columns. Call two of them 'file' and 'label', or name a class over each "
+            "one-hot column."
+        )
+    if file_column:  # what comes before the name may be a running number
+        raise RobenchError(f"{path} has no column called 'label'. Give that name to the one with the classes.")
+    return _Table(header, rows, column(0), column(1))
+
+
+def _class_columns(header: Sequence[str], rows: Rows, file_column: int) -> dict[int, list[int]]:
+    """The columns that have a name and hold only yes and no, as ones and zeros."""
+    found = {}
+    for index, name in enumerate(header if rows else ()):
+        if index == file_column or not name or normal_header(name) in BOOLEAN_HEADERS:
+            continue
+        cells = [_cell(row, index) for _, row in rows]
+        marks = {cell: _yes_or_no(cell) for cell in set(cells)}
+        if -1 not in marks.values() and any(marks):
+            found[index] = [marks[cell] for cell in cells]
+    return found
+
+
+def _yes_or_no(cell: str) -> int:
+    """1 or 0, or -1 for any other value."""
+    return YES_OR_NO.get(_normal_label(cell).lower(), -1)
 
 
 def _looks_like_image(cell: str, separator: str) -> bool:
@@ -249,7 +358,7 @@ def _normal_label(label: str) -> str:
         return seen.lower()
     if re.fullmatch(r"\d{1,3}([ ']\d{3})+", seen):
         return re.sub(r"\D", "", seen)
-    if re.fullmatch(r"\d+([.,]\d+)?([eE]\+?\d{1,2})?", seen):  # spreadsheets turn 3 into 3.0, numpy into 3.0e+00
+    if re.fullmatch(r"\d+([.,]\d+)?([eE][+-]?\d{1,2})?", seen):  # spreadsheets turn 3 into 3.0, numpy into 3.0e+00
         number = Decimal(seen.replace(",", "."))
         return str(int(number)) if number == int(number) else label
     return label if label.isprintable() else seen  # invisible characters must not affect the class order

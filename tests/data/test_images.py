@@ -116,7 +116,7 @@ def test_normalised_tensors_are_refused_but_rounding_is_not():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, y: (x.permute(0, 2, 3, 1), y), "shape"),
+        (lambda x, y: (x.permute(0, 2, 1, 3), y), "shape"),
         (lambda x, y: (x, y[:-1]), "12 images but 11 labels"),
         (lambda x, y: (x, torch.ones(12, 4)), "one label"),
         (lambda x, y: (x, y + 4), "has outputs 0 to 3"),

@@ -94,7 +94,7 @@ def test_too_few_labels_are_refused(name):
         (IMAGES.reshape(12, -1), LABELS, "shape"),
         (IMAGES[..., :2], LABELS, "channels"),
         (IMAGES.astype(float), LABELS, r"\[0, 1\]"),
-        (IMAGES, np.eye(4)[LABELS], "one-hot"),
+        (IMAGES, np.eye(4)[LABELS] * 0.9 + 0.025, "one class"),
         (IMAGES, LABELS - 1, "no label"),
     ],
 )

@@ -15,6 +15,7 @@ LAYOUTS: list[Callable[[Location], DataSet | None]] = [
     arrays.open_npz,
     parquet.open_parquet,
     released.open_svhn,
+    arrays.open_npy,
     image_files.open_folders,  # it takes any folder
 ]
 """In the order in which they are tried."""
@@ -27,5 +28,5 @@ def open_location(location: Location) -> DataSet:
             dataset.cache = location.cache
             return dataset
     if location.path.exists():
-        raise RobenchError(f"{location.path} is no folder, .npz, .parquet or .mat file. Unpack archives first.")
+        raise RobenchError(f"{location.path} is no folder, .npz, .npy, .parquet or .mat file. Unpack archives first.")
     raise RobenchError(f"There is no folder or file at {location.path}.")

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
@@ -23,21 +22,24 @@ from robench.data.class_names import as_wordnet_ids, refuse_lookalike_names
 from robench.data.dataset import DataSet, Location
 from robench.data.decoding import checked_pixels
 from robench.data.images import ImageSet, Reader
-from robench.data.labels import is_split_header, rows_by_split
+from robench.data.labels import is_split_header, one_hot_indices, rows_by_split
+from robench.data.layouts.folders import images_under
 
 log = logging.getLogger(__name__)
 
 
+UNSPLIT_NAMES = (("images", "labels"), ("x", "y"), ("data", "labels"), ("data", "targets"))
+"""The names of an array of images and of its labels. Keras and MedMNIST add the split to them."""
 NAMES = {
-    "train": (("train_images", "train_labels"), ("x_train", "y_train"), ("train_x", "train_y")),
-    "val": tuple(
-        pair
-        for word in ("test", "val", "valid", "validation")
-        for pair in ((f"{word}_images", f"{word}_labels"), (f"x_{word}", f"y_{word}"), (f"{word}_x", f"{word}_y"))
-    ),
+    split: tuple(
+        (form.format(word, images), form.format(word, labels))
+        for word in words
+        for images, labels in UNSPLIT_NAMES
+        for form in ("{0}_{1}", "{1}_{0}")
+    )
+    for split, words in {"train": ("train",), "val": ("test", "val", "valid", "validation")}.items()
 }
-"""The names of each split's image and label arrays, the likeliest first. Keras and MedMNIST use some of them."""
-UNSPLIT_NAMES = (("images", "labels"), ("x", "y"))
+"""The names of each split's image and label arrays, the likeliest first."""
 MAX_SMALL_SIDE = 64
 """Arrays up to this size are trained with a recipe for small images."""
 
@@ -107,16 +109,16 @@ class StoredSplit:
     """The images that belong to this split, if the files hold other splits too."""
 
 
-def read_npy_header(file: IO[bytes], origin: Path) -> tuple[tuple[int, ...], np.dtype]:
-    """Read the shape and dtype of an .npy file, and leave `file` at the start of the values."""
-    with reading(origin):
+def npy_reader(path: Path, origin: Path) -> ArrayReader:
+    """A reader of the images in an .npy file, which is the user's `origin` or was unpacked from it."""
+    with reading(origin), path.open("rb") as file:
         if np.lib.format.read_magic(file) == (1, 0):
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
         else:
             shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
-    if fortran:
-        raise RobenchError(f"{origin} is stored in Fortran order. Save numpy.ascontiguousarray(images) instead.")
-    return shape, dtype
+        if fortran:
+            raise RobenchError(f"{origin} is stored in Fortran order. Save numpy.ascontiguousarray(images) instead.")
+        return ArrayReader(path, file.tell(), shape, dtype, origin)
 
 
 @contextmanager
@@ -213,10 +215,12 @@ def _integer_labels(stored: StoredSplit, location: Location, origin: Path) -> tu
     names = stored.names
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
+    if (indices := one_hot_indices(labels)) is not None:
+        labels = indices + (location.first_label or 0)
     if labels.shape != (stored.count,):
         raise RobenchError(
             f"{origin} has labels of shape {list(labels.shape)} for {stored.count} images. "
-            "It needs one class for each, and not one-hot."
+            "Each needs one class, as a number, a name or a one-hot row."
         )
     if labels.dtype.kind in "US":
         found, labels = np.unique(labels.astype(str), return_inverse=True)
@@ -242,19 +246,20 @@ def _selected(images: ImageSet, selection: Sequence[str], origin: Path) -> Image
     return replace(images, labels=np.searchsorted(kept, images.labels), classes=classes, all_classes=not images.indexed)
 
 
-def _pairs(path: Path, members: Collection[str]) -> dict[str, tuple[str, str]]:
+def _pairs(path: Path, members: Collection[str], suffix: str = "") -> dict[str, tuple[str, str]]:
     """The names of the image and label arrays of each split. Arrays named after no split are "val", or else "train"."""
 
     def first(names: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
         return next((pair for pair in names if set(pair) <= set(members)), None)
 
-    pairs = {split: found for split, names in NAMES.items() if (found := first(names))}
+    pairs = {split: pair for split, names in NAMES.items() if (pair := first(names))}
     if unsplit := first(UNSPLIT_NAMES):
         if len(pairs) == 2:
             raise RobenchError(f"{path} has both {unsplit[0]} and {pairs['val'][0]} to evaluate on. Keep one.")
         pairs["train" if "val" in pairs else "val"] = unsplit
     if not pairs:
-        raise RobenchError(f"{path} needs arrays called images and labels, and has {some(members, 6) or 'none'}.")
+        found = some([name + suffix for name in members], 6) or "none"
+        raise RobenchError(f"{path} needs arrays called images{suffix} and labels{suffix}, and has {found}.")
     return dict(sorted(pairs.items()))
 
 
@@ -287,10 +292,35 @@ def open_npz(location: Location) -> DataSet | None:
                 shutil.copyfileobj(member, file)
 
         raw = cached(location.cache / f"{digest(stamp_of(path), images)}.npy", unpack)
-        with raw.open("rb") as file:
-            shape, dtype = read_npy_header(file, path)
-            reader = ArrayReader(raw, file.tell(), shape, dtype, path)
+        reader = npy_reader(raw, path)
         with reading(path), np.load(path) as arrays:
-            return StoredSplit(reader, arrays[labels], shape[0], rows=rows[split] if rows else None)
+            return StoredSplit(reader, arrays[labels], reader.shape[0], rows=rows[split] if rows else None)
 
     return ArraySet(location, dict.fromkeys(pairs, (path,)), read)
+
+
+def open_npy(location: Location) -> DataSet | None:
+    """A folder of .npy files that are named as the arrays of an .npz file are, or one such file beside its labels."""
+    path = location.path
+    is_one = path.suffix.lower() == ".npy" and path.is_file()
+    folder = path.parent if is_one else path
+    members = {file.stem.lower(): file for file in sorted(folder.glob("[!.]*.npy"))}
+    if not members or (not is_one and any(images_under(folder))):  # beside image files, they were made from those
+        return None
+    if is_one:
+        named = (pair for pair in (*UNSPLIT_NAMES, *NAMES["train"], *NAMES["val"]) if set(pair) <= set(members))
+        if (own := next((pair for pair in named if members[pair[0]] == path), None)) is None:
+            raise RobenchError(f"{path} has no labels beside it. Name the two files as X.npy and y.npy are.")
+        pairs = {"val": own}
+    else:
+        pairs = _pairs(folder, members, ".npy")
+    files = {split: [members[name] for name in pair] for split, pair in pairs.items()}
+
+    def read(split: str) -> StoredSplit:
+        images, labels = files[split]
+        log.info("The %s split of %s is its %s.", split, location.name, images.name)
+        reader = npy_reader(images, images)
+        with reading(labels):
+            return StoredSplit(reader, np.load(labels), reader.shape[0])
+
+    return ArraySet(location, files, read)

@@ -3,20 +3,22 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from robench.core.data_names import IMAGE_SUFFIXES, LABEL_SUFFIXES
 from robench.core.errors import RobenchError, some
-from robench.data.labels import files_by_split, read_labels
+from robench.core.files import read_text
+from robench.data.labels import JSON_SUFFIXES, MAX_MEGABYTES, Labels, files_by_split, read_labels
 
 log = logging.getLogger(__name__)
 
 
 SPLIT_NAMES = {"train": r"train(ing)?(\.x\d+)?", "val": r"val(id|idation)?(\.x\d*)?"}
 """Patterns for each split's folder. Kaggle's ImageNet-100 has train.X1 to train.X4, and val.X."""
+NOT_VALID = re.compile(r"(in|un|non|not)[-_ ]?valid", re.IGNORECASE)
 KAGGLE_IMAGENET = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC")
 IMAGE_FOLDER_NAMES = ("images", "image", "imgs", "img", "photos", "pictures", "jpegimages")
 """A folder with one of these names holds images of all classes, and is not a class."""
@@ -28,6 +30,10 @@ CLUTTER = re.compile(
     re.IGNORECASE,
 )
 """Files that systems and tools leave beside images. Skipping any other file causes a warning."""
+OTHER_TABLES = (".xlsx", ".xls", ".ods", ".npy", ".mat", ".pkl", ".parquet")
+"""Files beside images that may hold their labels, and that robench does not read."""
+FILES_LOOKED_FOR = 20
+"""A text file that has none of this many images' names is not meant as their labels."""
 MAX_LABEL_FILES_TRIED = 8
 """Limits the search for a label file, since some sets keep a text file for every image."""
 
@@ -49,9 +55,13 @@ class SplitFolder:
         found: dict[str, list[Path]] = {}
         for child in (child for folder in self.folders for child in _image_folders(folder)):
             found.setdefault(child.name, []).append(child)
+        if not found or (len(found) == 1 and next(iter(found)).lower() in IMAGE_FOLDER_NAMES):
+            _refuse_unusable_labels(self.folders[0])
         if not found:
+            tried = [file.name for file in _files_ending(self.folders[0], (*LABEL_SUFFIXES, *JSON_SUFFIXES))]
+            labels = f"{some(tried)} names no image there" if tried else "no label file"
             raise RobenchError(
-                f"{self.folders[0]} has no class folders with images, and no label file. Flat images need a labels.csv "
+                f"{self.folders[0]} has no class folders with images, and {labels}. Flat images need a labels.csv "
                 "(columns file,label), LOC_val_solution.csv, or `robench data add` with `labels=FILE`."
             )
         for entry in (entry for folder in self.folders for entry in entries(folder, self.left_out)):
@@ -62,29 +72,28 @@ class SplitFolder:
         return found
 
     @cached_property
-    def _files_by_label(self) -> dict[str, list[tuple[str, str]]] | None:
-        """Each label's images as (name, path), from a label file or the file names. None if folders are the classes."""
-        if self.label_file:
-            files = list(images_under(self.folders[0], self.left_out))
-            labels = read_labels(self.label_file, files)
-            if unlisted := sorted(set(files) - labels.keys()):
-                log.warning("Leaving out %d images that %s omits: %s.", len(unlisted), self.label_file, some(unlisted))
-            labels = labels if self.only is None else {file: labels[file] for file in labels if file in self.only}
-        elif not (labels := self._wordnet_ids()):
-            return None
-        by_class: dict[str, list[tuple[str, str]]] = {}
+    def _labels(self) -> Labels:
+        """From the label file, or else from the file names. There are none if folders are the classes."""
+        if not self.label_file:
+            return Labels(_wordnet_ids(self.folders[0], self.left_out), ())
+        files = list(images_under(self.folders[0], self.left_out))
+        labels, columns = read_labels(self.label_file, files)
+        if unlisted := sorted(set(files) - labels.keys()):
+            log.warning("Leaving out %d images that %s omits: %s.", len(unlisted), self.label_file, some(unlisted))
+        return Labels({file: labels[file] for file in labels if self.only is None or file in self.only}, columns)
+
+    @property
+    def one_hot_columns(self) -> Sequence[str]:
+        return self._labels.columns
+
+    @cached_property
+    def _files_by_label(self) -> dict[str, list[tuple[str, str]]]:
+        """Each label's images as (name, path)."""
+        labels = self._labels.of_files
+        by_class: dict[str, list[tuple[str, str]]] = {name: [] for name in self.one_hot_columns}
         for file, label in labels.items():
             by_class.setdefault(label, []).append((file.removeprefix(f"{label}/"), f"{self.folders[0]}/{file}"))
         return by_class
-
-    def _wordnet_ids(self) -> dict[str, str]:
-        """The WordNet id in each file's name. Empty unless every file has one and there are no class folders."""
-        if any(child.name.lower() not in IMAGE_FOLDER_NAMES for child in _image_folders(self.folders[0])):
-            return {}
-        found = {
-            file: re.search(r"(?<![^\W_])n\d{8}(?!\d)", file) for file in images_under(self.folders[0], self.left_out)
-        }
-        return {file: match[0] for file, match in found.items() if match} if all(found.values()) else {}
 
     @property
     def classes(self) -> list[str]:
@@ -103,18 +112,17 @@ class SplitFolder:
         return files
 
 
-def find_splits(root: Path, label_file: Path | None = None) -> dict[str, SplitFolder]:
-    """Find the "train" and "val" splits under `root`, as far as they exist. A folder without splits is "val"."""
+def find_splits(root: Path, label_file: Path | None = None, classes: Collection[str] = ()) -> dict[str, SplitFolder]:
+    """Find the "train" and "val" splits under `root`, as far as they exist. A folder without splits is "val".
+
+    `classes` are those that the user has listed.
+    """
     base = next((root / inner for inner in KAGGLE_IMAGENET if (root / inner).is_dir()), root)
     # An archive often unpacks into one more folder.
     while len(children := subfolders(base)) == 1 and _split_folders(children[0], "val"):
         base = children[0]
     folders = {split: found for split in SPLIT_NAMES if (found := _split_folders(base, split))}
-    if (
-        "train" in folders
-        and _is_class_named_train(folders["train"][0], root)
-        and not (label_file and "val" in folders)
-    ):
+    if folders and _are_classes(folders, root, label_file, classes):
         folders = {}
     if "val" not in folders and "train" in folders and (test := _named(base, "test(ing)?")):
         log.info("%s has no val folder; evaluating on %s.", root, test[0].name)
@@ -134,22 +142,46 @@ def find_splits(root: Path, label_file: Path | None = None) -> dict[str, SplitFo
     return splits
 
 
-def _is_class_named_train(train: Path, root: Path) -> bool:
-    """Whether a folder called "train" is a class, as in CIFAR-100, and not a split.
-
-    A class folder holds images without a label file, as the folders beside it do.
-    """
-
-    def holds_images(folder: Path) -> bool:
-        return any(is_image(entry.name) for entry in entries(folder))
-
-    neighbours = [folder for folder in subfolders(train.parent) if folder != train]
-    named_as_splits = all(
-        re.fullmatch(rf"{SPLIT_NAMES['val']}|test(ing)?", each.name, re.IGNORECASE) for each in neighbours
-    )
-    if named_as_splits or not holds_images(train) or not any(map(holds_images, neighbours)):
+def _are_classes(
+    folders: dict[str, tuple[Path, ...]], root: Path, label_file: Path | None, classes: Collection[str]
+) -> bool:
+    """Whether folders with the names of splits are classes, as "train" is in CIFAR-100, or "valid" beside "invalid"."""
+    split, (first, *_) = next(iter(folders.items()))
+    any_split = "|".join([*SPLIT_NAMES.values(), "test(ing)?"])
+    neighbours = [each for each in subfolders(first.parent) if not re.fullmatch(any_split, each.name, re.IGNORECASE)]
+    if not (neighbours := [each for each in neighbours if any(images_under(each))]):
         return False
-    return _find_label_file(train, "train", root) is None
+    if label_file and "val" in folders:
+        return not _is_label_file(label_file, folders["val"][0]) and _is_label_file(label_file, first.parent)
+    if _holds_images(first):  # and no class folders, so as a split it would need labels
+        if own := _find_label_file(first, split, root):
+            return not _is_label_file(own, first) and _is_label_file(own, first.parent)
+        if _wordnet_ids(first) or not any(map(_holds_images, neighbours)):
+            return False
+        _refuse_unusable_labels(first)
+        return True
+    if first.name.lower() != "valid" or _named(first.parent, "test(ing)?"):
+        return False
+    if first.name in classes or any(NOT_VALID.fullmatch(each.name) for each in neighbours):
+        return True
+    if classes:
+        return False
+    raise RobenchError(
+        f"{first} could be the validation split, or a class beside {some(each.name for each in neighbours)}.\n"
+        "Point `data=` at it if it is the split, or list the classes by `robench data add` with `classes=FILE`."
+    )
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(is_image(entry.name) for entry in entries(folder))
+
+
+def _wordnet_ids(folder: Path, left_out: list[str] | None = None) -> dict[str, str]:
+    """The WordNet id in each file's name. Empty unless every file has one and there are no class folders."""
+    if any(child.name.lower() not in IMAGE_FOLDER_NAMES for child in _image_folders(folder)):
+        return {}
+    found = {file: re.search(r"(?<![^\W_])n\d{8}(?!\d)", file) for file in images_under(folder, left_out)}
+    return {file: match[0] for file, match in found.items() if match} if all(found.values()) else {}
 
 
 def _named(base: Path, pattern: str) -> tuple[Path, ...]:
@@ -174,28 +206,48 @@ def _find_label_file(folder: Path, split: str, root: Path) -> Path | None:
     is_flat = len(inner) < 2 or not set(inner).isdisjoint(IMAGE_FOLDER_NAMES)
     for place in dict.fromkeys([folder, folder.parent, root]) if is_flat else [folder]:
         names = f"labels?|{pattern}" if place == folder or split == "val" else pattern
-        if found := [file for file in _text_files(place) if re.fullmatch(names, file.stem, re.IGNORECASE)]:
+        if found := [
+            file for file in _files_ending(place, LABEL_SUFFIXES) if re.fullmatch(names, file.stem, re.IGNORECASE)
+        ]:
             break
     else:
         # A lone folder may be a real class, unless a file of any name says otherwise.
-        found = (
-            [file for file in _text_files(folder)[:MAX_LABEL_FILES_TRIED] if _is_label_file(file, folder)]
-            if is_flat
-            else []
-        )
+        found = _label_files_among(folder, LABEL_SUFFIXES) if is_flat else []
+        if is_flat and not found and _files_ending(folder, JSON_SUFFIXES) and not _wordnet_ids(folder):
+            found = _label_files_among(folder, JSON_SUFFIXES)
     if len(found) > 1:
         raise RobenchError(f"{some(found)} could each label {folder}. Choose by `robench data add` with `labels=FILE`.")
     return next(iter(found), None)
 
 
-def _text_files(folder: Path) -> list[Path]:
-    return sorted(Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith(LABEL_SUFFIXES))
+def _files_ending(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Those with the first suffix come first."""
+    files = sorted(Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith(suffixes))
+    return sorted(files, key=lambda file: suffixes.index(file.suffix.lower()))
+
+
+def _label_files_among(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [file for file in _files_ending(folder, suffixes)[:MAX_LABEL_FILES_TRIED] if _is_label_file(file, folder)]
+
+
+def _refuse_unusable_labels(folder: Path) -> None:
+    """Say what is wrong with a file that seems meant as the labels of the images in `folder`, if there is one."""
+    images = list(images_under(folder))
+    for file in _files_ending(folder, (*LABEL_SUFFIXES, *JSON_SUFFIXES))[:MAX_LABEL_FILES_TRIED] if images else ():
+        text = read_text(file, MAX_MEGABYTES)
+        if any(Path(image).stem in text for image in images[:FILES_LOOKED_FOR]):
+            read_labels(file, images)
+    if images and (others := _files_ending(folder, OTHER_TABLES)):
+        raise RobenchError(
+            f"robench cannot take the labels of image files from {others[0]}. "
+            "Save them beside it as labels.csv, with the columns file and label."
+        )
 
 
 def _is_label_file(file: Path, folder: Path) -> bool:
     """Whether `file` can be read as the labels of the images in `folder`."""
     try:
-        return bool(read_labels(file, list(images_under(folder))))
+        return bool(read_labels(file, list(images_under(folder))).of_files)
     except RobenchError:
         return False
 

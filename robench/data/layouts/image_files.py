@@ -119,10 +119,20 @@ class FolderSet(DataSet):
         present = set.union(*per_split)
         if not set.intersection(*per_split):
             raise RobenchError(f"The splits of {self.name} share no class: {some(sorted(s)[0] for s in per_split)}.")
+        columns = [folder.one_hot_columns for folder in self._folders.values() if folder.one_hot_columns]
+        is_unsorted = any(list(each) != sorted(each, key=int if self._indexed else str) for each in columns)
+        if is_unsorted and self._selection is None:
+            raise RobenchError(
+                f"The one-hot columns of {self.name} are not in alphabetical order, and a model may have either.\n"
+                "Register the data by `robench data add` with `classes=FILE`, which lists them in the model's order."
+            )
         if self._selection is not None:
             if absent := [name for name in self._selection if not spelt_as(name, present)]:
                 raise RobenchError(f"{self.name} lacks {len(absent)} of the listed classes: {some(absent)}.")
-            present = {spelt_as(name, present) or name for name in self._selection}
+            listed = dict.fromkeys(spelt_as(name, present) or name for name in self._selection)
+            if is_unsorted:
+                return tuple(listed)
+            present = set(listed)
         return tuple(sorted(present, key=int) if self._indexed else sorted(present))
 
     def _open(self, split: str) -> ImageSet:
@@ -147,7 +157,10 @@ class FolderSet(DataSet):
 def open_folders(location: Location) -> DataSet | None:
     if not location.path.is_dir():
         return None
-    manifest, splits = finished_manifest(location.path), find_splits(location.path, location.label_file)
+    manifest, splits = (
+        finished_manifest(location.path),
+        find_splits(location.path, location.label_file, location.selection or ()),
+    )
     dataset = FolderSet(
         manifest.source if manifest else location.name,
         splits,

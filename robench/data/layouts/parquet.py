@@ -155,9 +155,10 @@ def _read(paths: Sequence[Path], cache: Path, bits: int | None) -> StoredSplit:
             values = pq.read_table(path, columns=[label])[label]
         if values.null_count or not len(values):
             raise RobenchError(f"{path} has {values.null_count} rows without a label, of {len(values)}.")
-        parts.append(
-            np.array(values.to_pylist()) if not pa.types.is_nested(values.type) else np.empty((len(values), 0))
-        )
+        listed = values.to_pylist()
+        if pa.types.is_nested(values.type) and len({len(each) for each in listed}) > 1:
+            raise RobenchError(f"{path} has several labels for some images. Each needs one class.")
+        parts.append(np.array(listed))
     labels = np.concatenate(parts)
     raw = cached(cache / f"{stamp_of(*paths)}.images", unpack)
     ends = np.fromfile(raw, np.int64, offset=raw.stat().st_size - 8 * len(labels))

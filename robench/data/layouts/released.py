@@ -21,7 +21,7 @@ from robench.core.files import cached, stamp_of
 from robench.data.dataset import CorruptedSet, DataSet, Location
 from robench.data.images import ImageSet
 from robench.data.labels import read_class_list
-from robench.data.layouts.arrays import ArrayReader, ArraySet, StoredSplit, labelled_images, read_npy_header, reading
+from robench.data.layouts.arrays import ArrayReader, ArraySet, StoredSplit, labelled_images, npy_reader, reading
 
 CIFAR_INNER = ("cifar-10-batches-py", "cifar-100-python", "cifar-10-batches-bin", "cifar-100-binary")
 CIFAR_SHAPE = (3, 32, 32)
@@ -144,9 +144,8 @@ class CifarC(CorruptedSet):
             raise RobenchError(f"{self._folder} lacks labels.npy.")
         with reading(label_file):
             labels = np.atleast_1d(np.load(label_file))
-        with path.open("rb") as file:
-            shape, dtype = read_npy_header(file, path)
-            whole = ArrayReader(path, file.tell(), shape, dtype, path)
+        whole = npy_reader(path, path)
+        shape, dtype = whole.shape, whole.dtype
         count, rest = divmod(shape[0], len(SEVERITIES))
         if rest or len(labels) not in (count, shape[0]):
             raise RobenchError(
