@@ -20,8 +20,9 @@ from robench.data.named_sets import open_data
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, autocast
 from robench.training.batches import TrainingBatches
-from robench.training.loop import Objective, Trainer
+from robench.training.loop import Trainer
 from robench.training.networks import build_network
+from robench.training.objective import Objective
 from robench.training.recipe import load_recipe
 
 IMAGENET100_TRAINING_IMAGES = 130_000

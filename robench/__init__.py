@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from robench.results.measurement import Measurement
     from robench.results.records import records
     from robench.studies.run import study
+    from robench.training.methods import register_training_method
     from robench.training.run import train
 
 # Imported on first use, so that `robench --help` does not wait for torch.
@@ -38,6 +39,7 @@ _MODULES = {
     "register_corruption": "api.plugins",
     "register_measurement": "api.own_measurements",
     "register_metric": "api.metrics",
+    "register_training_method": "training.methods",
     "report": "api.reports",
     "study": "studies.run",
     "table": "api.tables",
@@ -61,6 +63,7 @@ __all__ = [
     "register_corruption",
     "register_measurement",
     "register_metric",
+    "register_training_method",
     "report",
     "setting",
     "study",

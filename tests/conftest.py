@@ -13,6 +13,7 @@ from robench.attacks.search import smallest
 from robench.corruptions.definition import CORRUPTIONS
 from robench.results.measurement import MEASUREMENTS
 from robench.results.metric import METRICS
+from robench.training.methods import METHODS
 from tests.helpers import TINY_RECIPE, robench_cli, write_photos
 
 # Tiny models gain nothing from threads, and child processes must round as this one does.
@@ -96,3 +97,7 @@ def own_registries(monkeypatch):
     """What the test registers is forgotten afterwards."""
     for registry in (ATTACKS, CORRUPTIONS, MEASUREMENTS, METRICS):
         monkeypatch.setattr(registry, "_definitions", {each.name: each for each in registry})
+    methods = dict(METHODS)
+    yield
+    METHODS.clear()
+    METHODS.update(methods)

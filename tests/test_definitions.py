@@ -50,18 +50,61 @@ print([each["correct"].tolist() for each in rows])
 """
 
 
-def test_one_file_adds_any_kind_of_definition(monkeypatch):
+@pytest.fixture
+def extended(monkeypatch):
     shutil.copytree(REPOSITORY / "robench", "robench")
+    shutil.copytree(REPOSITORY / "model_zoo/recipes", "model_zoo/recipes")
     page = (REPOSITORY / "docs/architecture.md").read_text()
     documented = dict(re.findall(r"```python\n# robench/(\S+)\n(.*?)```", page, re.DOTALL))
     for name, text in (FILES | documented).items():
         Path("robench", name).write_text(text)
     for name, text in re.findall(r"```python\n# at the end of robench/(\S+)\n(.*?)```", page, re.DOTALL):
         Path("robench", name).write_text(Path("robench", name).read_text() + text)
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+
+
+def test_one_file_adds_any_kind_of_definition(extended):
     images, labels = labelled_by(small_cnn())
     torch.save((images, labels), "mine.tensors")
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
     (clean, attacked), (_, black) = json.loads(subprocess.check_output([sys.executable, "-c", USE]))
     assert clean == 12 and black == (small_cnn()(images * 0).argmax(dim=1) == labels).sum()
     assert pd.read_csv("reports/tensors/noise.csv")["mean"].tolist() == [pytest.approx(100 * attacked / 12, abs=1e-3)]
     assert "Noise (tensors)" in Path("reports/tensors/index.html").read_text()
+
+
+EFFECTS = """
+import numpy as np, robench, torch
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+from robench.core.workspace import Workspace
+from robench.corruptions import apply
+from robench.data.named_sets import open_data
+from robench.doctor import checks
+
+white = torch.full((2, 3, 64, 64), 255, dtype=torch.uint8)
+for severity in (1, 3):
+    assert abs((apply(white, "blackout", severity) == 0).float().mean() - severity / 5) < 0.03
+
+torch.save((white, torch.tensor([4, 1])), "two.tensors")
+images = open_data("two.tensors", Workspace.at()).split("val")
+assert [images.classes[label] for label in images.labels] == ["4", "1"] and torch.equal(images.read(1), white[1])
+
+assert checks.run_check("sums", torch.device("cpu")).passed
+add, torch.Tensor.sum = torch.Tensor.sum, lambda values: add(values) * (1.01 if values.dtype == torch.float32 else 1)
+assert "sum: 0.01" in checks.run_check("sums", torch.device("cpu")).evidence
+torch.Tensor.sum = add
+
+np.savez("toy.npz", x_train=np.random.default_rng(0).integers(0, 256, (20, 8, 8), np.uint8), y_train=np.arange(20) % 2)
+robench.register_training_method(
+    "same", lambda model, x, y, attack: (cross_entropy(model(x), y) + cross_entropy(model(attack(x, y)), y)) / 2
+)
+half, same, pgd, plain = (
+    load_file(robench.train("deit-nano", "toy.npz", method=method, epochs=2))["head.weight"]
+    for method in ("half", "same", "pgd", None)
+)
+assert torch.equal(half, same) and not torch.equal(half, pgd) and not torch.equal(half, plain)
+"""
+
+
+def test_the_examples_of_a_corruption_a_layout_a_check_and_a_method_have_their_effect(extended):
+    subprocess.run([sys.executable, "-c", EFFECTS], check=True)

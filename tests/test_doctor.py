@@ -13,7 +13,7 @@ from robench.doctor import checks, machine
 from robench.doctor.checks import CHECKS
 from robench.evaluation import runner
 from robench.models.fdt import network
-from robench.training import loop, run
+from robench.training import objective, run
 from tests.helpers import robench_cli
 
 
@@ -50,7 +50,7 @@ FAULTS = {
         "gradient",
         changing(SearchModel.gradient, lambda pair: (pair[0], pair[1].relu())),
     ),
-    "training step": (loop, "derive_seed", lambda *_: 1 / 0),
+    "training step": (objective, "derive_seed", lambda *_: 1 / 0),
     "resumed training": (run, "load_checkpoint", forgetting_the_optimizer),
     "resumed attack": (runner, "later_seed", lambda *_: time.monotonic_ns() % 2**32),
 }

@@ -8,6 +8,7 @@ from robench.cli.options import (
     SingleValued,
     data_option,
     json_option,
+    plugin_option,
     root_option,
     runtime_options,
     skip_option,
@@ -24,6 +25,8 @@ from robench.cli.options import (
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test.")
 @tint_strength_option
+@click.option("--method", metavar="NAME", help="The loss: pgd, trades, augmix, or one that a --plugin registers.")
+@plugin_option
 @click.option(
     "--adversarial", type=click.Choice(["pgd", "trades"], case_sensitive=False), help="Train on attacked images."
 )
@@ -46,7 +49,7 @@ from robench.cli.options import (
 @runtime_options
 @json_option
 @root_option
-def train(model: str, data: str | None, as_json: bool, **options: Any) -> None:
+def train(model: str, data: str | None, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
     """Train MODEL: a zoo name such as fdt-s, a timm architecture or file.py:factory. Repeat the command to resume."""
     from robench.api.models import train_and_evaluate
     from robench.cli.output.columns import print_json

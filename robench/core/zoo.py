@@ -1,9 +1,10 @@
 """Names of trained runs, and of the zoo's models: the DeiT and FDT sizes that robench knows by name."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Self
+from typing import Any, Self
 
 from robench.core.commands import command_line
 
@@ -118,6 +119,13 @@ def title_of(model: str) -> str:
     """Return the name as tables print it, such as DeiT-S-PGD."""
     plain, method = split_method(model)
     return model if plain not in ZOO else with_method(ZOO[plain].title, METHOD_TITLES.get(method, method))
+
+
+def method_title(recipe: Mapping[str, Any]) -> str:
+    """How a sentence names a stored recipe's method, if that is adversarial or a user's own."""
+    return (
+        f"the loss '{own}'" if (own := recipe.get("method")) else METHOD_TITLES.get(recipe.get("adversarial", ""), "")
+    )
 
 
 def size_of(model: str) -> str | None:

@@ -10,6 +10,7 @@ from timm.data import ImageNetInfo
 
 from robench.core.errors import RobenchError, some
 
+IMAGENET_CLASSES = 1000
 MIN_SHARE_OF_SAME_NAMES = 0.7
 """Published lists of ImageNet's class names differ in some words, so they need not match in full."""
 
@@ -55,7 +56,7 @@ def spelt_as(name: str, known: Collection[str]) -> str | None:
 
 def refuse_lookalike_names(names: Collection[str], where: object) -> None:
     """Refuse class names that differ only in spelling, since they would split one class in two."""
-    if len(names) == len(imagenet_classes()):  # it has both Cardigan, the dog, and cardigan, the garment
+    if len(names) == IMAGENET_CLASSES:  # it has both Cardigan, the dog, and cardigan, the garment
         return
     spellings = Counter(map(as_meant, names))
     if lookalikes := sorted(name for name in names if spellings[as_meant(name)] > 1):

@@ -32,7 +32,7 @@ from robench.results.records import records
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, made_current, true_float32
 from robench.runtime.seeds import seeded
-from robench.training.loop import Objective
+from robench.training.objective import Objective
 from robench.training.run import train
 
 

@@ -18,7 +18,7 @@ from robench.doctor.examples import pictures
 from robench.results.provenance import provenance
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, made_current, true_float32
-from robench.training.loop import Objective
+from robench.training.objective import Objective
 
 
 def describe(runtime: Runtime) -> dict[str, str]:

@@ -8,7 +8,7 @@ from robench.core.commands import recipe_lines
 from robench.core.files import slug, write_derived
 from robench.core.threat import Threat
 from robench.core.workspace import Workspace
-from robench.core.zoo import METHOD_TITLES
+from robench.core.zoo import method_title
 from robench.reporting.formats import aligned, markdown_text, to_markdown
 from robench.reporting.leaderboard import headlines
 from robench.reporting.table import Table
@@ -60,6 +60,9 @@ def _card(name: str, data: str, seeds: Sequence[Trained], measured: Selection | 
     ]
     init = "WEIGHTS" if stored.init else None
     commands = [run.info.run.train_command(data=data, recipe="recipe.toml", init=init) for run in seeds]
+    if "method" in stored.recipe:  # only the request knows the plug-in
+        requests = filter(None, (run.description.request for run in seeds))
+        commands = [request.given(recipe="recipe.toml").lines[-1] for request in requests]
     parts = [
         f"# {markdown_text(f'{name} on {data}')}",
         markdown_text(about),
@@ -77,13 +80,13 @@ def _hardening(seeds: Sequence[Trained]) -> str:
     recipe = seeds[0].description.recipe
     if sigma := recipe.get("noise"):
         return f"It was trained with Gaussian noise of sigma {sigma:g}, for randomised smoothing."
-    if not (method := recipe.get("adversarial")):
+    if not (method := method_title(recipe)):
         return "It was made to be measured, and has had no adversarial training."
+    if "eps" not in recipe:
+        return f"It was trained with {method}, which did not use the recipe's attack."
     epochs = ", ".join(str(kept_epoch(run.description.metrics)) for run in seeds)
     threat = Threat(recipe.get("norm", "linf"), recipe["eps"])
-    return (
-        f"It had adversarial training with {METHOD_TITLES[method]} at {threat}. Held-out images chose epoch {epochs}."
-    )
+    return f"It had adversarial training with {method} at {threat}. Held-out images chose epoch {epochs}."
 
 
 def _code(lines: Sequence[str]) -> str:

@@ -20,8 +20,8 @@ from robench.runtime.devices import Runtime
 from robench.studies.jobs import Cost, Job
 from robench.studies.plan import Chain, plan, shared_jobs
 from robench.studies.study_file import Study
-from robench.training.loop import Objective
 from robench.training.networks import build_network
+from robench.training.objective import Objective
 from robench.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -56,18 +56,20 @@ def estimate(
     workspace: Workspace, study: Study, data: str | None, runtime: Runtime
 ) -> tuple[str, dict[str, Cost | None]]:
     """The data set's name, and the cost of each job by its name."""
+    default_recipe = None
     if data in KNOWN_SIZES and data not in read_named_sets(workspace).sets:
         log.info("%s is not registered yet; assuming its usual size.", data)
         argument, name, sizes = data, data, KNOWN_SIZES[data]
     else:
         dataset = open_data(data, workspace)
+        default_recipe = dataset.default_recipe()
         validation, training = dataset.split("val"), len(dataset.split("train")) if "train" in dataset.splits else 0
         argument, name, sizes = (
             str(dataset.argument),
             dataset.name,
             Sizes(training, len(validation), len(validation.classes)),
         )
-    chains = plan(workspace, study, argument, name)
+    chains = plan(workspace, study, argument, name, default_recipe)
     costs = {job.name: _cost(job, [chain], sizes, runtime) for chain in chains for job in chain.jobs}
     shared = shared_jobs(study, chains, argument)
     return name, costs | {each.job.name: _cost(each.job, each.chains, sizes, runtime) for each in shared}
@@ -99,7 +101,7 @@ def _cost(job: Job, chains: Sequence[Chain], sizes: Sizes, runtime: Runtime) -> 
 
 def _training_cost(recipe: Recipe, speed: Speed, sizes: Sizes) -> Cost:
     attack_steps = recipe.attack_steps if recipe.adversarial else 0
-    per_image = VERSIONS.get(recipe.method, 1) * speed.training + attack_steps * speed.gradient
+    per_image = VERSIONS.get(recipe.method_name, 1) * speed.training + attack_steps * speed.gradient
     return Cost(recipe.epochs * (sizes.train * per_image + sizes.val * speed.forward), 4 * speed.parameters)
 
 

@@ -27,7 +27,7 @@ class Chain:
 
     @property
     def is_users(self) -> bool:
-        """Whether a trained model's code is a user's own, which only its jobs can check."""
+        """Whether a trained model's network or loss is a user's own, which only its jobs can check."""
         return not in_zoo(self.run.model) and not timm.is_model(architecture_of(self.run.model))
 
 
@@ -39,11 +39,13 @@ class SharedJob:
     chains: Sequence[Chain]
 
 
-def plan(workspace: Workspace, study: Study, data: str, data_name: str) -> list[Chain]:
-    """`data` is what opens the data set, and `data_name` the name that the set goes by."""
+def plan(
+    workspace: Workspace, study: Study, data: str, data_name: str, default_recipe: str | None = None
+) -> list[Chain]:
+    """`data` is what opens the data set, `data_name` the name that it goes by, and `default_recipe` its own."""
     chains: dict[RunName, Chain] = {}
     for entry in study.keys.models:
-        for chain in _first_jobs(entry, study.keys, workspace, data, data_name):
+        for chain in _first_jobs(entry, study.keys, workspace, data, data_name, default_recipe):
             if chains.setdefault(chain.run, chain) != chain:
                 raise RobenchError(f"The study trains {chain.run} twice, with different settings.")
     _check_configurations(study, list(dict.fromkeys(run.configuration for run in chains)))
@@ -74,7 +76,9 @@ def _measured(runs: Sequence[RunName], keys: StudyKeys, data: str) -> Settings:
     return {"model": list(map(str, runs)), "data": data, "restrict_classes": keys.restrict_classes}
 
 
-def _first_jobs(entry: ModelEntry, keys: StudyKeys, workspace: Workspace, data: str, data_name: str) -> Iterator[Chain]:
+def _first_jobs(
+    entry: ModelEntry, keys: StudyKeys, workspace: Workspace, data: str, data_name: str, default_recipe: str | None
+) -> Iterator[Chain]:
     """A chain of one job for each run that an entry of [[models]] stands for."""
     for run in (trained := _trained_already(entry, workspace)):
         yield Chain(run, None, (Job("evaluate", str(run), _measured([run], keys, data)),))
@@ -91,10 +95,12 @@ def _first_jobs(entry: ModelEntry, keys: StudyKeys, workspace: Workspace, data: 
             "epochs": keys.epochs,
             **method,
         }
-        run, recipe, factory = Request(**asked).resolve(workspace, data_name)
+        run, recipe, factory = Request(**asked).resolve(workspace, data_name, default_recipe)
         # The run's name is no model to train where it spells a factory or a method of training.
-        resolved = {"budget": run.budget} if factory or recipe.method else asdict(run)
-        yield Chain(run, recipe, (Job("train", str(run), {**resolved, **asked, **resolved, "data": data}),))
+        resolved = {"budget": run.budget} if factory or recipe.method_name else asdict(run)
+        plugins = keys.plugins if recipe.method else None
+        job = Job("train", str(run), {**resolved, **asked, **resolved, "data": data}, plugins or ())
+        yield Chain(run, recipe, (job,))
 
 
 def _trained_already(entry: ModelEntry, workspace: Workspace) -> list[RunName]:

@@ -121,7 +121,7 @@ def _tasks_for(
     workspace: Workspace, ledger: Ledger, dataset: DataSet, study: Study, device: str | None, record: StudyRecord
 ) -> Tasks:
     """Make the tasks. Also write the plan to the ledger, and `record` beside the results."""
-    chains = plan(workspace, study, str(dataset.argument), dataset.name)
+    chains = plan(workspace, study, str(dataset.argument), dataset.name, dataset.default_recipe())
     results = workspace.results / slug(dataset.name)
     record_path = study_record_path(results, str(study.path))
     with Inputs(workspace) as files:  # a job that is done must run again to vouch for files that have changed

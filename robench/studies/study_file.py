@@ -65,6 +65,7 @@ class ModelEntry(Definition):
     model: str
     budgets: OneOrMore[float] | None = None
     tinted: OneOrMore[bool] = [False]  # noqa: RUF012 - pydantic copies defaults
+    method: Annotated[str, AnyCase] | None = None
     adversarial: Annotated[str, AnyCase] | None = None
     eps: float | str | None = None
     augmix: bool | None = None
@@ -141,9 +142,16 @@ def _run_plugins(names: Any, study: Path) -> list[str]:
 def _check_models(keys: StudyKeys, workspace: Workspace, path: Path) -> None:
     for entry in keys.models:
         is_trained_already = entry.pretrained or find_saved(workspace, entry.model)
-        if is_trained_already and (
-            entry.budgets or any(entry.tinted) or entry.adversarial or entry.eps or entry.augmix or entry.noise
-        ):
+        of_training = (
+            entry.budgets,
+            *entry.tinted,
+            entry.method,
+            entry.adversarial,
+            entry.eps,
+            entry.augmix,
+            entry.noise,
+        )
+        if is_trained_already and any(of_training):
             raise RobenchError(
                 f"{path}: {entry.model} is pretrained, so budgets, tinted and methods of training cannot apply to it."
             )

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageOps
 from timm.data import Mixup, create_transform
+from timm.data.auto_augment import AugMixAugment, augmix_ops
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 from torchvision.transforms import Compose, RandomCrop
@@ -24,9 +25,15 @@ from robench.data.tint import tint
 from robench.runtime.devices import Runtime
 from robench.runtime.ranks import rank, world_size
 from robench.runtime.seeds import seed_host, seeded
-from robench.training.method import METHODS
 from robench.training.recipe import Recipe
 
+AUGMIX_OPERATIONS = [
+    *("AutoContrast", "Equalize", "PosterizeIncreasing", "SolarizeIncreasing"),
+    *("Rotate", "ShearX", "ShearY", "TranslateXRel", "TranslateYRel"),
+]
+"""Its paper's nine. timm would add colour, contrast, brightness and sharpness, which overlap with the corruptions."""
+AUGMIX_SEVERITY = 3
+"""The largest magnitude of an operation, out of 10. It is the paper's."""
 MIN_SIDE_FOR_FAST_PATHS = 128
 """On smaller images, Pillow is just as fast."""
 SHIFTS: dict[str, dict[str, Any]] = {
@@ -78,8 +85,9 @@ class TrainingBatches:
         self.steps = len(images) // self.batch_size
         self._latest_order: dict[int, np.ndarray] = {}
         self.augment = Augmentation(recipe, preprocessing)
-        self.method = METHODS[recipe.method]
-        self.view_transforms = self.method.extra_views(recipe)
+        up_to_the_severity = {"magnitude_std": float("inf"), "translate_pct": 1 / 3}
+        mixture = AugMixAugment(augmix_ops(AUGMIX_SEVERITY, up_to_the_severity, AUGMIX_OPERATIONS))
+        self.view_transforms = [mixture] * 2 if recipe.augmix else []
         self.channels = 1 if preprocessing.grey else 3
 
     @cached_property
@@ -99,7 +107,7 @@ class TrainingBatches:
     def load(self, number: int) -> Tensor:
         """Load and augment the images of step `number`, counted from the start of training. It runs in a worker.
 
-        Returns uint8 [B, C, H, W], or [B, views, C, H, W] if the method trains on several views of each image.
+        Returns uint8 [B, C, H, W], or [B, views, C, H, W] with AugMix.
         """
         epoch, step = divmod(number, self.steps)
         indices = self.order(epoch)[step].tolist()
@@ -131,8 +139,13 @@ class TrainingBatches:
         crop = pil_to_tensor if isinstance(images.read(0), Tensor) else self.preprocessing.crop
         return torch.stack([crop(self._picture(images, index))[: self.input_channels] for index in range(len(images))])
 
+    def targets(self, labels: Tensor) -> Tensor:
+        """The class indices as they are, or as probabilities if the recipe smooths or mixes labels."""
+        smoothing, classes = self.recipe.label_smoothing, len(self.images.classes)
+        return F.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes if smoothing or self.mixes else labels
+
     def iterate(self, first_epoch: int, runtime: Runtime) -> Generator[tuple[Tensor, Tensor], None, None]:
-        """Yield normalised images and soft targets from `first_epoch` to the end of training.
+        """Yield normalised images and their `targets` from `first_epoch` to the end of training.
 
         One iterator serves all epochs, so that the workers start only once. Normalisation, erasing and mixup run on the
         device.
@@ -148,7 +161,7 @@ class TrainingBatches:
         for number, pixels in zip(numbers, on_device(self.load, numbers, runtime), strict=True):
             epoch, step = divmod(number, self.steps)
             if step == 0:
-                labels = torch.from_numpy(self.images.labels[self.order(epoch)]).to(device)
+                labels = torch.from_numpy(self.images.labels[self.order(epoch)]).long().to(device)
             images = (to_unit(pixels) - mean) / std
             with seeded(derive_seed(self.seed, "mix", epoch, step, self.rank), device):
                 if recipe.random_erasing:
@@ -156,10 +169,9 @@ class TrainingBatches:
                 if self.mixes:
                     images, targets = mix(images, labels[step])
                 else:
-                    one_hot = F.one_hot(labels[step], classes)
-                    targets = one_hot * (1 - recipe.label_smoothing) + recipe.label_smoothing / classes
-                if self.method.perturbation:  # last, since mixup would average it away
-                    images = images + self.method.perturbation(images[:, : self.input_channels], recipe) / std
+                    targets = self.targets(labels[step])
+                if recipe.noise:  # last, since mixup would average it away. It is not clipped
+                    images = images + recipe.noise * torch.randn_like(images[:, : self.input_channels]) / std
             yield images, targets
 
 

@@ -33,8 +33,11 @@ from robench.training.recipe import Recipe
 log = logging.getLogger(__name__)
 
 
-def name_run(model: str, budget: float | None, tinted: bool, seed: int, is_own: bool = False) -> RunName:
-    """Check the model and the budget, and return the run's name. `is_own` says that the model is a user's factory."""
+DEIT_INIT_STD = 0.02
+
+
+def checked_budget(model: str, budget: float | None, is_own: bool) -> float | None:
+    """Check the model's name, and return its budget. `is_own` says that the model is a user's factory."""
     if not is_own and not in_zoo(model) and not timm.is_model(architecture_of(model)):
         raise unknown("model", model, [*ZOO, *timm.list_models()])
     if not has_budget(model):
@@ -44,7 +47,7 @@ def name_run(model: str, budget: float | None, tinted: bool, seed: int, is_own: 
         budget = DEFAULT_BUDGET
     elif not 0.01 <= budget <= 1:
         raise RobenchError(f"`budget=` is the share of tokens to fixate, from 0.01 to 1, and not {budget:g}.")
-    return RunName(model, budget and float(budget), tinted, seed)
+    return budget and float(budget)
 
 
 def build_network(
@@ -75,7 +78,7 @@ def build_network(
         log.warning("%s has no stochastic depth; training it without drop_path.", model)
         network = create_timm(architecture, **arguments)
     if in_zoo(model):
-        scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
+        _scale_linear_layers(network.get_submodule("blocks"), recipe.init_std)
     evaluation = {
         "size": (height, width),
         "crop_pct": recipe.crop_pct,
@@ -85,10 +88,10 @@ def build_network(
     return network, architecture, arguments, Preprocessing.from_dict(resolve_data_config(model=network) | evaluation)
 
 
-def find_factory(model: str, name: str | None, workspace: Workspace) -> tuple[str, str | None]:
-    """Return the name for the model's runs, and its file.py:factory if it is a user's network.
+def identify(model: str, name: str | None, workspace: Workspace) -> tuple[str, str, str | None]:
+    """The network's name, the method of training that `model` ends in, and the file.py:factory of a user's network.
 
-    The name of an earlier run of a user's network stands for that run's factory.
+    The name of an earlier run stands for that run's factory and method.
     """
     if is_factory(model):
         file, _, function = model.rpartition(":") if ".py:" in model else (model, "", "")
@@ -96,17 +99,21 @@ def find_factory(model: str, name: str | None, workspace: Workspace) -> tuple[st
         check_name(chosen)
         if timm.is_model(chosen) or split_method(chosen)[1]:
             raise RobenchError(f"'{chosen}' reads as a timm model, or ends like a method of training. Give a `name=`.")
-        return chosen, model
+        return chosen, "", model
     if name:
         raise RobenchError("`name=` is for a file.py:factory. Other runs are named after their architecture.")
+    plain, method = split_method(model.lower().removeprefix("timm/"))
     for path in finished_runs(workspace):
-        if (
-            split_method(RunName.parse(path.parent.name).model)[0] == model.lower()
-            and (run := describe_weights(path))
-            and run.code
-        ):
-            return model.lower(), run.factory_from(path.parent)
-    return model.lower().removeprefix("timm/"), None
+        trained = RunName.parse(path.parent.name).model
+        if plain in (trained, trained.rpartition("-")[0]) and (run := describe_weights(path)):
+            own = run.recipe.get("method")
+            network = trained.removesuffix(f"-{own}") if own else split_method(trained)[0]
+            factory = run.factory_from(path.parent) if run.code else None
+            if own and trained == plain and not method:
+                return network, own, factory
+            if network == plain and factory:
+                return network, method, factory
+    return plain, method, None
 
 
 def as_stored(factory: str, workspace: Workspace, folder: Path) -> str:
@@ -152,10 +159,7 @@ def build_own(
     )
 
 
-DEIT_INIT_STD = 0.02
-
-
-def scale_linear_layers(blocks: nn.Module, std: float) -> None:
+def _scale_linear_layers(blocks: nn.Module, std: float) -> None:
     """Rescale the blocks' linear weights to `std`. timm draws them at DeiT's 0.02, which suits only wide networks."""
     for name, layer in blocks.named_modules():
         if isinstance(layer, nn.Linear) and ".pointwise." not in name:

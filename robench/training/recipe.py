@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import timm
-from pydantic import Field
+from pydantic import Field, PlainSerializer
 
 from robench.core.condition import Settings
 from robench.core.definitions import AnyCase, Definition, normal_key, read_toml, validate
@@ -13,9 +13,10 @@ from robench.core.files import slug
 from robench.core.keywords import LARGEST_SIDE, MAX_SIGMA, MOST_STEPS, checked_sigma
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import ZOO, noise_of, noise_suffix, split_method
+from robench.core.zoo import ZOO, noise_of, noise_suffix
 from robench.models.gating import GateGradient
 from robench.results.trainings import WEIGHTS_FILE, describe_weights
+from robench.training.methods import BUILT_IN, find_method
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -61,36 +62,48 @@ class Recipe(Definition):
     gate_temperature: Positive
     gate_gain: Positive
     gate_gradient: GateGradient = _optional("blend")
+    optimizer: Annotated[Literal["adamw", "sgd"], AnyCase] = _optional("adamw")
+    momentum: Annotated[float, Field(ge=0, lt=1)] = _optional(0.9)
+    schedule: Annotated[Literal["cosine", "step"], AnyCase] = _optional("cosine")
+    milestones: Annotated[tuple[Positive, ...], PlainSerializer(list)] = _optional((0.5, 0.75))
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = _optional(0.1)
     crop_padding: Annotated[int, Field(ge=0, le=LARGEST_SIDE)] = _optional(0)
     tint_strength: Annotated[float, Field(gt=0, le=3)] = _optional(1.0)
     augmix: bool = _optional(False)
     noise: Annotated[float, Field(ge=0, le=MAX_SIGMA)] = _optional(0.0)
     adversarial: Annotated[Literal["", "pgd", "trades"], AnyCase] = _optional("")
+    method: Annotated[str, AnyCase] = _optional("")
+    """A user's own. The built-in ones are stored as the three keys above."""
+    method_code: str = _optional("")
+    """The digest of that method's code."""
     norm: Annotated[Literal["linf", "l2"], AnyCase] = _optional("linf")
     eps: float | str | None = _optional(None)
+    """In a run's own recipe, it is set exactly if the training is adversarial."""
     attack_steps: Annotated[int, Field(ge=1, le=MOST_STEPS)] = _optional(10)
     eps_warmup: Fraction = _optional(0.25)
     trades_beta: NonNegative = _optional(6.0)
     held_out: Count = _optional(512)
 
     @property
-    def method(self) -> str:
+    def method_name(self) -> str:
         """The name of the training method. It is empty for plain training."""
         if self.noise:
             return "noise"
-        return "augmix" if self.augmix else self.adversarial
+        return "augmix" if self.augmix else self.adversarial or self.method
 
     @property
     def method_suffix(self) -> str:
         """The method as the end of a model's name. With noise it has the sigma, since people train with several."""
-        return noise_suffix(self.noise) if self.noise else self.method
+        return noise_suffix(self.noise) if self.noise else self.method_name
 
     @property
     def threat(self) -> Threat:
         return Threat.parse(self.norm, self.eps)
 
 
+METHOD_KEYS = ("adversarial", "augmix", "noise", "method")
 ADVERSARIAL_KEYS = ("norm", "eps", "attack_steps", "eps_warmup", "trades_beta", "held_out")
+ONLY_WITH = {"momentum": ("optimizer", "sgd"), "milestones": ("schedule", "step"), "lr_decay": ("schedule", "step")}
 WITHOUT_MIXING = {"auto_augment": "", "mixup": 0, "cutmix": 0, "random_erasing": 0}
 """The augmentations that AugMix turns off. It replaces them, and its loss needs each image with its own label."""
 REQUIRED_KEYS = {name for name, field in Recipe.model_fields.items() if field.is_required()}
@@ -124,8 +137,13 @@ def load_recipe(
     if epochs is not None:
         changes = {"epochs": epochs, "warmup_epochs": recipe.warmup_epochs * epochs / recipe.epochs}
         recipe = validate(Recipe, recipe.model_dump() | changes, "`epochs=`")
+    for key, (choice, value) in ONLY_WITH.items():
+        if key in recipe.model_dump() and getattr(recipe, choice) != value:
+            raise RobenchError(f'{path}: {key} needs {choice} = "{value}".')
     if recipe.warmup_epochs >= recipe.epochs:
         raise RobenchError(f"{path}: warmup_epochs ({recipe.warmup_epochs:g}) must be below epochs ({recipe.epochs}).")
+    if late := [share for share in recipe.milestones if share >= 1]:
+        raise RobenchError(f"{path}: milestones are shares of the training, as in [0.5, 0.75], and not {late[0]:g}.")
     return recipe
 
 
@@ -153,19 +171,21 @@ def _values(workspace: Workspace, path: Path, model: str, default: str, seen: tu
 def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **changes: object) -> Recipe:
     """Apply the user's method and keywords to a recipe, and drop the keys that the resulting method does not use."""
     given = {key: value for key, value in {"eps": eps, **changes}.items() if value is not None}
-    if method:
-        given |= {
-            "adversarial": method if method in ("pgd", "trades") else "",
-            "augmix": method == "augmix",
-            "noise": noise_of(method),
-        }
-    values: dict[str, Any] = recipe.model_dump() | given
-    if len(methods := [key for key in ("adversarial", "augmix", "noise") if values.get(key)]) > 1:
+    values: dict[str, Any] = recipe.model_dump(exclude={"method_code"}) | given
+    if method or recipe.method in BUILT_IN[1:]:
+        replaced = METHOD_KEYS if method else ("method",)
+        values = {key: value for key, value in values.items() if key not in replaced}
+        values |= _keys_of(method or recipe.method, recipe.noise)
+    if len(methods := [key for key in METHOD_KEYS if values.get(key)]) > 1:
         raise RobenchError(f"A run has one method of training, and this recipe sets {' and '.join(methods)}.")
-    if values.get("adversarial"):
+    if values.get("method"):
+        values["method_code"] = find_method(values["method"]).code
+    if values.get("adversarial") or (values.get("method") and "eps" in values):
         values["eps"] = Threat.parse(values.get("norm", "linf"), values.get("eps")).eps
         if not values["eps"]:
             raise RobenchError("Adversarial training needs an `eps=` above 0.")
+    elif values.get("method"):
+        pass  # whether its loss attacks is seen when it is run
     elif unused := [key for key in ADVERSARIAL_KEYS if key in given]:
         raise RobenchError(
             f"`{unused[0]}=` is for adversarial training. Add `adversarial=pgd` or `adversarial=trades`."
@@ -175,12 +195,25 @@ def with_choices(recipe: Recipe, method: str, eps: float | str | None = None, **
     return validate(Recipe, values | (WITHOUT_MIXING if values.get("augmix") else {}), "The settings")
 
 
-def chosen_method(model: str, adversarial: str | None, augmix: bool, noise: float | None) -> tuple[str, str]:
-    """Return the model's name without a method's suffix, and the method that the suffix or the keywords ask for."""
+def _keys_of(method: str, sigma: float) -> dict[str, object]:
+    """How a recipe stores a method. `sigma` is the recipe's, for noise whose name has none."""
+    if method == "noise" and not sigma:
+        raise RobenchError("Training with noise needs its standard deviation, as in `noise=0.25`.")
+    if method == "noise" or noise_of(method):
+        return {"noise": noise_of(method) or sigma}
+    return {"augmix": True} if method == "augmix" else {"adversarial" if method in BUILT_IN else "method": method}
+
+
+def chosen_method(named: str, method: str | None, adversarial: str | None, augmix: bool, noise: float | None) -> str:
+    """The one method that the keywords ask for, or that the model's name has at its end as `named`."""
     if adversarial and adversarial.lower() not in ("pgd", "trades"):
         raise unknown("kind of adversarial training", adversarial, ("pgd", "trades"))
-    plain, named = split_method(model)
     with_noise = "" if noise is None else noise_suffix(checked_sigma("noise", noise))
-    if len(asked := {named, (adversarial or "").lower(), "augmix" if augmix else "", with_noise} - {""}) > 1:
+    asked = {named, str(method or "").lower(), (adversarial or "").lower(), "augmix" if augmix else "", with_noise} - {
+        ""
+    }
+    if any(map(noise_of, asked)):
+        asked.discard("noise")
+    if len(asked) > 1:
         raise RobenchError(f"A run has one method of training, and this asks for {' and '.join(sorted(asked))}.")
-    return plain, next(iter(asked), "")
+    return next(iter(asked), "")

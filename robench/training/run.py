@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from robench.core.commands import Call
 from robench.core.errors import RobenchError, some
@@ -18,14 +19,14 @@ from robench.core.keywords import checked_keywords, whole_number
 from robench.core.model_spec import find_saved
 from robench.core.progress import progress
 from robench.core.workspace import PathLike, Workspace
-from robench.core.zoo import METHOD_TITLES, RunName, with_method
+from robench.core.zoo import RunName, method_title, with_method
 from robench.data.batches import presized
 from robench.data.dataset import DataSet
 from robench.data.images import ImageSet
 from robench.data.layouts.arrays import ArrayReader
 from robench.data.named_sets import open_data
+from robench.data.preprocessing import to_unit
 from robench.models import weights
-from robench.models.factories import is_factory
 from robench.models.identity import network_digest
 from robench.models.runs import CHECKPOINT_FILE, stored_size
 from robench.results.provenance import portable, provenance
@@ -44,25 +45,63 @@ from robench.runtime.devices import Runtime, made_current
 from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import gather_from_ranks, rank
 from robench.runtime.seeds import seeded
-from robench.training.adversarial import hold_out
 from robench.training.batches import TrainingBatches
 from robench.training.loop import Trainer, load_checkpoint, save_checkpoint
+from robench.training.methods import METHODS
 from robench.training.networks import (
     as_stored,
     build_network,
     build_own,
-    find_factory,
+    checked_budget,
+    identify,
     initialize,
-    name_run,
     read_initial,
 )
+from robench.training.objective import calls_attack
 from robench.training.recipe import Recipe, chosen_method, load_recipe, with_choices
 
 log = logging.getLogger(__name__)
 
 
+TRIAL_IMAGES = 8
 DEFINING_KEYS = ("architecture", "code", "init", "classes", "images")
 """Two commands mean the same run if they agree on these fields of its description, and on the recipe."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `train` that define a run. Studies use it to plan runs without starting them."""
+
+    model: str
+    budget: float | None = None
+    tinted: bool = False
+    seed: int = 0
+    recipe: PathLike | None = None
+    epochs: int | None = None
+    name: str | None = None
+    method: str | None = None
+    adversarial: str | None = None
+    eps: float | str | None = None
+    attack_steps: int | None = None
+    augmix: bool = False
+    noise: float | None = None
+    tint_strength: float | None = None
+
+    def resolve(
+        self, workspace: Workspace, data: str, default_recipe: str | None = None
+    ) -> tuple[RunName, Recipe, str | None]:
+        """Return the run's name, its recipe and, for a user's own network, its factory."""
+        plain, named, factory = identify(self.model, self.name, workspace)
+        method = chosen_method(named, self.method, self.adversarial, self.augmix, self.noise)
+        budget = checked_budget(plain, self.budget, bool(factory))
+        recipe = load_recipe(workspace, self.recipe, plain, data, self.epochs, default_recipe)
+        recipe = with_choices(
+            recipe, method, self.eps, attack_steps=self.attack_steps, tint_strength=self.tint_strength
+        )
+        run = RunName(with_method(plain, recipe.method_suffix), budget, self.tinted, self.seed)
+        if find_saved(workspace, run.model):
+            raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
+        return run, recipe, factory
 
 
 def train(
@@ -74,6 +113,7 @@ def train(
     tinted: bool = False,
     epochs: int | None = None,
     recipe: PathLike | None = None,
+    method: str | None = None,
     adversarial: str | None = None,
     eps: float | str | None = None,
     attack_steps: int | None = None,
@@ -107,6 +147,8 @@ def train(
         epochs: Overrides the recipe's number of epochs. The warm-up is scaled in proportion.
         recipe: The settings: a name in model_zoo/recipes, a TOML file, or the name of an earlier run. The default
             suits the data and the model.
+        method: "pgd", "trades", "augmix", or a name given to `robench.register_training_method`. It is appended to the
+            model's name.
         adversarial: "pgd" or "trades", to train on attacked images. It is appended to the model's name.
         eps: The bound of that attack, as a number or as in "8/255". The default is 4/255.
         attack_steps: The steps of that attack. The default is 10.
@@ -156,6 +198,7 @@ def train(
         recipe=recipe,
         epochs=epochs,
         name=name,
+        method=method,
         adversarial=adversarial,
         eps=eps,
         attack_steps=attack_steps,
@@ -172,6 +215,7 @@ def train(
         validation = validation and validation.without_unreadable()
 
     input_size = images.common_size if isinstance(images.reader, ArrayReader) else None  # arrays are the finished input
+    plain = run.model.removesuffix(f"-{settings.method_suffix}") if settings.method_name else run.model
     initial = read_initial(str(init)) if init else None
     with seeded(seed, torch.device("cpu")):
         if factory:
@@ -179,10 +223,20 @@ def train(
             architecture = as_stored(factory, workspace, folder)
         else:
             network, architecture, arguments, preprocessing = build_network(
-                run.model, settings, len(images.classes), input_size
+                plain, settings, len(images.classes), input_size
             )
+    code = network_digest(network) if factory else None
+    if initial:
+        initialize(network, initial, str(init))
+    if settings.method:
+        settings = _with_its_attack(
+            request, network, TrainingBatches(images, settings, preprocessing, seed, False), runtime
+        )
     asked = {**vars(request), "seed": seed or None, "recipe": settings.model_dump(), "data": dataset.argument or data}
     call = Call.of("train", asked.pop("model"), **asked, init=init, precision=precision, batch_size=batch_size)
+    if settings.method:
+        plugin = METHODS[settings.method].plugin
+        call = call.given(plugin=[plugin]) if plugin else replace(call, obstacle="its loss was defined in Python.")
     description = RunDescription(
         request=portable(call.given(skip_unreadable=skip_unreadable), workspace.places()),
         data=dataset.name,
@@ -198,10 +252,8 @@ def train(
         init=weights.tensor_digest(initial) if initial else None,
         precision=runtime.precision,
         provenance=provenance(runtime.device_name).shareable(workspace.places()),
-        code=network_digest(network) if factory else None,
+        code=code,
     )
-    if initial:
-        initialize(network, initial, str(init))
 
     final = folder / WEIGHTS_FILE
     checkpoint = folder / CHECKPOINT_FILE
@@ -221,14 +273,14 @@ def train(
 
         earlier = describe_weights(checkpoint) if resume else None
         description = replace(description, stamp=images.stamp, content=(earlier and earlier.content) or images.digest)
-        kept, held_out = hold_out(images, settings.held_out) if settings.adversarial else (None, None)
+        kept, held_out = _hold_out(images, settings.held_out) if settings.eps else (None, None)
         if settings.presize:
             images = presized(images, settings.presize, workspace.cache, runtime.workers)
         images = images.take(kept) if kept else images
         if resume and not factory:
-            size = stored_size(run.model, weights.read(checkpoint))
+            size = stored_size(plain, weights.read(checkpoint))
             with seeded(seed, torch.device("cpu")):
-                network = build_network(run.model, settings, len(images.classes), input_size, **size)[0]
+                network = build_network(plain, settings, len(images.classes), input_size, **size)[0]
         loader = TrainingBatches(images, settings, preprocessing, seed, tinted and not dataset.tinted)
         trainer = Trainer(network, loader, run.budget, runtime, given.get("batch_size"), compile, held_out)
         metrics, kept_weights = _train_epochs(
@@ -244,6 +296,37 @@ def train(
             checkpoint.unlink()
         gather_from_ranks(None)
     return final
+
+
+def _with_its_attack(request: Request, network: nn.Module, loader: TrainingBatches, runtime: Runtime) -> Recipe:
+    """Try a user's loss on a few images. Return the recipe, with an eps if the loss attacks them."""
+    recipe = loader.recipe
+    few = loader.images.take(loader.images.spread(TRIAL_IMAGES))
+    pixels = to_unit(loader.unaugmented(few)).to(runtime.device)
+    labels = loader.targets(torch.from_numpy(few.labels).long()).to(runtime.device)
+    loss = METHODS[recipe.method].loss(recipe)
+    try:
+        with made_current(runtime.device):
+            attacks = calls_attack(network, loader.preprocessing, runtime, loss, pixels, labels)
+    except RobenchError as error:
+        if labels.ndim == 1 or not error.__cause__:
+            raise
+        raise RobenchError(
+            f"{' '.join(error.message.splitlines())}\nIt got its labels as probabilities. For class indices, set the "
+            "recipe's label_smoothing, mixup and cutmix to 0."
+        ) from error
+    if attacks or recipe.eps:
+        return recipe.model_copy(update={"eps": recipe.threat.eps})
+    if request.attack_steps:
+        raise RobenchError(f"The loss '{recipe.method}' does not call `attack`, so `attack_steps=` cannot apply.")
+    return recipe
+
+
+def _hold_out(images: ImageSet, most: int) -> tuple[list[int], ImageSet]:
+    """Return the indices that are left to train on, and the held-out images. They are the same for every seed."""
+    held = images.sample(max(1, min(most, len(images) // 10)))
+    names = set(held.ids)
+    return [index for index, name in enumerate(images.ids) if name not in names], held
 
 
 def _validation_split(dataset: DataSet, classes: tuple[str, ...]) -> ImageSet | None:
@@ -288,12 +371,12 @@ def _train_epochs(
         bar = cleanup.enter_context(progress(steps, str(description.run), "step", first_epoch * loader.steps))
         for epoch in range(first_epoch, recipe.epochs):
             epoch_metrics = trainer.train_epoch(epoch, batches, bar.update)
-            if trainer.adversarial:
-                epoch_metrics |= trainer.adversarial.held_out_accuracy(trainer.micro_batch)
+            if trainer.held_out:
+                epoch_metrics |= trainer.held_out_accuracy()
             if validation:
                 epoch_metrics |= trainer.validate(validation)
             metrics.append(epoch_metrics)
-            if trainer.adversarial and kept_epoch(metrics) == len(metrics):
+            if trainer.held_out and kept_epoch(metrics) == len(metrics):
                 most_robust |= {key: value.to("cpu", copy=True) for key, value in network.state_dict().items()}
             if rank() == 0:
                 so_far = replace(description, metrics=metrics)
@@ -309,8 +392,9 @@ def _log_start(trainer: Trainer, description: RunDescription, first_epoch: int) 
         f"Training {description.run} on {description.data}: {len(trainer.loader.images)} images, {height}x{width} px, "
         f"epochs {first_epoch + 1} to {recipe.epochs}, on {trainer.runtime.device_name} in {trainer.runtime.precision}."
     )
-    if trainer.adversarial:
-        log.info("%s at %s, with %d steps.", METHOD_TITLES[recipe.method], recipe.threat, recipe.attack_steps)
+    if trainer.held_out:
+        title = method_title(description.recipe)
+        log.info("Adversarial training with %s at %s, with %d steps.", title, recipe.threat, recipe.attack_steps)
 
 
 def _is_same_run(path: Path, wanted: RunDescription, images: ImageSet, overwrite: bool) -> bool:
@@ -327,6 +411,9 @@ def _is_same_run(path: Path, wanted: RunDescription, images: ImageSet, overwrite
     if not changed and stored.content and stored.stamp != images.stamp and stored.content != images.digest:
         changed.append("the content of the images")
     differing = [key for key in {**wanted.recipe, **stored.recipe} if stored.recipe.get(key) != wanted.recipe.get(key)]
+    if "method_code" in differing:
+        differing.remove("method_code")
+        changed.append("the code of its loss")
     changed += [f"{key} (was {stored.recipe.get(key, 'unset')})" for key in differing]
     if changed and not overwrite:
         raise RobenchError(
@@ -355,38 +442,3 @@ def _report_epoch(folder: Path, metrics: Sequence[Metrics], epochs: int, board: 
     if board:
         for key, value in last.items():
             board.add_scalar(key, value, last["epoch"])
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `train` that define a run. Studies use it to plan runs without starting them."""
-
-    model: str
-    budget: float | None = None
-    tinted: bool = False
-    seed: int = 0
-    recipe: PathLike | None = None
-    epochs: int | None = None
-    name: str | None = None
-    adversarial: str | None = None
-    eps: float | str | None = None
-    attack_steps: int | None = None
-    augmix: bool = False
-    noise: float | None = None
-    tint_strength: float | None = None
-
-    def resolve(
-        self, workspace: Workspace, data: str, default_recipe: str | None = None
-    ) -> tuple[RunName, Recipe, str | None]:
-        """Return the run's name, its recipe and, for a user's own network, its factory."""
-        plain, method = chosen_method(self.model.lower(), self.adversarial, self.augmix, self.noise)
-        plain, factory = find_factory(self.model if is_factory(self.model) else plain, self.name, workspace)
-        name_run(plain, self.budget, self.tinted, self.seed, bool(factory))  # a wrong name is the first thing to say
-        recipe = load_recipe(workspace, self.recipe, plain, data, self.epochs, default_recipe)
-        recipe = with_choices(
-            recipe, method, self.eps, attack_steps=self.attack_steps, tint_strength=self.tint_strength
-        )
-        run = name_run(with_method(plain, recipe.method_suffix), self.budget, self.tinted, self.seed, bool(factory))
-        if find_saved(workspace, run.model):
-            raise RobenchError(f"'{run.model}' names a saved model. Remove that first: robench models rm {run.model}")
-        return run, recipe, factory

@@ -21,7 +21,7 @@ import robench
 from robench.cli import main
 from robench.results import recorder
 from robench.runtime.devices import Runtime
-from robench.training.loop import Objective
+from robench.training.objective import Objective
 from tests.helpers import assert_same_records, error_of, labelled_by, records, robench_cli, small_cnn
 
 # A server that has imported torch forks each process, which saves seconds per start.

@@ -19,12 +19,11 @@ from robench.data.named_sets import open_data
 from robench.data.preprocessing import Preprocessing
 from robench.data.tint import tint
 from robench.doctor.examples import nano
-from robench.models.classifier import Classifier
 from robench.runtime.devices import Runtime
-from robench.training.adversarial import AdversarialTraining
-from robench.training.adversary import Adversary
 from robench.training.batches import TrainingBatches
-from robench.training.method import METHODS
+from robench.training.loop import Trainer
+from robench.training.methods import METHODS, projected_ascent
+from robench.training.objective import TrainingModel
 from robench.training.recipe import load_recipe, with_choices
 from tests.helpers import error_of, json_of, robench_cli
 
@@ -34,7 +33,9 @@ LINEAR = "from torch import nn\ndef linear(num_classes): return nn.Sequential(nn
 
 def loss_of(method, versions):
     recipe = load_recipe(Workspace.at(None), "mnist", "deit-nano", "set")
-    return float(METHODS[method].loss(torch.tensor(LOGITS[:, :versions]), torch.eye(4).double()[LABELS], recipe))
+    logits = torch.tensor(LOGITS[:, :versions]).squeeze(1)
+    loss = METHODS[method].loss(recipe)
+    return len(LABELS) * float(loss(lambda _: logits, torch.empty(5), torch.tensor(LABELS), lambda images, *_: images))
 
 
 def test_the_losses_are_the_papers_formulas():
@@ -47,15 +48,14 @@ def test_the_losses_are_the_papers_formulas():
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_the_attack_reaches_a_linear_models_worst_case(norm):
     network, pixels = nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), torch.full((1, 3, 4, 4), 0.5)
-    adversary = Adversary(Classifier(network, Preprocessing()), Threat(norm, 0.1), 10)
-    (found,) = METHODS["pgd"].attacked(adversary, pixels, torch.tensor([0]), torch.zeros_like(pixels))
+    found = projected_ascent(network, pixels, torch.tensor([0]), torch.zeros_like(pixels), Threat(norm, 0.1), 10)
     slope = network[1].weight.diff(dim=0).detach().view_as(pixels)
     torch.testing.assert_close(found - pixels, 0.1 * (slope.sign() if norm == "linf" else slope / slope.norm()))
 
 
 def test_fdt_is_attacked_through_its_gates():
     network, pixels = nano(), torch.rand(1, 3, 64, 64, requires_grad=True)
-    ours = Adversary(Classifier(network, Preprocessing()), Threat("linf", 0.1), 1).logits(pixels)
+    ours = TrainingModel(network, Preprocessing(), Runtime.choose(), compiled=False).eval()(pixels)
     found, through, hidden = (
         torch.autograd.grad(logits[0, 0], pixels)[0]
         for logits in (ours, network.gated_forward(pixels, "straight_through")[0], network(pixels))
@@ -94,15 +94,17 @@ def test_a_users_network_learns_the_robust_feature_only_when_attacked(digits):
 def test_the_most_robust_epoch_is_kept_also_after_an_interruption(digits, monkeypatch):
     scores, states, bounds = iter([10, 30, 20]), [], []
 
-    def scripted(self, _):
-        states.append(copy.deepcopy(self._adversary.classifier.network.state_dict()))
+    def scripted(self):
+        states.append(copy.deepcopy(self.network.state_dict()))
         if len(states) == 3:
             raise KeyboardInterrupt
-        assert len(self._labels) == 50 and len(self._loader.images) == 450
+        assert len(self.held_out[1]) == 50 and len(self.loader.images) == 450
         return {"held_out_robust_accuracy": next(scores)}
 
-    monkeypatch.setattr(AdversarialTraining, "held_out_accuracy", scripted)
-    monkeypatch.setattr(Adversary, "ascend", lambda self, _, pixels, __: bounds.append(self.threat.eps) or pixels)
+    monkeypatch.setattr(Trainer, "held_out_accuracy", scripted)
+    monkeypatch.setattr(
+        "robench.training.objective.projected_ascent", lambda *given: bounds.append(given[4].eps) or given[1]
+    )
     command = ("train", "net.py:linear", *digits, "--epochs", 3, "--adversarial", "pgd", "--eps", "0.21")
     robench_cli(*command, fails=True)
     assert "Keeping epoch 2" in robench_cli(*command).stderr

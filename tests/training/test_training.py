@@ -18,8 +18,9 @@ from robench.models.fdt.block import logistic_noise
 from robench.models.runs import load_trained
 from robench.runtime.devices import Runtime
 from robench.training.batches import TrainingBatches
-from robench.training.loop import Objective, Trainer
+from robench.training.loop import Trainer
 from robench.training.networks import initialize
+from robench.training.objective import Objective
 from robench.training.recipe import load_recipe
 from tests.helpers import TINY_RECIPE, error_of, json_of, robench_cli
 
@@ -60,6 +61,8 @@ def test_a_recipe_reads_the_same_as_people_save_it(text):
         ('extends = "mine.toml"', "extends itself"),
         ('extends = "papr"', "Did you mean 'paper'"),
         ("[models.fdt-ss]\nlr = 1", "Did you mean 'fdt-s'"),
+        ("momentum = 0.8", 'needs optimizer = "sgd"'),
+        ('schedule = "step"\nmilestones = [100, 150]', "shares of the training"),
         ("format = 2", "Upgrade robench"),
     ],
 )
@@ -130,6 +133,33 @@ def test_repeated_augmentation_and_the_schedule(photos):
     assert rates == pytest.approx([1e-6, (1e-3 + 1e-6) / 2, (1e-3 + 1e-5) / 2, 1e-5])
 
 
+def test_sgd_with_steps_follows_a_plain_torch_loop_also_across_an_interruption(monkeypatch):
+    images = np.random.default_rng(0).integers(0, 256, (8, 4, 4), dtype=np.uint8)
+    np.savez("eight.npz", x_train=images, y_train=np.arange(8) % 2)
+    Path("net.py").write_text("from torch import nn\ndef build(): return nn.Sequential(nn.Flatten(), nn.Linear(16, 2))")
+    Path("sgd.toml").write_text(
+        'optimizer = "SGD"\nmomentum = 0.8\nschedule = "step"\nmilestones = [0.25, 0.75]\nlr_decay = 0.5\n'
+        "lr = 0.1\nweight_decay = 0.01\nepochs = 8\nwarmup_epochs = 0\nclip_grad = 0\ncrop_padding = 0"
+    )
+    monkeypatch.setattr("robench.training.batches.Augmentation.__call__", lambda self, source: source.picture)
+    step = Trainer.step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "step", lambda self, x, y, number: 1 / 0 if number == 4 else step(self, x, y, number))
+        robench.train("net.py:build", "eight.npz", recipe="sgd.toml")
+    trained = load_file(robench.train("net.py:build", "eight.npz", recipe="sgd.toml"))
+
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 2))
+    optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.8, weight_decay=0.01)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 6], 0.5)
+    for _ in range(8):
+        optimizer.zero_grad()
+        F.cross_entropy(network(torch.tensor(images) / 255), torch.arange(8) % 2).backward()
+        optimizer.step()
+        schedule.step()
+    torch.testing.assert_close(trained, dict(network.state_dict()))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_tracks_float32(photos, recipe, precision):
     paths = [
@@ -142,10 +172,10 @@ def test_mixed_precision_tracks_float32(photos, recipe, precision):
 def test_out_of_memory_leads_to_accumulation(photos, recipe, monkeypatch):
     backward = Objective.backward
 
-    def small_device(self, images, targets, seed, micro_batch):
+    def small_device(self, images, targets, seed, micro_batch, adversary):
         if micro_batch > 5:
             raise torch.OutOfMemoryError if micro_batch > 8 else RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")
-        return backward(self, images, targets, seed, micro_batch)
+        return backward(self, images, targets, seed, micro_batch, adversary)
 
     chosen = robench.train("fdt-nano", photos, recipe=recipe, epochs=1, batch_size=4, root="chosen")
     monkeypatch.setattr(Objective, "backward", small_device)

@@ -164,6 +164,8 @@ class ArraySet(DataSet):
         return self.as_listed("val" if "val" in self.splits else self.splits[0]).classes
 
     def default_recipe(self) -> str | None:
+        if "train" not in self.splits:
+            return None
         images = self.split("train")
         if not (size := images.common_size) or max(size) > MAX_SMALL_SIDE:
             return None
