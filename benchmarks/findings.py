@@ -23,10 +23,10 @@ from benchmarks.study_records import DATA, unpacked
 from robench.core.workspace import Workspace
 from robench.evaluation.audit.cascade import MISCLASSIFIED
 from robench.evaluation.surrogates import OWN
+from robench.results.current import read_all_sets, require_results
 from robench.results.radii import radii_of
 from robench.results.statistics import Z95, Difference, mean_difference, seed_difference
 from robench.results.store import Result
-from robench.results.stored_results import read_all_sets, require_results
 
 FDT, DEIT = "fdt-nano-b0.5", "deit-nano"
 PGD_FDT, PGD_DEIT = "fdt-nano-pgd-b0.5", "deit-nano-pgd"

@@ -24,9 +24,9 @@ import robench
 from robench.api.models import write_model_cards
 from robench.core.model_spec import ModelSpec
 from robench.core.workspace import Workspace
+from robench.results.current import read_all_sets, require_results
 from robench.results.store import Result, Store, read_table, write_result
-from robench.results.stored_results import read_all_sets, require_results
-from robench.results.study_records import PrimaryComparison, StudyRecord, start_study_record, study_record_path
+from robench.results.trainings import PrimaryComparison, StudyRecord, start_study_record, study_record_path
 from robench.studies.study_file import read_study
 
 DATA = "imagenette"

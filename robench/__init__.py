@@ -8,16 +8,15 @@ from robench.core.keywords import setting
 
 if TYPE_CHECKING:
     from robench.api.measurements import attack, audit, certify, corrupt, evaluate, radius
-    from robench.api.metrics import register_metric
     from robench.api.models import load_model
-    from robench.api.own_measurements import register_measurement
     from robench.api.perturbing import perturb
     from robench.api.plugins import register_attack, register_corruption
-    from robench.api.reports import report
-    from robench.api.tables import table
+    from robench.paper.report import report
+    from robench.reporting.own_table import table
     from robench.results.comparison import compare
-    from robench.results.measurement import Measurement
-    from robench.results.records import records
+    from robench.results.listing import records
+    from robench.results.measurement import Measurement, register_measurement
+    from robench.results.metric import register_metric
     from robench.studies.run import study
     from robench.training.methods import register_training_method
     from robench.training.run import train
@@ -34,15 +33,15 @@ _MODULES = {
     "load_model": "api.models",
     "perturb": "api.perturbing",
     "radius": "api.measurements",
-    "records": "results.records",
+    "records": "results.listing",
     "register_attack": "api.plugins",
     "register_corruption": "api.plugins",
-    "register_measurement": "api.own_measurements",
-    "register_metric": "api.metrics",
+    "register_measurement": "results.measurement",
+    "register_metric": "results.metric",
     "register_training_method": "training.methods",
-    "report": "api.reports",
+    "report": "paper.report",
     "study": "studies.run",
-    "table": "api.tables",
+    "table": "reporting.own_table",
     "train": "training.run",
 }
 __all__ = [

@@ -14,6 +14,7 @@ from robench.corruptions.definition import CORRUPTIONS
 from robench.results.measurement import MEASUREMENTS
 from robench.results.metric import METRICS
 from robench.training.methods import METHODS
+from tests.at_a_tiny_size import stand_ins  # noqa: F401
 from tests.helpers import TINY_RECIPE, robench_cli, write_photos
 
 # Tiny models gain nothing from threads, and child processes must round as this one does.

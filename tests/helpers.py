@@ -155,3 +155,8 @@ def as_array(batch):
 
 def within_one_level(first, second):
     return (np.abs(first.astype(int) - second) <= 1).mean()
+
+
+def in_this_process(task, *_, **__):
+    task.ledger.write(task.name, "done", keys=task.job.perform(task.root))
+    return "done"

@@ -11,7 +11,7 @@ import robench
 from benchmarks.findings import DETECTABLE, FINDINGS, Effect, claims, verdict_on_gain, verdict_on_saving
 from benchmarks.study_records import has_every_seed, unpacked
 from robench.core.workspace import Workspace
-from robench.results.stored_results import read_all_sets, require_results
+from robench.results.current import read_all_sets, require_results
 from tests.helpers import REPOSITORY
 
 

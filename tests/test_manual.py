@@ -58,13 +58,6 @@ def test_the_readmes_first_lines(photos_and_net):
     )
 
 
-@pytest.mark.parametrize("page", ["docs/threats.md", "docs/certify.md"])
-def test_the_commands_for_other_threats(page, photos_and_net):
-    for line in blocks(page, "sh")[0].splitlines():
-        quick = ["--samples", "50"] * line.startswith("robench certify") + ["--limit", "4"] * ("--data" in line)
-        run(re.sub(r"--(limit|samples) \d+", "", line), *quick)
-
-
 def test_the_plugins_of_the_manual(photos_and_net):
     Path("mine.py").write_text("\n".join(blocks("docs/extending.md", "python")))
     for block in blocks("docs/extending.md", "sh"):

@@ -76,9 +76,10 @@ def measure(
         **{key: list(value) if isinstance(value, Iterator) else value for key, value in settings.items()}
     )
     measurement.check(chosen)
-    setup = Setup(model, data, options, _request(measurement, chosen, options, plugins))
+    request = _request(measurement, chosen, options, plugins)
+    setup = Setup(model, data, options, request)
     rows = setup.summary(measurement.measure(setup, chosen))
-    gate.enforce(rows)
+    gate.enforce(rows, request)
     return rows
 
 

@@ -18,6 +18,7 @@ from robench.evaluation.setup import Setup
 from robench.measurements.audit import AuditSettings
 from robench.models.loading import LoadedModel, Models
 from robench.results.store import Result
+from robench.results.worst_case import has_answered
 
 log = logging.getLogger(__name__)
 
@@ -106,5 +107,5 @@ def perturb(
 
 
 def _warn_of_doubts(audit: Result) -> None:
-    if doubts := [flag for flag in audit.details.flags if not audit.measurement.has_answered(audit, flag)]:
+    if doubts := [flag for flag in audit.details.flags if not has_answered(audit, flag)]:
         log.warning("These images may overstate the model's robustness: %s. robench.audit says more.", some(doubts))

@@ -4,20 +4,12 @@ from typing import Any
 
 import click
 
-from robench.cli.compare import compare
-from robench.cli.data import data
-from robench.cli.demo import demo
-from robench.cli.doctor import doctor
-from robench.cli.measure import command_for
-from robench.cli.models import models
+from robench.cli.data import data, models
+from robench.cli.measure import command_for, visualize
 from robench.cli.options import root_option, run_plugins
 from robench.cli.process import short_errors, start_process
-from robench.cli.report import report
-from robench.cli.results import results
-from robench.cli.study import study
-from robench.cli.table import table
-from robench.cli.train import train
-from robench.cli.visualize import visualize
+from robench.cli.results import compare, report, results, table
+from robench.cli.train import demo, doctor, study, train
 from robench.core.commands import values_of
 from robench.results.measurement import MEASUREMENTS
 

@@ -1,4 +1,4 @@
-"""`robench data` and its subcommands."""
+"""The commands that give names to data sets and models: `data` and `models`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import click
 
 from robench.cli.options import (
+    SingleValued,
     data_option,
     device_option,
     eval_seed_option,
     given,
+    input_options,
     limit_option,
     plugin_option,
     root_option,
@@ -73,8 +75,9 @@ def use(name: str, root: str) -> None:
 @root_option
 def list_sets(root: str) -> None:
     """List the registered data sets. A star marks the current one."""
-    from robench.cli.output.columns import print_columns
+    from robench.cli.printing import echo
     from robench.core.data_names import read_named_sets
+    from robench.reporting.table import Table
 
     workspace = Workspace.at(root)
     registry = read_named_sets(workspace)
@@ -85,7 +88,7 @@ def list_sets(root: str) -> None:
             known.runnable(entry.path) + selection + ("" if known.path_of(entry.path).exists() else " (missing)")
         )
     rows = [["*" if name == (registry.current or "demo") else "", name, place] for name, place in places.items()]
-    print_columns(["", "name", "place"], rows, left=(0, 1, 2))
+    echo(Table.listing(["", "name", "place"], rows, (0, 1, 2)))
 
 
 @data.command()
@@ -94,12 +97,13 @@ def list_sets(root: str) -> None:
 @root_option
 def check(name: str | None, data: str | None, root: str) -> None:
     """Count images per class, and list unreadable files and files that are in both splits."""
-    from robench.cli.output.columns import print_columns
+    from robench.cli.printing import echo
     from robench.data.named_sets import check, open_data
+    from robench.reporting.table import Table
 
     found = check(open_data(name or data, Workspace.at(root)))
     counts = found.counts if len(found.counts.columns) <= 2 else found.counts.agg(["min", "max"], axis=1)
-    print_columns(["class", *counts.columns], [*counts.itertuples(name=None), ("total", *counts.sum())])
+    echo(Table.listing(["class", *counts.columns], [*counts.itertuples(name=None), ("total", *counts.sum())]))
     click.echo(f"\nUnreadable files: {len(found.unreadable)}")
     for problem in found.unreadable:
         click.echo(f"  {problem.path}: {problem.reason}")
@@ -135,3 +139,54 @@ def build(plugins: tuple[str, ...], **options: Any) -> None:
 
     folder, name = build_data(**given(options))
     click.echo(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}")
+
+
+@click.group(invoke_without_command=True)
+@click.option("--cards", is_flag=True, help="Instead, write a model card for each trained configuration.")
+@root_option
+@click.pass_context
+def models(context: click.Context, cards: bool, root: str) -> None:
+    """List the zoo's models, the saved ones and the trained runs, or save a model."""
+    if context.invoked_subcommand:
+        return
+
+    from robench.api.models import write_model_cards
+    from robench.cli.printing import print_runs, print_saved, print_zoo
+    from robench.core.model_spec import saved_models
+    from robench.models.runs import describe_runs
+
+    workspace = Workspace.at(root)
+    if cards:
+        click.echo("\n".join(map(str, write_model_cards(workspace))))
+    else:
+        print_zoo(workspace)
+        print_saved(saved_models(workspace))
+        print_runs(list(describe_runs(workspace)))
+
+
+@models.command("add", cls=SingleValued)
+@click.argument("name")
+@click.argument("spec")
+@click.option("--checkpoint", "checkpoints", metavar="FILE", multiple=True, help="Repeat it for each seed.")
+@input_options
+@click.option("--replace", is_flag=True, help="Redefine NAME, and set aside the results that no longer fit it.")
+@root_option
+def add_saved(name: str, spec: str, checkpoints: tuple[str, ...], replace: bool, root: str, **options: Any) -> None:
+    """Save a model, so that --model NAME stands for it and all its seeds.
+
+    SPEC is FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. No file is copied.
+    """
+    from robench.api.saved_models import add_model
+    from robench.cli.printing import print_saved
+
+    print_saved([add_model(name, spec, checkpoints, given(options), Workspace.at(root), replace)])
+
+
+@models.command()
+@click.argument("name")
+@root_option
+def rm(name: str, root: str) -> None:
+    """Forget a saved model. Its checkpoints and results stay."""
+    from robench.api.saved_models import remove_model
+
+    remove_model(name, Workspace.at(root))

@@ -1,11 +1,25 @@
-"""The command of each registered measurement, built from its settings."""
+"""The commands that run a model: one for each registered measurement, built from its settings, and `visualize`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from robench.cli.options import SingleValued, chosen_names, combine, given, measurement_options, option_for
+from robench.cli.options import (
+    SingleValued,
+    chosen_names,
+    combine,
+    device_option,
+    eval_seed_option,
+    given,
+    limit_option,
+    measurement_options,
+    model_options,
+    option_for,
+    root_option,
+)
 from robench.core.errors import GateFailed
 from robench.core.keywords import settings_of
 from robench.results.measurement import Measurement
@@ -22,7 +36,7 @@ def command_for(measurement: Measurement) -> click.Command:
 
         data = keywords.pop("data", None)
         from robench.api.measurements import measure
-        from robench.cli.output.measurements import print_measured
+        from robench.cli.measured import print_measured
 
         def show(rows: Any) -> None:
             print_measured(measurement, rows, {**keywords, "model": models, "data": data, "plugin": plugins}, as_json)
@@ -49,3 +63,74 @@ def showing_rows(call: Callable[[], Any], show: Callable[[Any], None]) -> None:
         show(failure.rows)
         raise
     show(rows)
+
+
+KINDS = ("fixations", "attention", "inversion", "difficulty", "perturbations", "failures")
+NOT_FOR_FAILURES = ("files", "steps", "attacks", "eps", "corruptions", "severity")
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(KINDS, case_sensitive=False), metavar="KIND")
+@click.argument("files", metavar="[IMAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False))
+@model_options
+@click.option("--count", type=click.IntRange(1), help="How many of the data set's images to show.")
+@click.option(
+    "--steps", type=click.IntRange(1), default=600, show_default=True, help="The optimisation steps of each inversion."
+)
+@click.option(
+    "--attack",
+    "attacks",
+    multiple=True,
+    default=["fgsm", "pgd"],
+    show_default=True,
+    help="An attack that `perturbations` shows. Repeatable.",
+)
+@click.option("--eps", help="The bound of those attacks, which use the standard preset.")
+@click.option(
+    "--corruption",
+    "corruptions",
+    multiple=True,
+    default=["fog", "snow"],
+    show_default=True,
+    help="A corruption that `perturbations` shows. Repeatable.",
+)
+@click.option(
+    "--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="The severity of those corruptions."
+)
+@click.option("--condition", help="For failures: such as clean, pgd, pgd:8/255, fog:3 or worst_case.")
+@click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations.")
+@limit_option
+@eval_seed_option
+@device_option
+@root_option
+@click.pass_context
+def visualize(context: click.Context, kind: str, **options: Any) -> None:
+    """Draw what a model sees in the data set's images, or in your own.
+
+    \b
+    fixations      the patches that an FDT model processes, block by block
+    attention      where a vision transformer attends (attention rollout), one row per model
+    inversion      images rebuilt from a model's features
+    difficulty     the images on which an FDT model spends the least and the most compute
+    perturbations  an image beside its attacked and corrupted versions
+    failures       images that --condition broke, before and after, with both predictions
+    """
+    if (kind == "failures") != bool(options["condition"]):
+        raise click.ClickException(
+            "`visualize failures` needs --condition, as in pgd or fog:3. No other kind takes it."
+        )
+    if kind == "failures":
+        if any(
+            options.pop(key) and context.get_parameter_source(key) != ParameterSource.DEFAULT
+            for key in NOT_FOR_FAILURES
+        ):
+            raise click.ClickException("`visualize failures` shows the data set's images, under --condition alone.")
+        from robench.visualization.failures import draw_failures
+
+        paths = draw_failures(**given(options))
+    else:
+        from robench.visualization.drawing import draw
+
+        paths = draw(kind, **given(options))
+    for path in paths:
+        click.echo(path)

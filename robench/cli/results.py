@@ -1,9 +1,97 @@
+"""The commands that read stored results: `table`, `compare`, `report` and `results`."""
+
 from typing import Any
 
 import click
 
-from robench.cli.options import combine, json_option, plugin_option, root_option
+import robench
+from robench.cli.measure import showing_rows
+from robench.cli.options import SingleValued, combine, given, json_option, plugin_option, root_option
+from robench.core.condition import FLAVOR_NAMES, PRESETS
 from robench.core.workspace import Workspace
+
+
+@click.command(cls=SingleValued)
+@click.option("--model", multiple=True, help="A row: a model with all its seeds, or one run. Default: all.")
+@click.option("--condition", multiple=True, help="A column, as below. Default: all that have the metric.")
+@click.option("--data", metavar="NAME|PATH", multiple=True, help="A group of columns. Default: all with results.")
+@click.option(
+    "--metric",
+    metavar="NAME",
+    help="Such as ece, worst_class_accuracy, mce, gmacs or mean_radius. Default: accuracy, and the median radius.",
+)
+@click.option("--label", metavar="OLD=NEW", multiple=True, help="Rename a row, a column or a data set. Repeatable.")
+@click.option("--baseline", metavar="MODEL", help="What the others are tested against. Default: the first row.")
+@click.option(
+    "--format", type=click.Choice(["md", "csv", "tex"], case_sensitive=False), default="md", show_default=True
+)
+@click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), help="Where several were measured.")
+@click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), help="Likewise.")
+@click.option("--limit", type=click.IntRange(1), help="Prefer the results on this many images.")
+@plugin_option
+@root_option
+def table(plugins: tuple[str, ...], **options: Any) -> None:
+    """Print your own table, from stored results. --model, --condition and --data are repeatable.
+
+    \b
+    clean                    without attack or corruption
+    uncorrupted              the crop that the corruptions start from
+    pgd, pgd:8/255           a white-box attack at each measured bound, or at one
+    pgd:targeted             its targeted runs; likewise pgd:transfer and pgd:from=MODEL
+    fog, fog:3               a corruption's mean over severities, or one severity
+    noise, blur, ...         the mean over a family
+    attacks, corruptions     the mean of the 13 attacks, or of the 75 cells
+    worst_case               the audit, also as worst_case:8/255 or worst_case:l2
+    worst_case:union         the images that survive every audited threat
+    radius                   the smallest adversarial perturbation, also as radius:l2
+    """
+    click.echo(robench.table(**given(options)), nl=False)
+
+
+@click.command(cls=SingleValued)
+@click.argument("first")
+@click.argument("second")
+@click.option("--data", metavar="NAME|PATH", help="Needed if both were measured on several data sets.")
+@click.option(
+    "--metric", metavar="NAME", help="What to compare, as for `table`. Default: accuracy, and the mean radius."
+)
+@click.option("--fail-if-worse", is_flag=True, help="Exit with 3 if FIRST is significantly worse in any row.")
+@plugin_option
+@json_option
+@root_option
+def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
+    """Test FIRST against SECOND on the same images, from stored results.
+
+    Each is a model (deit-s, timm/resnet50), a configuration with all its seeds (fdt-s-b0.5, deit-s-tinted), or one
+    run (fdt-s-b0.5-seed1).
+    """
+    from robench.cli.printing import print_comparison, print_json
+
+    def show(rows: Any) -> None:
+        if as_json:
+            print_json(rows)
+        else:
+            print_comparison(rows, *rows.attrs["names"])
+
+    showing_rows(lambda: robench.compare(first, second, **options), show)
+
+
+@click.command()
+@click.option("--data", metavar="NAME|PATH", help="Default: every data set with results.")
+@click.option(
+    "--published", is_flag=True, help="Report the numbers that the FDT paper published, and check its arithmetic."
+)
+@click.option("--preset", type=click.Choice(PRESETS), help="Where both were measured, show this one.")
+@click.option("--flavor", type=click.Choice(FLAVOR_NAMES), help="Likewise.")
+@click.option("--limit", type=click.IntRange(1), help="Where several samples were measured, prefer this size.")
+@plugin_option
+@root_option
+def report(plugins: tuple[str, ...], **options: Any) -> None:
+    """Write a page, tables and figures from stored results."""
+    from robench.cli.printing import print_reports
+
+    print_reports(robench.report(**options))
+
 
 filter_options = combine(
     click.argument("keys", metavar="[KEY]...", nargs=-1),
@@ -28,8 +116,7 @@ def results(root: str) -> None:
 @json_option
 def list_results(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> None:
     """One line for each result."""
-    from robench.cli.output.columns import print_json
-    from robench.cli.output.results import print_listing
+    from robench.cli.printing import print_json, print_listing
     from robench.results.listing import find_results
 
     found = find_results(Workspace.at(root), **filters)
@@ -44,18 +131,17 @@ def list_results(root: str, as_json: bool, plugins: tuple[str, ...], **filters: 
 @json_option
 def show(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> None:
     """How each result was measured, and its accuracy per class."""
-    from robench.cli.output.columns import as_records, print_json
-    from robench.cli.output.results import print_in_full
-    from robench.results.classes import accuracy_per_class
+    from robench.cli.printing import print_in_full, print_json
     from robench.results.listing import find_results
+    from robench.results.summary import accuracy_per_class
 
     if not (found := find_results(Workspace.at(root), **filters)).results:
         raise click.ClickException("No stored results match.")
-    table, classes = found.frame(), accuracy_per_class(found.results)
     if as_json:
-        print_json(table.assign(per_class=[as_records(classes[key]) for key in table["key"]]))
+        table, classes = found.frame(), accuracy_per_class(found.results)
+        print_json(table.assign(per_class=[classes[key].to_dict("records") for key in table["key"]]))
     else:
-        print_in_full(table, classes)
+        print_in_full(found)
 
 
 @results.command()
@@ -72,7 +158,7 @@ def scrub(root: str) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Without a filter, that deletes every result.")
 def rm(root: str, yes: bool, plugins: tuple[str, ...], **filters: Any) -> None:
     """Delete results, after listing them and asking."""
-    from robench.cli.output.results import print_listing
+    from robench.cli.printing import print_listing
     from robench.results.listing import find_results
 
     if not (found := find_results(Workspace.at(root), **filters)).results:

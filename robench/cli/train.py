@@ -1,12 +1,15 @@
-"""`robench train`."""
+"""The commands that train: `train`, `study`, `demo` and `doctor`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
+import robench
 from robench.cli.options import (
     SingleValued,
     data_option,
+    device_option,
     json_option,
     plugin_option,
     root_option,
@@ -14,6 +17,9 @@ from robench.cli.options import (
     skip_option,
     tint_strength_option,
 )
+from robench.core.errors import some
+from robench.core.workspace import Workspace
+from robench.results.measurement import MEASUREMENTS
 
 
 @click.command(cls=SingleValued)
@@ -52,10 +58,86 @@ from robench.cli.options import (
 def train(model: str, data: str | None, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
     """Train MODEL: a zoo name such as fdt-s, a timm architecture or file.py:factory. Repeat the command to resume."""
     from robench.api.models import train_and_evaluate
-    from robench.cli.output.columns import print_json
-    from robench.cli.output.measurements import print_clean
+    from robench.cli.measured import print_measured
 
     path, clean = train_and_evaluate(model, data, **options)
     if clean is not None:
-        (print_json if as_json else print_clean)(clean)
+        print_measured(MEASUREMENTS["evaluate"], clean, options, as_json)
     click.echo(f"Weights: {path}", err=as_json)
+
+
+@click.command()
+@click.argument("name", metavar="NAME|FILE.toml|status")
+@click.argument("which", required=False, metavar="")
+@click.option("--data", metavar="NAME|PATH", help="Override the study's data set.")
+@click.option("--dry-run", is_flag=True, help="List the jobs, with estimates of time and disk.")
+@click.option("--jobs", type=click.IntRange(1), help="How many run at once here. Default: one per GPU, or per core.")
+@device_option
+@click.option("--slurm", is_flag=True, help="Submit the jobs to Slurm, and return.")
+@click.option("--partition", help="For Slurm.")
+@click.option("--account", help="For Slurm.")
+@click.option("--qos", help="For Slurm.")
+@click.option("--constraint", help="For Slurm.")
+@click.option("--gpus", type=click.IntRange(0), default=1, show_default=True, help="For Slurm: GPUs per training.")
+@click.option(
+    "--cpus", type=click.IntRange(1), default=8, show_default=True, help="For Slurm: cores per GPU, or per job."
+)
+@click.option("--memory", help="For Slurm, as in 64G.")
+@click.option("--minutes", type=click.IntRange(2), default=1440, show_default=True, help="For Slurm: the time limit.")
+@root_option
+def study(name: str, which: str | None, **options: Any) -> None:
+    """Train, measure and report a whole grid, skipping what is done. `robench study status` shows its progress."""
+    from robench.cli.printing import print_estimates, print_status
+    from robench.studies.jobs import started_studies
+
+    if name == "status":
+        for status in started_studies(Workspace.at(Path(options["root"]).absolute()), which):
+            print_status(status)
+    elif which:
+        raise click.UsageError(f"Run one study at a time, without '{which}'.")
+    elif (status := robench.study(name, **options)).estimates:
+        print_estimates(status)
+    elif options["slurm"]:
+        click.echo(f"Submitted {status.submitted} jobs. Follow them with: robench study status")
+    else:
+        print_status(status)
+        if not status.done:
+            raise SystemExit(1)
+
+
+@click.command()
+@device_option
+@root_option
+def demo(device: str | None, root: str) -> None:
+    """Train, attack, corrupt and report on built-in data, in about five minutes."""
+    from robench.cli.printing import print_reports
+
+    click.echo("Data set: the built-in demo. For your own, see `robench data add`.", err=True)
+    runs = [
+        robench.train(model, "demo", tinted=tinted, device=device, root=root)
+        for model in ("deit-nano", "fdt-nano")
+        for tinted in (False, True)
+    ]
+    for measure in (robench.evaluate, robench.attack, robench.corrupt):
+        measure(runs, "demo", device=device, root=root)
+    print_reports(robench.report("demo", root=root))
+
+
+@click.command()
+@device_option
+def doctor(device: str | None) -> None:
+    """Check a device's results against the CPU's, in about a minute. Paste the output into a bug report."""
+    from robench.cli.printing import print_facts, print_findings
+    from robench.doctor.checks import CHECKS, run_check
+    from robench.doctor.machine import describe, throughputs
+    from robench.runtime.devices import Runtime
+
+    runtime = Runtime.choose(device, training=True, shard=False)
+    print_facts(describe(runtime).items())
+    failed = print_findings(run_check(name, runtime.device) for name in CHECKS)
+    print_facts(throughputs(runtime))
+    if failed:
+        raise click.ClickException(
+            f"{runtime.device} failed {some(failed)}.\nDo not publish its numbers. Please report this output."
+        )
+    click.echo(f"Every check passed on {runtime.device}.")

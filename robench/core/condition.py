@@ -45,9 +45,14 @@ class Condition:
         return as_people_write(self.changes)
 
     @property
+    def shown_name(self) -> str:
+        """The corruptions start from a crop of their own, whose accuracy is not the clean one."""
+        return "uncorrupted" if self.severity == 0 else self.name
+
+    @property
     def label(self) -> str:
-        severity = f" {self.severity}" if self.severity is not None else ""
-        return f"{self.name}{severity}" + (f" ({self.shown_changes})" if self.changes else "")
+        severity = f" {self.severity}" if self.severity else ""
+        return f"{self.shown_name}{severity}" + (f" ({self.shown_changes})" if self.changes else "")
 
     @property
     def key(self) -> Key:

@@ -28,7 +28,7 @@ from robench.corruptions import apply, jpeg
 from robench.corruptions.definition import CORRUPTIONS
 from robench.doctor.examples import CLASSES, CPU, nano, pictures, small_task
 from robench.models import weights
-from robench.results.records import records
+from robench.results.listing import records
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, made_current, true_float32
 from robench.runtime.seeds import seeded

@@ -29,8 +29,7 @@ from robench.evaluation.surrogates import audit_surrogates
 from robench.evaluation.trial import Batch
 from robench.results.measurement import MEASUREMENTS
 from robench.results.selector import ConditionSelector
-from robench.results.staleness import newest
-from robench.results.store import Result
+from robench.results.store import Result, newest
 
 BATCH = 16
 ELSEWHERE = {"files", "source", "targeted"}  # settings of conditions that need more than the model and the image

@@ -11,8 +11,7 @@ from robench.core.files import slug
 from robench.data.images import ImageSet
 from robench.models.model import Model, customize
 from robench.results.inputs import Input, Inputs
-from robench.results.staleness import newest
-from robench.results.store import Result, Store
+from robench.results.store import Result, Store, newest
 
 _digests_of: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 """The digests that each module has been measured under. Trained further, it is still the same model to its user."""

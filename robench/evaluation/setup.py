@@ -32,15 +32,14 @@ from robench.models.classifier import frozen
 from robench.models.function import FunctionModel
 from robench.models.loading import Models, load_models, names_runs
 from robench.models.model import Model
-from robench.results.classes import accuracy_per_class
+from robench.results.current import make_current, read_set
 from robench.results.details import DataState, Details
 from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
 from robench.results.measurement import Measurement
 from robench.results.recorder import Rows, checked_rows
 from robench.results.store import Result, Store
-from robench.results.stored_results import make_current, read_set
-from robench.results.summary import summary_frame
+from robench.results.summary import accuracy_per_class, summary_frame
 from robench.runtime.devices import Runtime, made_current
 from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import gather_from_ranks, rank
@@ -93,6 +92,7 @@ class Setup:
         if self.options.get("skip_unreadable"):
             images = images.without_unreadable()
         sample = Sample(self.dataset.name, images.digest, len(images), len(whole), len(images.classes), images.skipped)
+        sample = replace(sample, arrays=isinstance(images.read(0), Tensor))
         default_batch = (64 if gradients else 256) if self.runtime.device.type == "cuda" else 32
         batch_size = self.options.get("batch_size") or default_batch
         inputs = self._inputs_of(split, images) if self.store.folder else ()

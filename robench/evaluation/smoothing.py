@@ -15,7 +15,7 @@ from robench.evaluation.model_under_test import ModelUnderTest
 from robench.evaluation.phases import for_thousands_of_steps
 from robench.evaluation.runner import Runner
 from robench.evaluation.trial import Batch, Trial
-from robench.results.certificates import certified_radii
+from robench.results.radii import certified_radii
 from robench.results.recorder import Rows
 from robench.results.store import Result
 from robench.runtime.seeds import seeded

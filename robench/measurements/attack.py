@@ -15,21 +15,15 @@ from robench.core.condition import (
     PRESETS,
     Condition,
     Key,
-    Settings,
 )
-from robench.core.errors import RobenchError, some
+from robench.core.errors import RobenchError
 from robench.core.keywords import Bound, setting, settings_text
-from robench.core.threat import Threat, format_eps, threat_names
+from robench.core.threat import format_eps, threat_names
 from robench.core.workspace import PathLike
-from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
+from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
-
     from robench.evaluation.setup import Setup
-    from robench.results.metric import Metric
-    from robench.results.selector import ConditionSelector
     from robench.results.store import Result
 
 SUITE = "attacks"
@@ -112,6 +106,7 @@ class Attacks(Measurement):
     is_suite = True
     means = MappingProxyType({SUITE: ALL_ATTACKS})
     variant_setting = "preset"
+    unperturbed = CLEAN
     unperturbed_key = BEFORE_ATTACK
     aliases = MappingProxyType({"attack": SUITE})
     qualifiers = ("targeted", "transfer")
@@ -151,84 +146,26 @@ class Attacks(Measurement):
         gradients = sum(ATTACKS[each.name].passes(each.settings) for each in conditions)
         return Workload(results=len(conditions), forward_passes=len(conditions), gradient_passes=gradients)
 
-    def misclassified_within(self, result: "Result", threat: Threat) -> "np.ndarray | None":
-        from robench.results.worst_known import image_shape, is_random
-
-        norm, eps = result.details.norm, result.identity.condition.settings.get("eps")
-        columns = result.columns("correct", threat.norm)
-        if norm and eps is not None and threat.contains(Threat(norm, eps), image_shape(result)):
-            return ~columns["correct"]
-        if threat.norm in columns and not is_random(result):  # an attack with a wider bound may have used little of it
-            return ~columns["correct"] & (columns[threat.norm] <= threat.eps)
-        return None
-
-    def row_details(self, result: "Result") -> dict[str, object]:
-        import numpy as np
-
-        details: dict[str, object] = {}
-        columns = result.columns("correct", "prediction", "target", "queries")
-        if "target" in columns:
-            details["target_success"] = 100 * float((columns["prediction"] == columns["target"]).mean())
-        if "queries" in columns:
-            spent = columns["queries"][~columns["correct"] & (columns["queries"] > 0)]
-            details["median_queries"] = float(np.median(spent)) if len(spent) else None
-        return details
-
-    def is_unperturbed(self, condition: Condition) -> bool:
-        return condition.kind == CLEAN.kind
-
-    def names_of(self, condition: Condition) -> set[str]:
-        return {condition.name, SUITE}
-
     def qualifiers_of(self, condition: Condition) -> set[str]:
         holds = {"targeted": condition.settings.get("targeted"), "transfer": "source" in condition.settings}
         return {word for word, value in holds.items() if value}
 
-    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
-        """An attack's name alone is the untargeted white-box attack."""
-        asked = {*selector.qualifiers, *(["transfer"] if selector.source else [])}
-        if selector.name == SUITE:
-            if selector.detail or asked:
-                raise RobenchError("The mean of the 13 attacks is of their presets' own settings, so it takes none.")
-            return [require_complete(selector, TableColumn(self.title, ALL_ATTACKS), conditions)]
-        chosen = [each for each in conditions if selector.all_variants or self.qualifiers_of(each) == asked]
-        if not chosen:
-            variants = sorted({":".join([selector.name, *sorted(self.qualifiers_of(each))]) for each in conditions})
-            raise RobenchError(f"'{selector}' itself was not measured. Its stored variants are named {some(variants)}.")
-        return super().table_columns(selector, chosen)
-
-    def title_of(self, condition: Condition) -> str:
-        return condition.label
-
     def comparison_rows(
-        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: str
     ) -> Iterator[tuple[str, Sequence[Key]]]:
         yield from super().comparison_rows(shared, stored, metric)
         if set(ALL_ATTACKS) <= set(stored):
             yield f"mean of {len(set(ALL_ATTACKS) & set(shared))} attacks", ALL_ATTACKS
 
-    def method(self, result: "Result") -> str:
+    def method(self, condition: Condition, norm: str | None) -> str:
         """The settings that decide the accuracy, the bound first."""
-        settings = {key: value for key, value in result.identity.condition.settings.items() if key not in ABOUT_THE_RUN}
+        settings = {key: value for key, value in condition.settings.items() if key not in ABOUT_THE_RUN}
         lengths = {
-            key: format_eps(float(settings[key]), result.details.norm)
+            key: format_eps(float(settings[key]), norm)
             for key in ("eps", "alpha")
             if isinstance(settings.get(key), int | float)
         }
         return settings_text(lengths | {key: value for key, value in settings.items() if key not in lengths})
-
-    def figure_for(self, rows: "pd.DataFrame") -> str | None:
-        """Accuracy against epsilon, where an attack ran at several, or else against Square's queries."""
-        bounded = rows[["eps" in settings for settings in rows["settings"]]]
-        bounds = {(row.condition, row.settings["eps"]) for row in bounded.itertuples()}
-        if len(bounds) > bounded["condition"].nunique():
-            return "sweep"
-        return "queries" if "median_queries" in rows else None
-
-    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
-        from robench.measurements.text.attack import attack_text
-
-        return attack_text(rows, keywords)
 
 
 MEASUREMENTS.add(Attacks())

@@ -1,24 +1,20 @@
 """The worst-case accuracy under one threat model, with checks for gradient masking."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from robench.core.condition import Condition, Settings
-from robench.core.errors import RobenchError, some
+from robench.core.condition import Condition
+from robench.core.errors import RobenchError
 from robench.core.keywords import Bound, one_or_more, setting
 from robench.core.threat import DEFAULT_KIND, UNION, Threat, parse_eps, threat_names
 from robench.core.workspace import PathLike
-from robench.results.measurement import MEASUREMENTS, Account, Measurement, TableColumn, Workload
+from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
-
     from robench.evaluation.setup import Setup
-    from robench.results.selector import ConditionSelector
     from robench.results.store import Result
 
 PATCH = "patch"
@@ -125,103 +121,12 @@ class Audit(Measurement):
         count = len(settings.threats())
         return Workload(results=count, gradient_passes=count * (PASSES_IF_FAST if settings.fast else PASSES))
 
-    def clean_predictions(self, result: "Result") -> "np.ndarray | None":
-        """An audit keeps the clean prediction only where that was wrong."""
-        import numpy as np
-
-        columns = result.columns("label", "prediction", "broken_by")
-        if len(columns) < 3:
-            return None
-        return np.where(columns["broken_by"] == "clean", columns["prediction"], columns["label"])
-
-    def flags_of_the_model(self, result: "Result") -> Sequence[str]:
-        return result.details.flags
-
-    def has_answered(self, result: "Result", flag: str) -> bool:
-        from robench.core.flags import ANSWERED_BY_ADAPTING
-
-        if result.is_derived:
-            return all(self.has_answered(each, flag) for each in result.revised_by if flag in each.details.flags)
-        return flag in ANSWERED_BY_ADAPTING and bool(result.details.audit and result.details.audit.is_adapted)
-
-    def is_affected_by(self, flag: str, condition: Condition) -> bool:
-        return False  # each audit runs the checks itself
-
     def adapts_to_the_model(self, condition: Condition) -> bool:
         return True
-
-    def misclassified_within(self, result: "Result", threat: Threat) -> "np.ndarray | None":
-        from robench.results.worst_known import image_shape, threat_of
-
-        if not _has_one_threat(result) or not threat.contains(threat_of(result), image_shape(result)):
-            return None
-        return ~result.columns("correct")["correct"]
-
-    def in_light_of(self, result: "Result", others: "Sequence[Result]") -> "Result":
-        from robench.results.worst_known import lowered_by_others
-
-        return lowered_by_others(result, others) if _has_one_threat(result) else result
-
-    def derive(self, results: "Sequence[Result]") -> "list[Result]":
-        from robench.results.worst_known import unions
-
-        return unions(list(filter(_has_one_threat, results)))
-
-    def row_details(self, result: "Result") -> dict[str, object]:
-        from robench.results.grid import all_answered
-
-        audit = result.details.audit
-        if audit is None:
-            return {}
-        lowered_by = [other.identity.condition.label for other in result.revised_by]
-        adapted = all_answered(result.details.flags, [result])
-        return asdict(audit) | {"remarks": self._remarks(result), "lowered_by": lowered_by, "adapted": adapted}
-
-    def _remarks(self, result: "Result") -> list[str]:
-        remarks = result.details.audit.remarks if result.details.audit else []
-        note = self.revision_note(result)
-        return [*remarks, f"The worst case is {note}."] if note else remarks
-
-    def revision_note(self, result: "Result") -> str:
-        audits = result.revised_by if result.is_derived else [result]
-        labels = dict.fromkeys(other.identity.condition.label for audit in audits for other in audit.revised_by)
-        return f"lowered by the stored {some(labels, 6)}" if labels else ""
-
-    def shared_settings(self, condition: Condition) -> str:
-        return ""  # an audit's stages rightly follow the model, and its threat is in the label
 
     def qualifiers_of(self, condition: Condition) -> set[str]:
         words = {word for word in (UNION, "fast") if condition.settings.get(word)}
         return words | {condition.settings.get("norm", UNION)}
-
-    def is_shown_unasked(self, condition: Condition) -> bool:
-        """A union of bounds in one norm only repeats the largest of them."""
-        return bool(condition.settings.get("norms", 2) > 1)
-
-    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
-        single = [each for each in conditions if (UNION in each.settings) == (UNION in selector.qualifiers)]
-        return super().table_columns(selector, single)
-
-    def account(self, result: "Result") -> Account | None:
-        if (audit := result.details.audit) is None:
-            return None
-        correct = result.columns("correct")["correct"]
-        accuracy = f"{'unknown, at most ' if audit.unknown else ''}{100 * correct.mean():.1f}% of {len(correct)} images"
-        removed = ", ".join(f"{stage.stage} {stage.removed}" for stage in audit.stages if stage.removed)
-        return Account(
-            headline=accuracy,
-            text=" ".join([f"Images removed: {removed or 'none'}.", *self._remarks(result)]),
-            checks=[(check.name, check.verdict, check.evidence) for check in audit.checks],
-        )
-
-    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
-        from robench.measurements.text.audit import audit_text
-
-        return audit_text(rows)
-
-
-def _has_one_threat(result: "Result") -> bool:
-    return "eps" in result.identity.condition.settings
 
 
 MEASUREMENTS.add(Audit())

@@ -3,20 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from robench.core.condition import Condition, Key, Settings
+from robench.core.condition import Condition, Key
 from robench.core.errors import RobenchError
 from robench.core.keywords import Bound, setting, whole_number
 from robench.core.threat import parse_eps
-from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload
+from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from robench.evaluation.setup import Setup
-    from robench.results.metric import Metric
-    from robench.results.selector import ConditionSelector
     from robench.results.store import Result
 
 # These three are Cohen et al.'s.
@@ -88,6 +85,7 @@ class Certify(Measurement):
     accuracy_means = "accuracy of the smoothed classifier"
     depends_on_batch = False
     figure = "certified"
+    aliases = MappingProxyType({name: kind})
     detail_setting = "sigma"
 
     def check(self, settings: CertifySettings) -> None:
@@ -106,45 +104,25 @@ class Certify(Measurement):
     def workload(self, settings: CertifySettings) -> Workload:
         return Workload(forward_passes=settings.samples + SELECTION_SAMPLES)
 
-    def row_details(self, result: "Result") -> dict[str, object]:
-        from robench.results.certificates import summarize_certificates
+    def radii_shown(self, condition: Condition) -> list[float]:
+        """The multiples of sigma that so many draws can certify."""
+        from robench.results.radii import largest_radius
 
-        return summarize_certificates(result)
-
-    def names_of(self, condition: Condition) -> set[str]:
-        return {condition.name, self.name}
-
-    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
-        """The certified accuracy at a few radii, as far as so many draws can certify."""
-        from robench.metrics.certified import certified_accuracy
-        from robench.results.certificates import radii_shown
-
-        columns = []
-        for condition in sorted(conditions, key=lambda each: (each.settings["sigma"], each.label)):
-            suffix = f" ({condition.changes})" if len(conditions) > 1 else ""
-            for radius in radii_shown(condition.settings):
-                title = f"Certified at {radius:g}{suffix}"
-                columns.append(TableColumn(title, (condition.key,), certified_accuracy(radius)))
-        return columns
+        sigma = condition.settings["sigma"]
+        return [multiple * sigma for multiple in range(math.ceil(largest_radius(condition.settings) / sigma))]
 
     def comparison_rows(
-        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: str
     ) -> Iterator[tuple[str, Sequence[Key]]]:
-        """Named as in "certified mean radius of the smoothed classifier (sigma=0.25 samples=1000)"."""
-        for name, keys in super().comparison_rows(shared, stored, metric):
-            yield name.replace(self.kind, f"certified {metric.title.lower()} of the smoothed classifier", 1), keys
+        for key in shared:
+            yield f"certified {metric.lower()} of the smoothed classifier{str(key[1]).removeprefix(self.kind)}", [key]
 
-    def caveat(self, result: "Result") -> str:
-        settings = result.identity.condition.settings
+    def caveat(self, condition: Condition) -> str:
+        settings = condition.settings
         return (
             f"Certificates are L2 radii of the smoothed classifier (sigma {settings['sigma']:g}), and not of the model "
             f"itself; each holds with {100 * (1 - settings['alpha']):.10g}% confidence."
         )
-
-    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
-        from robench.measurements.text.certify import certify_text
-
-        return certify_text(rows)
 
 
 MEASUREMENTS.add(Certify())

@@ -11,20 +11,16 @@ from robench.core.condition import (
     CORRUPTION_SUITE,
     FAMILIES,
     FLAVOR_NAMES,
-    SEVERITIES,
+    UNCORRUPTED,
     Condition,
     Key,
     Settings,
 )
 from robench.core.keywords import setting
-from robench.results.measurement import MEASUREMENTS, Measurement, TableColumn, Workload, require_complete
+from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from robench.evaluation.setup import Setup
-    from robench.results.metric import Metric
-    from robench.results.selector import ConditionSelector
     from robench.results.store import Result
 
 SUITE = "corruptions"
@@ -97,6 +93,7 @@ class Corruptions(Measurement):
     is_suite = True
     means = MappingProxyType({SUITE: ALL_CORRUPTIONS, **FAMILY_CELLS})
     variant_setting = "flavor"
+    unperturbed = UNCORRUPTED
     unperturbed_key = BEFORE_CORRUPTION
     aliases = MappingProxyType({"corruption": SUITE})
 
@@ -134,30 +131,8 @@ class Corruptions(Measurement):
     def has_clean_predictions(self, condition: Condition) -> bool:
         return condition.severity == 0
 
-    def is_unperturbed(self, condition: Condition) -> bool:
-        return condition.kind == self.kind and condition.severity == 0
-
-    def names_of(self, condition: Condition) -> set[str]:
-        if self.is_unperturbed(condition):
-            return {condition.name}
-        return {condition.name, SUITE, *(family for family, names in FAMILIES.items() if condition.name in names)}
-
-    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
-        """A corruption's name alone is the mean over its measured severities."""
-        if all(map(self.is_unperturbed, conditions)):
-            return []  # `clean` is the model's own preprocessing, and not the corruptions' crop
-        if selector.name in self.means:
-            keys, title = self.means[selector.name], selector.name.capitalize()
-            if selector.detail:
-                keys = tuple(key for key in keys if str(key[-1]) == selector.detail)
-                title = f"{title}, severity {selector.detail}"
-            return [require_complete(selector, TableColumn(title, keys), conditions)]
-        levels = sorted({condition.severity or 0 for condition in conditions})
-        title = selector.name if levels == list(SEVERITIES) else f"{selector.name} {', '.join(map(str, levels))}"
-        return [TableColumn(title, tuple((self.kind, selector.name, level) for level in levels))]
-
     def comparison_rows(
-        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: str
     ) -> Iterator[tuple[str, Sequence[Key]]]:
         """A complete family is one row."""
         covered: list[Key] = []
@@ -169,13 +144,8 @@ class Corruptions(Measurement):
             yield f"mean of {len(covered)} corruption cells", ALL_CORRUPTIONS
         yield from super().comparison_rows([key for key in shared if key not in covered], stored, metric)
 
-    def method(self, result: "Result") -> str:
-        return "the crop that the corruptions start from" if self.is_unperturbed(result.identity.condition) else ""
-
-    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
-        from robench.measurements.text.corruption import corruption_text
-
-        return corruption_text(rows)
+    def method(self, condition: Condition, norm: str | None) -> str:
+        return "the crop that the corruptions start from" if self.is_unperturbed(condition) else ""
 
 
 MEASUREMENTS.add(Corruptions())

@@ -1,25 +1,18 @@
 """Each image's smallest adversarial perturbation, which gives the accuracy at every bound."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from robench.core.condition import Condition, Key, Settings
-from robench.core.flags import UNKNOWN
+from robench.core.condition import Condition, Key
 from robench.core.keywords import setting
 from robench.core.threat import Threat, threat_names
 from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
-
     from robench.evaluation.setup import Setup
-    from robench.results.metric import Metric
     from robench.results.store import Result
 
-# What an audit finds when even adaptive gradients fail.
-BEYOND_ADAPTIVE_GRADIENTS = (UNKNOWN, "black-box beats white-box")
 PASSES = 300  # gradient passes for an image and a search, for a study's estimate of its time
 
 
@@ -81,39 +74,18 @@ class Radius(Measurement):
     def has_clean_predictions(self, condition: Condition) -> bool:
         return True
 
-    def is_affected_by(self, flag: str, condition: Condition) -> bool:
-        return not self.adapts_to_the_model(condition) or flag in BEYOND_ADAPTIVE_GRADIENTS
-
     def adapts_to_the_model(self, condition: Condition) -> bool:
         return not condition.settings["own_gradients"]
-
-    def misclassified_within(self, result: "Result", threat: Threat) -> "np.ndarray | None":
-        from robench.results.worst_known import is_random
-
-        # A random model's radii are those of its averaged outputs, which is another classifier.
-        if result.identity.condition.settings["norm"] != threat.norm or is_random(result):
-            return None
-        return result.columns("radius")["radius"] <= threat.eps
-
-    def row_details(self, result: "Result") -> dict[str, object]:
-        from robench.results.radii import summarize_radii
-
-        return asdict(summarize_radii(result))
 
     def qualifiers_of(self, condition: Condition) -> set[str]:
         return {condition.settings["norm"], "adaptive" if self.adapts_to_the_model(condition) else "own_gradients"}
 
     def comparison_rows(
-        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: str
     ) -> Iterator[tuple[str, Sequence[Key]]]:
         """Named as in "mean radius (linf)"."""
-        for name, keys in super().comparison_rows(shared, stored, metric):
-            yield name.replace(self.kind, metric.title.lower(), 1), keys
-
-    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str]:
-        from robench.measurements.text.radius import radius_text
-
-        return radius_text(rows)
+        for key in shared:
+            yield metric.lower() + str(key[1]).removeprefix(self.kind), [key]
 
 
 MEASUREMENTS.add(Radius())

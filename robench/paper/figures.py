@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
-from robench.core.condition import ACCURACY, ATTACK_SUITE
-from robench.paper.lineup import baseline_of, by_budget, clean_gain, headline
-from robench.paper.tables import ATTACK_ROWS
+from robench.core.condition import ACCURACY, ATTACK_SUITE, BEFORE_ATTACK, Key
+from robench.paper.tables import ATTACK_ROWS, attack_rows, baseline_of, by_budget, clean_gain, headline
 from robench.reporting.figure import (
     ERROR_BARS,
     FigureKind,
@@ -18,30 +17,46 @@ from robench.reporting.figure import (
     draw_bars,
     mark_chance,
 )
-from robench.reporting.omissions import omission
 from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
+from robench.reporting.table import omission
 from robench.results.grid import Grid
+
+MOST_ATTACKS = 30  # whose names fit side by side
 
 
 def figure5(grid: Grid) -> Chart | None:
-    configs, styles = headline(grid), ModelStyles(grid)
-    data = cell_frame(
-        grid, [({"model": c.label, "attack": n}, grid.cell(c, *k)) for c in configs for n, k in ATTACK_ROWS.items()]
-    )
-    if data.empty:
+    """Clean bars alone make no figure."""
+    configs = [config for config in headline(grid) if set(grid.keys("attack", [config])) - {BEFORE_ATTACK}]
+    if not configs:
         return None
-    figure, (axes,) = new_figure(f"Adversarial robustness ({grid.source})", 2.5)
-    order, handles = [name for name in ATTACK_ROWS if name in set(data["attack"])], dict[str, object]()
-    width = 0.8 / len(configs)
+    rows = {
+        name: keys for name, keys in attack_rows(grid, configs).items() if any(grid.cell(c, *keys) for c in configs)
+    }
+
+    def stands_in(key: Key) -> bool:
+        """Whether a model has this variant of an attack, and not the attack with its preset's settings."""
+        standard = ATTACK_ROWS.get(grid.condition_at(key).name)
+        return any(grid.cell(config, key) and not (standard and grid.cell(config, *standard)) for config in configs)
+
+    order = [name for name, keys in rows.items() if name in ATTACK_ROWS or stands_in(keys[0])][:MOST_ATTACKS]
+    handles, styles = dict[str, object](), ModelStyles(grid)
+    points = [({"model": c.label, "attack": name}, grid.cell(c, *rows[name])) for c in configs for name in order]
+    data, width = cell_frame(grid, points), 0.8 / len(configs)
+    height = 2.5 + 0.035 * max(0, max(map(len, order)) - 8)
+    figure, (axes,) = new_figure(f"Adversarial robustness ({grid.source})", height)
     for index, config in enumerate(configs):
-        rows = data[data["model"] == config.label].set_index("attack").reindex(order)
+        own = data[data["model"] == config.label].set_index("attack").reindex(order)
         positions = np.arange(len(order)) + (index + 0.5) * width - 0.4
-        handles[config.label] = draw_bars(axes, positions, width, rows, styles.bar(config.label))
+        handles[config.label] = draw_bars(axes, positions, width, own, styles.bar(config.label))
     add_legend(figure, handles | mark_chance(grid, axes))
     axes.set_xticks(range(len(order)), order, rotation=40, ha="right", rotation_mode="anchor")
     axes.set_ylim(0, max(10, 1.07 * axes.get_ylim()[1]))
-    absent = [name for name in ATTACK_SUITE if name not in order]
-    text = "Figure 5. Accuracy under each attack." + (f" Not run: {', '.join(absent)}." if absent else "")
+    run = grid.names_measured("attack", configs) | rows.keys()
+    text = "Figure 5. Accuracy under each attack."
+    if len(rows) > len(order):
+        text += f" Table 5 has {len(rows) - len(order)} more."
+    if absent := [name for name in ATTACK_SUITE if name not in run]:
+        text += f" Not run: {', '.join(absent)}."
     return Chart("figure5", caption_for(grid, text, data, left_out=omission(grid, configs, ["attack"])), figure, data)
 
 

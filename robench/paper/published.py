@@ -7,8 +7,7 @@ from pathlib import Path
 
 from robench.core.condition import ACCURACY, BEFORE_ATTACK, Key
 from robench.core.zoo import RunName
-from robench.paper.lineup import headline
-from robench.paper.tables import FIXATION, PAPER_TABLES
+from robench.paper.tables import FIXATION, PAPER_TABLES, headline
 from robench.results.grid import GMACS, Config, Entry, Grid
 
 SEEDS = 3

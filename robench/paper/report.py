@@ -1,23 +1,80 @@
-"""The paper's part in every report, and the report of its own numbers."""
+"""`robench.report`, with the paper's part in every report, and the report of the paper's own numbers."""
 
 from dataclasses import asdict
 
 import pandas as pd
 
 from robench.core.data_names import is_imagenet100
+from robench.core.errors import RobenchError
 from robench.core.files import write_derived
-from robench.core.workspace import Workspace
-from robench.paper.difficulty import add_difficulty
+from robench.core.workspace import PathLike, Workspace
 from robench.paper.figures import PAPER_FIGURES
-from robench.paper.lineup import baseline_of, counterparts, headline, unequal_recipes
 from robench.paper.published import agreement_notes, agreements, published_grid
-from robench.paper.tables import PAPER_TABLES
-from robench.paper.terms import PAPER_TERMS
+from robench.paper.tables import PAPER_TABLES, add_difficulty, baseline_of, counterparts, headline, unequal_recipes
 from robench.reporting.formats import safe_csv
-from robench.reporting.supplement import Supplement
-from robench.reporting.writer import Report, write_report
+from robench.reporting.page import Term
+from robench.reporting.writer import Report, Supplement, write_report, write_reports
 from robench.results.grid import Grid
-from robench.results.query import Selection
+from robench.results.query import Selection, checked_choice
+
+
+def report(
+    data: PathLike | None = None,
+    *,
+    published: bool = False,
+    preset: str | None = None,
+    flavor: str | None = None,
+    limit: int | None = None,
+    root: PathLike | None = None,
+) -> list[Report]:
+    """Write a page, tables and figures of the stored results, into the workspace's `reports/DATA/`.
+
+    Args:
+        data: The data set. By default each one with results gets a report.
+        published: Report the numbers that the FDT paper published instead, and check its arithmetic.
+        preset: Which to show, where attacks were run with several.
+        flavor: Likewise for corruptions.
+        limit: Prefer the results on this many images.
+        root: The workspace. By default `$ROBENCH_ROOT`, or the working directory.
+
+    Returns:
+        A `Report` for each data set. `page` is the path of its index.html, `tables` has each table as a DataFrame,
+        and `missing` lists the commands that would fill the empty cells.
+
+    Example:
+        >>> import robench, torch
+        >>> data = torch.eye(3).view(3, 3, 1, 1), torch.arange(3)
+        >>> _ = robench.evaluate(torch.nn.Flatten(), data, name="brightest", root=".")
+        >>> (written,) = robench.report()
+        >>> written.page.name, written.tables["leaderboard"]["mean"].tolist()
+        ('index.html', [100.0])
+    """
+    choice = checked_choice(preset, flavor, limit)
+    if published and (data or preset or flavor or limit):
+        raise RobenchError("`published=True` reports the paper's numbers, to which no choice of results applies.")
+    workspace = Workspace.at(root)
+    return [write_published(workspace)] if published else write_reports(workspace, data, choice, PAPER)
+
+
+PAPER_TERMS = (
+    Term("DeiT", "A standard vision transformer, and the baseline. nano, T, S and B are ever larger sizes.", True),
+    Term(
+        "FDT",
+        "The Foveated Dynamic Transformer, which skips most work on the image patches that it does not fixate. The "
+        "number after its name, such as 0.5, is its budget: the share of patches that it was trained to fixate.",
+        True,
+    ),
+    Term("Eff. fix.", "Effective fixation: the share of patches that a model really fixates. 1 is all of them."),
+    Term(
+        "Gain",
+        "The change from DeiT of the same size and training, in percent of DeiT's value and not in points. "
+        "Gain in Acc. averages that over every accuracy in its row. A negative gain in GMACs is a saving.",
+    ),
+    Term("Adv.", "The mean accuracy under the 13 attacks."),
+    Term("Corr.", "The mean accuracy under 15 corruptions at 5 severities."),
+    Term("Shct.", "Shortcut: the accuracy on plain images of the same model when it is trained on tinted ones."),
+)
+
 
 METHOD = (
     "Tables 5-8 are the paper's. Tables 1-3 are derived from them as they would be from measured results. "

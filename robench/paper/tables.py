@@ -1,23 +1,154 @@
-"""The paper's Tables 1-8. docs/protocol.md defines each."""
+"""The paper's Tables 1-8, and which models stand in them. docs/protocol.md defines each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
+from statistics import fmean
+
+import numpy as np
 
 from robench.core.condition import (
+    ACCURACY,
     ALL_ATTACKS,
     ALL_CORRUPTIONS,
     ATTACK_SUITE,
+    BEFORE_CORRUPTION,
     CORRUPTION_SUITE,
     FAMILIES,
     SEVERITIES,
+    UNCORRUPTED,
     Key,
 )
-from robench.paper.difficulty import THIRDS
-from robench.paper.lineup import baseline_of, by_budget, by_size, gain, headline, main_size
-from robench.reporting.leaderboard import accuracies
+from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of, split_method, with_method
 from robench.reporting.table import Row, Table, TableKind
-from robench.results.grid import GMACS, Cell, Config, Grid
-from robench.results.number_formats import CHANGE, COST, RATIO
+from robench.reporting.tables.built_in import accuracies
+from robench.results.grid import GMACS, Cell, Config, Entry, Grid
+from robench.results.metric import CHANGE, COST, RATIO, mean_per_image
+from robench.results.query import RunKey
+from robench.results.statistics import mean_difference, over_images_and_seeds, seed_difference
+
+BASELINE = "deit"
+
+
+def main_size(grid: Grid) -> str | None:
+    """The size that was measured most, which takes the place of the paper's S."""
+    sizes = [size for config in grid.entries if (size := size_of(config.model))]
+    return max(sorted(set(sizes)), key=lambda size: (sizes.count(size), size == "s"), default=None)
+
+
+def by_budget(grid: Grid) -> list[Config]:
+    """The main size at every budget, trained plain or tinted, and every model from outside the zoo."""
+    plain, sizes = {replace(config, tinted=False) for config in grid.entries}, (main_size(grid), None)
+    return sorted((config for config in plain if size_of(config.model) in sizes), key=lambda config: config.order)
+
+
+def by_size(grid: Grid) -> list[Config]:
+    """Every model at its budget nearest to the paper's default."""
+    configs = grid.configs()
+
+    def distance(config: Config) -> tuple[float, float]:
+        return abs((config.budget or DEFAULT_BUDGET) - DEFAULT_BUDGET), config.budget or 0
+
+    return [c for c in configs if distance(c) == min(distance(other) for other in configs if other.model == c.model)]
+
+
+def headline(grid: Grid) -> list[Config]:
+    return [config for config in by_size(grid) if size_of(config.model) in (main_size(grid), None)]
+
+
+def baseline_of(grid: Grid, config: Config) -> Config | None:
+    """The DeiT, trained in the same way, that a zoo model's gains are measured against."""
+    name = with_method(f"{BASELINE}-{size_of(config.model)}", split_method(config.model)[1])
+    baseline = Config(name, tinted=config.tinted, qualifier=config.qualifier)
+    return baseline if baseline in grid.entries else None
+
+
+def gain(own: Sequence[Cell | None], baseline: Sequence[Cell | None]) -> Cell | None:
+    """The mean of 100 * (own / baseline - 1). Empty unless every term is measured and defined."""
+    pairs = [(mine, theirs) for mine, theirs in zip(own, baseline, strict=True) if mine and theirs and theirs.mean]
+    if len(pairs) < len(own):
+        return None
+    flags = tuple(dict.fromkeys(flag for pair in pairs for cell in pair for flag in cell.flags))
+    sources = tuple(source for pair in pairs for cell in pair for source in cell.sources)
+    return Cell(fmean(100 * (mine.mean / theirs.mean - 1) for mine, theirs in pairs), flags=flags, sources=sources)
+
+
+def clean_gain(grid: Grid, own: Config, baseline: Config | None) -> Cell | None:
+    """The gain in clean accuracy, with its 95% interval over images and seeds together."""
+    cell = gain([grid.cell(own, ACCURACY)], [grid.cell(baseline, ACCURACY)])
+    first, second = grid.average(own, ACCURACY), grid.average(baseline, ACCURACY)
+    if not (cell and first and second and first.scores) or own == baseline:
+        return cell
+    # The delta method: a ratio r varies like (first - r * second) / mean(second).
+    ratio, scale = 1 + cell.mean / 100, 100 / second.per_seed.mean()
+    over_images = mean_difference(100 * mean_per_image(first.scores), 100 * ratio * mean_per_image(second.scores))
+    overall = over_images_and_seeds(over_images, seed_difference(first.per_seed, ratio * second.per_seed))
+    half_width = scale * (overall.high - overall.low) / 2
+    return replace(cell, low=cell.mean - half_width, high=cell.mean + half_width)
+
+
+def counterparts(runs: set[RunName]) -> set[RunName]:
+    """Each of `runs` in the other architecture, and in both tints. The paper has plain training alone."""
+    runs = {run for run in runs if not split_method(run.model)[1]}
+    families = set(runs)
+    for run in runs:
+        if size := size_of(run.model):
+            families.add(replace(run, model=f"{BASELINE}-{size}", budget=None))
+            if not any(other.model == f"fdt-{size}" for other in runs):
+                families.add(replace(run, model=f"fdt-{size}", budget=DEFAULT_BUDGET))
+    return {replace(run, tinted=tinted) for run in families for tinted in (False, True)}
+
+
+def unequal_recipes(configs: Mapping[RunKey, Config]) -> list[str]:
+    """Gains compare runs of one size, and mean little if those were trained in different ways."""
+    recipes: dict[tuple[str, str], set[str | None]] = {}
+    for (model, _), config in configs.items():
+        if size := size_of(config.model):
+            recipes.setdefault((size, config.qualifier + split_method(config.model)[1]), set()).add(model.recipe)
+    return [
+        f"The runs of size {size} were not all trained under one recipe, so their gains compare more than the models."
+        for (size, _), used in recipes.items()
+        if len(used) > 1
+    ]
+
+
+THIRDS = ("easy", "medium", "hard")
+DIFFICULTY_ROWS: dict[str, list[Key]] = {
+    "clean": [ACCURACY],
+    "pgdl2": [("attack", "pgdl2")],
+    **{name: [("corruption", name, level) for level in SEVERITIES] for name in CORRUPTION_SUITE},
+}
+
+
+def add_difficulty(grid: Grid) -> None:
+    """Table 4's values: each row's own images, ranked by their fixations and cut in thirds."""
+    for config in by_size(grid):
+        for run in grid.entries[config].values():
+            for name, keys in DIFFICULTY_ROWS.items():
+                if run.keys() >= set(keys):
+                    run |= {("difficulty", name, third): entry for third, entry in _thirds([run[key] for key in keys])}
+
+
+def _thirds(entries: list[Entry]) -> Iterator[tuple[str, Entry]]:
+    columns = [entry.result.columns("fixation", "correct") if entry.result else {} for entry in entries]
+    if not all("fixation" in each for each in columns):
+        return
+    fixation, correct = (np.concatenate([each[part] for each in columns]) for part in ("fixation", "correct"))
+    # Stored order is by severity and class, which must not decide ties.
+    shuffled = np.random.default_rng(0).permutation(len(correct))
+    ranked = correct[shuffled[fixation[shuffled].argsort(kind="stable")]]
+    flags = tuple(dict.fromkeys(flag for entry in entries for flag in entry.flags))
+    sources = tuple(filter(None, (entry.result for entry in entries)))
+    pooled = f", with {len(entries)} severities pooled" if len(entries) > 1 else ""
+    for third, part in zip(THIRDS, np.array_split(ranked, 3), strict=True):
+        if len(part):
+            which = f"that are the {third} third by their fixations{pooled}"
+            yield (
+                third,
+                Entry(100 * float(part.mean()), flags=flags, derived_from=sources, images=len(part), part=which),
+            )
+
 
 FIXATION: Key = ("fixation",)
 ATTACK_ROWS: dict[str, Sequence[Key]] = {name: [("attack", name)] for name in ("clean", *ATTACK_SUITE)}
@@ -116,27 +247,34 @@ def table4(grid: Grid) -> Table:
     return table
 
 
+def attack_rows(grid: Grid, configs: Sequence[Config]) -> dict[str, Sequence[Key]]:
+    """The standard attacks and their mean, and then any that ran with other settings or that a user added."""
+    return ATTACK_ROWS | {str(key[1]): [key] for key in grid.keys("attack", configs)}
+
+
 def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
     title = f"Attacks, {'tinted' if tinted else 'untinted'} training"
     table = Table.about(grid, f"Table {number}. {title}", "Accuracy (%) under each attack.", ("Attack",), "attack")
     table.legend.append("The mean is of the 13 standard attacks at the preset's own settings. It is no worst case.")
     configs = grid.configs(tinted)
-    rows = ATTACK_ROWS | {str(key[1]): [key] for key in grid.keys("attack", configs)}
-    for name, keys in rows.items():
+    methods = {}
+    for name, keys in attack_rows(grid, configs).items():
         for config in configs:
             table.set((name,), ("", config.label), cell := grid.cell(config, *keys))
             if cell and cell.sources and len(keys) == 1:
-                table.remark_title = "Settings"
-                table.remarks[name,] = cell.sources[0].measurement.method(cell.sources[0])
+                methods[name] = cell.sources[0].method
+    for name, method in methods.items():
+        table.say((name,), "Settings", method)
     return table
 
 
 def _corruption_table(grid: Grid, number: int, tinted: bool) -> Table:
     title = f"Corruptions, {'tinted' if tinted else 'untinted'} training"
-    about = "Accuracy (%), where severity 0 is the same crop untouched."
+    about = "Accuracy (%), where 'uncorrupted' is the crop that the corruptions start from."
     table = Table.about(grid, f"Table {number}. {title}", about, ("Corruption", "Severity"), "corruption")
-    cells = [("clean", 0), *((name, level) for _, name in corruption_rows(grid) for level in SEVERITIES)]
-    rows: dict[Row, Sequence[Key]] = {(name, str(level)): [("corruption", name, level)] for name, level in cells}
+    rows: dict[Row, Sequence[Key]] = {(UNCORRUPTED.shown_name, "0"): [BEFORE_CORRUPTION]}
+    for (_, name), level in product(corruption_rows(grid), SEVERITIES):
+        rows[name, str(level)] = [("corruption", name, level)]
     for row, keys in (rows | {("mean", "1-5"): ALL_CORRUPTIONS}).items():
         for config in grid.configs(tinted):
             table.set(row, ("", config.label), grid.cell(config, *keys))

@@ -10,13 +10,13 @@ from robench.core.threat import Threat
 from robench.core.workspace import Workspace
 from robench.core.zoo import method_title
 from robench.reporting.formats import aligned, markdown_text, to_markdown
-from robench.reporting.leaderboard import headlines
 from robench.reporting.table import Table
+from robench.reporting.tables.built_in import headlines
+from robench.results.current import read_set
 from robench.results.grid import number_format_for
 from robench.results.identity import ModelInfo
 from robench.results.metric import METRICS
 from robench.results.query import Choice, Selection, query
-from robench.results.stored_results import read_set
 from robench.results.trainings import RunDescription, kept_epoch
 
 

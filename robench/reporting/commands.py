@@ -1,5 +1,6 @@
 """The commands that make results again in an empty folder, and those that would fill a report's empty cells."""
 
+import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,16 +18,13 @@ from robench.core.model_spec import ModelSpec
 from robench.core.places import Places
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO, RunName, size_of
-from robench.results.comparability import EvaluationProtocol
 from robench.results.grid import Grid
 from robench.results.measurement import Measurement, all_measurements
 from robench.results.old_formats import request_of, training_request
 from robench.results.provenance import narrowed, portable
-from robench.results.query import Selection, run_key
-from robench.results.staleness import newest
-from robench.results.store import Result
-from robench.results.study_records import StudyRecord
-from robench.results.trainings import WEIGHTS_FILE, Training, read_trainings, run_folder
+from robench.results.query import EvaluationProtocol, Selection, run_key
+from robench.results.store import Result, newest
+from robench.results.trainings import WEIGHTS_FILE, StudyRecord, Training, read_trainings, run_folder
 
 SAMPLE_KEYWORDS = ("limit", "eval_seed", "precision", "skip_unreadable")
 SUITES = {"attack": set(ATTACK_SUITE), "corrupt": set(CORRUPTION_SUITE)}
@@ -52,12 +50,12 @@ class Reproduction:
                 continue  # it comes with any corruption
             *earlier, last = steps = self._steps_of(result)
             if obstacle := next((step.obstacle for step in steps if step.obstacle), None):
-                obstacles.append(f"# No command makes this again: {with_flags(obstacle)}")
+                obstacles.append(f"# No command for a result of {result.identity.model.name}: {with_flags(obstacle)}")
             else:
                 preparation += earlier
                 measuring.append(last)
         calls = [*_unique(preparation), *merged(measuring)]
-        files = dict.fromkeys(file for call in (*preparation, *measuring) for file in call.files)
+        files = dict.fromkeys(posixpath.normpath(file) for call in (*preparation, *measuring) for file in call.files)
         comments = [*dict.fromkeys(obstacles), *[f"# First put these here: {shlex.join(files)}"] * bool(files)]
         if own := [call for call in measuring if call.words[0] != "study"]:  # a study ends with its report
             plugins = dict.fromkeys(file for call in own for file in call.flags.get("plugin", ()))

@@ -14,9 +14,10 @@ from robench.core.registry import Registry
 from robench.core.workspace import Workspace
 from robench.reporting.formats import FLAG
 from robench.reporting.style import GREY, Chart, Style, bar_style, line_style, styled
+from robench.results.current import read_all_sets
 from robench.results.grid import Cell, Config, Grid
 from robench.results.query import Choice, query
-from robench.results.stored_results import read_all_sets
+from robench.results.store import Result
 
 BANDS = "Bands: 95% interval over images."
 ERROR_BARS = "Error bars: 95% interval over images."
@@ -116,8 +117,15 @@ def draw_band(axes: Axes, x: pd.Series, rows: pd.DataFrame, style: Style) -> Lin
 
 
 def write_figure(name: str, workspace: Workspace, data: str, keys: Collection[str]) -> Path | None:
-    """One figure alone, of the stored results with these keys. Returns its PNG."""
-    grid = query(next(read_all_sets(workspace, data)), Choice(only=lambda result: result.identity.key in keys)).grid
+    """One figure alone, of the stored results with these keys and their models' worst cases. Returns its PNG."""
+    stored_set = next(read_all_sets(workspace, data))
+    models = {result.identity.model for result in stored_set.results if result.identity.key in keys}
+
+    def is_shown(result: Result) -> bool:
+        is_worst_case = result.is_audit and not result.is_derived and result.identity.model in models
+        return result.identity.key in keys or is_worst_case
+
+    grid = query(stored_set, Choice(only=is_shown)).grid
     with styled():
         chart = FIGURES[name].draw(grid)
     if chart is None:

@@ -1,4 +1,4 @@
-"""A table as CSV and Markdown, and the notes that all formats share. Names that users chose stay text."""
+"""A table as CSV, as Markdown and for a terminal, and the notes that all formats share. Users' names stay text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,10 @@ from itertools import groupby
 import pandas as pd
 
 from robench.core.flags import plain_flag
-from robench.reporting.table import Column, Contrast, Row, Table
+from robench.reporting.table import WORDS, Column, Contrast, Row, Table
 from robench.results.grid import Cell
+from robench.results.selector import condition_title
+from robench.results.worst_case import revision_note
 
 FLAG = "†"
 ADAPTED = "‡"
@@ -74,7 +76,7 @@ def footnote(table: Table) -> str:
         marked = [cell for cell in table.cells.values() if flag_mark(cell) == mark]
         if flags := dict.fromkeys(plain_flag(flag) for cell in marked for flag in cell.flags):
             text += f" {mark} {meaning}: {'; '.join(flags)}."
-    caveats = (result.measurement.caveat(result) for cell in table.cells.values() for result in cell.sources)
+    caveats = (result.caveat for cell in table.cells.values() for result in cell.sources)
     return " ".join([text, *filter(None, dict.fromkeys(caveats)), *_revisions(table)])
 
 
@@ -82,9 +84,9 @@ def _revisions(table: Table) -> list[str]:
     sources = (result for cell in table.cells.values() for result in cell.sources if result.revised_by)
     return list(
         dict.fromkeys(
-            f"For {result.identity.model.name}, {result.measurement.title_of(result.identity.condition)} is {note}."
+            f"For {result.identity.model.name}, {condition_title(result.identity.condition)} is {note}."
             for result in sources
-            if (note := result.measurement.revision_note(result))
+            if (note := revision_note(result))
         )
     )
 
@@ -99,7 +101,7 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
     """Long form: one line per cell, at full precision."""
     lines = []
     for row in table.rows:
-        for column in table.columns:
+        for column in table.number_columns:
             cell = table.cells.get((row, column))
             line: dict[str, object] = {"data": data}
             line |= {title.lower(): name for title, name in zip(table.row_titles, row, strict=True)}
@@ -112,8 +114,7 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
                 "adapted": cell and cell.is_adapted,
             }
             line["same_images_in_row"] = not table.mixes_samples(row)
-            if table.remarks:
-                line[table.remark_title.lower()] = table.remarks.get(row)
+            line |= {each[1].lower(): table.texts.get((row, each)) for each in filter(table.is_text, table.columns)}
             if table.counts_images:
                 contrast = table.contrasts.get((row, column))
                 line |= {"data": column[0] or data, "column": column[1], "best": (row, column) in table.best}
@@ -147,26 +148,28 @@ def image_counts(table: Table, columns: Iterable[Column]) -> list[str]:
     return ["Images", *[""] * (len(table.row_titles) - 1), *(str(table.images(each) or "") for each in columns)]
 
 
+def _cell_text(table: Table, row: Row, column: Column, seeds: int | None, bold: str = "") -> str:
+    """`seeds` is the table's `seed_count`, and `bold` goes round the best of a column."""
+    if (cell := table.cells.get((row, column))) is None:
+        return table.texts.get((row, column), "")
+    digits = table.columns[column]
+    mean = f"{bold}{digits.mean(cell.mean)}{bold}" if (row, column) in table.best else digits.mean(cell.mean)
+    mark = f" {MARK}" if table.is_significant(row, column) else ""
+    return (
+        " ± ".join(filter(None, (mean, digits.deviation(cell.mean, cell.std)))) + mark + suffix(table, row, cell, seeds)
+    )
+
+
 def to_markdown(table: Table) -> str:
     seeds = seed_count(table)
 
     def text(row: Row, column: Column) -> str:
-        if (cell := table.cells.get((row, column))) is None:
-            return ""
-        mean = table.columns[column].mean(cell.mean)
-        parts = (
-            f"**{mean}**" if (row, column) in table.best else mean,
-            table.columns[column].deviation(cell.mean, cell.std),
-        )
-        mark = f" {MARK}" if table.is_significant(row, column) else ""
-        return " ± ".join(filter(None, parts)) + mark + suffix(table, row, cell, seeds)
+        plain = _cell_text(table, row, column, seeds, "**")
+        return markdown_text(plain) if table.is_text(column) else plain
 
     titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
     header = [*table.row_titles, *map(markdown_text, titles)]
     rows = [[*map(markdown_text, row), *(text(row, column) for column in table.columns)] for row in table.rows]
-    if table.remarks:
-        header.append(table.remark_title)
-        rows = [[*line, markdown_text(table.remarks.get(row, ""))] for line, row in zip(rows, table.rows, strict=True)]
     if table.counts_images:
         rows.append(image_counts(table, table.columns))
     parts = [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
@@ -174,3 +177,19 @@ def to_markdown(table: Table) -> str:
         parts.append(aligned(header, rows, len(table.row_titles)))
     parts += [markdown_text(" ".join(notes)) for notes in ([*table.legend, footnote(table)], table.settings)]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def to_terminal(table: Table) -> str:
+    """Its title, its columns in plain text, and its legend. A column that is empty in every row is dropped."""
+    seeds = seed_count(table)
+    columns = [([title, *(row[place] for row in table.rows)], True) for place, title in enumerate(table.row_titles)]
+    for column, digits in table.columns.items():
+        cells = [_cell_text(table, row, column, seeds) for row in table.rows]
+        columns.append(([" ".join(column).strip(), *cells], digits is WORDS))
+    padded = []
+    for texts, is_words in columns:
+        if any(texts[1:]) or not table.rows:
+            width = max(map(len, texts))
+            padded.append([text.ljust(width) if is_words else text.rjust(width) for text in texts])
+    lines = ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+    return "\n".join([*[table.title] * bool(table.title), *lines, *table.legend])

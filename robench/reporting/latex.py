@@ -1,13 +1,16 @@
 """A table as LaTeX. It is split, and never shrunk, so that no number prints below 7 pt in a 10 pt paper."""
 
+# ruff: noqa: RUF001, SIM905 - characters that look like others are this file's subject
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import groupby
 
 from robench.reporting.formats import ADAPTED, FLAG, MARK, column_groups, footnote, image_counts, seed_count, suffix
-from robench.reporting.table import Column, Row, Table
+from robench.reporting.table import WORDS, Column, Row, Table
 
 ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -22,6 +25,18 @@ ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
     FLAG: r"\dag{}",
     ADAPTED: r"\ddag{}",
 }
+# pdflatex stops at most other characters, unless the paper loads packages for them. These spellings need none.
+MATH = "×times ÷div ·cdot ≤leq ≥geq ≠neq ≈approx ∼sim ∞infty →rightarrow ←leftarrow ↑uparrow ↓downarrow ℓell ∇nabla"
+MATH += " ∂partial ∈in ∑sum √surd ★star ∘circ ⊕oplus ⊗otimes ‖Vert ϵepsilon εvarepsilon ϕphi φvarphi ςvarsigma"
+MATH += " αalpha βbeta γgamma δdelta ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi ρrho σsigma τtau υupsilon"
+MATH += " χchi ψpsi ωomega ΓGamma ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΥUpsilon ΦPhi ΨPsi ΩOmega"
+ESCAPES |= {word[0]: rf"$\{word[1:]}$" for word in MATH.split()}
+ESCAPES |= {word[0]: rf"\{word[1:]}{{}}" for word in "ßss æae ÆAE œoe ŒOE øo ØO łl ŁL ıi §S ©copyright".split()}
+ESCAPES |= {"–": "--", "—": "---", "−": "$-$", "‘": "`", "’": "'", "“": "``", "”": "''", "°": r"$^\circ$"}
+ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0323\u0327", "`'^~=u.\"rHvdc", strict=True)
+)
+ESCAPES |= dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=True))
 
 # Lengths are in points, for Computer Modern at the 8 pt of \footnotesize. Times is narrower.
 LINE_WIDTH = 345  # of the class `article`, the narrowest that is common
@@ -35,7 +50,30 @@ WIDEST_REMARK = 115
 
 
 def latex_text(text: str) -> str:
-    return "".join(ESCAPES.get(character, character) for character in " ".join(text.splitlines()))
+    """In ASCII, for any engine."""
+    return "".join(map(_spelt, unicodedata.normalize("NFC", " ".join(text.splitlines()))))
+
+
+def _spelt(character: str) -> str:
+    if character in ESCAPES or (character.isascii() and character.isprintable()):
+        return ESCAPES.get(character, character)
+    if unicodedata.category(character) in ("Cc", "Cf", "Zs"):  # a tab, or another kind of space
+        return " "
+    parts = unicodedata.normalize("NFKD", character)
+    first, rest = parts[0], parts[1:]
+    if rest and first.isascii() and first.isalpha() and all(mark in ACCENTS for mark in rest):
+        return reduce(lambda inner, mark: rf"\{ACCENTS[mark]}{{{inner}}}", rest, first)
+    if all(part.isascii() or part in ESCAPES for part in parts):  # such as ², ﬁ or µ
+        shift = {"<super>": "textsuperscript", "<sub>": "textsubscript"}.get(
+            unicodedata.decomposition(character).split()[0]
+        )
+        return rf"\{shift}{{{latex_text(parts)}}}" if shift else latex_text(parts)
+    # XeLaTeX and LuaLaTeX can set it. pdflatex prints its number, so that two names still differ.
+    return rf'\ifdefined\Umathchar\char"{ord(character):04X}{{}}\else{{[}}U+{ord(character):04X}]\fi{{}}'
+
+
+def _comment(text: str) -> str:
+    return "% " + "".join(each if each.isascii() else _spelt(each) for each in " ".join(text.splitlines()))
 
 
 def to_latex(table: Table, label: str) -> str:
@@ -49,7 +87,7 @@ def to_latex(table: Table, label: str) -> str:
         floats[-1].append(block)
 
     title = latex_text(re.sub(r"^Table [0-9]+[.] ", "", table.title))
-    lines = [r"% \usepackage{booktabs,graphicx}", *(f"% {' '.join(each.splitlines())}" for each in table.settings)]
+    lines = [r"% \usepackage{booktabs,graphicx}", *map(_comment, table.settings)]
     for index, own in enumerate(floats):
         lines += [r"\begin{table*}[tp]", r"\centering"]
         if index == 0:
@@ -80,6 +118,9 @@ def _heading_lines(name: str) -> list[str]:
 
 
 def _column_width(table: Table, column: Column) -> float:
+    if table.is_text(column):
+        texts = (table.texts.get((row, column), "") for row in table.rows)
+        return min(max(map(_text_width, [column[1], *texts])), WIDEST_REMARK) + COLUMN_GAP
     seeds, digits = seed_count(table), table.columns[column]
     widths = [_text_width(line) for line in _heading_lines(column[1])]
     for row, cell in table.cells_of(column).items():
@@ -94,10 +135,6 @@ def _name_widths(table: Table) -> list[float]:
     return [max(map(_text_width, names)) for names in zip(table.row_titles, *table.rows, strict=True)]
 
 
-def _remark_width(table: Table) -> float:
-    return max(map(_text_width, [table.remark_title, *table.remarks.values()]))
-
-
 def _column_parts(table: Table) -> list[list[Column]]:
     """In as few parts as fit across the page. A group stays together if it can."""
     room = LINE_WIDTH - sum(min(width, WIDEST_NAME) + COLUMN_GAP for width in _name_widths(table))
@@ -106,9 +143,10 @@ def _column_parts(table: Table) -> list[list[Column]]:
     for _, run in groupby(table.columns, lambda column: column[0] or column):
         group = list(run)
         width = max(sum(widths[column] for column in group), _text_width(group[0][0]) + COLUMN_GAP)
+        if pieces and table.is_text(group[0]):  # it stays beside the numbers that it speaks of
+            pieces[-1] = pieces[-1][0] + group, pieces[-1][1] + width
+            continue
         pieces += [(group, width)] if width <= room else [([column], widths[column]) for column in group]
-    if table.remarks and pieces:  # they follow the last column
-        pieces[-1] = pieces[-1][0], pieces[-1][1] + min(_remark_width(table), WIDEST_REMARK) + COLUMN_GAP
 
     parts: list[list[Column]] = [[]]
     used = 0.0
@@ -121,11 +159,10 @@ def _column_parts(table: Table) -> list[list[Column]]:
     return parts
 
 
-def _row_lines(table: Table, row: Row, with_remarks: bool = True) -> float:
+def _row_lines(table: Table, row: Row, columns: Iterable[Column]) -> float:
     """How many lines a row takes, where long texts wrap."""
     wrapped = [_text_width(name) / WIDEST_NAME for name in row]
-    if with_remarks:
-        wrapped.append(_text_width(table.remarks.get(row, "")) / WIDEST_REMARK)
+    wrapped += [_text_width(table.texts.get((row, column), "")) / WIDEST_REMARK for column in columns]
     return max(1 if share <= 1 else math.ceil(1.15 * share) for share in wrapped)
 
 
@@ -137,9 +174,9 @@ def _row_parts(table: Table, note: str) -> list[list[Row]]:
     for _, run in groupby(table.rows, lambda row: row[0]):
         group = list(run)
         rule = _Block.RULE_LINES * (len(table.row_titles) > 1)
-        fits_whole = sum(_row_lines(table, row) for row in group) <= room
+        fits_whole = sum(_row_lines(table, row, table.columns) for row in group) <= room
         for rows in [group] if fits_whole else [[row] for row in group]:
-            lines = sum(_row_lines(table, row) for row in rows) + rule * fits_whole
+            lines = sum(_row_lines(table, row, table.columns) for row in rows) + rule * fits_whole
             if parts[-1] and used + lines > room:
                 parts.append([])
                 used = 0
@@ -158,17 +195,18 @@ class _Block:
         self._table = table
         self._rows = rows
         self._columns = columns
-        self._has_remarks = bool(table.remarks) and list(table.columns)[-1] in columns
 
     @property
     def lines(self) -> float:
         rules = len({row[0] for row in self._rows}) if len(self._table.row_titles) > 1 else 0
-        body = sum(_row_lines(self._table, row, self._has_remarks) for row in self._rows)
+        body = sum(_row_lines(self._table, row, self._columns) for row in self._rows)
         return self.HEAD_LINES + body + self.RULE_LINES * rules
 
     def source(self) -> Iterator[str]:
         table = self._table
-        alignment = "l" * len(table.row_titles) + "r" * len(self._columns) + "l" * self._has_remarks
+        alignment = "l" * len(table.row_titles) + "".join(
+            "l" if table.columns[each] is WORDS else "r" for each in self._columns
+        )
         yield rf"\sbox0{{\begin{{tabular}}{{{alignment}}}"
         yield r"\toprule"
         yield from self._head()
@@ -177,8 +215,7 @@ class _Block:
             if index == 0 or (len(row) > 1 and not continues):
                 yield r"\midrule"
             names = [_wrapped(name, WIDEST_NAME) for name in ("" if continues else row[0], *row[1:])]
-            remark = [_wrapped(table.remarks.get(row, ""), WIDEST_REMARK)] * self._has_remarks
-            yield " & ".join([*names, *(self._cell(row, column) for column in self._columns), *remark]) + r" \\"
+            yield " & ".join([*names, *(self._cell(row, column) for column in self._columns)]) + r" \\"
         if table.counts_images:
             yield r"\midrule"
             yield " & ".join(image_counts(table, self._columns)) + r" \\"
@@ -199,13 +236,12 @@ class _Block:
             yield " & ".join([""] * left + spans) + r" \\"
             yield rules
         headings = [_stacked(_heading_lines(name)) for _, name in self._columns]
-        remark = [latex_text(self._table.remark_title)] * self._has_remarks
-        yield " & ".join([*map(latex_text, self._table.row_titles), *headings, *remark]) + r" \\"
+        yield " & ".join([*map(latex_text, self._table.row_titles), *headings]) + r" \\"
 
     def _cell(self, row: Row, column: Column) -> str:
         table = self._table
         if (cell := table.cells.get((row, column))) is None:
-            return ""
+            return _wrapped(table.texts.get((row, column), ""), WIDEST_REMARK)
         digits = table.columns[column]
         mean = digits.mean(cell.mean)
         mean = rf"\mathbf{{{mean}}}" if (row, column) in table.best else mean

@@ -1,20 +1,17 @@
 """Which model beats which: the paired tests of `robench compare`, on the results of a report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 from robench.core.condition import ACCURACY
 from robench.core.keywords import group_by
-from robench.reporting.leaderboard import title_in_metric, title_with_settings
-from robench.reporting.supplement import Supplement
 from robench.reporting.table import Table
+from robench.reporting.tables.built_in import title_in_metric, title_with_settings
 from robench.results.grid import Cell, Config, Grid, number_format_for
-from robench.results.metric import Metric
-from robench.results.number_formats import COUNT, P_VALUE, NumberFormat
-from robench.results.paired_tests import NO_CLEAR_DIFFERENCE, PairedTest
+from robench.results.metric import COUNT, P_VALUE, Metric, NumberFormat
+from robench.results.paired_tests import NO_CLEAR_DIFFERENCE, Comparison, PairedTest, compare_on_shared_conditions
 from robench.results.query import input_size
-from robench.results.shared_conditions import Comparison, compare_on_shared_conditions
 
 MOST_FOR_ALL_PAIRS = 4
 
@@ -90,11 +87,11 @@ def _verdicts(findings: Sequence[Finding], starts_sentence: bool = True) -> str:
     return " ".join(sentences)
 
 
-def pairs(grid: Grid, supplement: Supplement) -> list[Pair]:
+def pairs(grid: Grid, baseline_of: Callable[[Grid, Config], Config | None]) -> list[Pair]:
     """Each against its baseline. The others against one another or, if they are many, against the first."""
     if grid.published:
         return []
-    baselines = {config: supplement.baseline(grid, config) for config in grid.configs()}
+    baselines = {config: baseline_of(grid, config) for config in grid.configs()}
     matched = [(config, baseline) for config, baseline in baselines.items() if baseline and baseline != config]
     rest = [config for config in baselines if config not in dict(matched)]
     others = [(b, a) for a, b in combinations(rest, 2) if len(rest) <= MOST_FOR_ALL_PAIRS or a == rest[0]]
@@ -115,7 +112,7 @@ def _pair(grid: Grid, first: Config, second: Config) -> Pair:
     findings = list(_findings(grid, first, second))
     for finding in _findings(grid, first.tinted_twin, second.tinted_twin):
         if finding.comparison.keys == (ACCURACY,):
-            findings.append(replace(finding, name=finding.name.replace("Clean", "Tinted training")))
+            findings.append(replace(finding, name=_name(finding.comparison, grid, "Tinted training")))
         elif finding.test.is_primary:
             findings.append(replace(finding, name=f"{finding.name}, after tinted training"))
     findings.sort(key=lambda finding: not finding.test.is_primary)
@@ -140,9 +137,9 @@ def _findings(grid: Grid, first: Config, second: Config) -> Iterator[Finding]:
             yield Finding(_name(comparison, grid), comparison, (one, other), test.verdict(first.label, second.label))
 
 
-def _name(comparison: Comparison, grid: Grid) -> str:
+def _name(comparison: Comparison, grid: Grid, title: str = "") -> str:
     measurement, keys = comparison.measurement, comparison.keys
-    title = title_in_metric(measurement, comparison.test.metric)
+    title = title_in_metric(title or measurement.title, comparison.test.metric)
     if not measurement.is_suite:
         return title_with_settings(title, keys[0], grid)
     is_whole_suite = keys == next(iter(measurement.means.values()), keys)
@@ -153,7 +150,6 @@ def _table(grid: Grid, first: Config, second: Config, findings: Sequence[Finding
     metric = findings[0].test.metric
     caption = f"{metric.heading} on the same images, and the difference with its 95% interval."
     table = Table(f"{first.label} against {second.label} ({grid.source})", caption, ("Condition",))
-    table.remark_title = "Verdict"
     table.legend = list(
         _legend([finding.test for finding in findings], has_study=any(each.primary for each in grid.studies))
     )
@@ -179,7 +175,7 @@ def _table(grid: Grid, first: Config, second: Config, findings: Sequence[Finding
             "input sizes differ": len(set(map(input_size, sources))) > 1,
         }
         noted = ", ".join(caveat for caveat, holds in caveats.items() if holds)
-        table.remarks[row] = f"{finding.verdict} ({noted})" if noted else finding.verdict
+        table.say(row, "Verdict", f"{finding.verdict} ({noted})" if noted else finding.verdict)
     return table
 
 

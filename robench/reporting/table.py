@@ -1,16 +1,23 @@
-"""What a table is, and the registry of those in every report."""
+"""The one `Table` that every format is written from, and the registry of those in every report."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from robench.core.errors import some
 from robench.core.registry import Registry
-from robench.results.grid import Cell, Grid
-from robench.results.metric import Metric
-from robench.results.number_formats import PERCENT, NumberFormat
+from robench.results.grid import Cell, Config, Grid
+from robench.results.metric import PERCENT, Metric, NumberFormat
+
+MOST_NAMED = 12
+
 
 Row = tuple[str, ...]
 Column = tuple[str, str]  # a group, which may be empty, and a name
+
+
+WORDS, NUMERALS = NumberFormat(str), NumberFormat(repr)
+"""The formats of columns of text: aligned as words, or as numbers, like 30/40."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Table:
     caption: str
     """One sentence."""
     row_titles: Row
+    """In a terminal, further names of a row are not shown, and only tell it from others."""
     legend: list[str] = field(default_factory=list)
     """Sentences that stand under the table: what its columns and marks mean, and what it leaves out."""
     settings: list[str] = field(default_factory=list)
@@ -46,15 +54,33 @@ class Table:
     contrasts: dict[tuple[Row, Column], Contrast] = field(default_factory=dict)
     counts_images: bool = False
     """Whether each column has one sample, whose size a last row gives."""
-    remark_title: str = ""
-    remarks: dict[Row, str] = field(default_factory=dict)
-    """A last column of text."""
+    texts: dict[tuple[Row, Column], str] = field(default_factory=dict)
+    """The cells of the columns whose format is WORDS or NUMERALS."""
 
     @classmethod
     def about(cls, grid: Grid, title: str, caption: str, row_titles: Row, *kinds: str) -> Self:
         """An empty one, which says how its `kinds` of results were measured."""
         settings = [f"{kind.capitalize()}: {grid.protocols[kind]}." for kind in kinds if kind in grid.protocols]
         return cls(f"{title} ({grid.source})", caption, row_titles, settings=settings, kinds=kinds)
+
+    @classmethod
+    def listing(cls, header: Sequence[str], lines: Iterable[Sequence[object]], words: Collection[int] = (0,)) -> Self:
+        """Lines of text under a header. The columns at the places `words` hold no numbers."""
+        table = cls("", "", ())
+        # A heading may occur twice, or be empty.
+        columns = [(" " * place, name) for place, name in enumerate(header)]
+        table.columns = {column: WORDS if place in words else NUMERALS for place, column in enumerate(columns)}
+        for number, line in enumerate(lines):
+            table.rows.append(row := (str(number),))
+            table.texts |= {(row, column): str(value) for column, value in zip(columns, line, strict=True)}
+        return table
+
+    @property
+    def number_columns(self) -> list[Column]:
+        return [column for column in self.columns if not self.is_text(column)]
+
+    def is_text(self, column: Column) -> bool:
+        return self.columns[column] in (WORDS, NUMERALS)
 
     def mixes_samples(self, row: Row) -> bool:
         cells = filter(None, (self.cells.get((row, column)) for column in self.columns))
@@ -87,6 +113,11 @@ class Table:
         if cell:
             self.cells[row, column] = cell
 
+    def say(self, row: Row, name: str, text: str, aligned: NumberFormat = WORDS) -> None:
+        """Put text into the column `name`."""
+        self.set(row, ("", name), None, aligned)
+        self.texts[row, ("", name)] = text
+
 
 @dataclass(frozen=True)
 class TableKind:
@@ -99,3 +130,18 @@ class TableKind:
 
 
 TABLES: Registry[TableKind] = Registry("table", "robench.reporting.tables")
+
+
+def omission(grid: Grid, shown: Iterable[Config | None], kinds: Iterable[str]) -> str:
+    """A sentence that names the configurations which have results of these kinds, and are not among those shown."""
+    present = {config for config in shown if config}
+    kinds = list(kinds)
+    absent = [
+        each for each in grid.all_configs() if each not in present and any(grid.keys(kind, [each]) for kind in kinds)
+    ]
+    names = []
+    for tinted, whole_group in ((False, "the models trained without a tint"), (True, "the models trained with a tint")):
+        own = [config.full_label for config in absent if config.tinted == tinted]
+        names += own if any(config.tinted == tinted for config in present) or not own else [whole_group]
+    listed = some([name.replace(", tinted", " (tinted)") for name in names], MOST_NAMED)
+    return f"Also {'published' if grid.published else 'measured'}, but not shown here: {listed}." if names else ""

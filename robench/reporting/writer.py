@@ -1,6 +1,6 @@
 """Writing a data set's report to its folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -11,20 +11,38 @@ from robench.core.errors import RobenchError
 from robench.core.files import remove_derived, write_derived
 from robench.core.keywords import settings_text
 from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import RunName
 from robench.reporting.commands import Reproduction, missing_commands
 from robench.reporting.figure import FIGURES, FigureKind
 from robench.reporting.formats import safe_csv, to_frame
-from robench.reporting.leaderboard import leaderboard
-from robench.reporting.omissions import omission
-from robench.reporting.page.files import Exported
-from robench.reporting.page.render import Page
+from robench.reporting.page import Exported, Page, Term
 from robench.reporting.pairs import pairs
 from robench.reporting.style import Chart, styled
-from robench.reporting.supplement import Supplement
-from robench.reporting.table import TABLES, Table, TableKind
-from robench.results.grid import Grid
-from robench.results.query import Choice, query
-from robench.results.stored_results import read_all_sets
+from robench.reporting.table import TABLES, Table, TableKind, omission
+from robench.reporting.tables.built_in import leaderboard
+from robench.results.current import read_all_sets
+from robench.results.grid import Config, Grid
+from robench.results.query import Choice, Selection, query
+from robench.results.summary import condition_of, preprocessing_in_words
+
+
+@dataclass(frozen=True)
+class Supplement:
+    """What a particular line of work adds to every report."""
+
+    origin: str = ""
+    """Whose work it is, as a sentence would name it."""
+    tables: Sequence[TableKind] = ()
+    figures: Sequence[FigureKind] = ()
+    prepare: Callable[[Selection], None] = lambda selection: None
+    """Adds what they need to the grid."""
+    counterparts: Callable[[set[RunName]], set[RunName]] = lambda runs: runs
+    """The runs that its tables set beside these."""
+    published: Callable[[Grid], Grid | None] = lambda grid: None
+    """Its own numbers, where the grid was measured on the same data."""
+    baseline: Callable[[Grid, Config], Config | None] = lambda grid, config: None
+    """What a configuration is tested against."""
+    terms: Sequence[Term] = ()
 
 
 @dataclass(frozen=True)
@@ -47,12 +65,14 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
     for stored_set in read_all_sets(workspace, data):
         selection, folder = query(stored_set, choice), workspace.report_folder(stored_set.data)
         supplement.prepare(selection)
+        identities = {result.identity.key: result.identity for result in stored_set.results}
         rows = [
             vars(summary)
             | {
+                "condition": condition_of(summary).shown_name,
                 "flags": "; ".join(summary.flags),
                 "settings": settings_text(summary.settings),
-                "preprocessing": settings_text(summary.preprocessing),
+                "preprocessing": preprocessing_in_words(identities[summary.key]),
                 "in_tables": used,
             }
             for summary, used in selection.summaries
@@ -98,7 +118,7 @@ def write_report(
             pair,
             [Exported.of(f"comparison{next(numbers)}", table, to_frame(table, grid.source)) for table in pair.tables],
         )
-        for pair in pairs(grid, supplement)
+        for pair in pairs(grid, supplement.baseline)
     ]
     figures = [(kind, chart) for kind, chart in _draw(grid, folder, [*supplement.figures, *FIGURES]) if kind.on_page]
     absent = [f"{each.table.title}. {kind.why_empty}" for kind, each in tables if not each.table.cells]
@@ -106,7 +126,8 @@ def write_report(
     places = workspace.places()
     page = Page(
         grid=replace(grid, notes=list(map(places.shareable_text, grid.notes))),
-        supplement=supplement,
+        origin=supplement.origin,
+        own_terms=supplement.terms,
         reproduction=Reproduction(workspace, grid.studies),
         board=write("leaderboard", leaderboard(grid)),
         pairs=compared,

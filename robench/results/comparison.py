@@ -10,15 +10,14 @@ import pandas as pd
 
 from robench.core.errors import RobenchError, some
 from robench.core.workspace import PathLike, Workspace
-from robench.results import gate
-from robench.results.comparability import EvaluationProtocol
-from robench.results.grid import all_answered
+from robench.results.current import StoredResults, read_all_sets, require_results, results_of
+from robench.results.gate import cell_of, require_no_worse, untested_cells
 from robench.results.measurement import all_measurements
-from robench.results.metric import metric_named
-from robench.results.query import Choice, Selection, input_size, query
-from robench.results.shared_conditions import Comparison, compare_on_shared_conditions
+from robench.results.metric import Metric, metric_named
+from robench.results.paired_tests import Comparison, adjusted_together, compare_on_shared_conditions, is_comparable
+from robench.results.query import Choice, EvaluationProtocol, Selection, input_size, query, run_key, shown_unasked
 from robench.results.store import Result
-from robench.results.stored_results import StoredResults, read_all_sets, require_results, results_of
+from robench.results.worst_case import all_answered
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,8 @@ def compare(
         second: Likewise.
         data: The data set, if both were measured on several.
         metric: What to compare, such as "ece". By default it is the accuracy, and for radii their mean.
-        fail_if_worse: Raise `GateFailed` if `first` is significantly worse in any row, or its worst case is unknown.
+        fail_if_worse: Raise `GateFailed` if `first` is significantly worse in any row. Whatever either was measured
+            on must be measured on both, with numbers that can be trusted.
         root: The workspace. By default `$ROBENCH_ROOT`, or the working directory.
 
     Returns:
@@ -72,20 +72,49 @@ def compare(
     for note in replace(stored_set, results=named).notes():
         log.warning("%s", note)
 
-    selection = query(replace(stored_set, results=results[first] + results[second]), Choice(sides=models))
+    selection, comparisons = _tested(stored_set, results, chosen_metric)
     _require_pairs(results, selection)
-    first_side, second_side = (
-        {config for (model, _), config in selection.configs.items() if model in own} for own in models.values()
-    )
-    comparisons = compare_on_shared_conditions(selection.grid, first_side, second_side, chosen_metric)
     if not comparisons:
         in_metric = f" that have the metric '{chosen_metric.name}'" if chosen_metric else ""
         raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions{in_metric}.")
+    if fail_if_worse:
+        comparisons = _with_the_rest(comparisons, stored_set, results, chosen_metric)
     rows = pd.DataFrame([_row(comparison, first, second) for comparison in comparisons])
     rows.attrs["names"] = (first, second)  # as the verdicts spell them
     if fail_if_worse:
-        gate.require_no_worse(comparisons, first, second, rows)
+        require_no_worse(
+            comparisons, untested_cells(comparisons, named, stored_set, chosen_metric), first, second, rows
+        )
     return rows
+
+
+def _tested(
+    stored_set: StoredResults, sides: Mapping[str, list[Result]], metric: Metric | None
+) -> tuple[Selection, list[Comparison]]:
+    models = {name: {result.identity.model for result in own} for name, own in sides.items()}
+    keys = {result.identity.key for own in sides.values() for result in own}
+    both = [result for result in stored_set.current if any(result.identity.model in own for own in models.values())]
+    choice = Choice(sides=models, only=lambda result: result.identity.key in keys and shown_unasked(result))
+    selection = query(replace(stored_set, results=both), choice)
+    first, second = (
+        {config for (model, _), config in selection.configs.items() if model in own} for own in models.values()
+    )
+    return selection, compare_on_shared_conditions(selection.grid, first, second, metric)
+
+
+def _with_the_rest(
+    comparisons: list[Comparison], stored_set: StoredResults, sides: Mapping[str, list[Result]], metric: Metric | None
+) -> list[Comparison]:
+    """The query takes one sample and one preset for each kind of result. A gate also tests the cells of the others."""
+    tested = {(run_key(each), cell_of(each)) for comparison in comparisons for each in comparison.sources}
+    rest = {
+        name: [each for each in own if is_comparable(each) and (run_key(each), cell_of(each)) not in tested]
+        for name, own in sides.items()
+    }
+    if not all(rest.values()) or not (further := _tested(stored_set, rest, metric)[1]):
+        return adjusted_together(comparisons)
+    named = [replace(each, name=f"{each.name} ({EvaluationProtocol.of(each.sources[0].identity)})") for each in further]
+    return _with_the_rest([*comparisons, *named], stored_set, rest, metric)
 
 
 def _row(comparison: Comparison, first: str, second: str) -> dict[str, object]:
@@ -131,7 +160,7 @@ def _flags(comparison: Comparison) -> list[str]:
 
 def _is_adapted(comparison: Comparison) -> bool:
     first, second = comparison.test.first, comparison.test.second
-    sources = first.sources + second.sources
+    sources = comparison.sources
     return all_answered(first.flags + second.flags, sources) and len(set(map(input_size, sources))) == 1
 
 
@@ -170,7 +199,7 @@ def _require_pairs(sides: Mapping[str, list[Result]], selection: Selection) -> N
     """Where both sides have results of a kind, some of those must have been measured alike."""
     for measurement in all_measurements():
         own = {
-            name: [result for result in results if result.measurement is measurement and _is_comparable(result)]
+            name: [result for result in results if result.measurement is measurement and is_comparable(result)]
             for name, results in sides.items()
         }
         having = [name for name, results in own.items() if results]
@@ -180,13 +209,6 @@ def _require_pairs(sides: Mapping[str, list[Result]], selection: Selection) -> N
             raise why_unpaired(measurement.kind, own)
         elif having:
             _require_same_settings(list(own.values()), selection.protocols[measurement.kind], selection)
-
-
-def _is_comparable(result: Result) -> bool:
-    condition = result.identity.condition
-    if result.details.skipped_because or result.measurement.is_unperturbed(condition):
-        return False
-    return not result.is_derived
 
 
 def why_unpaired(kind: str, sides: Mapping[str, list[Result]]) -> RobenchError:

@@ -7,13 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from robench.core.condition import Key
+from robench.core.condition import Condition, Key
 from robench.core.zoo import ZOO, RunName, split_method, title_of
-from robench.results.metric import Metric, Score, mean_per_image
-from robench.results.number_formats import NumberFormat
+from robench.results.metric import Metric, NumberFormat, Score, mean_per_image
 from robench.results.store import Result
-from robench.results.study_records import StudyRecord
-from robench.results.trainings import Training
+from robench.results.trainings import StudyRecord, Training
+from robench.results.worst_case import all_answered
 
 # A cost metric's value on the clean images is filed under the metric's name.
 GMACS: Key = ("gmacs",)
@@ -78,6 +77,9 @@ class Entry:
     std: float | None = None
     derived_from: tuple[Result, ...] = ()
     """For a value that is no result's own."""
+    images: int | None = None
+    part: str = ""
+    """For a value of only some of those results' images: how many, and which."""
 
 
 @dataclass(frozen=True)
@@ -123,20 +125,13 @@ class Cell:
     sources: tuple[Result, ...] = field(default=(), compare=False, repr=False)
     config: Config | None = field(default=None, compare=False)
     """Whose number it is. None for one that compares several."""
+    part: str = ""
+    """Which `images` those are, if they are not all that its sources have."""
 
     @property
     def is_adapted(self) -> bool:
         """Whether it is flagged, and each result behind it got round every one of its flags."""
         return all_answered(self.flags, self.sources)
-
-
-def all_answered(flags: Sequence[str], sources: Sequence[Result]) -> bool:
-    """Whether there are flags, and every one of `sources` that has one of them got round it."""
-    for flag in flags:
-        raised_by = [result for result in sources if flag in result.details.flags]
-        if not raised_by or not all(result.measurement.has_answered(result, flag) for result in raised_by):
-            return False
-    return bool(flags)
 
 
 def number_format_for(metric: Metric, cells: Sequence[Cell | None]) -> NumberFormat:
@@ -160,6 +155,8 @@ class Grid:
     protocols: dict[str, str] = field(default_factory=dict)
     """For each kind of result, its images and settings in words."""
     notes: list[str] = field(default_factory=list)
+    known: Sequence[Result] = ()
+    """Every current result, also those that cannot stand beside the others."""
     trainings: Sequence[Training] = ()
     studies: Sequence[StudyRecord] = ()
     featured: Sequence[Config] = ()
@@ -208,7 +205,8 @@ class Grid:
             mean=float(average.per_seed.mean()),
             std=std,
             seeds=len(average.per_seed) * first.seeds,
-            images=scores[0].images if scores else None,
+            images=scores[0].images if scores else first.images,
+            part=first.part,
             low=interval[0] if interval else None,
             high=interval[1] if interval else None,
             flags=average.flags,
@@ -222,6 +220,17 @@ class Grid:
         configs = list(self.entries) if configs is None else configs
         runs = [run for config in configs for run in self.entries[config].values()]
         return sorted({key for run in runs for key in run if key[0] == kind})
+
+    def condition_at(self, key: Key) -> Condition:
+        """That of the measured results at `key`, which all share it."""
+        entries = (run[key] for runs in self.entries.values() for run in runs.values() if key in run)
+        return next(entry.result.identity.condition for entry in entries if entry.result)
+
+    def names_measured(self, kind: str, configs: Sequence[Config]) -> set[str]:
+        """The conditions of that kind that any of `configs` was measured under, with whatever settings and images."""
+        names = {config.name for config in configs}
+        own = (each.identity for each in self.known if each.identity.model.run.configuration in names)
+        return {identity.condition.name for identity in own if identity.condition.kind == kind}
 
     def configs(self, tinted: bool = False) -> list[Config]:
         return sorted((config for config in self.entries if config.tinted == tinted), key=lambda config: config.order)

@@ -1,7 +1,7 @@
 """What identifies a result. docs/formats.md describes the stored form."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from robench.core.condition import SMALL_FLAVORS, Condition, Settings
@@ -45,6 +45,8 @@ class Sample:
     classes: int
     skipped: int = 0
     """How many were left out as unreadable."""
+    arrays: bool = field(default=False, compare=False)
+    """Whether they came as the model's finished input, which no preprocessing resizes or crops."""
 
 
 @dataclass(frozen=True)

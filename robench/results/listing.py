@@ -1,4 +1,4 @@
-"""Stored results by model, data set, condition or key."""
+"""Stored results by model, data set, condition or key: a line for each, or their per-image records."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from robench.core.errors import unknown
+from robench.core.condition import CLEAN
+from robench.core.errors import RobenchError, unknown
+from robench.core.keywords import one_or_more
 from robench.core.workspace import PathLike, Workspace
+from robench.results.current import StoredResults, measured_on, read_sets, results_of
+from robench.results.identity import Identity
 from robench.results.measurement import Measurement
 from robench.results.metric import METRICS
 from robench.results.old_formats import request_of
+from robench.results.query import Choice, query
 from robench.results.selector import ConditionSelector
-from robench.results.store import Result
-from robench.results.stored_results import StoredResults, measured_on, read_sets, results_of
+from robench.results.store import Result, classes_of
 from robench.results.summary import FlagFinder, summarize
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,7 @@ class Listing:
                 vars(summary)
                 | {"label": identity.condition.label, "eval_seed": identity.seed, "precision": identity.precision}
                 | {"created": made.created, "device": made.device, "command": command, "file": str(result.file)}
-                | {"value": _value_in_words(result), "method": result.measurement.method(result)}
+                | {"value": _value_in_words(result), "method": result.method}
             )
         return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float}) if rows else pd.DataFrame()
 
@@ -85,7 +89,7 @@ def find_results(
     models = list(map(workspace.places(remember=False).shareable, models))
     passing = [
         _passing(everything, models, "measured model", results_of, lambda r: r.identity.model.run.configuration),
-        _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.name),
+        _passing(everything, conditions, "measured condition", _under, lambda r: r.identity.condition.shown_name),
         _passing(everything, keys, "key", _with_key, lambda r: r.identity.key),
     ]
     return Listing(
@@ -118,3 +122,89 @@ def _passing(
             raise unknown(kind, name, sorted(set(map(name_of, results))))
         kept += found
     return {result.identity.key for result in kept}
+
+
+def records(
+    model: str | Iterable[str] | None = None,
+    data: PathLike | None = None,
+    condition: str | Iterable[str] | None = None,
+    *,
+    root: PathLike | None = None,
+) -> pd.DataFrame:
+    """Read the per-image records of the current stored results.
+
+    Args:
+        model: One or more models, named as for `compare`. By default all.
+        data: The data set's name or path. By default all.
+        condition: One or more conditions, as in "pgd", "fog" or "fog:3". By default all. "clean" is the model's own
+            preprocessing, and "uncorrupted" the crop that the corruptions start from.
+        root: The workspace. By default `$ROBENCH_ROOT`, or the working directory.
+
+    Returns:
+        One row for each image of each result. `model`, `data`, `kind`, `condition`, `severity`, `variant` and
+        `changes` say which result it is. Where a condition was measured in several ways, `key` tells them apart, and
+        `in_tables` marks the one that a report uses. Then come `image`, `class`, `label`, `prediction`, `correct`,
+        `confidence` and the measurement's own columns, which docs/formats.md lists.
+
+    Example:
+        >>> import robench, torch
+        >>> images = torch.rand(20, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+        >>> labels = images.flatten(1).argmax(dim=1)  # the brightest channel
+        >>> _ = robench.evaluate(torch.nn.Flatten(), (images, labels), name="exact", root=".")
+        >>> int(robench.records("exact", condition="clean")["correct"].sum())
+        20
+    """
+    found = find_results(
+        Workspace.at(root), one_or_more(model), one_or_more(data), one_or_more(condition), current=True
+    )
+    stored_sets = found.stored_sets
+    if not (results := found.results):
+        notes = " ".join(note for stored_set in stored_sets for note in stored_set.notes())
+        raise RobenchError(
+            f"There are no such stored results. {notes or 'A measurement stores its own when it is given `root=`.'}"
+        )
+    used = {
+        summary.key
+        for stored_set in stored_sets
+        for summary, in_tables in query(stored_set, Choice()).summaries
+        if in_tables
+    }
+    repeated = _repeated_clean([result for result in results if result.identity.key in used])
+    results = [result for result in results if result.identity.key not in repeated]
+    return pd.concat([_rows(result, result.identity.key in used) for result in results], ignore_index=True).astype(
+        {"severity": "Int64"}
+    )
+
+
+def _repeated_clean(results: Sequence[Result]) -> set[str]:
+    """An attack scores its own sample clean too. These are the keys of such results that a larger one holds whole."""
+    clean = [result for result in results if result.identity.condition.key == CLEAN.key]
+    images = {result.identity.key: set(result.columns("image").get("image", ())) for result in clean}
+
+    def repeats(part: Identity, whole: Identity) -> bool:
+        same_task = (part.model, part.sample.data, part.restricted) == (
+            whole.model,
+            whole.sample.data,
+            whole.restricted,
+        )
+        return same_task and part.same_input_as(whole) and set() < images[part.key] < images[whole.key]
+
+    return {each.identity.key for each in clean if any(repeats(each.identity, other.identity) for other in clean)}
+
+
+def _rows(result: Result, in_tables: bool) -> pd.DataFrame:
+    identity, condition, rows = result.identity, result.identity.condition, result.rows()
+    labels = {
+        "model": identity.model.name,
+        "data": identity.sample.data,
+        "kind": condition.kind,
+        "condition": condition.shown_name,
+    }
+    more = {
+        "severity": condition.severity,
+        "variant": condition.variant,
+        "changes": condition.shown_changes,
+        "key": identity.key,
+        "in_tables": in_tables,
+    }
+    return pd.DataFrame(labels | more, index=rows.index).join(rows.assign(**{"class": classes_of(result)}))

@@ -1,40 +1,26 @@
 """What a measurement is, and the registry of them all.
 
-The runner, the query, tables, the page, studies and the command line learn all that they know of a kind of result
-from its `Measurement`. The command line builds its help from them, so they import NumPy and torch only when they run.
+A measurement declares how it is run and what its conditions mean. What its results hold, such as an audit's checks or
+each image's radius, they say themselves. The command line builds its help from the measurements, so they import NumPy
+and torch only when they run.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import robench
 from robench.core.condition import Condition, Key, Settings
-from robench.core.errors import RobenchError, some
+from robench.core.errors import RobenchError
 from robench.core.hashing import code_digest
 from robench.core.keywords import NoSettings, settings_of
 from robench.core.registry import Registry
+from robench.core.user_code import Origin, origin_of
 
 if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
     from torch import Tensor
-
-    from robench.core.threat import Threat
-    from robench.core.user_code import Origin
-    from robench.results.metric import Metric
-    from robench.results.recorder import Rows
-    from robench.results.selector import ConditionSelector
-    from robench.results.store import Result
-
-
-@dataclass(frozen=True)
-class TableColumn:
-    title: str
-    keys: tuple[Key, ...]
-    """The conditions that it averages."""
-    metric: "Metric | None" = None
-    """For a column that only makes sense in one metric, such as the certified accuracy at one radius."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +37,6 @@ class Workload:
     """On the gradient passes, since a model with gates has several gradients to follow."""
 
 
-@dataclass(frozen=True)
-class Account:
-    """What the page says about how one result came about."""
-
-    headline: str
-    text: str
-    checks: Sequence[tuple[str, str, str]] = ()
-    """The name, verdict and evidence of each."""
-
-
 class Measurement:
     """One kind of result. The docstring of a subclass is the help of its command.
 
@@ -75,7 +51,7 @@ class Measurement:
     title: ClassVar[str]
     """In tables."""
     settings: ClassVar[type] = NoSettings
-    """A frozen dataclass whose fields are declared with `core.settings.setting`."""
+    """A frozen dataclass whose fields are declared with `robench.setting`."""
     version: ClassVar[int] = 1
     """Raise it when the numbers are corrected. Results of earlier versions are then not reused."""
     order: ClassVar[int] = 100
@@ -84,7 +60,7 @@ class Measurement:
     """Ends the help of its command."""
     meaning: ClassVar[str] = ""
     """Explains its title on the page, for a reader who does not know it."""
-    origin: "Origin | None" = None
+    origin: Origin | None = None
     """Set for a plug-in."""
 
     columns: ClassVar[tuple[str, ...]] = ("correct", "prediction", "confidence", "macs", "fixation")
@@ -113,8 +89,10 @@ class Measurement:
     is_suite: ClassVar[bool] = False
     variant_setting: ClassVar[str | None] = None
     """The setting whose value is stored as `Condition.variant`."""
+    unperturbed: ClassVar[Condition | None] = None
+    """The condition that gives the accuracy on this suite's own images, before anything is done to them."""
     unperturbed_key: ClassVar[Key | None] = None
-    """Where tables put the clean accuracy on this suite's own images."""
+    """Where tables put that."""
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other spellings of the names of its conditions."""
     qualifiers: ClassVar[tuple[str, ...]] = ()
@@ -136,12 +114,11 @@ class Measurement:
         """Likewise for a section of a study, before any model is trained."""
         self.check(settings)
 
-    def measure(self, setup: Any, settings: Any) -> "list[Result]":
-        """Measure every model of the `evaluation.setup.Setup`, or find its result in the store."""
-        results: list[Result] = setup.score_batches(self.condition(settings), partial(self.score, settings), self)
-        return results
+    def measure(self, setup: Any, settings: Any) -> Any:
+        """Measure every model of the `Setup`, or find its result in the store. Return the list of those results."""
+        return setup.score_batches(self.condition(settings), partial(self.score, settings), self)
 
-    def score(self, settings: Any, under_test: Any, images: "Tensor", batch: Any) -> "Rows":
+    def score(self, settings: Any, under_test: Any, images: "Tensor", batch: Any) -> dict[str, Any]:
         """Return the records of one batch of images in [0, 1]: those of `under_test.score`, and any others."""
         raise NotImplementedError
 
@@ -160,112 +137,45 @@ class Measurement:
         """How a study splits it if the models are measured `together`: each job's name and changed settings."""
         return {"all": {}}
 
-    # Reading a result
+    # What its conditions mean
 
     def has_clean_predictions(self, condition: Condition) -> bool:
         """Whether the column `prediction` is that of the untouched images."""
-        return False
-
-    def clean_predictions(self, result: "Result") -> "np.ndarray | None":
-        """The model's predictions for the untouched images, if the result tells them. They reveal wrong labels."""
-        if not self.has_clean_predictions(result.identity.condition):
-            return None
-        return result.columns("prediction").get("prediction")
-
-    def flags_of_the_model(self, result: "Result") -> Sequence[str]:
-        """What this result shows about the model itself, and so about its other results."""
-        return ()
-
-    def is_affected_by(self, flag: str, condition: Condition) -> bool:
-        """Whether such a flag of the model makes a result under this condition doubtful too."""
-        return self.adversarial
-
-    def has_answered(self, result: "Result", flag: str) -> bool:
-        """Whether the result got round what this flag of it says, as an audit does through a surrogate that works."""
         return False
 
     def adapts_to_the_model(self, condition: Condition) -> bool:
         """Whether it also holds against hidden gradients, and so is better evidence than a fixed attack."""
         return False
 
-    def misclassified_within(self, result: "Result", threat: "Threat") -> "np.ndarray | None":
-        """For each image, whether this result found a misclassified version of it inside `threat`."""
-        return None
-
-    def in_light_of(self, result: "Result", others: "Sequence[Result]") -> "Result":
-        """Return `result` as it is shown, given the other current results of the same model."""
-        return result
-
-    def derive(self, results: "Sequence[Result]") -> "list[Result]":
-        """Return the results that follow from these results of one model, and are not stored themselves."""
-        return []
-
-    def row_details(self, result: "Result") -> dict[str, object]:
-        """The columns that its rows have beside those of `Summary`."""
-        return {}
-
-    # Showing results
-
     def is_unperturbed(self, condition: Condition) -> bool:
-        """Whether a result under this condition, of any kind, belongs at `unperturbed_key`."""
-        return False
-
-    def names_of(self, condition: Condition) -> set[str]:
-        """The names by which users may select this condition."""
-        return {condition.name}
-
-    def shared_settings(self, condition: Condition) -> str:
-        """A digest of what must be the same for all models in one column, beside the condition's label."""
-        return condition.comparable
+        return self.unperturbed is not None and condition.key == self.unperturbed.key
 
     def qualifiers_of(self, condition: Condition) -> set[str]:
         """Those of `qualifiers` that describe this condition."""
         return set()
 
-    def is_shown_unasked(self, condition: Condition) -> bool:
-        """False for a condition that only a table which names it should show."""
-        return True
-
-    def table_columns(self, selector: "ConditionSelector", conditions: Sequence[Condition]) -> list[TableColumn]:
-        """The columns of `robench table` for the measured conditions that `selector` matches: one for each."""
-        ordered = sorted(conditions, key=lambda each: (each.settings.get(self.detail_setting, 0), each.label))
-        return [TableColumn(self.title_of(each), (each.key,)) for each in ordered]
-
-    def title_of(self, condition: Condition) -> str:
-        return self.title + condition.label.removeprefix(condition.name)
-
     def comparison_rows(
-        self, shared: Sequence[Key], stored: Sequence[Key], metric: "Metric"
+        self, shared: Sequence[Key], stored: Sequence[Key], metric: str
     ) -> Iterator[tuple[str, Sequence[Key]]]:
         """Yield the name of each row of `robench compare`, and the conditions that it averages.
 
         Both models have a value for the `shared` conditions. `stored` also has those that had to be skipped.
+        `metric` is the title of what is compared.
         """
         for key in shared:
             yield " ".join(map(str, key[1:] or key)), [key]
 
-    def method(self, result: "Result") -> str:
+    def method(self, condition: Condition, norm: str | None) -> str:
         """The settings in words, for captions, as far as the condition's label does not tell them."""
         return ""
 
-    def caveat(self, result: "Result") -> str:
+    def caveat(self, condition: Condition) -> str:
         """A sentence without which its numbers would be misread. Tables and figures print it."""
         return ""
 
-    def revision_note(self, result: "Result") -> str:
-        """For a result that `in_light_of` has revised: what did so."""
-        return ""
-
-    def account(self, result: "Result") -> Account | None:
-        return None
-
-    def figure_for(self, rows: "pd.DataFrame") -> str | None:
-        """The registered figure that its command draws of these rows."""
-        return self.figure
-
-    def text(self, rows: "pd.DataFrame", keywords: Settings) -> Iterator[str] | None:
-        """The lines that its command prints, or None for a plain table. `keywords` are those of the command."""
-        return None
+    def radii_shown(self, condition: Condition) -> list[float]:
+        """If there are any, a table shows the accuracy beyond each of these radii, in place of one value."""
+        return []
 
 
 MEASUREMENTS: Registry[Measurement] = Registry("measurement", "robench.measurements")
@@ -287,11 +197,45 @@ def measurement_of(kind: object) -> Measurement:
     return next((each for each in MEASUREMENTS if each.kind == kind), UnloadedMeasurement())
 
 
-def require_complete(selector: "ConditionSelector", mean: TableColumn, measured: Sequence[Condition]) -> TableColumn:
-    """Return the column of a named mean, which never stands for only some of its conditions."""
-    keys = {condition.key for condition in measured}
-    if absent := [":".join(map(str, key[1:])) for key in mean.keys if key not in keys]:
-        raise RobenchError(
-            f"'{selector}' is a mean of {len(mean.keys)} conditions, and {some(absent)} are not measured."
-        )
-    return mean
+OTHER_COMMANDS = ("data", "demo", "doctor", "models", "results", "visualize")
+
+
+def register_measurement(definition: type[Measurement]) -> type[Measurement]:
+    """Add a kind of measurement. It gets a command, a function in `robench`, and a section in studies.
+
+    Its results reach `table`, `compare` and the report. On the command line, all of those need `--plugin FILE.py`.
+
+    Args:
+        definition: A subclass of `robench.Measurement` with a `name`, a `kind`, a `title` and a method `score`.
+
+    Returns:
+        The class, so that this can be a decorator.
+
+    Example:
+        >>> import robench, torch
+        >>> @robench.register_measurement
+        ... class Negative(robench.Measurement):
+        ...     "Measure the accuracy on negatives."
+        ...     name = kind = "negative"
+        ...     title = "Negative"
+        ...     def score(self, settings, under_test, images, batch):
+        ...         return under_test.score(1 - images, batch.ids, batch.labels, batch.seed)
+        >>> images = torch.eye(3).view(3, 3, 1, 1)
+        >>> robench.negative(torch.nn.Flatten(), (images, torch.arange(3)))["accuracy"].tolist()
+        [0.0]
+    """
+    if not (isinstance(definition, type) and issubclass(definition, Measurement)):
+        raise RobenchError("register_measurement takes a subclass of robench.Measurement.")
+    if absent := [each for each in ("name", "kind", "title") if not hasattr(definition, each)]:
+        raise RobenchError(f"The measurement {definition.__name__} needs a `{absent[0]}`.")
+    if not is_dataclass(definition.settings):
+        raise RobenchError(f"The `settings` of {definition.__name__} must be a dataclass of `robench.setting` fields.")
+    others = [each for each in MEASUREMENTS if each.origin is None or each.name != definition.name]
+    taken = {*robench.__all__, *OTHER_COMMANDS, *(word for each in others for word in (each.name, each.kind))}
+    for word in (definition.name, definition.kind):
+        if word in taken or not re.fullmatch(r"[a-z][a-z0-9_]*", word):
+            raise RobenchError(f"'{word}' is taken, or is not made of lower-case letters, digits and '_'.")
+    measurement = definition()
+    measurement.origin = origin_of(definition)
+    MEASUREMENTS.replace(measurement)
+    return definition

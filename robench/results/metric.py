@@ -1,22 +1,66 @@
-"""What a metric is, and the registry of them all.
-
-A metric turns the per-image records of one result into a value, and knows that value's interval and paired test.
-"""
+"""What a metric is, and the registry of them all. It gives a result's value, interval and paired test."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from robench.core.errors import RobenchError
 from robench.core.registry import Registry
-from robench.results import bootstrap
-from robench.results.classes import classes_of
+from robench.core.threat import in_levels
+from robench.core.user_code import blamed_on, origin_of
 from robench.results.measurement import Measurement
-from robench.results.number_formats import THREE_DIGITS, NumberFormat
-from robench.results.statistics import Difference, mean_difference
-from robench.results.store import Result
+from robench.results.statistics import (
+    Difference,
+    bootstrap_difference,
+    bootstrap_half_width,
+    mean_difference,
+    resamples,
+)
+from robench.results.store import Result, classes_of
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    mean: Callable[[float], str]
+    precise_below: float = 0
+    """A smaller mean has its standard deviation written like itself, and not with two decimals."""
+
+    def deviation(self, mean: float, std: float | None) -> str:
+        if std is None:
+            return ""
+        return self.mean(std) if abs(mean) < self.precise_below else f"{std:.2f}"
+
+    def signed(self, value: float) -> str:
+        """For a difference."""
+        text = self.mean(value)
+        return text if text.startswith(("-", "+")) else f"+{text}"
+
+
+def three_digits(value: float) -> str:
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
+
+
+PERCENT = NumberFormat("{:.1f}".format)
+RATIO = NumberFormat("{:.2f}".format)
+COUNT = NumberFormat("{:.0f}".format)
+CHANGE = NumberFormat(lambda value: f"{value:+.2f}" if value else "0")
+COST = NumberFormat(lambda value: f"{value:.2f}" if abs(value) >= 0.1 else f"{value:.4f}", precise_below=0.1)
+THREE_DIGITS = NumberFormat(three_digits, precise_below=np.inf)
+GREY_LEVELS = NumberFormat(lambda value: f"{three_digits(255 * value)}/255", precise_below=np.inf)
+P_VALUE = NumberFormat(lambda value: f"{value:.3f}" if value >= 0.001 else "<0.001")
+
+
+def radius_format(norm: str, largest: float) -> NumberFormat:
+    """In 255ths, where people would give radii up to `largest` in that way."""
+    return GREY_LEVELS if in_levels(largest, norm) else THREE_DIGITS
+
 
 Records = Mapping[str, np.ndarray]
 """Columns by name, with one value for each image."""
@@ -38,7 +82,7 @@ class Score:
     @cached_property
     def resampled(self) -> np.ndarray:
         """The value on each bootstrap sample of the images."""
-        samples = bootstrap.resamples(self.images)
+        samples = resamples(self.images)
         return np.array([self.metric.compute({k: v[rows] for k, v in self.records.items()}) for rows in samples])
 
 
@@ -90,14 +134,18 @@ class Metric:
     def interval(self, scores: Sequence[Score]) -> tuple[float, float] | None:
         """The 95% interval over the choice of images. None where the sample shows no spread to go by."""
         value = float(np.mean([score.value for score in scores]))
-        if not (half_width := bootstrap.half_width(value, _mean_resampled(scores))):
+        if not (half_width := bootstrap_half_width(value, _mean_resampled(scores))):
             return None
         return max(self.lowest, value - half_width), min(self.highest, value + half_width)
 
     def difference(self, first: Sequence[Score], second: Sequence[Score]) -> Difference:
         """`first - second` on the same images, with the models held fixed."""
         value = float(np.mean([score.value for score in first]) - np.mean([score.value for score in second]))
-        return bootstrap.difference(value, _mean_resampled(first) - _mean_resampled(second), first[0].images)
+        return bootstrap_difference(value, _mean_resampled(first) - _mean_resampled(second), first[0].images)
+
+    def favours_first(self, difference: float) -> bool:
+        """Of `first - second`. For a metric of unknown direction, whether the first is higher."""
+        return (difference > 0) != (self.higher_is_better is False)
 
     def number_format(self, norm: str | None, largest: float) -> NumberFormat:
         """How to write values up to `largest`. `norm` is the results' setting of that name, if they have one."""
@@ -148,9 +196,83 @@ def mean_per_image(scores: Sequence[Score]) -> np.ndarray:
     return values[0] if len(values) == 1 else np.mean(values, axis=0)
 
 
-METRICS: Registry[Metric] = Registry("metric", "robench.metrics")
+METRICS: Registry[Metric] = Registry("metric", "robench.results.metrics")
 
 
 def metric_named(name: str) -> Metric:
     """As users type it, in any case and with hyphens or spaces."""
     return METRICS[name.strip().lower().replace("-", "_").replace(" ", "_")]
+
+
+def register_metric(
+    name: str,
+    function: Callable[[pd.DataFrame], float],
+    *,
+    higher_is_better: bool | None = None,
+    title: str | None = None,
+) -> None:
+    """Add a metric that `table` and `compare` can show for results that are stored already.
+
+    Its 95% interval and its paired test come from a seeded bootstrap, which calls `function` 1,000 times a result.
+
+    Args:
+        name: What `metric=` will call it: lower-case letters, digits and "_".
+        function: From the records of one result to a number. It gets a DataFrame with a row for each image, and the
+            columns of `robench.records` from `image` on. It has no value for a result that lacks a column it reads,
+            or where it returns NaN.
+        higher_is_better: Without it, no model is called better in this metric, and no cell is bold.
+        title: For tables. By default the name.
+
+    Example:
+        >>> import robench, torch
+        >>> robench.register_metric("errors", lambda records: (~records["correct"]).sum(), higher_is_better=False)
+        >>> images = torch.eye(3).repeat(4, 1).view(12, 3, 1, 1)
+        >>> labels = torch.tensor([0, 1, 2] * 3 + [0, 0, 0])
+        >>> _ = robench.evaluate(torch.nn.Flatten(), (images, labels), name="brightest", root=".")
+        >>> robench.table("brightest", metric="errors")["mean"].tolist()
+        [2.0]
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise RobenchError(f"A metric's name is made of lower-case letters, digits and '_', unlike {name!r}.")
+    if name in METRICS and not isinstance(METRICS[name], UserMetric):
+        raise RobenchError(f"'{name}' is one of robench's own metrics. Choose another name.")
+    if not callable(function):
+        raise RobenchError(f"The metric '{name}' needs a function from a DataFrame to a number.")
+    METRICS.replace(UserMetric(name, function, higher_is_better, title or name))
+
+
+class UserMetric(Metric):
+    def __init__(
+        self, name: str, function: Callable[[pd.DataFrame], float], higher_is_better: bool | None, title: str
+    ) -> None:
+        self.name = name
+        self.title = title
+        self.higher_is_better = higher_is_better
+        self._function = function
+        self._among_its_modules = origin_of(function).context
+        self._absent_columns: dict[str, None] = {}
+
+    def records(self, result: Result) -> Records:
+        # An audit's `confidence`, for one, is the clean image's wherever that survived. It would mislead.
+        misleading = set(Measurement.columns) - set(result.measurement.columns)
+        rows = result.rows().assign(**{"class": classes_of(result)})
+        return {name: rows[name].to_numpy() for name in rows if name not in misleading}
+
+    def compute(self, records: Records) -> float:
+        with self._among_its_modules(), blamed_on(f"The metric '{self.name}'"):
+            try:
+                value: Any = self._function(pd.DataFrame(records))
+            except KeyError as error:
+                if not isinstance(column := error.args[0], str) or column in records:
+                    raise
+                self._absent_columns[column] = None
+                return math.nan
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        if not isinstance(value, Real | float):
+            raise RobenchError(f"The metric '{self.name}' must return one number, and not a {type(value).__name__}.")
+        return float(value)
+
+    @property
+    def requirement(self) -> str:
+        columns = ", ".join(map(repr, self._absent_columns))
+        return f"It reads {columns}, which their records lack." if columns else "It returned NaN."

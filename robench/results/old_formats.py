@@ -44,12 +44,16 @@ def upgraded(content: Mapping[str, Any]) -> dict[str, Any]:
     condition = content["identity"]["condition"]
     if condition["kind"] == "attack" and "code" not in condition["settings"]:  # a plug-in's norm is unknown
         lacking["norm"] = "l2" if condition["name"] == "pgdl2" else "linf"
-    return lacking | dict(content)
+    # Of images that were no files, the crop is left unsaid, though a Dataset or a Parquet file may have held pictures.
+    packed = any(each["role"] == "images" and not each["members"] for each in content.get("inputs", ()))
+    sample = {"arrays": packed or not content["provenance"].get("data")} | content["identity"]["sample"]
+    return lacking | dict(content) | {"identity": content["identity"] | {"sample": sample}}
 
 
-def classes_from(images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def classes_from(columns: Mapping[str, np.ndarray]) -> np.ndarray:
     """For a result without the column `class`. It is in the ids of files, or else known only as an output's number."""
-    return np.array([name.partition("/")[0] for name in images]) if "/" in images[0] else labels.astype(str)
+    ids = columns["image"]
+    return np.array([name.partition("/")[0] for name in ids]) if "/" in ids[0] else columns["label"].astype(str)
 
 
 def without_private_paths(identity: Identity, details: Details, places: Places) -> tuple[Identity, Details]:

@@ -87,8 +87,9 @@ def portable(call: Call, places: Places) -> Call:
     files = []
 
     def note(place: str) -> str:
-        if place not in ("", ".", *call.texts) and os.path.exists(places.runnable(place)):  # noqa: PTH110 - any text
-            files.append(place)
+        file = place.removeprefix("./")  # as a saved model spells it
+        if file not in ("", ".", *call.texts) and os.path.exists(places.runnable(file)):  # noqa: PTH110 - any text
+            files.append(file)
         return place
 
     for word in named:

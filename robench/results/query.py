@@ -1,27 +1,72 @@
 """The one query. It decides which stored results stand side by side, for tables, cards and comparisons alike."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain
+from typing import Self
 
 from robench.core.condition import ACCURACY, FLAVOR_NAMES, PRESETS, SMALL_FLAVORS, Key
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.keywords import group_by
-from robench.results.comparability import EvaluationProtocol
+from robench.results.current import StoredResults
 from robench.results.grid import Config, Entry, Grid
-from robench.results.identity import ModelInfo
+from robench.results.identity import Identity, ModelInfo
 from robench.results.measurement import Measurement, all_measurements
 from robench.results.metric import METRICS
-from robench.results.staleness import newest
-from robench.results.store import Result
-from robench.results.stored_results import StoredResults
+from robench.results.store import Result, newest
 from robench.results.summary import FlagFinder, Summary, summarize
+
+FIELD_NAMES = {
+    "count": "number of images",
+    "variant": "preset or flavor",
+    "eval_seed": "evaluation seed",
+    "outputs": "classes competing, which `restrict_classes=` sets",
+}
+
+
+@dataclass(frozen=True)
+class EvaluationProtocol:
+    """The images and the general settings that a result was measured with."""
+
+    images: str
+    """The digest of the sample."""
+    count: int
+    variant: str | None
+    precision: str
+    eval_seed: int
+    outputs: int | None = None
+    """How many classes competed. Only a paired test needs that to agree."""
+
+    @classmethod
+    def of(cls, identity: Identity, paired: bool = False) -> Self:
+        return cls(
+            images=identity.sample.digest,
+            count=identity.sample.count,
+            variant=identity.condition.variant,
+            precision=identity.precision,
+            eval_seed=identity.seed,
+            outputs=identity.outputs if paired else None,
+        )
+
+    def __str__(self) -> str:
+        variant = f"{self.variant} preset" if self.variant in PRESETS else self.variant
+        parts = [f"{self.count} images", variant, self.precision, f"evaluation seed {self.eval_seed}"]
+        return ", ".join(filter(None, parts))
+
+    def differences(self, other: "EvaluationProtocol") -> list[str]:
+        """In words, with both values."""
+        pairs = {field.name: (getattr(self, field.name), getattr(other, field.name)) for field in fields(self)}
+        if self.count != other.count:
+            del pairs["images"]  # which goes without saying
+        return [f"{FIELD_NAMES.get(name, name)} ({a} and {b})" for name, (a, b) in pairs.items() if a != b]
+
 
 RunKey = tuple[ModelInfo, bool]  # with whether its classes were restricted
 
 
 def shown_unasked(result: Result) -> bool:
-    return result.measurement.is_shown_unasked(result.identity.condition)
+    """A union of bounds in one norm only repeats the largest of them."""
+    return not result.is_derived or result.identity.condition.settings["norms"] > 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +111,7 @@ def query(stored_set: StoredResults, choice: Choice) -> Selection:
     """Choose the results that may be compared, and put their values into a grid."""
     notes = stored_set.problems + stored_set.notes()
     grid = Grid(stored_set.data, notes=notes, trainings=stored_set.trainings, studies=stored_set.studies)
+    grid.known = stored_set.current
     selection = Selection(grid, _configs(stored_set.current, stored_set.data))
     keys_of: dict[str, list[Key]] = {}
     for key, result in _choose(list(filter(choice.only, stored_set.current)), choice, selection):
@@ -108,6 +154,8 @@ def _choose(results: list[Result], choice: Choice, selection: Selection) -> Iter
         unperturbed = [each for each in results if measurement.is_unperturbed(each.identity.condition)]
         own = [each for each in results if each.measurement is measurement]
         own = [each for each in own if not measurement.is_unperturbed(each.identity.condition)]
+        if not own and choice.sides:  # a column of them alone
+            own = [each for each in unperturbed if each.measurement is measurement]
         groups = {protocol: _one_per_cell(same) for protocol, same in group_by(own, protocol_of).items()}
         if not measurement.is_suite and not choice.sides:
             yield from ((_key_with_sample(result), result) for same in groups.values() for result in same)
@@ -129,7 +177,9 @@ def _best_protocol(
 ) -> EvaluationProtocol | None:
     """The one with most conditions that the sides share, then with most cells, then with most images."""
     kind, variant = measurement.kind, getattr(choice, measurement.variant_setting or "", None)
-    allowed = [protocol for protocol in groups if variant is None or (protocol.variant or "").split()[0] == variant]
+    allowed = [
+        protocol for protocol in groups if variant is None or (protocol.variant or variant).split()[0] == variant
+    ]
     if choice.limit and allowed and not any(protocol.count == choice.limit for protocol in allowed):
         notes.append(f"No {kind} results are stored for {choice.limit} images.")
     allowed = [protocol for protocol in allowed if protocol.count == choice.limit] or allowed
@@ -168,7 +218,8 @@ def _one_per_cell(results: Iterable[Result]) -> list[Result]:
     """Of results under one protocol, keep one per run and condition, with the same settings for every run."""
 
     def settings(result: Result) -> str:
-        return result.measurement.shared_settings(result.identity.condition)
+        # An audit's stages rightly follow the model, and its threat is in the label.
+        return "" if result.is_audit else result.identity.condition.comparable
 
     def merit(same: list[Result]) -> tuple[int, int, str]:
         return same[0].identity.condition.version, len({each.identity.model for each in same}), newest(same).last_used

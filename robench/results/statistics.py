@@ -1,6 +1,7 @@
 """Intervals and tests. A score is one image's outcome from 0 to 1: right or wrong, or a mean over several results."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -135,3 +136,39 @@ def holm(p_values: np.ndarray) -> np.ndarray:
     adjusted = np.full(len(p_values), np.nan)
     adjusted[order] = np.minimum(1, np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)))
     return adjusted
+
+
+# A seeded bootstrap over images, for metrics whose interval has no closed form. The interval is the symmetric
+# percentile-of-error one (Hall, 1988): the estimate, plus or minus the 95th percentile of how far a resampled value
+# lies from it. Resampling inflates a calibration error and deflates a minimum. A plain percentile interval can then
+# miss the estimate itself, whereas this one widens.
+
+RESAMPLES = 1000
+BOOTSTRAP_SEED = 0
+
+
+def resamples(images: int) -> Iterator[np.ndarray]:
+    """Yield the rows of each resample. They depend only on the number of images, which keeps two models paired."""
+    generator = np.random.default_rng(BOOTSTRAP_SEED)
+    for _ in range(RESAMPLES):
+        yield generator.integers(images, size=images)
+
+
+def bootstrap_half_width(estimate: float, resampled: np.ndarray) -> float:
+    """Of the 95% interval. Resamples on which the metric is undefined are left out."""
+    errors = np.abs(resampled[np.isfinite(resampled)] - estimate)
+    width = float(np.quantile(errors, 0.95)) if len(errors) else 0.0
+    return 0.0 if math.isclose(estimate + width, estimate) else width
+
+
+def bootstrap_difference(estimate: float, resampled: np.ndarray, images: int) -> Difference:
+    """Test a paired difference against zero.
+
+    The p-value is that of the normal distribution with the same 95% interval. It so agrees with the interval, and can
+    fall below 1 / RESAMPLES, as an adjustment for many comparisons needs.
+    """
+    width = bootstrap_half_width(estimate, resampled)
+    p = float(2 * special.ndtr(-Z95 * abs(estimate) / width)) if width else float(estimate == 0)
+    # No test can be surer than if every image had favoured the same model.
+    p = max(p, 0.5 ** (images - 1))
+    return Difference(estimate, estimate - width, estimate + width, p, width / Z95)

@@ -19,9 +19,10 @@ from robench.core.files import atomic, check_format, parse_stored, slug
 from robench.results.details import METADATA_KEY, Details
 from robench.results.identity import Identity
 from robench.results.measurement import Measurement, measurement_of
-from robench.results.old_formats import known_fault, upgraded
+from robench.results.old_formats import classes_from, known_fault, upgraded
 
 log = logging.getLogger(__name__)
+
 
 FORMAT = 1
 OUTDATED_SUFFIX = ".outdated"
@@ -58,6 +59,19 @@ class Result:
         return measurement_of(self.identity.condition.kind)
 
     @property
+    def method(self) -> str:
+        return self.measurement.method(self.identity.condition, self.details.norm)
+
+    @property
+    def caveat(self) -> str:
+        return self.measurement.caveat(self.identity.condition)
+
+    @property
+    def is_audit(self) -> bool:
+        """Whether it is a worst case, of one threat or of their union."""
+        return self.identity.condition.kind == "audit"
+
+    @property
     def last_used(self) -> str:
         return max(self.created, self.reused_at)
 
@@ -75,6 +89,18 @@ class Result:
         table = self.source if isinstance(self.source, pa.Table) else read_table(self.source)
         rows = table.to_pandas()
         return rows.assign(**self.revised_columns) if self.revised_columns else rows
+
+
+def classes_of(result: Result) -> np.ndarray:
+    """Each image's class."""
+    columns = result.columns("class", "image", "label")
+    if "class" in columns or not len(columns.get("image", ())):
+        return columns.get("class", np.array([], dtype=object))
+    return classes_from(columns)
+
+
+def newest(results: Iterable[Result]) -> Result:
+    return max(results, key=lambda result: result.last_used)
 
 
 def correction_of(result: Result) -> str | None:

@@ -1,10 +1,12 @@
-"""What is stored about a training: beside its results, and with its weights."""
+"""What trainings and studies store: beside the results, and with a run's weights."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from robench.core.commands import Call
@@ -22,6 +24,9 @@ WEIGHTS_FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
 CHOSEN_BY = "held_out_robust_accuracy"
 Metrics = Mapping[str, int | float]
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -76,14 +81,7 @@ def save_training(results: Path, training: Training) -> None:
 
 
 def read_trainings(folder: Path) -> tuple[list[Training], list[str]]:
-    """Those on one data set, and a message for each file that cannot be read."""
-    trainings, problems = [], []
-    for path in sorted(folder.glob("*/training.json")):
-        try:
-            trainings.append(read_json(path, Training, FORMAT))
-        except RobenchError as error:
-            problems.append(str(error))
-    return trainings, problems
+    return _read_all(folder.glob("*/training.json"), Training)
 
 
 def describe_weights(path: Path) -> RunDescription | None:
@@ -109,3 +107,63 @@ def run_folder(workspace: Workspace, data: str, run: RunName) -> Path:
 def kept_epoch(metrics: Sequence[Metrics]) -> int:
     """The last, or the most robust on held-out images. Counted from 1."""
     return max(range(len(metrics)), key=lambda index: (metrics[index].get(CHOSEN_BY, 0), index)) + 1
+
+
+@dataclass(frozen=True)
+class PrimaryComparison:
+    """A test that a study names in advance. Its p-value is not adjusted for all the others."""
+
+    first: str
+    second: str
+    """Both are configurations, such as fdt-s-b0.5."""
+    condition: str
+    """As `robench table` names it."""
+    metric: str | None = None
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    name: str
+    """What `robench study` was given: the name of one of robench's own studies, or a file."""
+    data: str | None = None
+    """The data set, where it was given beside the study's own."""
+    primary: Sequence[PrimaryComparison] = ()
+    keys: Sequence[str] = ()
+    """Of the results that its jobs have made."""
+
+
+def study_record_path(folder: Path, study: str) -> Path:
+    """`folder` holds the results of one data set."""
+    return folder / f"study-{slug(Path(study).stem)}.json"
+
+
+def start_study_record(path: Path, record: StudyRecord, keys: Iterable[str]) -> None:
+    """`keys` are the results of those of its jobs that are done already."""
+    with _lock(path):
+        write_json(path, replace(record, keys=sorted(set(keys))), FORMAT)
+
+
+def add_to_study_record(path: Path, keys: Iterable[str]) -> None:
+    with _lock(path):
+        record = read_json(path, StudyRecord, FORMAT)
+        write_json(path, replace(record, keys=sorted({*record.keys, *keys})), FORMAT)
+
+
+def _lock(path: Path) -> FileLock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(".studies.lock"))
+
+
+def read_study_records(folder: Path) -> tuple[list[StudyRecord], list[str]]:
+    return _read_all(folder.glob("study-*.json"), StudyRecord)
+
+
+def _read_all(paths: Iterable[Path], kind: type[T]) -> tuple[list[T], list[str]]:
+    """Those that can be read, and a message for each of the others."""
+    found, problems = [], []
+    for path in sorted(paths):
+        try:
+            found.append(read_json(path, kind, FORMAT))
+        except RobenchError as error:
+            problems.append(str(error))
+    return found, problems

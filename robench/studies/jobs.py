@@ -24,7 +24,7 @@ from robench.core.places import make_private
 from robench.core.user_code import Imports
 from robench.core.workspace import PathLike, Workspace
 from robench.results.measurement import MEASUREMENTS
-from robench.results.study_records import add_to_study_record
+from robench.results.trainings import add_to_study_record
 
 FORMAT = 1
 WORKER = "robench.cli.worker"

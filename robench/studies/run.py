@@ -20,8 +20,14 @@ from robench.core.workspace import PathLike, Workspace
 from robench.data.dataset import DataSet
 from robench.data.named_sets import open_data
 from robench.results.inputs import Inputs
-from robench.results.study_records import PrimaryComparison, StudyRecord, start_study_record, study_record_path
-from robench.results.trainings import WEIGHTS_FILE, run_folder
+from robench.results.trainings import (
+    WEIGHTS_FILE,
+    PrimaryComparison,
+    StudyRecord,
+    run_folder,
+    start_study_record,
+    study_record_path,
+)
 from robench.runtime.cores import cpu_count
 from robench.runtime.devices import Runtime, device_or_best
 from robench.studies.estimate import estimate

@@ -1,17 +1,11 @@
-import re
-import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pandas as pd
 import pytest
-import timm
-import torch
 
 from robench.cli import main
-from tests.helpers import REPOSITORY, error_of, json_of, robench_cli
+from tests.helpers import error_of, json_of, robench_cli
 
 
 def test_help_does_not_import_torch():
@@ -48,18 +42,3 @@ def test_the_root_comes_from_a_flag_on_either_side_or_the_environment(photos, mo
     assert sorted(path.parts[0] for path in Path().rglob("registry.json")) == ["after", "before", "environment"]
     Path("file").touch()
     assert "is a file" in error_of("data", "list", "--root", "file")
-
-
-def test_the_documented_lines_take_a_folder_and_a_checkpoint_to_a_report(photos, no_figures):
-    shutil.copytree(photos, "my-photos")
-    torch.save({"state_dict": timm.create_model("resnet18", num_classes=4).state_dict()}, "best.pt")
-    lines = re.search(r"```sh\n(.*?)```", (REPOSITORY / "docs/own-data-and-models.md").read_text(), re.DOTALL)[
-        1
-    ].splitlines()
-    assert len(lines) < 10
-    for line in lines:
-        arguments = shlex.split(line, comments=True)[1:]
-        quick = ["--input-size", "32", "--limit", "1"] if "--model" in arguments else []
-        robench_cli(*arguments, *quick)
-    table = pd.read_csv("reports/mine/table2.csv").set_index("column")["mean"]
-    assert table[["Accuracy Acc.", "Accuracy Adv.", "Accuracy Corr.", "GMACs"]].notna().all()

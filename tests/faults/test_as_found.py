@@ -12,7 +12,7 @@ from PIL import Image
 import robench
 from robench.core.errors import RobenchError
 from robench.data.decoding import decode
-from robench.results.label_checks import label_flags
+from robench.results.summary import label_flags
 from tests.faults.colours import Function, channel_logits, swatch_tensors, swatches
 from tests.faults.test_identity import RIGHT, WRONG, linear, write_factory
 from tests.helpers import json_of, robench_cli

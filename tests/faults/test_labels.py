@@ -15,7 +15,7 @@ from torchvision.transforms import ToTensor
 import robench
 from robench.core.errors import RobenchError
 from robench.data.class_names import imagenet_classes
-from robench.results.label_checks import label_flags
+from robench.results.summary import label_flags
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatches
 from tests.helpers import error_of
 

@@ -152,7 +152,7 @@ def test_a_changed_plugin_outdates_the_results_of_every_model():
         robench.register_corruption("mix", lambda image, severity, generator, order=order: image[order])
         for name in names:
             robench.corrupt(Function(channel_logits), swatches(), "mix", severities=1, name=name, root=".")
-    assert (current("a"), current("b")) == ({"clean": 100, "mix": 33}, {"clean": 100})
+    assert (current("a"), current("b")) == ({"uncorrupted": 100, "mix": 33}, {"uncorrupted": 100})
 
 
 def test_saved_images_are_those_of_the_result():

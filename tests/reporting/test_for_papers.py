@@ -10,7 +10,7 @@ import pytest
 import robench
 from robench.attacks.conditions import attack_conditions, varied
 from robench.core.condition import CLEAN
-from robench.results.study_records import PrimaryComparison, StudyRecord, start_study_record
+from robench.results.trainings import PrimaryComparison, StudyRecord, start_study_record
 from tests.helpers import attack_condition, first_right, robench_cli, run_info, store_result
 from tests.reporting.made_up import CONDITIONS
 

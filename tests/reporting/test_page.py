@@ -17,8 +17,8 @@ import robench
 from robench.core.workspace import Workspace
 from robench.reporting.figure import FIGURES, ModelStyles
 from robench.reporting.style import styled
+from robench.results.current import read_set
 from robench.results.query import Choice, query
-from robench.results.stored_results import read_set
 from tests.helpers import assert_same_records, attack_condition, first_right, records, robench_cli, store_result
 from tests.reporting.made_up import EVIDENCE, FLAG, NAMES, store_partial, store_study
 

@@ -6,8 +6,8 @@ import pytest
 from robench.core.flags import Radii
 from robench.reporting.figure import FIGURES
 from robench.reporting.style import styled
+from robench.results.current import read_set
 from robench.results.query import Choice, query
-from robench.results.stored_results import read_set
 from tests.helpers import store_result
 from tests.reporting.made_up import RADIUS
 

@@ -8,8 +8,8 @@ import pytest
 
 from robench.core.condition import ATTACK_SUITE, CLEAN, CORRUPTION_SUITE, SEVERITIES
 from robench.paper.report import PAPER
+from robench.results.current import read_set
 from robench.results.query import Choice, query
-from robench.results.stored_results import read_set
 from tests.helpers import (
     attack_condition,
     corruption_condition,

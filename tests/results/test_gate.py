@@ -1,11 +1,24 @@
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import robench
 from robench.core.condition import CLEAN
-from tests.helpers import attack_condition, first_right, labelled_by, robench_cli, small_cnn, store_result
+from robench.results.identity import ModelInfo
+from tests.helpers import (
+    Around,
+    attack_condition,
+    corruption_condition,
+    first_right,
+    labelled_by,
+    robench_cli,
+    run_info,
+    small_cnn,
+    store_result,
+)
 
 OPTIONS = ("--model", "net.py:small_cnn", "--data", "set.npz")
 
@@ -44,3 +57,86 @@ def test_only_a_significant_drop_fails_a_comparison(attacked, status):
         store_result(".", name, attack_condition("pgd"), first_right(count))
     result = robench_cli("compare", "new", "old", "--fail-if-worse", fails=bool(status))
     assert result.exit_code == status and "pgd" in result.stdout
+
+
+def store_pair(conditions=(CLEAN,), right=90):
+    for name in ("old", "new"):
+        for condition in conditions:
+            store_result(".", name, condition, first_right(right))
+
+
+def why_it_fails(**options):
+    with pytest.raises(robench.GateFailed) as failure:
+        robench.compare("new", "old", fail_if_worse=True, **options)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(("has_it", "lacks_it"), [("old", "new"), ("new", "old")])
+def test_a_cell_that_only_one_side_has_fails_a_comparison(has_it, lacks_it):
+    store_pair([CLEAN, corruption_condition("fog", 1)])
+    robench.compare("new", "old", fail_if_worse=True)
+    store_result(".", has_it, corruption_condition("fog", 5), first_right(80))
+    assert f"fog 5 of {lacks_it} is not measured" in why_it_fails()
+    assert len(robench.compare("new", "old")) == 2  # without the gate, it shows what there is
+
+
+def test_every_seed_must_have_every_cell():
+    for name in ("old", "new"):
+        for seed in (0, 1):
+            store_result(".", run_info(name, seed=seed), CLEAN, first_right(90))
+            if (name, seed) != ("new", 1):
+                store_result(".", run_info(name, seed=seed), attack_condition("pgd"), first_right(50))
+    assert "pgd of new-seed1 is not measured" in why_it_fails()
+
+
+def test_results_of_earlier_weights_and_damaged_ones_do_not_count():
+    store_pair([CLEAN, attack_condition("pgd")])
+    (path,) = Path("reports/results/set/new").glob("pgd-*")
+    intact = path.read_bytes()
+    path.write_bytes(intact[:50])
+    assert "pgd of new is not measured" in why_it_fails() and "damaged" in why_it_fails()
+    path.write_bytes(intact)
+    store_result(".", ModelInfo("new", digest="retrained"), CLEAN, first_right(90))
+    assert "pgd of new is outdated" in why_it_fails()
+
+
+def test_the_gate_tests_the_cells_on_every_sample():
+    """A plain comparison takes the sample with most conditions, on which the two are level."""
+    store_pair([CLEAN, attack_condition("fgsm"), attack_condition("bim")])
+    for name, right in {"old": 40, "new": 5}.items():
+        store_result(".", name, attack_condition("pgd"), first_right(right, 50), images="fewer")
+    assert "pgd" not in set(robench.compare("new", "old")["condition"])
+    assert re.search(r"pgd \(50 images.*: -70", why_it_fails())
+
+
+@pytest.mark.parametrize("flagged", ["new", "old"])
+def test_a_number_that_cannot_be_trusted_fails_a_comparison(flagged):
+    store_pair([CLEAN, attack_condition("pgd")])
+    store_result(".", flagged, CLEAN, first_right(90), flags=["probabilities"])  # which leaves a clean accuracy right
+    robench.compare("new", "old", fail_if_worse=True)
+    store_result(".", flagged, attack_condition("pgd"), first_right(90), flags=["zero gradients"])
+    assert f"pgd of {flagged}: it is flagged" in why_it_fails()
+
+
+def test_a_model_that_names_one_class_does_not_pass_on_unbalanced_data():
+    images, labels = torch.rand(40, 3, 4, 4), (torch.arange(40) < 2).long()
+    with pytest.raises(robench.GateFailed, match="one class") as failure:
+        robench.evaluate(
+            lambda x: torch.tensor([2.0, -1]) + x.mean((1, 2, 3))[:, None], (images, labels), fail_under=90
+        )
+    assert failure.value.rows["accuracy"].tolist() == [95]
+
+
+def test_an_attack_that_stood_still_does_not_pass():
+    network = small_cnn()
+    stepped = Around(network, before=lambda x: (1e4 * x).round() / 1e4)
+    with pytest.raises(robench.GateFailed, match=r"fgsm.*cannot be trusted") as failure:
+        robench.attack(stepped, labelled_by(network), "fgsm", eps=0.3, fail_under=50)
+    assert failure.value.rows["accuracy"].tolist() == [100, 100]
+
+
+def test_all_corruptions_of_a_set_that_has_only_some_do_not_pass(trained):
+    robench_cli("data", "build", "corrupted", "--corruption", "brightness", "--severity", 1, "--workers", 0)
+    robench.corrupt("deit-nano", "photos-c", "brightness", severities=1, fail_under=0)
+    with pytest.raises(robench.GateFailed, match=r"lacks .* and 71 more"):
+        robench.corrupt("deit-nano", "photos-c", fail_under=0)

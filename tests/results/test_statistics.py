@@ -9,7 +9,7 @@ from scipy import stats
 import robench
 from robench import RobenchError
 from robench.core.condition import CLEAN, CORRUPTION_SUITE, SEVERITIES
-from robench.metrics.mce import mce
+from robench.results.metrics.built_in import mce
 from robench.results.statistics import holm, interval, paired_difference, seed_difference
 from tests.helpers import (
     attack_condition,

@@ -1,4 +1,3 @@
-import contextvars
 import os
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from robench.studies.jobs import Ledger
 from robench.studies.plan import plan, shared_jobs
 from robench.studies.run import slots
 from robench.studies.study_file import read_study
-from tests.helpers import assert_same_records, error_of, records, robench_cli
+from tests.helpers import assert_same_records, error_of, in_this_process, records, robench_cli
 
 SMALL = """
 data = "{data}"
@@ -59,11 +58,6 @@ def test_mistakes_surface_before_anything_runs(photos, recipe, old, new, message
     Path("s.toml").write_text(SMALL.format(data=photos, recipe=recipe, more="").replace(old, new))
     assert message in error_of("study", "s.toml")
     assert not Path("model_zoo").exists()
-
-
-def in_this_process(task, *_, **__):
-    task.ledger.write(task.name, "done", keys=contextvars.copy_context().run(task.job.perform, task.root))
-    return "done"
 
 
 def test_a_study_goes_on_past_a_failure_and_skips_what_is_done(photos, recipe, monkeypatch, no_figures):

@@ -18,6 +18,7 @@ from robench.evaluation.setup import Setup
 from robench.evaluation.trial import Trial
 from robench.models.model import Model
 from robench.results.store import Result
+from robench.results.worst_case import lowered_by_others
 from robench.runtime.ranks import gather_from_ranks, rank
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def _measure_and_save(
             *(each for each in setup.others_beside(results) if each.identity.model == under_test.model.info),
         ]
         for place, result in enumerate(results):
-            reported = result.measurement.in_light_of(result, known)
+            reported = lowered_by_others(result, known)
             folder = save_worst_case(runner, under_test, reported, kept[place::-1], save)
             log.info("The images are in %s.", folder)
         shutil.rmtree(unfinished, ignore_errors=True)

@@ -1,8 +1,16 @@
-"""Accuracy against severity, and against compute."""
+"""Figures of accuracy by severity, compute, corruption, class and epoch."""
 
+import textwrap
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
-from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, CORRUPTION_SUITE, SEVERITIES
+from robench.core.data_names import describe_class
 from robench.reporting.figure import (
     BANDS,
     FIGURES,
@@ -16,10 +24,12 @@ from robench.reporting.figure import (
     mark_chance,
 )
 from robench.reporting.formats import FLAG
-from robench.reporting.leaderboard import accuracies
-from robench.reporting.omissions import omission
-from robench.reporting.style import GREY, Chart, add_legend, new_figure
-from robench.results.grid import GMACS, Config, Grid
+from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
+from robench.reporting.table import omission
+from robench.reporting.tables.built_in import accuracies
+from robench.results.grid import GMACS, Average, Cell, Config, Grid
+from robench.results.statistics import interval
+from robench.results.store import classes_of
 
 
 def severity(grid: Grid) -> Chart | None:
@@ -53,7 +63,7 @@ def severity(grid: Grid) -> Chart | None:
         axes.grid(axis="y")
     figure.supylabel("Accuracy (%)")
     add_legend(figure, handles | mark_chance(grid, *panels))
-    text = "Accuracy at each severity of each corruption."
+    text = "Accuracy at each severity of each corruption. Severity 0 is the crop that they start from, uncorrupted."
     left_out = omission(grid, grid.featured or grid.configs(), ["corruption"])
     return Chart("severity", caption_for(grid, text, data, BANDS, left_out), figure, data)
 
@@ -102,3 +112,133 @@ def compute(grid: Grid) -> Chart | None:
 
 FIGURES.add(FigureKind("severity", severity))
 FIGURES.add(FigureKind("compute", compute))
+
+
+PANELS_IN_A_ROW = 4
+# Not quite black and white, which a dark theme would swap.
+ON_LIGHT, ON_DARK = "#111111", "#fefefe"
+
+
+def heat_map(grid: Grid) -> Chart | None:
+    points = [
+        ({"model": config.label, "corruption": name, "severity": level}, grid.cell(config, ("corruption", name, level)))
+        for config, name, level in product(grid.featured or grid.configs(), CORRUPTION_SUITE, SEVERITIES)
+    ]
+    if (data := cell_frame(grid, points)).empty:
+        return None
+    models, top = data.groupby("model", sort=False), max(1.0, data["mean"].max())
+    columns = min(PANELS_IN_A_ROW, len(models))
+    rows = -(-len(models) // columns)
+    title = f"Accuracy (%) by corruption and severity ({grid.source})"
+    figure, panels = new_figure(title, 0.4 + 2.7 * rows, rows, columns, sharey=True)
+    for axes, (model, own) in zip(panels, models, strict=False):
+        values = own.pivot(index="corruption", columns="severity", values="mean")
+        values = values.reindex(index=CORRUPTION_SUITE, columns=SEVERITIES).to_numpy()
+        axes.pcolormesh(SEVERITIES, range(len(values)), values, cmap=colormaps["cividis"], vmin=0, vmax=top)
+        for (row, column), value in np.ndenumerate(values):
+            text, ink = (
+                ("\N{EN DASH}", GREY) if np.isnan(value) else (f"{value:.0f}", ON_LIGHT if value > top / 2 else ON_DARK)
+            )
+            axes.text(column + 1, row, text, color=ink, ha="center", va="center", fontsize=6.5)
+        axes.set(
+            title=textwrap.fill(flagged_label(str(model), own), 70 // columns), xticks=SEVERITIES, xlabel="Severity"
+        )
+        axes.set_yticks(range(len(values)), [name.replace("_", " ") for name in CORRUPTION_SUITE])
+        axes.set_ylim(len(values) - 0.5, -0.5)
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    for axes in panels[len(models) :]:
+        axes.remove()
+    text = "Accuracy under each corruption. Lighter is higher, on one scale for all panels."
+    gaps = "A dash was not run." if len(data) < len(models) * len(CORRUPTION_SUITE) * len(SEVERITIES) else ""
+    left_out = omission(grid, grid.featured or grid.configs(), ["corruption"])
+    return Chart("heat_map", caption_for(grid, text, data, gaps, left_out), figure, data)
+
+
+FIGURES.add(FigureKind("heat_map", heat_map))
+
+
+QUANTITIES = {"Clean": (ACCURACY,), "Mean under attack": ALL_ATTACKS, "Mean under corruption": ALL_CORRUPTIONS}
+MOST_SHOWN = 20
+
+
+def per_class(grid: Grid) -> Chart | None:
+    points = [
+        ({"model": config.label, "quantity": title, "class": name, "images": cell.images}, cell)
+        for config in grid.featured or grid.configs()
+        for title, keys in QUANTITIES.items()
+        if (average := grid.average(config, *keys))
+        for name, cell in _by_class(average)
+    ]
+    if (data := cell_frame(grid, points)).empty:
+        return None
+    titles = [title for title in QUANTITIES if title in set(data["quantity"])]
+    ranked = data[data["quantity"] == titles[0]].groupby("class")["mean"].mean().sort_values(kind="stable")
+    shown, models, styles, handles = ranked.index[:MOST_SHOWN], list(data["model"].unique()), ModelStyles(grid), {}
+    height = 1 + len(shown) * min(0.4, 0.08 + 0.05 * len(models))
+    figure, panels = new_figure(f"Accuracy per class ({grid.source})", height, 1, len(titles), sharey=True)
+    for (model, title), own in data.groupby(["model", "quantity"], sort=False):
+        rows, style = own.set_index("class").reindex(shown), styles.line(model, linestyle="none")
+        places = np.arange(len(shown)) + 0.7 * ((models.index(model) + 0.5) / len(models) - 0.5)
+        drawn = panels[titles.index(title)].errorbar(
+            rows["mean"], places, xerr=error_bars(rows), elinewidth=0.5, **style
+        )
+        handles[model] = drawn.lines[0]
+    for axes, title in zip(panels, titles, strict=True):
+        flagged = flagged_label(title, data[data["quantity"] == title])
+        axes.set(title=flagged, xlabel="Accuracy (%)", xlim=(-3, 103), ylim=(len(shown) - 0.5, -0.5))
+        axes.set_yticks(range(len(shown)), [textwrap.fill(describe_class(name)[:40], 20) for name in shown])
+        axes.grid(axis="x")
+    add_legend(figure, handles | mark_chance(grid, *panels, upright=True))
+    which = f"The {len(shown)} hardest of {len(ranked)} classes" if len(ranked) > len(shown) else "The classes"
+    text = f"{which}, the hardest first. A class without a marker had no image in that sample."
+    left_out = omission(grid, grid.featured or grid.configs(), ["clean", "attack", "corruption"])
+    return Chart("per_class", caption_for(grid, text, data, left_out=left_out), figure, data)
+
+
+def _by_class(average: Average) -> Iterator[tuple[str, Cell]]:
+    if average.per_image is None:
+        return
+    classes = classes_of(average.sources[0])
+    for name in dict.fromkeys(classes):
+        scores = average.per_image[classes == name]
+        yield (
+            str(name),
+            Cell(
+                100 * float(scores.mean()), None, len(average.per_seed), len(scores), *interval(scores), average.flags
+            ),
+        )
+
+
+FIGURES.add(FigureKind("per_class", per_class))
+
+
+def training(grid: Grid) -> Chart | None:
+    runs = [(each.run, pd.DataFrame(each.metrics)) for each in grid.trainings]
+    if not runs:
+        return None
+    titles = {"loss": "Training loss", "val_accuracy": "Validation accuracy (%)", "val_fixation": "Effective fixation"}
+    data = pd.concat(
+        metrics.filter(["epoch", *titles]).assign(
+            data=grid.data, model=Config(run.model, run.budget).label, tinted=bool(run.tinted), seed=run.seed
+        )
+        for run, metrics in runs
+    )
+    shown = [column for column in titles if column in data]
+    figure, panels = new_figure(f"Training curves ({grid.data})", 2.2, 1, len(shown), sharex=True)
+    handles, styles = {}, ModelStyles(grid)
+    for (model, tinted, _), curve in data.groupby(["model", "tinted", "seed"]):
+        label = f"{model}, tinted" if tinted else model
+        style: Style = {"markevery": max(1, len(curve) // 4), "markersize": 3, "linewidth": 0.9} | styles.line(label)
+        for axes, column in zip(panels, shown, strict=True):
+            (line,) = axes.plot(curve["epoch"], curve[column], **style)
+            handles[label] = line
+    for axes, column in zip(panels, shown, strict=True):
+        axes.set(title=titles[column], xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.grid()
+    add_legend(figure, handles)
+    return Chart("training", "One line per run. Tinted runs are validated on untinted images.", figure, data)
+
+
+FIGURES.add(FigureKind("training", training))

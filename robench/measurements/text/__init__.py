@@ -1,1 +1,0 @@
-"""What the measurements' commands print, as lines of text."""
