@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,9 +20,6 @@ from robench.core.hashing import code_digest, digest
 from robench.core.threat import Threat
 from robench.core.user_code import Imports, Origin, blamed_on, origin_of
 from robench.core.zoo import RunName
-
-if TYPE_CHECKING:
-    from robench.training.recipe import Recipe
 
 Attack = Callable[..., Tensor]
 """`attack(images, labels)` returns attacked images. Without labels, it moves the model's own predictions."""
@@ -48,14 +45,14 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor, attack: Attack) -> Ten
     return F.cross_entropy(model(attack(images, labels)), labels)
 
 
-def trades(model: nn.Module, images: Tensor, labels: Tensor, attack: Attack, recipe: "Recipe") -> Tensor:
+def trades(model: nn.Module, images: Tensor, labels: Tensor, attack: Attack, recipe: Any) -> Tensor:
     """Zhang et al. (2019)."""
     clean, attacked = model(torch.stack([images, attack(images)], dim=1)).unbind(1)
     task = F.cross_entropy(clean, labels, reduction="sum")
     return (task + recipe.trades_beta * _divergence(clean, attacked)) / len(images)
 
 
-def augmix(model: nn.Module, images: Tensor, labels: Tensor, attack: Attack, recipe: "Recipe") -> Tensor:
+def augmix(model: nn.Module, images: Tensor, labels: Tensor, attack: Attack, recipe: Any) -> Tensor:
     """Hendrycks et al. (2020). The loader gives three views of each image, which should get the same outputs."""
     loss = JsdCrossEntropy(3, CONSISTENCY_WEIGHT, recipe.label_smoothing)
     return loss(model(images).transpose(0, 1).flatten(0, 1), class_indices(labels))
@@ -70,7 +67,7 @@ class Method:
     """This and `plugin`, the file that registered it, belong to a user's method."""
     plugin: Path | None = None
 
-    def loss(self, recipe: "Recipe") -> Loss:
+    def loss(self, recipe: Any) -> Loss:
         takes_recipe = "recipe" in inspect.signature(self.function).parameters
         function = partial(self.function, recipe=recipe) if takes_recipe else self.function
         return partial(self._checked, function) if self.origin else function
