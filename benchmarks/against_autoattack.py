@@ -20,7 +20,7 @@ from benchmarks.timing import require
 from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
 from robench.data.class_names import imagenet_classes
 from robench.runtime.allocator import reuse_freed_memory
-from tests.evaluation.disguises import DISGUISES, disguised
+from tests.auditing.disguises import DISGUISES, disguised
 
 COUNT = 200
 PHOTOS, PHOTO_EPS = 20, 0.15 / 255  # which leaves resnet18 about half of them

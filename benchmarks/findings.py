@@ -20,9 +20,9 @@ from scipy import special
 
 import robench
 from benchmarks.study_records import DATA, unpacked
+from robench.auditing.plan import OWN
+from robench.auditing.pool import MISCLASSIFIED
 from robench.core.workspace import Workspace
-from robench.evaluation.audit.cascade import MISCLASSIFIED
-from robench.evaluation.surrogates import OWN
 from robench.results.current import read_all_sets, require_results
 from robench.results.radii import radii_of
 from robench.results.statistics import Z95, Difference, mean_difference, seed_difference

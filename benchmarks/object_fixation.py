@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from robench.data.demo import IMAGES, draw
-from robench.models.classifier import Classifier
 from robench.models.runs import load_trained
+from robench.runtime.classifier import Classifier
 from robench.visualization.attention import attention_maps
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ from robench.core.keywords import setting
 if TYPE_CHECKING:
     from robench.api.measurements import attack, audit, certify, corrupt, evaluate, radius
     from robench.api.models import load_model
-    from robench.api.perturbing import perturb
     from robench.api.plugins import register_attack, register_corruption
+    from robench.auditing.perturb import perturb
     from robench.paper.report import report
     from robench.reporting.own_table import table
     from robench.results.comparison import compare
@@ -31,7 +31,7 @@ _MODULES = {
     "corrupt": "api.measurements",
     "evaluate": "api.measurements",
     "load_model": "api.models",
-    "perturb": "api.perturbing",
+    "perturb": "auditing.perturb",
     "radius": "api.measurements",
     "records": "results.listing",
     "register_attack": "api.plugins",

@@ -33,7 +33,6 @@ def test_results_are_found_again_and_reported():
     before = records(".")
     json_of("attack", "fgsm", "--model", RUN)
     json_of("corrupt", "pixelate", "--severity", "5", "--model", RUN)
-    assert json_of("audit", "--eps", "64/255", "--model", RUN)[0]["checks"]
     assert records(".").keys() == before.keys()
     robench_cli("report")
     listed = pd.read_csv("reports/shapes/results.csv").set_index("key")
@@ -85,3 +84,26 @@ def test_built_sets_saved_images_and_studies_open():
 def test_a_newer_format_is_refused(file, command):
     Path(file).write_text(Path(file).read_text().replace('"format": 1', '"format": 2'))
     assert "Upgrade robench" in error_of(*command)
+
+
+FILE = {"role": "weights", "place": "absent.onnx", "digest": ""}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"inputs": [FILE], "flags": ["non-finite logits"]}, "log-probabilities"),
+        ({"inputs": [FILE], "size": [784, 1]}, "one pixel wide"),
+        ({"mean": [0.408, 0.459, 0.482]}, "reads BGR"),
+        ({"name": "square", "model_fingerprint": {"circumstances": "", "responses": [7.3, 0, 0]}}, "too coarse"),
+    ],
+)
+def test_a_result_that_a_misread_model_made_wrong_is_left_out(changes, cause):
+    (path,) = Path("reports/results").rglob("fgsm-*.parquet")
+    rows = pd.read_parquet(path)
+    identity = rows.attrs["identity"]
+    for key, value in changes.items():
+        holder = next((each for each in (identity["preprocessing"], identity["condition"]) if key in each), rows.attrs)
+        holder[key] = value
+    rows.to_parquet(path)
+    assert cause in " ".join(robench.report()[0].notes)

@@ -13,8 +13,7 @@ from robench.core.commands import Call
 from robench.core.errors import RobenchError
 from robench.core.keywords import Setting, checked_keywords, one_or_more, settings_of
 from robench.corruptions.definition import CORRUPTIONS
-from robench.evaluation.options import Options
-from robench.evaluation.setup import Setup
+from robench.evaluation.setup import Options, Setup
 from robench.models.loading import Models
 from robench.results.gate import Gate
 from robench.results.measurement import MEASUREMENTS, Measurement
@@ -43,6 +42,7 @@ restrict_classes: Let only the data set's classes compete.
 input_size: Overrides the model's input size, as in 224 or (32, 48).
 crop_pct: Overrides the share of the image that its centre crop keeps.
 interpolation: Overrides how pictures are resized, such as "bilinear" or "bicubic".
+channel_order: "bgr" for a model that reads blue first. `mean` and `std` are then in that order.
 input_range: "0-1" or "0-255", the pixels that a .onnx or .pt2 file takes.
 mean: Overrides the model's normalisation, with a number for each channel.
 std: Likewise.

@@ -11,7 +11,7 @@ from robench.core.keywords import checked_keywords
 from robench.core.model_spec import ModelSpec
 from robench.core.workspace import PathLike, Workspace
 from robench.data.named_sets import open_data
-from robench.evaluation.options import ModelOptions
+from robench.evaluation.setup import ModelOptions
 from robench.models.loading import LoadedModel, load_models
 from robench.models.model import customize
 from robench.models.runs import finished_runs, load_trained
@@ -41,6 +41,7 @@ def load_model(
             input_size: A side, or a height and a width.
             crop_pct: The share of a picture that the centre crop keeps.
             interpolation: How pictures are resized, such as "bilinear" or "bicubic".
+            channel_order: "bgr" for a model that reads blue first. `mean` and `std` are then in that order.
             input_range: "0-1" or "0-255", the pixels that an exported file takes.
             mean, std: The normalisation of pixels in [0, 1], as one number or three.
             budget, seed, tinted: Choose among the trained runs that `model` names.
@@ -84,7 +85,7 @@ def write_model_cards(workspace: Workspace) -> list[Path]:
     for path in finished_runs(workspace):
         model = customize(load_trained(path), ModelSpec(None))  # its digest as results have it
         if description := describe_weights(path):
-            runs.append(Trained(model.info, sum(each.numel() for each in model.network.parameters()), description))
+            runs.append(Trained(model.info, sum(each.numel() for each in model.classifier().parameters()), description))
     if not runs:
         raise RobenchError(f"There are no finished runs in {workspace.runs}. Train one with: robench train fdt-s")
     return list(write_cards(workspace, runs))

@@ -12,7 +12,7 @@ from robench.core.model_spec import ModelSpec, SavedModel, check_name, find_save
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.models.model import customize
-from robench.models.saving import describe, load_run
+from robench.models.sources.workspace import describe, load_run
 from robench.results.store import Store
 
 log = logging.getLogger(__name__)

@@ -8,26 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robench.core.threat import Threat, ThreatKind
-from robench.data.preprocessing import interpolated
-from robench.models.classifier import Classifier
+from robench.runtime.classifier import Classifier
 
 SPARSE_FACTOR = 4  # on the step size: such a step goes only that share of what is left of the way to the bound
-
-
-class Resized(nn.Module):
-    """Another model, fed the attacked model's pixels at its own size."""
-
-    def __init__(self, classifier: Classifier, size: tuple[int, int]) -> None:
-        super().__init__()
-        self.classifier = classifier
-        self.size = size
-
-    def forward(self, images: Tensor) -> Tensor:
-        if images.shape[1] > self.classifier.channels:
-            images = images.mean(dim=1, keepdim=True)
-        if images.shape[-2:] != self.size:
-            images = interpolated(images, self.size)
-        return self.classifier(images)
 
 
 def step_size(step: int, steps: int) -> float:

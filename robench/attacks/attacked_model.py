@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robench.models.classifier import Classifier
+from robench.runtime.classifier import Classifier
 
 
 class CleanPass:
@@ -101,7 +101,7 @@ class AttackedModel(nn.Module):
         if gradient is None:  # behind a quantised layer
             return None
         for classifier in self._counted:
-            classifier.count_passes(len(gradient))
+            classifier.cost.passes += len(gradient)
         self._sum_of_gradients += gradient.detach().sum()
         return gradient.contiguous()  # PGDL2 calls view() on it
 

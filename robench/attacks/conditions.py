@@ -97,7 +97,7 @@ def conditions_within(names: Iterable[str], threat: Threat) -> list[Condition]:
 
     An unbounded attack keeps all its settings. The audit projects its images into the threat.
     """
-    attacks = _named_attacks(names, targeted=False)
+    attacks = _named_attacks([part for name in names for part in name.split(",")], targeted=False)
     if unable := [attack.name for attack in attacks if attack.norm and not attack.serves(threat.norm)]:
         raise RobenchError(f"{some(unable)} cannot attack in {threat.norm}, which is this audit's `norm=`.")
     return [

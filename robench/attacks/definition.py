@@ -81,8 +81,10 @@ class AuditStage:
     """Of the audit's images, how many a self-check gives it at first."""
     fewest: int = 6
     """The same for a small sample, as a count."""
-    norms: Sequence[str] | None = None
-    """The kinds of threat whose audits it is part of. By default all that the attack serves."""
+    title: str = ""
+    """As a sentence spells it, where that is not its name."""
+    is_a_fallback: bool = False
+    """Whether it runs only under a threat that no other stage of its role serves."""
     order: int = 50
     """Among the stages of its role, the lowest runs first."""
     min_classes: int = 2

@@ -11,7 +11,7 @@ from robench.core.commands import flag
 from robench.core.condition import Settings
 from robench.core.errors import some
 from robench.core.keywords import Setting
-from robench.core.model_spec import INPUT_RANGES, INTERPOLATIONS
+from robench.core.model_spec import CHANNEL_ORDERS, INPUT_RANGES, INTERPOLATIONS
 from robench.core.user_code import Imports
 
 Decorator = Callable[[Any], Any]
@@ -136,6 +136,7 @@ input_options = combine(
     click.option("--interpolation", type=click.Choice(INTERPOLATIONS), help="Override how pictures are resized."),
     click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
     click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
+    click.option("--channel-order", type=click.Choice(CHANNEL_ORDERS), help="For a model that reads blue first: bgr."),
     click.option(
         "--input-range", type=click.Choice(list(INPUT_RANGES)), help="The pixels that a .onnx or .pt2 file takes."
     ),

@@ -122,7 +122,9 @@ MAX_P = 0.05
 BY = f"by at least {MIN_GAIN:.0%} of the images, with p < {MAX_P} in a sign test"
 MISSES = "the gradient misses part of the model"
 MOST_MISMATCH = 0.35  # between the changes in the logits of a black box and of a model that counts as its close copy
+HARD_CHOICE = "a hard choice may lie nearer"
 TIED = "tied logits"
+FLAT = "scores that do not move"
 COLLAPSED = "it predicts one class for nearly all images"
 
 
@@ -168,9 +170,17 @@ MEANINGS = {
         "Between two images, the gradient integrates to under 70% or over 143% of the logits' change (median of 8).",
         "Rounding, a hard gate or a step outside torch decides; report the audit, or design an attack for this model.",
     ),
+    HARD_CHOICE: Meaning(
+        "The logits jump between two images, or part of the model runs outside torch, and no surrogate helped.",
+        "No gradient leads to a router's other side, so the radii may be far too large; declare it by gated_forward.",
+    ),
     TIED: Meaning(
         "The two largest logits are equal in over 1% of Square's queries, and an image survives.",
         "Scores that are rounded or whole numbers cannot guide Square; give it the logits from before that step.",
+    ),
+    FLAT: Meaning(
+        "Over 1% of the images survive Square with a margin that a random change within the bound leaves as it is.",
+        "Labels, votes and rounded scores cannot guide Square; give it the logits, or transfer from a model.",
     ),
     "one step beats many": Meaning(
         f"One step of PGD beats many {BY}.",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+SEED_STRIDE = 1_000_003  # a prime, so that the batches of nearby seeds share no draws
 MAX_HASHED_FILE_BYTES = 2**26
 """`files_digest` identifies a file of this size (64 MB) or more by its size, to stay quick."""
 
@@ -21,6 +22,11 @@ def digest(*content: object) -> str:
 def derive_seed(*content: object) -> int:
     """A seed that depends only on `content`. It has 32 bits, the most that NumPy's global generator accepts."""
     return int(digest(*content)[:8], 16)
+
+
+def later_seed(seed: int, start: int) -> int:
+    """The seed of the batch that starts this many images further on."""
+    return (seed + SEED_STRIDE * start) % 2**32
 
 
 def source_of(definition: Any) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,7 @@ from robench.core.workspace import Workspace
 from robench.core.zoo import RUN_LABELS, ZOO, RunName
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
+CHANNEL_ORDERS = ("rgb", "bgr")
 INPUT_RANGES = {"0-1": 1, "0-255": 255}
 """The value of white in each."""
 
@@ -32,6 +33,7 @@ class ModelSpec:
     interpolation: str | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    channel_order: str | None = None
     input_range: str | None = None
     """The range of the pixels that an exported file takes."""
     budget: float | None = None
@@ -44,7 +46,8 @@ class ModelSpec:
             isinstance(self.name, str) and not re.search(r"[\x00-\x1f]", self.name) and len(self.name) <= 200
         ):
             raise RobenchError("`name=` takes one line of up to 200 characters.")
-        for keyword, choices in (("interpolation", INTERPOLATIONS), ("input_range", tuple(INPUT_RANGES))):
+        words = {"interpolation": INTERPOLATIONS, "channel_order": CHANNEL_ORDERS, "input_range": tuple(INPUT_RANGES)}
+        for keyword, choices in words.items():
             if (value := getattr(self, keyword)) not in (None, *choices):
                 raise RobenchError(f"`{keyword}=` is one of {', '.join(choices)}, and not {value!r}.")
 
@@ -77,6 +80,15 @@ class ModelSpec:
     def keywords(self) -> dict[str, object]:
         """Return the keywords that were given, which load the model again."""
         return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+def is_blue_first(mean: Sequence[float], std: Sequence[float]) -> bool:
+    """Whether these are Caffe's means: ImageNet's in reverse, or rising ones on pixels that stay 0 to 255."""
+    if len(mean) != 3 or not mean[0] + 0.02 < mean[2]:
+        return False
+    return max(std) < 0.05 or all(
+        abs(own - usual) < 0.015 for own, usual in zip(mean, (0.406, 0.456, 0.485), strict=True)
+    )
 
 
 def _plain(value: Any) -> Any:

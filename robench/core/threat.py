@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from robench.core.errors import RobenchError, unknown
+from robench.core.keywords import one_or_more
 from robench.core.registry import Registry
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ Shape = Sequence[int]
 """Of one image: channels, height and width."""
 
 DEFAULT_KIND = "linf"
+PATCH = "patch"
 UNION = "union"
 """Of several threats, as conditions and users name it."""
 ROUNDING = 1e-9  # the relative difference below which two bounds are the same, as 25.5/255 and 0.1 are
@@ -261,3 +263,14 @@ def exact_eps(eps: float) -> str:
     """Return the shortest spelling that gives this very number again, whatever the norm."""
     in_255ths = f"{eps * 255:g}/255"
     return repr(eps) if len(repr(eps)) <= len(in_255ths) or parse_eps(in_255ths, "l2") != eps else in_255ths
+
+
+def threats_from(eps: object, norm: str, patch: object) -> list[Threat]:
+    """Return the threats that an audit's keywords name, from the smallest bound to the largest."""
+    if not (sides := one_or_more(patch)):
+        threats = [Threat.parse(norm, bound) for bound in one_or_more(eps) or [None]]
+    elif one_or_more(eps) or norm.lower() not in (DEFAULT_KIND, PATCH):
+        raise RobenchError("`patch=` is a threat of its own, and takes no `eps=` or `norm=`. Run an audit for each.")
+    else:
+        threats = [Threat(PATCH, parse_eps(side, PATCH, "patch")) for side in sides]
+    return sorted(set(threats), key=lambda threat: threat.eps)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from timm.data import create_transform
 from torch import Tensor
@@ -15,6 +14,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError
+from robench.runtime.classifier import Normalisation, interpolated
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class OwnCrop:
 
 
 @dataclass(frozen=True)
-class Preprocessing:
+class Preprocessing(Normalisation):
     """A model's resize, crop and normalisation, with timm's names. The default is ImageNet-C's crop, not normalised."""
 
     size: tuple[int, int] = (224, 224)
@@ -41,17 +41,12 @@ class Preprocessing:
     crop_pct: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bilinear"
-    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
-    std: tuple[float, ...] = (1.0, 1.0, 1.0)
     grey: bool = False
     """Whether image files, which are decoded as RGB, are reduced to one channel."""
     own_crop: OwnCrop | None = None
 
     def __post_init__(self) -> None:
-        if len(self.mean) != 3 or len(self.std) != 3 or not all(value > 0 for value in self.std):
-            raise RobenchError("`mean=` and `std=` take one number or three each, and `std=` must be positive.")
-        if not all(value <= 1 for value in (*self.mean, *self.std)):
-            raise RobenchError("`mean=` and `std=` apply to pixels in [0, 1]. Divide them by 255.")
+        super().__post_init__()
         if not 0.1 <= self.crop_pct <= 2:
             raise RobenchError(f"`crop_pct=` is a fraction such as 0.875, from 0.1 to 2, and not {self.crop_pct}.")
 
@@ -65,11 +60,7 @@ class Preprocessing:
         crop = f"{self.crop_mode} crop of {self.crop_pct:.1%} after a {self.interpolation} resize"
         normalisation = f"normalised by mean {numbers(self.mean)} and std {numbers(self.std)}"
         parts = size, crop if cropped else "as they are", normalisation if self.normalises else "no normalisation"
-        return ", ".join(parts)
-
-    @property
-    def normalises(self) -> bool:
-        return set(self.mean) != {0} or set(self.std) != {1}
+        return ", ".join(parts) + (", as BGR" if self.channel_order == "bgr" else "")
 
     @classmethod
     def from_dict(cls, values: Settings) -> Self:
@@ -77,16 +68,15 @@ class Preprocessing:
 
     def changed(self, values: Settings) -> Self:
         """A copy with the settings that `values` gives. A single number as `mean` or `std` applies to every channel."""
-        changes = {key: values[key] for key in self.as_dict() if values.get(key) is not None}
-        for key in changes.keys() & {"size", "mean", "std"}:
-            changes[key] = tuple(changes[key])
-            if key != "size" and len(changes[key]) == 1:
-                changes[key] *= 3
+        changes = {key: values[key] for key in (*self.as_dict(), "channel_order") if values.get(key) is not None}
+        if "size" in changes:
+            changes["size"] = tuple(changes["size"])
         return replace(self, **changes)
 
     def as_dict(self) -> dict[str, object]:
         """The settings as they are stored. Result keys are made from them, so this list must not change."""
-        return {key: getattr(self, key) for key in ("size", "crop_pct", "crop_mode", "interpolation", "mean", "std")}
+        keys = ("size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+        return {key: getattr(self, key) for key in (*keys, *["channel_order"] * (self.channel_order != "rgb"))}
 
     @cached_property
     def _transform(self) -> Any:
@@ -141,12 +131,6 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     if images.shape[-2:] == size:
         return images
     return interpolated(images.float(), size).round_().clamp_(0, 255).to(torch.uint8)
-
-
-def interpolated(images: Tensor, size: tuple[int, int]) -> Tensor:
-    """Resize a float batch bilinearly, with antialiasing. MPS has no gradient for that, so it uses the CPU."""
-    source = images.cpu() if images.is_mps else images
-    return F.interpolate(source, size, mode="bilinear", antialias=True).to(images.device)
 
 
 def is_grey(pixels: Tensor) -> bool:

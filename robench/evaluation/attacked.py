@@ -1,39 +1,37 @@
 """Accuracy under attack."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from robench.attacks.attacked_model import AttackedModel, CleanPass, faults_of
+from robench.attacks.attacked_model import AttackedModel, CleanPass, faults_of, margin
 from robench.attacks.conditions import cannot_reach_its_bound, simplest_equivalent, varied
 from robench.attacks.definition import ATTACKS, Attack, Problem
+from robench.attacks.surrogates.surrogate import Resized
+from robench.auditing.under_test import Rows, joined
 from robench.core.condition import STOP_EARLY, Condition, Settings
 from robench.core.errors import RobenchError
-from robench.core.flags import TIED
+from robench.core.flags import FLAT, TIED
 from robench.core.hashing import derive_seed, digest
 from robench.core.keywords import group_by
 from robench.core.threat import THREATS
-from robench.data.batches import batch_ranges, load_batch
+from robench.data.batches import batch_ranges
 from robench.data.preprocessing import to_unit
-from robench.evaluation.fingerprints import Fingerprinter
-from robench.evaluation.model_under_test import ModelUnderTest
-from robench.evaluation.runner import Runner
-from robench.evaluation.saving import Saver
-from robench.evaluation.trial import Batch, Trial, later_seed
+from robench.evaluation.fitting import FittedModel
+from robench.evaluation.runner import Keeper, Runner
+from robench.evaluation.trial import PIXELS, Batch, Trial
 from robench.results.details import Details
-from robench.results.recorder import Rows, joined
 from robench.results.store import Result, write_result
+from robench.runtime.classifier import Normalisation
 from robench.runtime.devices import to_host
 from robench.runtime.seeds import seeded
 
-FINGERPRINTED_IMAGES = 4  # on which a plug-in runs again, to show whether it still gives the same images
 MOST_TIED = 0.01  # the share of Square's queries with tied logits above which its result is flagged
 BATCHES_POOLED = {"cuda": 4, "mps": 4}  # by device, for APGDT; a CPU gains little from a full batch
 STORED_DISTANCES = ("linf", "l2")  # the columns that give each perturbation's size
@@ -41,32 +39,34 @@ FAULTS = {"zero_gradient": "zero gradients", "nan_gradient": "NaN gradients"}
 
 
 def measure_attacks(
-    runner: Runner, under_test: ModelUnderTest, conditions: Sequence[Condition], save: Path | None
+    runner: Runner, under_test: FittedModel, conditions: Sequence[Condition], keeper: Keeper | None
 ) -> list[Result]:
-    """Return the model's result under each attack. `save` is a folder for the adversarial images."""
-    return _measure(runner, under_test, [under_test], conditions, save)
+    """Return the model's result under each attack. `keeper` gets the adversarial images."""
+    return _measure(runner, under_test, [under_test], conditions, keeper)
 
 
 def measure_transfers(
     runner: Runner,
-    source: ModelUnderTest,
-    models_under_test: Sequence[ModelUnderTest],
+    source: FittedModel,
+    models_under_test: Sequence[FittedModel],
     conditions: Sequence[Condition],
-    save: Path | None,
+    keeper: Keeper | None,
 ) -> list[Result]:
     """Return each model's result under attacks that are made on `source`, once for all that get the same pixels."""
     named = {"source": source.name, "source_digest": source.model.info.digest}
-    conditions = [varied(condition, f"from {source.name}", **named) for condition in conditions]
-    groups = group_by(models_under_test, lambda each: replace(each.preprocessing, mean=(0, 0, 0), std=(1, 1, 1)))
-    return [result for same in groups.values() for result in _measure(runner, source, same, conditions, save)]
+    conditions = [
+        each if "source" in each.settings else varied(each, f"from {source.name}", **named) for each in conditions
+    ]
+    groups = group_by(models_under_test, lambda each: replace(each.preprocessing, **vars(Normalisation())))
+    return [result for same in groups.values() for result in _measure(runner, source, same, conditions, keeper)]
 
 
 def _measure(
     runner: Runner,
-    source: ModelUnderTest,
-    models_under_test: Sequence[ModelUnderTest],
+    source: FittedModel,
+    models_under_test: Sequence[FittedModel],
     conditions: Sequence[Condition],
-    save: Path | None,
+    keeper: Keeper | None,
 ) -> list[Result]:
     if any(ATTACKS[condition.name].uses_gradients for condition in conditions):
         source.prepare_gradients()
@@ -82,100 +82,58 @@ def _measure(
         Trial(
             under_test,
             condition,
+            partial(_score, runner, source, 2),
             passes=max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(models_under_test))),
-            plugin=attack_fingerprinter(runner, source, condition),
+            is_plugin=ATTACKS[condition.name].user_code is not None,
             plugin_files=ATTACKS[condition.name].files,
             surrogates=[source],
         )
-        for (under_test, condition), reason in zip(pairs, reasons, strict=True)
-        if not reason
+        for under_test, condition in pairs
     ]
-    saver = Saver(save, runner) if save else None
-    crop = models_under_test[0].preprocessing.crop
-    scorer = partial(_score, runner, source, saver)
-    pooled = BATCHES_POOLED.get(runner.runtime.device.type)
-    if pooled and not saver and any(ATTACKS[each.name].pooled for each in conditions) and _is_exact(source):
-        runner = replace(runner, batches_at_once=pooled)
-    measured = iter(
-        runner.run(trials, crop, scorer, redo=saver.lacks if saver else None, assess=partial(_assess, source))
-        if trials
-        else []
-    )
+    able = [trial for trial, reason in zip(trials, reasons, strict=True) if not reason]
+    is_pooled = any(ATTACKS[each.name].pooled for each in conditions) and runner.runtime.device.type in BATCHES_POOLED
+    at_once = BATCHES_POOLED[runner.runtime.device.type] if is_pooled and not keeper and _is_exact(source) else 1
+
+    def run(fitting: Runner) -> list[Result]:
+        scorer = partial(_score, fitting, source, fitting.batch_size)
+        batches = batch_ranges(len(fitting.images), at_once * fitting.batch_size)
+        return fitting.run(able, scorer, batches=batches, keeper=keeper, assess=partial(_assess, source))
+
+    measured = iter(runner.within_memory(run) if able else [])
     return [
-        _skip(runner, under_test, condition, reason) if reason else next(measured)
-        for (under_test, condition), reason in zip(pairs, reasons, strict=True)
+        _skip(runner, trial, reason) if reason else next(measured)
+        for trial, reason in zip(trials, reasons, strict=True)
     ]
 
 
-def replay(
-    runner: Runner, under_test: ModelUnderTest, stored: Result, wanted: Collection[str]
-) -> Iterator[tuple[list[str], Tensor]]:
-    """Run a stored attack again on the batches with `wanted` images, and yield the names and versions that it broke.
-
-    Nothing comes of another kind of result, or of an attack that needs what is not at hand.
-    """
-    identity, condition = stored.identity, stored.identity.condition
-    is_at_hand = condition.kind == "attack" and condition.name in ATTACKS and "source" not in condition.settings
-    if not is_at_hand or identity.sample.digest != runner.sample.digest:
-        return
-    attack = ATTACKS[condition.name]
-    runner = replace(runner, seed=identity.seed)
-    was_broken = ~stored.columns("correct")["correct"]
-    for indices in batch_ranges(len(runner.images), identity.batch_size or runner.batch_size):
-        span = slice(indices.start, indices.stop)
-        ids = runner.images.ids[span]
-        if places := [place for place, name in enumerate(ids) if name in wanted and was_broken[span][place]]:
-            pixels = load_batch(runner.images, under_test.preprocessing.crop, indices).to(under_test.runtime.device)
-            batch = Batch(pixels, ids, runner.images.labels[span], indices, later_seed(runner.seed, indices.start))
-            problem = _AttackedBatch(runner, under_test, under_test.classifier, batch).problem(
-                attack, condition.settings
-            )
-            yield [ids[place] for place in places], attack.propose(problem, condition.settings)[places]
-
-
-def _is_exact(under_test: ModelUnderTest) -> bool:
+def _is_exact(under_test: FittedModel) -> bool:
     return under_test.traits.per_image and under_test.full_precision
 
 
-def _stored_equal(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Condition:
+def _stored_equal(runner: Runner, under_test: FittedModel, condition: Condition) -> Condition:
     """Return the condition to look up or measure. A stored result that did not stop early serves for one that may."""
     if not condition.settings.get(STOP_EARLY) or runner.fresh:
         return condition
     full = replace(condition, settings={key: value for key, value in condition.settings.items() if key != STOP_EARLY})
-    stored = (each for each in (condition, full) if runner.store.find(runner.identity(Trial(under_test, each))))
+    stored = (
+        each
+        for each in (condition, full)
+        if runner.store.find(under_test.identity(runner.sample, each, runner.seed, runner.batch_size))
+    )
     return next(stored, condition)
 
 
-def attack_fingerprinter(runner: Runner, under_test: ModelUnderTest, condition: Condition) -> Fingerprinter | None:
-    """Return what notices a change in the user's code behind an attack: a plug-in, or the model that it is made on."""
-    attack = ATTACKS[condition.name]
-    if not attack.user_code:
-        return (
-            under_test.pattern_fingerprinter if "source" in condition.settings and under_test.model.users_code else None
-        )
-
-    def respond() -> list[Tensor]:
-        indices = runner.images.spread(FINGERPRINTED_IMAGES)
-        images = to_unit(
-            load_batch(runner.images, under_test.preprocessing.crop, indices).to(under_test.runtime.device)
-        )
-        model = AttackedModel(under_test.classifier, images.device)
-        labels = under_test.targets(runner.images.labels[indices])
-        return [attack.propose(Problem(model, images, labels, under_test.outputs, 0), condition.settings) - images]
-
-    return Fingerprinter(
-        respond,
-        f"{runner.runtime.device_name} {under_test.identity(runner.sample, condition, 0, None).key}",
-    )
-
-
 def _score(
-    runner: Runner, source: ModelUnderTest, saver: Saver | None, pool: Batch, trials: list[Trial]
+    runner: Runner, source: FittedModel, batch_size: int, pool: Batch, trials: list[Trial]
 ) -> Iterator[tuple[Trial, Rows]]:
     transferred = "source" in trials[0].condition.settings
-    network = source.classifier if trials[0].under_test is source and not transferred else source.for_foreign_pixels()
+    network = (
+        source.classifier
+        if trials[0].under_test is source and not transferred
+        else Resized(source.classifier, source.size)
+    )
     needs_gradients = any(ATTACKS[trial.condition.name].uses_gradients for trial in trials)
-    batches = [_AttackedBatch(runner, source, network, batch) for batch in pool.parts()]
+    batches = [_AttackedBatch(runner, source, network, batch) for batch in pool.parts(batch_size)]
     if needs_gradients:
         for batch in batches:
             batch.take_clean_pass()
@@ -201,16 +159,15 @@ def _score(
                 rows[column] = torch.cat([each.counts[column] for each in problems]).cpu().numpy()
             if attack.queries_scores:
                 rows["tied_queries"] = np.full(len(pool.ids), np.mean([each.model.share_tied for each in problems]))
+            pixels = found[0] if len(found) == 1 else torch.cat(found)
             for trial in own:
-                if saver:
-                    saver.save(trial, pool, torch.cat(found), rows)
-                yield trial, rows
+                yield trial, rows | {PIXELS: pixels}
 
 
 class _AttackedBatch:
     """One batch, with what all the attacks on it share."""
 
-    def __init__(self, runner: Runner, source: ModelUnderTest, network: nn.Module, batch: Batch) -> None:
+    def __init__(self, runner: Runner, source: FittedModel, network: nn.Module, batch: Batch) -> None:
         self.runner = runner
         self.source = source
         self.network = network
@@ -235,21 +192,31 @@ class _AttackedBatch:
         return Problem(model, self.images, self.labels, self.source.outputs, self.batch.seed, targets)
 
     def rows(
-        self, under_test: ModelUnderTest, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor
+        self, under_test: FittedModel, attack: Attack, settings: Settings, adversarial: Tensor, saw_nan: Tensor
     ) -> Rows:
         batch = self.batch
         uses_gradients = attack.uses_gradients and settings.get("eps") != 0
         # On the draws that the attack has seen, a random model would look weaker than it is.
         seed = batch.seed if under_test.traits.deterministic else derive_seed(batch.seed, "score")
         rows = under_test.score(adversarial, batch.ids, batch.labels, seed)
+        del rows["image"]
         rows |= to_host(
             **{norm: THREATS[norm].distance(adversarial, self.images) for norm in STORED_DISTANCES},
             zero_gradient=self.zero_gradient & uses_gradients,
             nan_gradient=(self.nan_gradient | saw_nan) & uses_gradients,
         )
+        if attack.queries_scores and settings["eps"]:
+            rows["flat_scores"] = self._scores_stand_still(attack.norm_under(settings), settings["eps"])
         if settings.get("targeted"):
             rows["target"] = under_test.class_outputs[_target_classes(self.runner, batch)].astype(np.int32)
         return rows
+
+    def _scores_stand_still(self, norm: str | None, eps: float) -> np.ndarray:
+        """Return for each image whether a random change as large as the bound leaves its margin exactly as it is."""
+        with torch.no_grad(), seeded(self.batch.seed, self.images.device):
+            changed = THREATS[str(norm)].random_point(self.images, eps)
+            before, after = (margin(self.network(pixels), self.labels) for pixels in (self.images, changed))
+        return (before == after).cpu().numpy()
 
 
 def _target_classes(runner: Runner, batch: Batch) -> np.ndarray:
@@ -260,7 +227,7 @@ def _target_classes(runner: Runner, batch: Batch) -> np.ndarray:
     return (batch.labels + 1 + offsets) % classes
 
 
-def _assess(source: ModelUnderTest, trial: Trial, table: pa.Table, details: Details) -> Details:
+def _assess(source: FittedModel, trial: Trial, table: pa.Table, details: Details) -> Details:
     """Add the flags. A faulty gradient matters only where the image then counted as robust."""
     survived = table["correct"].to_numpy()
     flags = [flag for column, flag in FAULTS.items() if (table[column].to_numpy() & survived).any()]
@@ -269,14 +236,16 @@ def _assess(source: ModelUnderTest, trial: Trial, table: pa.Table, details: Deta
         flags += source.gradient_flags
     if "tied_queries" in table.column_names and survived.any() and table["tied_queries"].to_numpy().mean() > MOST_TIED:
         flags.append(TIED)
+    if "flat_scores" in table.column_names and (table["flat_scores"].to_numpy() & survived).mean() > MOST_TIED:
+        flags.append(FLAT)
     if cannot_reach_its_bound(trial.condition):
         flags.append("its steps cannot reach the bound")
     return replace(details, flags=tuple(flags), norm=attack.norm_under(trial.condition.settings))
 
 
-def _skip(runner: Runner, under_test: ModelUnderTest, condition: Condition, reason: str) -> Result:
+def _skip(runner: Runner, trial: Trial, reason: str) -> Result:
     """Store a result without rows, so that a report can tell an attack that cannot run from one that has not."""
-    identity = under_test.identity(runner.sample, condition, runner.seed, runner.batch_size)
-    details = replace(runner.details(Trial(under_test, condition)), skipped_because=reason)
+    identity = runner.identity(trial)
+    details = replace(runner.details(replace(trial, replay=lambda *_: iter(()))), skipped_because=reason)
     empty = pa.table({"image": pa.array([], pa.string()), "correct": pa.array([], pa.bool_())})
     return runner.store.find(identity) or write_result(runner.store.path(identity), identity, empty, details)

@@ -1,4 +1,4 @@
-"""Accuracy under corruption."""
+"""Accuracy on clean and on corrupted images."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,68 +10,69 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from robench.core.condition import EXTRA_CORRUPTIONS, SEVERITIES, Condition
+from robench.auditing.under_test import Rows
+from robench.core.condition import CLEAN, EXTRA_CORRUPTIONS, SEVERITIES, Condition
 from robench.core.errors import RobenchError, some
+from robench.core.keywords import group_by
 from robench.corruptions.applying import Cell, DrawsAhead, apply_condition, corruption_conditions
 from robench.corruptions.definition import CORRUPTIONS
-from robench.data.batches import Crop, load_batch
 from robench.data.corruptible import as_stored, crop_for
 from robench.data.dataset import CorruptedSet
 from robench.data.preprocessing import resize, to_unit
-from robench.evaluation.fingerprints import Fingerprinter
-from robench.evaluation.model_under_test import ModelUnderTest
-from robench.evaluation.runner import Runner
+from robench.evaluation.fitting import FittedModel
+from robench.evaluation.runner import Runner, each_trial
 from robench.evaluation.setup import Setup
 from robench.evaluation.trial import Batch, Trial
-from robench.results.recorder import Rows
 from robench.results.store import Result
 
 log = logging.getLogger(__name__)
 
-FINGERPRINTED_IMAGES = 8
+
+def measure_clean(runner: Runner, models_under_test: Sequence[FittedModel]) -> list[Result]:
+    """Score the images as they are, under each model's own preprocessing."""
+
+    @each_trial
+    def scorer(trial: Trial, images: Tensor, batch: Batch) -> Rows:
+        return trial.under_test.score(
+            images, batch.ids, batch.labels, batch.seed, sketch=trial.under_test.model.users_code
+        )
+
+    trials = [Trial(under_test, CLEAN, scorer) for under_test in models_under_test]
+    groups = group_by(trials, lambda trial: trial.under_test.preprocessing).values()
+    return [
+        result for same in groups for result in runner.within_memory(partial(Runner.run, trials=same, scorer=scorer))
+    ]
 
 
 def measure_corruptions(
-    runner: Runner, models_under_test: Sequence[ModelUnderTest], conditions: Sequence[Condition], flavor: str | None
+    runner: Runner, models_under_test: Sequence[FittedModel], conditions: Sequence[Condition], flavor: str | None
 ) -> list[Result]:
     """Without a `flavor`, the runner's images are one cell of a corrupted set and are scored as they are."""
     prebuilt = flavor is None
     crop, device = crop_for(flavor, runner.whole) if flavor else as_stored, runner.runtime.device
-    fingerprinters = [None if prebuilt else _fingerprinter(runner, condition, crop) for condition in conditions]
+    scorer = partial(_score, runner.seed, prebuilt)
+    plugins = {each.name: CORRUPTIONS[each.name] for each in conditions if "code" in each.settings}
     trials = [
         Trial(
             under_test,
             condition,
-            plugin=fingerprinter,
-            plugin_files=CORRUPTIONS[condition.name].files if fingerprinter else tuple,
+            scorer,
+            own_crop=crop,
+            is_plugin=condition.name in plugins,
+            plugin_files=plugins[condition.name].files if condition.name in plugins else tuple,
         )
-        for condition, fingerprinter in zip(conditions, fingerprinters, strict=True)
+        for condition in conditions
         for under_test in models_under_test
     ]
-    scorer = partial(_score, runner.seed, prebuilt)
     # On a CPU, the threads would only take cores from the model.
     with DrawsAhead(runner.seed, device) if device.type == "cuda" and not prebuilt else nullcontext() as ahead:
-        return runner.run(trials, crop, partial(scorer, ahead=ahead))
-
-
-def _fingerprinter(runner: Runner, condition: Condition, crop: Crop) -> Fingerprinter | None:
-    if "code" not in condition.settings:
-        return None
-
-    def respond() -> list[Tensor]:
-        indices = runner.images.spread(FINGERPRINTED_IMAGES)
-        pixels, ids = load_batch(runner.images, crop, indices).to(runner.runtime.device), list(map(str, indices))
-        return list(apply_condition(pixels, condition, 0, ids, jpeg=False).float() - pixels)
-
-    return Fingerprinter(
-        respond, f"{runner.runtime.device_name} {condition.label} {condition.variant} {runner.sample.digest}"
-    )
+        return runner.within_memory(lambda fitting: fitting.run(trials, partial(scorer, ahead=ahead)))
 
 
 def _score(
     seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], ahead: DrawsAhead | None = None
 ) -> Iterator[tuple[Trial, Rows]]:
-    def form(under_test: ModelUnderTest) -> tuple[tuple[int, int], torch.memory_format]:
+    def form(under_test: FittedModel) -> tuple[tuple[int, int], torch.memory_format]:
         return under_test.size, under_test.fastest_layout
 
     if ahead:

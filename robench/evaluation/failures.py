@@ -10,6 +10,8 @@ from torch import Tensor
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS, Problem
+from robench.auditing.plan import Plan, audit_surrogates
+from robench.auditing.pool import Pool
 from robench.core.condition import CLEAN, Condition
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
@@ -21,12 +23,8 @@ from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for, flavor_for
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
-from robench.evaluation.audit.cascade import Cascade
-from robench.evaluation.audit.stages import Plan
-from robench.evaluation.model_under_test import ModelUnderTest
+from robench.evaluation.fitting import FittedModel
 from robench.evaluation.runner import Runner
-from robench.evaluation.surrogates import audit_surrogates
-from robench.evaluation.trial import Batch
 from robench.results.measurement import MEASUREMENTS
 from robench.results.selector import ConditionSelector
 from robench.results.store import Result, newest
@@ -49,7 +47,7 @@ class Failure:
 
 
 def condition_for(
-    wanted: ConditionSelector, runner: Runner, under_test: ModelUnderTest
+    wanted: ConditionSelector, runner: Runner, under_test: FittedModel
 ) -> tuple[Condition, Result | None]:
     """Return the stored condition that `wanted` selects, with its result, or else its default settings and None."""
     if any(wanted.name in measurement.means for measurement in MEASUREMENTS):
@@ -78,7 +76,7 @@ def condition_for(
 
 
 def find_failures(
-    runner: Runner, under_test: ModelUnderTest, condition: Condition, stored: Result | None, count: int
+    runner: Runner, under_test: FittedModel, condition: Condition, stored: Result | None, count: int
 ) -> list[Failure]:
     """Return the first `count` images that the condition breaks. `stored` tells where to look first."""
     return replace(runner, batch_size=BATCH).within_memory(
@@ -87,7 +85,7 @@ def find_failures(
 
 
 def _failures(
-    runner: Runner, under_test: ModelUnderTest, condition: Condition, stored: Result | None
+    runner: Runner, under_test: FittedModel, condition: Condition, stored: Result | None
 ) -> Iterator[Failure]:
     """Yield failures in a seeded order, those of `stored` first. Under `clean`, they are the misclassified images."""
     images, columns = runner.images, stored.columns("image", "correct") if stored else None
@@ -108,7 +106,7 @@ def _failures(
             )
 
 
-def _clean(_: Runner, under_test: ModelUnderTest, images: ImageSet, *__: object) -> tuple[Tensor, Tensor]:
+def _clean(_: Runner, under_test: FittedModel, images: ImageSet, *__: object) -> tuple[Tensor, Tensor]:
     pixels = to_unit(
         load_batch(images, under_test.preprocessing.crop, range(len(images))).to(under_test.runtime.device)
     )
@@ -116,7 +114,7 @@ def _clean(_: Runner, under_test: ModelUnderTest, images: ImageSet, *__: object)
 
 
 def _attacked(
-    runner: Runner, under_test: ModelUnderTest, images: ImageSet, condition: Condition, seed: int
+    runner: Runner, under_test: FittedModel, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
     attack, pixels = ATTACKS[condition.name], _clean(runner, under_test, images)[0]
     if reason := attack.why_skipped(under_test.outputs):
@@ -127,7 +125,7 @@ def _attacked(
 
 
 def _corrupted(
-    runner: Runner, under_test: ModelUnderTest, images: ImageSet, condition: Condition, seed: int
+    runner: Runner, under_test: FittedModel, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
     crop = crop_for(str(condition.variant), runner.whole)
     pixels = load_batch(images, crop, range(len(images))).to(under_test.runtime.device)
@@ -137,18 +135,19 @@ def _corrupted(
 
 
 def _searched(
-    runner: Runner, under_test: ModelUnderTest, images: ImageSet, condition: Condition, seed: int
+    runner: Runner, under_test: FittedModel, images: ImageSet, condition: Condition, seed: int
 ) -> tuple[Tensor, Tensor]:
     threat, pixels = (
         Threat(condition.settings["norm"], condition.settings["eps"]),
         _clean(runner, under_test, images)[0],
     )
-    plan = Plan(audit_surrogates(runner, under_test), threat, fast=False)
-    batch = Batch(pixels, images.ids, images.labels, range(len(images)), seed)
-    return pixels, Cascade(plan, runner.batch_size).run(plan.searches() or plan.thorough(), batch)[1]
+    plan = Plan(audit_surrogates(under_test, runner.batch_size), threat, fast=False, batch_size=runner.batch_size)
+    pool = Pool(plan, pixels, under_test.targets(images.labels).cpu().numpy(), seed)
+    pool.run(plan.searches() or plan.thorough())
+    return pixels, pool.worst
 
 
-VERSIONS: dict[str, Callable[[Runner, ModelUnderTest, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {
+VERSIONS: dict[str, Callable[[Runner, FittedModel, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {
     "clean": _clean,
     "attack": _attacked,
     "audit": _searched,

@@ -1,81 +1,207 @@
-"""Finding the size, channels and precision in which a data set's images must reach a model."""
+"""Fitting a model to a data set: the size and channels in which images reach it, and which output is which class."""
 
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from robench.attacks.surrogates.surrogate import Reordered, Resized
+from robench.auditing.under_test import Images, ModelUnderTest, Rows
+from robench.core.condition import Condition
 from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
 from robench.data.class_names import imagenet_classes
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, is_grey, to_unit
-from robench.evaluation.normalisation import check_normalisation
-from robench.models.classifier import Classifier
-from robench.models.external import ExternalModel
-from robench.models.function import FunctionModel
+from robench.models.class_mapping import map_classes
 from robench.models.model import Model
-from robench.runtime.devices import Runtime
+from robench.models.normalisation import check_normalisation
+from robench.results.identity import Identity, Sample
+from robench.results.inputs import Role
+from robench.results.measurement import measurement_of
+from robench.runtime.classifier import Classifier
+from robench.runtime.devices import Runtime, to_host
 from robench.runtime.seeds import seeded
 
 log = logging.getLogger(__name__)
 
-
 IMAGENET_OUTPUTS = 1000
+SKETCH = "clean_sketch"
+"""The column with a fixed weighted sum of an image's clean logits."""
+SKETCH_SCALE = "clean_length"
+"""The column with the L2 norm of those logits."""
 
 
-@dataclass(frozen=True)
-class Fit:
-    """A way of feeding the model that was tried and works."""
+class FittedModel(ModelUnderTest):
+    """A model made ready for `images`, which are a sample of the split `whole`. Its `classifier` is in use."""
 
-    preprocessing: Preprocessing
-    cropped: bool
-    """False where the images are the model's input already."""
-    classifier: Classifier
-    probe: Tensor
-    """Two of the images, as the model gets them."""
-    logits: Tensor
+    def __init__(
+        self,
+        model: Model,
+        classifier: Classifier,
+        images: ImageSet,
+        whole: ImageSet,
+        runtime: Runtime,
+        restrict_classes: bool,
+        seed: int,
+    ) -> None:
+        self.model = model
+        self.runtime = runtime
+        self.seed = seed
+        self.preprocessing, probe, logits = fit(model, classifier, images, whole, runtime.device)
+        outputs = logits.shape[1]
+        mapped = map_classes(
+            images.classes, images.indexed, model.classes, outputs, model.info.name, all_classes=images.all_classes
+        )
+        self.class_outputs = np.array(mapped)
+        """The index of the model's output for each class of the data."""
+        self.restricted = (restrict_classes or images.restricts) and len(mapped) < outputs
+        if self.restricted:
+            classifier.outputs = torch.from_numpy(self.class_outputs).to(runtime.device)
+
+        def load(indices: Sequence[int]) -> Tensor:
+            return to_unit(load_batch(images, self.preprocessing.crop, indices).to(runtime.device))
+
+        super().__init__(classifier, Images(load, self._competing(images.labels), images.ids), probe, logits)
+        self.clean_rows: dict[object, Rows] = {}
+        """The runner's cache of `describe_clean` on whole samples."""
+        self.replayers: dict[str, Any] = {}
+        """Likewise of its fingerprints."""
+        self.confirmed: set[str] = set()
+        """The keys of the results that it has just made, or been found to give."""
+        self._queries_counted = 0
+
+    def _competing(self, labels: np.ndarray) -> np.ndarray:
+        return labels if self.restricted else self.class_outputs[labels]
+
+    def targets(self, labels: np.ndarray) -> Tensor:
+        """Return the data's labels as indices into the classifier's logits, on the device."""
+        return self.on_device(self._competing(labels))
+
+    def score(self, pixels: Tensor, ids: Sequence[str], labels: np.ndarray, seed: int, *, sketch: bool = False) -> Rows:
+        """Return one record for each image. With `sketch`, they also get the columns `SKETCH` and `SKETCH_SCALE`."""
+        return {"image": list(ids), **self.records(pixels, self._competing(labels), seed, _sketch if sketch else None)}
+
+    def describe_clean(self, pixels: Tensor, seed: int) -> Rows:
+        """Return the columns by which a later run can tell whether the model still gives these clean logits."""
+        logits = self.run(pixels, seed)[0]
+        return to_host(
+            **_sketch(logits), confidence=self.confidence(logits), logit_range=logits.amax(dim=1) - logits.amin(dim=1)
+        )
+
+    def identity(self, sample: Sample, condition: Condition, seed: int, batch_size: int | None) -> Identity:
+        """Return what identifies this model's result under `condition`."""
+        # Corruptions have a crop of their own.
+        preprocessing = self.model.preprocessing if measurement_of(condition.kind).own_crop else self.preprocessing
+        return Identity(
+            model=self.model.info,
+            sample=sample,
+            condition=condition,
+            preprocessing=preprocessing.as_dict() | {"size": self.size},
+            outputs=self.outputs,
+            restricted=self.restricted,
+            seed=seed,
+            precision=self.runtime.precision,
+            batch_size=batch_size and min(batch_size, sample.count),
+        )
+
+    def all_files(self) -> list[tuple[Role, Path]]:
+        """Return every file that it depends on, with those that it was seen to use."""
+        seen = self.classifier.freezer.files if self.classifier.freezer and not self.model.imports else ()
+        return [*self.model.all_files(), *(("code", file) for file in sorted(seen))]
+
+    def new_queries(self) -> int:
+        """Return how many images it was given since this was last asked."""
+        before, self._queries_counted = self._queries_counted, self.classifier.cost.queries
+        return self._queries_counted - before
+
+    def as_surrogate_of(self, other: "FittedModel") -> nn.Module:
+        """Return it as a function of the other model's pixels, with its logits in that one's order."""
+        resized = Resized(self.classifier, self.size)
+        classes = np.arange(len(self.class_outputs))
+        ours, theirs = self.targets(classes), other.targets(classes)
+        is_alike = self.outputs == other.outputs and torch.equal(ours, theirs)
+        return resized if is_alike else Reordered(resized, ours, theirs, other.outputs)
+
+    @cached_property
+    def fastest_layout(self) -> torch.memory_format:
+        """Channels-last if the model gives the same logits for it, since a CPU convolves such images faster."""
+        if self.device.type == "cpu" and self.classifier.is_module and self.traits.per_image:
+            with suppress(RobenchError), torch.no_grad(), seeded(0, self.device):
+                logits = self.classifier.all_logits(self.probe.contiguous(memory_format=torch.channels_last))
+                if torch.allclose(logits, self.classifier.all_logits(self.probe), rtol=1e-4, atol=1e-4):
+                    return torch.channels_last
+        return torch.contiguous_format
 
 
-def fit(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fit:
-    """Try the likely ways of feeding `images` to `model`, and return the one to use. Raise if it is ambiguous.
+def _sketch(logits: Tensor) -> dict[str, Tensor]:
+    """Condense each image's logits to two numbers, which change if the logits do."""
+    weights = torch.arange(logits.shape[1], device=logits.device).mul(0.7).add(1).cos()
+    return {SKETCH: (logits * weights).sum(dim=1), SKETCH_SCALE: logits.norm(dim=1)}
+
+
+def fit(
+    model: Model, classifier: Classifier, images: ImageSet, whole: ImageSet, device: torch.device
+) -> tuple[Preprocessing, Tensor, Tensor]:
+    """Settle how `images` reach the model. Return that preprocessing, two of them under it, and their logits.
 
     `images` are a sample of `whole`. The choice depends on `whole` alone, so that every sample is treated alike.
     """
-    network = model.network
-    if isinstance(network, ExternalModel) and not network.obeys_precision and runtime.precision != "fp32":
-        raise RobenchError(f"{model.info.name} runs in the precision that it was exported in.\nLeave `precision=` out.")
-    found = _best_candidate(model, images, whole, runtime)
-    if isinstance(network, FunctionModel) and network.has_failed:
-        # A server that was down for a moment has not rejected a size or a number of channels, so ask again.
-        found = _best_candidate(model, images, whole, runtime)
-    _check_outputs(model, found)
-    check_normalisation(model, found.classifier, found.probe)
-    _log_preprocessing(model, found)
-    _check_size(model, found)
-    return found
+    name = model.info.name
+    if not model.obeys_precision and classifier.precision != "fp32":
+        raise RobenchError(f"{name} runs in the precision that it was exported in.\nLeave `precision=` out.")
+    classifier.widths = _likely_widths(model, whole)
+    candidates = _candidates(model, images, whole)
 
-
-def _best_candidate(model: Model, images: ImageSet, whole: ImageSet, runtime: Runtime) -> Fit:
-    """Return the first of the `_candidates` that the model runs on."""
-    fits: list[Fit] = []
-    failures: list[RobenchError] = []
-    for preprocessing, cropped in _candidates(model, images, whole):
-        probe = to_unit(load_batch(images, preprocessing.crop, range(min(2, len(images)))).to(runtime.device))
+    def settle(preprocessing: Preprocessing, cropped: bool) -> tuple[Preprocessing, bool, Tensor, Tensor]:
+        probe = to_unit(load_batch(images, preprocessing.crop, range(min(2, len(images)))).to(device))
+        channels = [3]
+        if is_grey(probe) and len({*preprocessing.mean}) == len({*preprocessing.std}) == 1:
+            channels = [1, 3] if probe.shape[1] == 1 else [3, 1]
         try:
-            fits.append(_first_that_runs(model, preprocessing, cropped, probe, runtime, _likely_widths(model, whole)))
+            logits = classifier.settle_on(probe, channels)
         except RobenchError as error:
-            failures.append(error)
-        # A network for ImageNet expects 224 px, whatever else it runs on.
-        if fits and (cropped or fits[-1].logits.shape[1] < IMAGENET_OUTPUTS):
-            break
-    if not fits:
-        raise failures[0]
-    return fits[-1]
+            raise _with_a_hint(model, probe, error) from error.__cause__
+        grey = classifier.channels < probe.shape[1]
+        return replace(preprocessing, grey=grey), cropped, probe[:, : classifier.channels], logits
+
+    def first_that_runs() -> tuple[Preprocessing, bool, Tensor, Tensor]:
+        failures, fallback = [], None
+        for candidate in candidates:
+            try:
+                found = settle(*candidate)
+            except RobenchError as error:
+                failures.append(error)
+                continue
+            # A network for ImageNet expects 224 px, whatever else it runs on.
+            if found[1] or found[3].shape[1] < IMAGENET_OUTPUTS or candidate == candidates[-1]:
+                return found
+            fallback = candidate
+        if fallback is None:
+            raise failures[0]
+        return settle(*fallback)
+
+    preprocessing, cropped, probe, logits = first_that_runs()
+    if not classifier.is_module and classifier.cost.queries > classifier.cost.passes:
+        # A server that was down for a moment has not rejected a size or a number of channels, so ask again.
+        preprocessing, cropped, probe, logits = first_that_runs()
+    check_normalisation(model, classifier, probe)
+    size = (probe.shape[2], probe.shape[3])
+    log.info("%s: weights: %s. Images: %s.", name, model.weights, replace(preprocessing, size=size).in_words(cropped))
+    if model.trained_as_stated and size != (made_for := model.preprocessing.size):
+        raise RobenchError(
+            f"{name} is made for {made_for[0]}x{made_for[1]} px, and these arrays, which are never resized, have "
+            f"{size[0]}x{size[1]} px.\nPass pictures, or confirm that size with `input_size={size[0]}x{size[1]}`."
+        )
+    return preprocessing, probe, logits
 
 
 def _likely_widths(model: Model, whole: ImageSet) -> set[int]:
@@ -86,36 +212,6 @@ def _likely_widths(model: Model, whole: ImageSet) -> set[int]:
         return {len(whole.classes), IMAGENET_OUTPUTS, IMAGENET_OUTPUTS + 1}
     count = max(map(int, whole.classes)) + 1 if whole.indexed else len(whole.classes)
     return {count, 1} if count == 2 else {count}
-
-
-def _first_that_runs(
-    model: Model, preprocessing: Preprocessing, cropped: bool, probe: Tensor, runtime: Runtime, widths: set[int]
-) -> Fit:
-    """Try each input type and number of channels until the network runs, since it declares neither."""
-    own = next((tensor.dtype for tensor in model.network.parameters() if tensor.is_floating_point()), torch.float32)
-    may_be_grey = is_grey(probe) and len({*preprocessing.mean}) == len({*preprocessing.std}) == 1
-    channels = [3]
-    if may_be_grey:
-        channels = [1, 3] if probe.shape[1] == 1 else [3, 1]
-    failures = []
-    declared = model.network.input_dtype if isinstance(model.network, ExternalModel) else None
-    for dtype, count in product([declared] if declared else dict.fromkeys([torch.float32, own]), channels):
-        classifier = Classifier(
-            model.network, preprocessing, runtime.precision, widths=widths, imports=model.imports
-        ).to(runtime.device)
-        classifier.culprit = model.info.name
-        classifier.input_dtype = dtype
-        classifier.channels = count
-        try:
-            with torch.no_grad(), seeded(0, runtime.device):
-                logits = classifier(images := probe[:, :count])
-                if logits.shape[1] == 1:
-                    logits = _with_one_output_as_two(classifier, images, logits)
-            return Fit(replace(preprocessing, grey=count < probe.shape[1]), cropped, classifier, images, logits)
-        except RobenchError as error:
-            failures.append(_with_a_hint(model, probe, error))
-    # Having the wrong channels is the cause only if nothing else went wrong.
-    raise min(failures[-len(channels) :], key=lambda error: "channels" in error.message)
 
 
 def _candidates(model: Model, images: ImageSet, whole: ImageSet) -> list[tuple[Preprocessing, bool]]:
@@ -170,45 +266,3 @@ def _with_a_hint(model: Model, probe: Tensor, error: RobenchError) -> RobenchErr
     failure = RobenchError(f"{model.info.name} fails on images of shape {list(probe.shape)}: {cause}\n{hint}")
     failure.__cause__ = error.__cause__
     return failure
-
-
-def _with_one_output_as_two(classifier: Classifier, images: Tensor, output: Tensor) -> Tensor:
-    """Set up a binary classifier with one output, and return its two logits.
-
-    That output is a probability if it stays between 0 and 1 even on extreme inputs, and else a logit.
-    """
-    noise = torch.rand(1, *images.shape[1:], device=images.device).expand_as(images)
-    outputs = [output]
-    with suppress(RobenchError):  # the model rejects such input
-        outputs += [classifier(extreme) for extreme in (50 * noise - 10, -20 * noise, 0 * noise, 0 * noise + 1)]
-    seen = torch.cat(outputs).nan_to_num(0.5)
-    classifier.read_one_output_as("probability" if seen.min() >= 0 and seen.max() <= 1 else "logit")
-    return classifier(images)
-
-
-def _check_outputs(model: Model, found: Fit) -> None:
-    if len(found.logits) != len(found.probe):
-        raise RobenchError(
-            f"{model.info.name} returns {list(found.logits.shape)} for {len(found.probe)} images, "
-            "and robench needs a row of logits for each."
-        )
-
-
-def _log_preprocessing(model: Model, found: Fit) -> None:
-    """Tell the user which weights and preprocessing are in force."""
-    name, size = model.info.name, (found.probe.shape[2], found.probe.shape[3])
-    log.info(
-        "%s: weights: %s. Images: %s.",
-        name,
-        model.weights,
-        replace(found.preprocessing, size=size).in_words(found.cropped),
-    )
-
-
-def _check_size(model: Model, found: Fit) -> None:
-    name, size = model.info.name, (found.probe.shape[2], found.probe.shape[3])
-    if model.trained_as_stated and size != (made_for := model.preprocessing.size):
-        raise RobenchError(
-            f"{name} is made for {made_for[0]}x{made_for[1]} px, and these arrays, which are never resized, have "
-            f"{size[0]}x{size[1]} px.\nPass pictures, or confirm that size with `input_size={size[0]}x{size[1]}`."
-        )

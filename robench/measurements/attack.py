@@ -117,12 +117,13 @@ class Attacks(Measurement):
     def measure(self, setup: "Setup", settings: AttackSettings) -> "list[Result]":
         """The clean accuracy on the same images comes first."""
         from robench.evaluation.attacked import measure_attacks, measure_transfers
-        from robench.evaluation.clean import measure_clean
+        from robench.evaluation.corrupted import measure_clean
+        from robench.evaluation.saving import SavedImages
 
         conditions = settings.conditions()
         runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
-        folder = Path(settings.save) if settings.save else None
-        surrogates = setup.load(settings.transfer_from, {})
+        folder = SavedImages(Path(settings.save)) if settings.save else None
+        surrogates = setup.transfer_sources(settings.transfer_from)
         results = []
         if not surrogates:
             for model in setup.models:

@@ -7,9 +7,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from robench.core.condition import Condition
-from robench.core.errors import RobenchError
 from robench.core.keywords import Bound, one_or_more, setting
-from robench.core.threat import DEFAULT_KIND, UNION, Threat, parse_eps, threat_names
+from robench.core.threat import DEFAULT_KIND, UNION, Threat, threat_names, threats_from
 from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from robench.evaluation.setup import Setup
     from robench.results.store import Result
 
-PATCH = "patch"
 # Gradient passes for an average image, for a study's estimate of its time.
 PASSES = 1000
 PASSES_IF_FAST = 100
@@ -53,22 +51,14 @@ class AuditSettings:
 
     def threats(self) -> list[Threat]:
         """Return them from the smallest bound to the largest."""
-        if not (sides := one_or_more(self.patch)):
-            threats = [Threat.parse(self.norm, eps) for eps in one_or_more(self.eps) or [None]]
-        elif one_or_more(self.eps) or self.norm.lower() not in (DEFAULT_KIND, PATCH):
-            raise RobenchError(
-                "`patch=` is a threat of its own, and takes no `eps=` or `norm=`. Run an audit for each."
-            )
-        else:
-            threats = [Threat(PATCH, parse_eps(side, PATCH, "patch")) for side in sides]
-        return sorted(set(threats), key=lambda threat: threat.eps)
+        return threats_from(self.eps, self.norm, self.patch)
 
     def named_attacks(self, threat: Threat) -> list[Condition]:
         if not (names := one_or_more(self.attacks)):
             return []
         from robench.attacks.conditions import conditions_within
 
-        return conditions_within([part for name in names for part in name.split(",")], threat)
+        return conditions_within(names, threat)
 
 
 class Audit(Measurement):
@@ -111,11 +101,13 @@ class Audit(Measurement):
             settings.named_attacks(threat)
 
     def measure(self, setup: "Setup", settings: AuditSettings) -> "list[Result]":
-        from robench.evaluation.audit.series import measure_audits
+        from robench.evaluation.worst_cases import measure_audits
 
         attacks = {threat: settings.named_attacks(threat) for threat in settings.threats()}
         folder = Path(settings.save) if settings.save else None
-        return measure_audits(setup, attacks, setup.load(settings.transfer_from, {}), bool(settings.fast), folder)
+        return measure_audits(
+            setup, attacks, setup.transfer_sources(settings.transfer_from), bool(settings.fast), folder
+        )
 
     def workload(self, settings: AuditSettings) -> Workload:
         count = len(settings.threats())

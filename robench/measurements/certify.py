@@ -92,7 +92,7 @@ class Certify(Measurement):
         settings.condition()
 
     def measure(self, setup: "Setup", settings: CertifySettings) -> "list[Result]":
-        from robench.evaluation.smoothing import certify_images
+        from robench.evaluation.worst_cases import certify_images
 
         runner = setup.runner(default_limit=setup.dataset.attack_limit)
         results = []

@@ -34,7 +34,7 @@ class Clean(Measurement):
     is_suite = True
 
     def measure(self, setup: "Setup", settings: Any) -> "list[Result]":
-        from robench.evaluation.clean import measure_clean
+        from robench.evaluation.corrupted import measure_clean
 
         runner = setup.runner()
         with setup.models_under_test(runner) as models_under_test:

@@ -59,7 +59,7 @@ class Radius(Measurement):
         Threat.parse(settings.norm, 0)
 
     def measure(self, setup: "Setup", settings: RadiusSettings) -> "list[Result]":
-        from robench.evaluation.radius import measure_radius
+        from robench.evaluation.worst_cases import measure_radius
 
         runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
         results = []

@@ -1,6 +1,6 @@
 """Importing this package registers FDT, and a nano DeiT, with timm."""
 
 from robench.models.fdt import FDT
-from robench.models.gating import Gated, GateMode
+from robench.runtime.classifier import Gated, GateMode
 
 __all__ = ["FDT", "GateMode", "Gated"]

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,11 +50,10 @@ class Checkpoint:
     def load_into(self, network: nn.Module) -> Settings:
         """Load the weights into `network`. Return the `mean` and `std` that the file holds beside them, if any."""
         wanted = set(map(plain_name, network.state_dict()))
-        if wanted & self.tensors.keys():
-            load_into(network, self.tensors, self.source)
-            return {}
-        load_into(network, self.unwrapped, self.source)
-        for mean, std in NORMALISERS:
+        layers = list(self._unwrapped_in_turn())
+        fitting = max(layers, key=lambda tensors: len(wanted & tensors.keys()))
+        load_into(network, fitting, self.source)
+        for mean, std in NORMALISERS if fitting is not self.tensors else ():
             if mean in self.tensors and std in self.tensors:
                 return {"mean": self.tensors[mean].flatten().tolist(), "std": self.tensors[std].flatten().tolist()}
         return {}
@@ -73,13 +72,19 @@ class Checkpoint:
 
     @property
     def unwrapped(self) -> Mapping[str, Tensor]:
-        """The weights without the prefix of a wrapper, such as Lightning's `model.` or a Sequential's `1.`."""
-        normaliser = {name for pair in NORMALISERS if set(pair) <= self.tensors.keys() for name in pair}
-        parts = {name.partition(".")[0] for name in self.tensors.keys() - normaliser}
+        """The weights without the prefixes of any wrappers."""
+        return [each for each in self._unwrapped_in_turn() if each is self.tensors or "." in "".join(each)][-1]
+
+    def _unwrapped_in_turn(self) -> Iterator[Mapping[str, Tensor]]:
+        """Yield the weights, and again after each prefix that they all share, such as Lightning's `model.`."""
+        tensors = self.tensors
+        yield tensors
+        beside = {name for pair in NORMALISERS if set(pair) <= tensors.keys() for name in pair}
+        parts = {name.partition(".")[0] for name in tensors.keys() - beside}
         held = {part for part in parts if not AVERAGED.search(part)} - {"attacker", "normalizer"}
-        if len(held) != 1 or not all(part in NESTING_KEYS or part.isdecimal() for part in held):
-            return self.tensors
-        return _under(held.pop(), self.tensors)
+        while len(held) == 1 and (tensors := _under(held.pop(), tensors)):
+            yield tensors
+            held = {name.partition(".")[0] for name in tensors}
 
 
 def read_checkpoint(source: str) -> Checkpoint:

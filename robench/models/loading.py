@@ -1,8 +1,10 @@
 """Turning the `model` argument of a measurement, with its keywords, into loaded `Model`s."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -16,15 +18,22 @@ from robench.core.workspace import PathLike, Workspace
 from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.preprocessing import to_unit
-from robench.models.classifier import Classifier, set_eval
-from robench.models.function import Function, FunctionModel
-from robench.models.identity import network_digest
-from robench.models.model import Model, customize, wrap
+from robench.models.model import Model, customize, function_digest, network_digest, wrap
 from robench.models.source import load, refuse_input_range, resolve
 from robench.results.identity import ModelInfo
+from robench.runtime.classifier import Classifier, Network, name_of
+from robench.runtime.devices import true_float32
+from robench.runtime.freezing import set_eval
 
-ModelArgument = nn.Module | Function | PathLike
+ModelArgument = Network | PathLike
 Models = ModelArgument | Sequence[ModelArgument]
+
+
+@contextmanager
+def for_loading() -> Iterator[None]:
+    """Weights that are made under the caller's inference mode have no gradient, and under its autocast are rounded."""
+    with torch.inference_mode(False), true_float32():
+        yield
 
 
 class LoadedModel(Classifier):
@@ -39,9 +48,13 @@ class LoadedModel(Classifier):
     """
 
     def __init__(self, model: Model) -> None:
-        widths = [len(model.classes)] if model.classes else []
-        super().__init__(set_eval(model.network), model.preprocessing, widths=widths, imports=model.imports)
-        self.name = model.info.name
+        super().__init__(
+            set_eval(model.network) if isinstance(model.network, nn.Module) else model.network,
+            model.preprocessing,
+            name=model.info.name,
+            widths=[len(model.classes)] if model.classes else [],
+            context=model.imports.active if model.imports else nullcontext,
+        )
         self.classes = model.classes
         self._model = model
         self._digest_when_loaded = network_digest(model.network)
@@ -55,6 +68,7 @@ class LoadedModel(Classifier):
         return to_unit(self._model.preprocessing.crop(to_rgb(image)))
 
 
+@for_loading()
 def load_models(
     models: Models, keywords: Settings, workspace: Workspace, data: Callable[[], DataSet], places: Places
 ) -> list[Model]:
@@ -136,9 +150,8 @@ def _of_function(function: object, spec: ModelSpec) -> Model:
         )
     if spec.checkpoint:
         raise RobenchError("`checkpoint=` cannot be loaded into a function. Load the weights first.")
-    network = FunctionModel(function)
     files = sorted(source_files([function, type(function), getattr(function, "__func__", None)]))
-    model = wrap(network, network.name, network.digest)
+    model = wrap(function, name_of(function), function_digest(function))
     return replace(model, users_code=True, files=tuple(("code", file) for file in files))
 
 

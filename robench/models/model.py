@@ -1,26 +1,35 @@
-"""A network with everything needed to use it correctly."""
+"""A network with everything needed to use it correctly, and the digest that keeps a changed one from old results."""
 
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from timm.data import resolve_data_config
-from torch import nn
+from torch import Tensor, nn
 
 from robench.core.condition import Settings
-from robench.core.hashing import digest
+from robench.core.hashing import code_digest, digest, source_of
 from robench.core.model_spec import ModelSpec
 from robench.core.user_code import Imports
 from robench.data.labels import read_class_list
 from robench.data.preprocessing import Preprocessing
+from robench.models.weights import tensor_digest
 from robench.results.identity import ModelInfo
 from robench.results.inputs import Role
+from robench.runtime.classifier import Classifier, Network, name_of
 
 
 @dataclass(frozen=True)
 class Model:
     """A loaded network with its name, digest, preprocessing and classes, and where it came from."""
 
-    network: nn.Module
+    network: Network
+    """A module, or any other function of a batch."""
     info: ModelInfo
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None = None
@@ -31,6 +40,8 @@ class Model:
     """Where the weights come from, in words."""
     users_code: bool = False
     """Whether it runs code that can change while its digest stays the same."""
+    obeys_precision: bool = True
+    """False if it runs outside torch, where autocast has no effect."""
     knows_size: bool = True
     """False if the model does not state its input size, so that `preprocessing` has the default."""
     overridden: frozenset[str] = frozenset()
@@ -49,6 +60,18 @@ class Model:
         """Whether the user passed it as a Python object, so that no command can load it again."""
         return self.spec is None or self.spec.model is None
 
+    def classifier(self, precision: str = "fp32", widths: Collection[int] = ()) -> Classifier:
+        """Return the network behind its normalisation. `widths` are the likely numbers of its outputs."""
+        return Classifier(
+            self.network,
+            self.preprocessing,
+            precision,
+            name=self.info.name,
+            widths=widths,
+            users_code=self.users_code,
+            context=self.imports.active if self.imports else nullcontext,
+        )
+
     def all_files(self) -> list[tuple[Role, Path]]:
         """Return every file that the model depends on, each with its role."""
         found = list(self.files)
@@ -59,14 +82,14 @@ class Model:
 
 
 def wrap(
-    network: nn.Module, name: str, identity: str, classes: tuple[str, ...] | None = None, stored: Settings | None = None
+    network: Network, name: str, identity: str, classes: tuple[str, ...] | None = None, stored: Settings | None = None
 ) -> Model:
     """Make a `Model` of a network whose digest is `identity`.
 
     Its preprocessing is that of its timm configuration if it has one, and else the default. The settings that were
     `stored` with the weights override both.
     """
-    inner = network
+    inner: Any = network
     while isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(inner, "_orig_mod"):
         inner = next(inner.children())
     preprocessing = Preprocessing()
@@ -88,6 +111,7 @@ def customize(model: Model, spec: ModelSpec) -> Model:
         "interpolation": spec.interpolation,
         "mean": spec.mean,
         "std": spec.std,
+        "channel_order": spec.channel_order,
     }
     preprocessing = model.preprocessing.changed(changes)
     if preprocessing.interpolation != model.preprocessing.interpolation:
@@ -109,3 +133,63 @@ def customize(model: Model, spec: ModelSpec) -> Model:
         knows_size=model.knows_size or size is not None,
         overridden=model.overridden | {key for key, value in changes.items() if value is not None},
     )
+
+
+LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")
+
+
+def network_digest(network: Network, *also: object) -> str:
+    """Return a digest of the weights, the structure, the source of the user's classes and `also`.
+
+    It covers plain public attributes too, such as a temperature. Stored results are found by it, so it must not change.
+    """
+    if not isinstance(network, nn.Module):
+        known = {"name": repr(name_of(network)), "digest": repr(function_digest(network))}
+        return digest(tensor_digest({}), [("", "FunctionModel", known)], [], *also)
+    tensors = dict(network.state_dict()) | dict(network.named_buffers())
+    structure = []
+    for name, module in network.named_modules():
+        attributes = {key: value for key, value in vars(module).items() if key[0] != "_" and key != "training"}
+        tensors |= {f"{name}.{key}": value for key, value in attributes.items() if isinstance(value, Tensor)}
+        settings = {
+            key: code_digest(value) if inspect.isfunction(value) else re.sub(r" at 0x\w+", "", repr(value))
+            for key, value in attributes.items()
+            if inspect.isfunction(value) or isinstance(value, int | float | str | tuple | list)
+        }
+        structure.append((name, type(module).__name__, settings))
+    classes = {type(module) for module in network.modules()}
+    sources = sorted(source_of(kind) for kind in classes if not kind.__module__.startswith(LIBRARIES))
+    return digest(tensor_digest(tensors), structure, sources, *also)
+
+
+def function_digest(function: Any) -> str:
+    """Digest its code and the modules that it names.
+
+    Other state, such as a client's count of calls, must not give it a new identity. Whether that state has changed
+    its answers is checked before any stored result is used.
+    """
+    modules = [network_digest(value) for value in _named_values(function) if isinstance(value, nn.Module)]
+    while isinstance(function, partial):
+        function = function.func
+    if getattr(function, "__name__", "") == "<lambda>" and hasattr(function, "__code__"):
+        return digest(_compiled(function.__code__), modules)  # its source is its whole line, with the call around it
+    return digest(source_of(function if inspect.isroutine(function) else type(function)), modules)
+
+
+def _compiled(code: Any) -> list[object]:
+    constants = [_compiled(each) if inspect.iscode(each) else repr(each) for each in code.co_consts]
+    return [code.co_code.hex(), constants, code.co_names, code.co_freevars]
+
+
+def _named_values(function: Any) -> Iterator[object]:
+    """Yield the objects that it is bound to, closes over or reads as globals."""
+    if isinstance(function, partial):
+        yield from (function.func, *function.args, *function.keywords.values())
+    elif inspect.ismethod(function):
+        yield function.__self__
+    elif inspect.isfunction(function):
+        yield from function.__defaults__ or ()
+        yield from (function.__globals__.get(name) for name in function.__code__.co_names)
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                yield cell.cell_contents

@@ -15,9 +15,8 @@ from robench.core.workspace import Workspace
 from robench.core.zoo import in_zoo
 from robench.data.preprocessing import Preprocessing
 from robench.models import weights
-from robench.models.factories import call_factory
-from robench.models.identity import network_digest
-from robench.models.model import Model
+from robench.models.model import Model, network_digest
+from robench.models.source import call_factory
 from robench.results.identity import ModelInfo
 from robench.results.trainings import WEIGHTS_FILE, RunDescription, describe_weights
 

@@ -48,9 +48,8 @@ class Details:
     """What loads the model again."""
     model_fingerprint: Fingerprint | None = None
     """On a fixed pattern."""
-    image_fingerprint: Fingerprint | None = None
-    """On a few of the result's images."""
-    plugin_fingerprint: Fingerprint | None = None
+    replay: Fingerprint | None = None
+    """What its own scorer got on two of its images."""
     data_state: DataState | None = None
     inputs: tuple[Input, ...] = ()
     norm: str | None = None

@@ -5,6 +5,7 @@ and `scrub` takes them out of the files.
 """
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from robench.core.data_names import read_named_sets
 from robench.core.errors import RobenchError
 from robench.core.files import atomic, write_bytes, write_text
 from robench.core.hashing import digest
-from robench.core.model_spec import ModelSpec
+from robench.core.model_spec import ModelSpec, is_blue_first
 from robench.core.places import Places
 from robench.core.threat import exact_eps
 from robench.core.workspace import Workspace
@@ -83,12 +84,31 @@ def known_fault(identity: Identity, details: Details) -> str | None:
     condition, settings = identity.condition, identity.condition.settings
     if measurement_of(condition.kind).adversarial and "random outputs" in details.flags and not details.fresh_draws:
         return "the random model was scored on draws that its attack had seen"
+    if details.replay is None and (misread := _how_the_model_was_misread(identity, details)):
+        return misread
     changed = set(_overridden(condition)) if condition.kind == "attack" and condition.name in REACH else set()
     if not changed & {"eps", "steps"} or "alpha" in changed:
         return None
     is_iterative = settings["steps"] > 1 or "steps" in changed
     falls_short = settings["alpha"] * settings["steps"] < REACH[condition.name] * settings["eps"] * (1 - 1e-6)
     return "its steps were too small to reach the bound" if is_iterative and falls_short else None
+
+
+def _how_the_model_was_misread(identity: Identity, details: Details) -> str | None:
+    """For a result from before replays, as far as it shows."""
+    preprocessing, pattern = identity.preprocessing, details.model_fingerprint
+    if any(each.place.lower().endswith((".onnx", ".pt2")) for each in details.inputs if each.role == "weights"):
+        if "non-finite logits" in details.flags:
+            return "the file's log-probabilities may have been taken for probabilities"
+        if 1 in preprocessing["size"]:
+            return "the file's flat input was taken for a picture one pixel wide"
+    if not details.provenance.request and is_blue_first(preprocessing.get("mean", ()), preprocessing.get("std", ())):
+        return "its means are those of a model that reads BGR, and it got RGB"
+    # A black box has three numbers there. The first is this large only where it gave probabilities of exactly 0.
+    has_zeros = pattern is not None and len(pattern.responses) == 3 and pattern.responses[0] > math.log(700)
+    if identity.condition.name == "square" and has_zeros and not details.flags:
+        return "the model's scores may have been too coarse to guide Square"
+    return None
 
 
 def request_of(identity: Identity, details: Details, places: Places) -> Call:

@@ -64,18 +64,10 @@ def median_interval(values: np.ndarray, largest: float) -> tuple[float, float]:
     return float(padded[outside]), float(padded[count + 1 - outside])
 
 
-def certified_radii(counts: np.ndarray, settings: Settings) -> np.ndarray:
-    """Return the radius for each count of draws in the selected class. It is 0 where the classifier must abstain.
-
-    The lower bound on that class's probability is Clopper and Pearson's, one-sided.
-    """
-    lower_bounds = special.betaincinv(np.maximum(counts, 1), settings["samples"] - counts + 1, settings["alpha"])
-    return np.where((counts > 0) & (lower_bounds > 0.5), settings["sigma"] * special.ndtri(lower_bounds), 0.0)
-
-
 def largest_radius(settings: Settings) -> float:
     """Return the radius of an image on which every draw agrees. Only more draws can certify more."""
-    return float(certified_radii(np.array(settings["samples"]), settings))
+    lower_bound = settings["alpha"] ** (1 / settings["samples"])  # Clopper and Pearson's, where no draw differs
+    return float(settings["sigma"] * special.ndtri(lower_bound))
 
 
 def summarize_certificates(result: Result) -> dict[str, object]:

@@ -39,7 +39,7 @@ def lowered_by_others(audit: Result, others: Sequence[Result]) -> Result:
     for other in others:
         if other.identity.key == audit.identity.key or other.details.skipped_because or not _same_task(audit, other):
             continue
-        misclassified = _misclassified_within(other, threat)
+        misclassified = misclassified_within(other, threat)
         if misclassified is None or (survives := _survivors(audit, correct, other, misclassified)) is None:
             continue
         stage = f"stored {other.identity.condition.label}"
@@ -56,7 +56,7 @@ def lowered_by_others(audit: Result, others: Sequence[Result]) -> Result:
     return replace(audit, details=details, revised_columns=revised, revised_by=tuple(culprits))
 
 
-def _misclassified_within(result: Result, threat: Threat) -> np.ndarray | None:
+def misclassified_within(result: Result, threat: Threat) -> np.ndarray | None:
     """For each image, whether `result` found a misclassified version of it inside `threat`. None if it cannot tell."""
     own = bound_of(result)
     if own and threat.contains(own, image_shape(result)):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.runtime.cores import cpu_count
+from robench.runtime.memory import explaining_out_of_memory
 from robench.runtime.ranks import join_ranks, should_shard
 
 
@@ -20,7 +21,7 @@ def true_float32() -> Iterator[None]:
     """Run in IEEE float32 with deterministic cuDNN kernels, and restore the caller's settings afterwards.
 
     This turns off TF32, which CUDA convolutions use by default, bfloat16 matrix products, and cuDNN's choice of kernels
-    by timing.
+    by timing. It also leaves any autocast block, as a validation hook may be in one.
     """
     backends: Any = torch.backends
     cudnn = backends.cudnn
@@ -46,6 +47,11 @@ def true_float32() -> Iterator[None]:
         for owner in (backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv):
             if owner.fp32_precision not in ("none", "ieee"):
                 assign(owner, "fp32_precision", "ieee")
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            restore.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
+        if (dtype := torch.get_default_dtype()).itemsize < 4:
+            restore.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(torch.float32)
         assign(cudnn, "deterministic", True)
         assign(cudnn, "benchmark", False)
         yield
@@ -126,6 +132,15 @@ class Runtime:
     def arithmetic(self) -> AbstractContextManager[None]:
         """A context with deterministic kernels, in which TF32 is on only if the precision is "tf32"."""
         return tensor_float32() if self.precision == "tf32" else true_float32()
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """The context of a measurement, in which none of the caller's settings of torch changes a number."""
+        with explaining_out_of_memory(), made_current(self.device), self.arithmetic(), torch.inference_mode(False):
+            yield
+
+    def default_batch(self, *, gradients: bool) -> int:
+        return (64 if gradients else 256) if self.device.type == "cuda" else 32
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -14,9 +14,9 @@ from robench.core.keywords import settings_of
 from robench.core.workspace import Workspace
 from robench.corruptions.applying import apply
 from robench.data.named_sets import open_data
-from robench.models.classifier import frozen
 from robench.results.measurement import MEASUREMENTS
 from robench.runtime.devices import Runtime
+from robench.runtime.freezing import frozen
 from robench.studies.jobs import Cost, Job
 from robench.studies.plan import Chain, plan, shared_jobs
 from robench.studies.study_file import Study

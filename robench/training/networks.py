@@ -21,13 +21,14 @@ from robench.data.batches import load_batch
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, is_grey, to_unit
 from robench.models.checkpoint import read_checkpoint
-from robench.models.classifier import Classifier, frozen
-from robench.models.factories import call_factory, is_factory
 from robench.models.fdt import FDT
 from robench.models.model import wrap
 from robench.models.runs import finished_runs
-from robench.models.sources.from_timm import create_timm
+from robench.models.source import call_factory, is_factory
+from robench.models.sources.libraries import create_timm
 from robench.results.trainings import WEIGHTS_FILE, describe_weights
+from robench.runtime.classifier import Classifier
+from robench.runtime.freezing import frozen
 from robench.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -138,8 +139,7 @@ def build_own(
     probe = to_unit(load_batch(images, preprocessing.crop, images.spread(4)))
     failures = []
     for channels in (1, 3) if is_grey(probe) else (3,):
-        classifier = Classifier(network, preprocessing)
-        classifier.culprit = factory
+        classifier = Classifier(network, preprocessing, name=factory)
         classifier.channels = channels
         try:
             with torch.no_grad(), frozen(network, probe.device):

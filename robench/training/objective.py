@@ -16,8 +16,8 @@ from robench.core.threat import Threat
 from robench.data.preprocessing import Preprocessing
 from robench.models import FDT, Gated, GateMode
 from robench.models.fdt.block import logistic_noise
-from robench.models.outputs import extract_logits
 from robench.runtime.devices import Runtime, autocast
+from robench.runtime.outputs import logits_in
 from robench.runtime.ranks import rank, sum_over_ranks, world_size
 from robench.runtime.seeds import seeded
 from robench.training.methods import Attack, Loss, class_indices, cross_entropy, projected_ascent
@@ -79,7 +79,7 @@ class TrainingModel(nn.Module):
                 if isinstance(self.network, Gated)
                 else (self.network(flat), None)
             )
-        return extract_logits(output).float().unflatten(0, images.shape[:-3]), gates
+        return logits_in(output, images.shape[:-3].numel()).float().unflatten(0, images.shape[:-3]), gates
 
     def _with_gates(self, views: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [images, views, classes], and each FDT block's share of fixated tokens, summed over the images."""
@@ -88,7 +88,7 @@ class TrainingModel(nn.Module):
         if isinstance(self.network, FDT):
             logits, gates = self.network.gated_forward(images, "hard", noise.repeat_interleave(shape[1], dim=0))
             return logits.unflatten(0, shape), gates.mean(dim=2).sum(dim=0) / shape[1]
-        return extract_logits(self.network(images)).unflatten(0, shape), images.new_zeros(0)
+        return logits_in(self.network(images), len(images)).unflatten(0, shape), images.new_zeros(0)
 
     def run_loss(
         self, loss: Loss, images: Tensor, labels: Tensor, attack: Attack, gate_noise: Tensor, channels: int | None

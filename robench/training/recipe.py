@@ -14,7 +14,7 @@ from robench.core.keywords import LARGEST_SIDE, MAX_SIGMA, MOST_STEPS, checked_s
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import ZOO, noise_of, noise_suffix
-from robench.models.gating import GateGradient
+from robench.models.fdt.block import GateGradient
 from robench.results.trainings import WEIGHTS_FILE, describe_weights
 from robench.training.methods import BUILT_IN, find_method
 

@@ -27,7 +27,7 @@ from robench.data.layouts.arrays import ArrayReader
 from robench.data.named_sets import open_data
 from robench.data.preprocessing import to_unit
 from robench.models import weights
-from robench.models.identity import network_digest
+from robench.models.model import network_digest
 from robench.models.runs import CHECKPOINT_FILE, stored_size
 from robench.results.provenance import portable, provenance
 from robench.results.trainings import (

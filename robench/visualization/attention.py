@@ -10,9 +10,9 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
-from robench.models.classifier import Classifier
 from robench.models.fdt import FDT
 from robench.models.fdt.block import FoveatedBlock
+from robench.runtime.classifier import Classifier
 
 
 @dataclass(frozen=True)

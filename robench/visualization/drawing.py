@@ -16,8 +16,7 @@ from robench.corruptions.applying import corruption_conditions
 from robench.corruptions.definition import fitting_flavor
 from robench.data.images import unlabelled
 from robench.evaluation.fitting import fit
-from robench.evaluation.options import Options
-from robench.evaluation.setup import Setup
+from robench.evaluation.setup import Options, Setup
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
 from robench.runtime.memory import halving_batches
@@ -129,16 +128,13 @@ def draw(
         source = setup.dataset.name
     conditions += corruption_conditions(corruptions, [severity], fitting_flavor(whole.common_size))[1:]
     settings = PictureSettings(count=count, steps=steps, conditions=conditions, seed=setup.seed)
-    pictured = []
-    for model in setup.models:
-        with setup.running([model]):
-            found = fit(model, images, whole, setup.runtime)
-        fitted = replace(model, preprocessing=found.preprocessing)
-        pictured.append(PicturedModel(fitted, found.classifier, images, source, setup.runtime))
     folder = out or setup.workspace.reports / "visualizations"
-
-    for group in [pictured] if picture.shows_all_models else [[each] for each in pictured]:
-        with setup.running([each.model for each in group]), styled():
+    for shown in [setup.models] if picture.shows_all_models else [[each] for each in setup.models]:
+        with setup.in_use(shown) as classifiers, styled():
+            group = []
+            for model, classifier in zip(shown, classifiers, strict=True):
+                fitted = replace(model, preprocessing=fit(model, classifier, images, whole, setup.runtime.device)[0])
+                group.append(PicturedModel(fitted, classifier, images, source, setup.runtime))
             chart = picture.draw(group, settings)
         # The name depends on the content, so that a picture of other images or models does not replace this one.
         contents = digest(images.listing_digest, [each.model.info.digest for each in group], chart.data.to_csv())

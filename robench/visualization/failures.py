@@ -18,9 +18,8 @@ from robench.core.workspace import PathLike
 from robench.data.class_names import imagenet_classes
 from robench.data.images import ImageSet
 from robench.evaluation.failures import Failure, condition_for, find_failures
-from robench.evaluation.model_under_test import ModelUnderTest
-from robench.evaluation.options import Options
-from robench.evaluation.setup import Setup
+from robench.evaluation.fitting import FittedModel
+from robench.evaluation.setup import Options, Setup
 from robench.models.loading import Models
 from robench.reporting.style import Chart, styled
 from robench.results.selector import ConditionSelector
@@ -68,7 +67,7 @@ def draw_failures(
 
 
 def _chart(
-    found: Sequence[Failure], under_test: ModelUnderTest, images: ImageSet, condition: Condition, data: str
+    found: Sequence[Failure], under_test: FittedModel, images: ImageSet, condition: Condition, data: str
 ) -> Chart:
     is_imagenet = set(images.classes) <= set(imagenet_classes()) and under_test.outputs == len(imagenet_classes())
     names = dict(zip(under_test.class_outputs.tolist(), images.classes, strict=True))

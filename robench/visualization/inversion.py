@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from robench.core.errors import RobenchError
 from robench.core.progress import progress
-from robench.models.classifier import Classifier
 from robench.models.fdt import FDT
+from robench.runtime.classifier import Classifier
 from robench.runtime.seeds import seeded
 
 NOISE_CHANNELS = 32

@@ -20,10 +20,10 @@ from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
-from robench.models.classifier import Classifier
 from robench.models.fdt import FDT
 from robench.models.model import Model
 from robench.reporting.style import Chart
+from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime
 from robench.visualization.attention import attention_maps
 from robench.visualization.inversion import invert

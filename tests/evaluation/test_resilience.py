@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import robench
 from robench.cli import main
-from robench.results import recorder
+from robench.evaluation import recorder
 from robench.runtime.devices import Runtime
 from robench.training.objective import Objective
 from tests.helpers import assert_same_records, error_of, labelled_by, records, robench_cli, small_cnn

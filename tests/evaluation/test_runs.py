@@ -11,17 +11,19 @@ from torchvision import transforms
 import robench
 from robench.corruptions import apply
 from robench.corruptions.definition import Corruption
-from robench.evaluation.model_under_test import ModelUnderTest
-from robench.results import recorder
+from robench.evaluation import recorder
+from robench.evaluation.fitting import FittedModel
 from tests.helpers import Around, as_array, as_batch, assert_same_records, labelled_by, records, small_cnn
 
 
 @pytest.fixture
 def scored(monkeypatch):
     """The size of each batch that gets scored."""
-    sizes, score = [], ModelUnderTest.score
+    sizes, score = [], FittedModel.score
     monkeypatch.setattr(
-        ModelUnderTest, "score", lambda self, pixels, *rest: sizes.append(len(pixels)) or score(self, pixels, *rest)
+        FittedModel,
+        "score",
+        lambda self, pixels, *rest, **named: sizes.append(len(pixels)) or score(self, pixels, *rest, **named),
     )
     return sizes
 

@@ -1,5 +1,6 @@
 """A worst case is the worst that is known, and its images can be had."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from torch import nn
 
 import robench
 from robench import RobenchError
+from robench.attacks.definition import ATTACKS
+from robench.auditing.audit import Auditor
 from robench.core.threat import Threat
-from tests.evaluation.test_audit import task, trained_network
-from tests.evaluation.test_sparse_threats import linear
-from tests.helpers import Around, json_of, robench_cli
+from tests.auditing.test_audit import task, trained_network
+from tests.auditing.test_sparse_threats import linear
+from tests.helpers import Around, error_of, json_of, robench_cli
 
 pytestmark = pytest.mark.usefixtures("short_autoattack", "own_registries", "no_figures")
 
@@ -176,3 +179,41 @@ def test_perturb_attacks_a_librarys_network_as_the_caller_runs_it():
 
 def test_a_bound_of_0_raises_no_flag():
     assert robench.audit(trained_network(adversarial=True), task(40, 2), eps=0, fast=True)["flags"][0] == []
+
+
+def left_in(folder, model):
+    (own,) = Path(folder).glob("*/worst_case-*")
+    images, labels = saved(own)
+    return int((model(images).argmax(dim=1) == labels).sum()), labels
+
+
+@pytest.mark.parametrize("removed", ["out", "reports/results/tensors/net/*.phases", "nothing"])
+def test_saved_images_give_the_figure_after_an_interruption_whatever_was_tidied_up(removed, monkeypatch):
+    network, data = trained_network(adversarial=True), task(24, 2)
+    options = {"eps": 0.11, "batch_size": 4, "save": "out", "name": "net", "root": "."}
+    attack, pools = Auditor.attack, []
+
+    def interrupted(self, indices, *others):
+        pools.append(indices)
+        if len(pools) == 3:
+            raise KeyboardInterrupt
+        return attack(self, indices, *others)
+
+    monkeypatch.setattr(Auditor, "attack", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        robench.audit(network, data, **options)
+    for folder in Path().glob(removed):
+        shutil.rmtree(folder)
+    correct = robench.audit(network, data, **options)["correct"][0]
+    left, labels = left_in("out", network)
+    assert 0 < left == correct < 20 and labels.equal(data[1])
+    assert len(pools) == (6 if "phases" in removed else 4) and not list(Path().rglob("*.phases"))
+
+
+def test_a_stored_result_whose_images_cannot_be_made_stops_the_saving(command):
+    robench_cli("attack", "unlock", "--plugin", "mine.py", *command, "--limit", 12)
+    plugin = ATTACKS._definitions.pop("unlock")
+    assert "results rm" in error_of("audit", "--fast", *command, "--save", "out") and not Path("out").exists()
+    ATTACKS.replace(plugin)
+    (row,) = json_of("audit", "--fast", *command, "--save", "out")
+    assert row["lowered_by"] == ["unlock"] and left_in("out", Backdoored())[0] == row["correct"]

@@ -192,5 +192,5 @@ def test_a_change_on_one_image_of_many_is_found():
 
     for limit, expected in (("1", 300), ("0.8", 299)):
         Path("limit").write_text(limit)
-        rows = robench.attack(Function(model), (images, labels), "fgsm", root=".")
+        rows = robench.attack(Function(model), (images, labels), "fgsm", name="mine", root=".")
         assert rows["correct"].tolist() == [expected, expected]

@@ -1,5 +1,7 @@
 """Each check that stands between a changed model and a stored result, on a change that only that check can see."""
 
+import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,7 +90,7 @@ def test_an_edited_source_file_is_measured_again_and_a_moved_one_is_not():
 def test_labels_that_now_map_to_other_outputs_are_found(monkeypatch):
     model, data = linear(RIGHT), swatches()
     assert robench.evaluate(model, data, root=".")["accuracy"][0] == 100
-    monkeypatch.setattr("robench.evaluation.model_under_test.map_classes", lambda *_, **__: WRONG)
+    monkeypatch.setattr("robench.evaluation.fitting.map_classes", lambda *_, **__: WRONG)
     assert robench.evaluate(model, data, root=".")["accuracy"][0] == 0
 
 
@@ -104,3 +106,52 @@ def test_a_loaded_model_that_was_edited_loses_its_name():
     model = robench.load_model(write_factory("code", RIGHT), name="mine")
     model.network.load_state_dict(linear(WRONG).state_dict())
     assert robench.evaluate(model, swatches())[["model", "accuracy"]].values.tolist() == [["mine (changed)", 0]]
+
+
+class Client:
+    def __init__(self, change):
+        self.change = change
+
+    def predict(self, images):
+        return channel_logits(self.change(images)).numpy()
+
+
+@pytest.mark.parametrize("second", [robench.evaluate, partial(robench.corrupt, corruptions="fog", limit=6)])
+def test_another_object_under_a_default_name_is_refused_and_replaces_nothing(second):
+    robench.evaluate(Client(lambda x: x).predict, swatch_tensors(), root=".")
+    other = Client(lambda x: x.flip(1))
+    for _ in range(2):
+        with pytest.raises(robench.RobenchError, match="name="):
+            second(other.predict, swatch_tensors(), root=".")
+    assert robench.table()["mean"].tolist() == [100] and not set_aside()
+
+
+@pytest.mark.parametrize(
+    ("measure", "change"),
+    [
+        (partial(robench.certify, sigma=0.5, samples=500), lambda x: x.clamp(0, 1)),
+        (partial(robench.corrupt, corruptions="contrast", severities=5), lambda x: x + (x.std() < 0.01) * x.flip(1)),
+        (partial(robench.corrupt, corruptions="impulse_noise", severities=5), lambda x: x.where(x != 1, 0)),
+    ],
+)
+def test_a_change_that_only_the_measurements_own_images_show_is_found(measure, change):
+    def run(change, **options):
+        model = Function(lambda x: channel_logits(change(x)))
+        return measure(model, swatch_tensors(), name="mine", **options).drop(columns="key")
+
+    run(lambda x: x, root=".")
+    assert run(change, root=".").equals(run(change))
+
+
+@pytest.mark.parametrize("call", ["helper.scores(x)", "x.mean((2, 3))[:, helper.ORDER]"])
+def test_a_file_that_a_function_of_the_calling_script_uses_is_watched(call, monkeypatch):
+    Path("helper.py").write_text("ORDER = [0, 1, 2]\ndef scores(x): return x.mean((2, 3))[:, ORDER]")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "helper", raising=False)
+    script = {"__name__": "__main__", "helper": __import__("helper")}
+    robench.evaluate(eval(compile(f"lambda x: {call}", "script.py", "eval"), script), swatch_tensors(), root=".")
+    del sys.modules["helper"]
+    assert robench.table()["mean"].tolist() == [100]
+    Path("helper.py").write_text("ORDER = [2, 1, 0]")
+    with pytest.raises(robench.RobenchError, match="changed since"):
+        robench.table()

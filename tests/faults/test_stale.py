@@ -94,7 +94,7 @@ def test_a_change_that_shows_on_the_data_alone_is_found_by_scoring_again():
 
     for limit, expected in (("9", 100), ("1", 0)):
         Path("limit").write_text(limit)
-        assert robench.evaluate(Function(model), swatches(), root=".")["accuracy"][0] == expected
+        assert robench.evaluate(Function(model), swatches(), name="mine", root=".")["accuracy"][0] == expected
 
 
 def test_a_change_of_the_gradient_alone_is_found():
@@ -106,7 +106,9 @@ def test_a_change_of_the_gradient_alone_is_found():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("CUT_THE_GRAPH", cut)
             accuracies.append(
-                robench.attack(Function(model), swatch_tensors(lead=4), "fgsm", eps="8/255", root=".")["accuracy"][1]
+                robench.attack(Function(model), swatch_tensors(lead=4), "fgsm", eps="8/255", name="mine", root=".")[
+                    "accuracy"
+                ][1]
             )
     assert accuracies == [0, 100]
 
@@ -125,7 +127,7 @@ def test_a_setting_that_acts_on_attacked_images_alone_is_found():
 
 def test_an_interrupted_run_does_not_go_on_with_another_plugin():
     def push(model, images, labels, eps):
-        if len(images) == 2 and Path("stop").exists():
+        if len(images) == 5 and Path("stop").exists():
             raise KeyboardInterrupt
         return images - eps * float(Path("strength").read_text()) * torch.eye(3)[labels][..., None, None]
 
@@ -134,7 +136,7 @@ def test_an_interrupted_run_does_not_go_on_with_another_plugin():
         "model": Function(channel_logits),
         "data": swatch_tensors(lead=4),
         "attacks": "push",
-        "batch_size": 5,
+        "batch_size": 7,
         "root": ".",
     }
     Path("strength").write_text("0")
@@ -169,7 +171,7 @@ def test_a_repeat_costs_under_a_twentieth_and_fresh_as_much_as_the_first(measure
     model = Function(lambda images: passes.append(len(images)) or channel_logits(images))
     for fresh in (False, False, True):
         passes.clear()
-        getattr(robench, measure)(model, swatch_tensors(), root=".", fresh=fresh, **options)
+        getattr(robench, measure)(model, swatch_tensors(72), root=".", fresh=fresh, **options)
         costs.append(sum(passes))
     assert 0 < costs[1] < costs[0] / 20 and costs[2] >= costs[0]
 

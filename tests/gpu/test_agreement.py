@@ -14,7 +14,7 @@ from robench.corruptions import apply, definition
 from robench.data.preprocessing import Preprocessing, resize, to_unit
 from robench.doctor.checks import CHECKS, run_check
 from robench.doctor.examples import nano, pictures
-from robench.models.classifier import Classifier
+from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime
 from tests.helpers import Around, json_of, labelled_by, records, robench_cli, small_cnn
 

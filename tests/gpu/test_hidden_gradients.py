@@ -7,8 +7,8 @@ import torch
 
 import robench
 from robench.attacks.surrogates import smoothing
-from tests.evaluation.disguises import DISGUISES, disguised
-from tests.evaluation.test_audit import DeclaredHardGate, HardGate, task, trained_network
+from tests.auditing.disguises import DISGUISES, disguised
+from tests.auditing.test_audit import DeclaredHardGate, HardGate, task, trained_network
 from tests.helpers import Around
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("short_autoattack")]

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import robench
-from tests.evaluation.test_audit import task
-from tests.evaluation.test_certify import SIGMA, halves, sample
-from tests.evaluation.test_defences import EPS, network, one_by_one, undefended
-from tests.evaluation.test_sparse_threats import exact_radii, linear
+from tests.auditing.test_audit import task
+from tests.auditing.test_certify import SIGMA, halves, sample
+from tests.auditing.test_defences import EPS, network, one_by_one, undefended
+from tests.auditing.test_sparse_threats import exact_radii, linear
 from tests.evaluation.test_worst_case import saved
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("short_autoattack")]

@@ -13,11 +13,13 @@ import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
 from torch import nn
 
 import robench
 from robench import RobenchError
 from tests import helpers
+from tests.faults.colours import swatch_tensors
 from tests.helpers import Around, error_of, json_of, labelled_by, robench_cli
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -91,7 +93,7 @@ def test_an_export_has_the_modules_logits_gradient_and_accuracy_under_attack(kin
     module = Around(small_cnn(), before=normalised)
     path, (images, labels) = export(Around(small_cnn(), **around), f"m{suffix}", example), on_the_grid(module)
     loaded = robench.load_model(path, class_list=list("0123"), **options)
-    torch.testing.assert_close(loaded(images), module(images), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(each(images).log_softmax(dim=1) for each in (loaded, module)), atol=1e-4, rtol=0)
     torch.testing.assert_close(gradient(loaded, images), gradient(module, images), atol=1e-4, rtol=0)
     expected = robench.attack(module, (images, labels), "fgsm", eps="1/255")
     rows = robench.attack(path, (images, labels), "fgsm", eps="1/255", **options)
@@ -158,11 +160,10 @@ def test_what_the_file_cannot_tell_is_asked(suffix):
     assert robench.evaluate(f"{path}#b", data, mean=0, std=1 / 255)["accuracy"][0] == 100
 
 
-def test_what_the_file_does_tell_cannot_be_contradicted():
+def test_a_flag_that_cannot_be_meant_is_refused():
     path, data = export(Around(small_cnn(), before=normalised), "m.onnx"), labelled_by(small_cnn())
     for options, message in (
-        ({"mean": 0.5, "std": 0.5}, "would get normalised ones"),
-        ({"input_range": "0-255"}, "from 0 to 1"),
+        ({"mean": MEAN.flatten(), "std": STD.flatten()}, "would get it twice"),
         ({"precision": "bf16"}, "precision that it was exported in"),
     ):
         with pytest.raises(RobenchError, match=message):
@@ -357,3 +358,94 @@ def test_expressions_and_names_in_a_file_are_never_evaluated():
     for path in ("m.pt2", "m.onnx"):
         assert robench.attack(path, labelled_by(small_cnn()), "fgsm", **PLAIN)["accuracy"][0] == 100
     assert not Path("ran").exists()
+
+
+def onnx_file(nodes, shape=("n", 3, 8, 8), name="m.onnx", **constants):
+    """The nodes lead from `x` to `y`."""
+    graph = helper.make_graph(
+        [helper.make_node(kind, inputs.split(","), [output], **more) for kind, inputs, output, more in nodes],
+        "g",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        [onnx.numpy_helper.from_array(torch.as_tensor(each).float().numpy(), key) for key, each in constants.items()],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), name)
+    return name
+
+
+def means_of(value, output="y"):
+    return [("GlobalAveragePool", value, "pooled", {}), ("Flatten", "pooled", output, {})]
+
+
+def clean_and_attacked(path, **options):
+    return robench.attack(path, swatch_tensors(lead=4, side=8), "fgsm", eps="8/255", **options)["accuracy"].tolist()
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        [("LogSoftmax", "z", "y", {})],
+        [("Softmax", "z", "p", {}), ("Log", "p", "y", {})],
+        [("Add", "z,lean", "l", {}), ("Softmax", "l", "p", {}), ("Div", "p,prior", "y", {})],
+        [("Mul", "z,steep", "s", {}), ("Softmax", "s", "y", {})],
+    ],
+)
+def test_a_file_is_scored_on_what_it_gives_whatever_its_last_steps(last):
+    constants = {"lean": [1, 0, 0], "prior": [torch.e, 1, 1], "steep": 3000}
+    assert clean_and_attacked(onnx_file([*means_of("x", "z"), *last], **constants), **PLAIN) == [100, 0]
+
+
+def test_a_saturated_softmax_does_not_hide_the_gradient_from_the_audit():
+    nodes = [*means_of("x", "z"), ("Mul", "z,steep", "s", {}), ("Softmax", "s", "y", {})]
+    row = robench.audit(onnx_file(nodes, steep=1e4), swatch_tensors(side=8), eps=0.13, fast=True, **PLAIN).iloc[0]
+    assert row["stages"][1] == {"stage": "search", "removed": 12, "left": 0}
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+@pytest.mark.parametrize("kind", ["Conv", "MaxPool", "AveragePool"])
+def test_automatic_padding_has_a_gradient(kind, mode):
+    more = {"auto_pad": mode, "strides": [3, 2], "kernel_shape": [4, 3]}
+    nodes = [(kind, "x,k" if kind == "Conv" else "x", "f", more), ("Clip", "f,,top", "c", {}), *means_of("c")]
+    loaded = robench.load_model(onnx_file(nodes, k=torch.rand(3, 3, 4, 3), top=99), **PLAIN)
+    images, step = torch.rand(2, 3, 8, 8), 1e-3 * torch.rand(2, 3, 8, 8)
+    change = (loaded(images + step) - loaded(images))[:, 0].sum()
+    assert (gradient(loaded, images) * step).sum().item() == pytest.approx(change.item(), rel=0.02)
+
+
+@pytest.mark.parametrize("first", [("Identity", "x", "t", {}), ("Transpose", "x", "t", {"perm": [0, 3, 1, 2]})])
+def test_a_file_with_no_fixed_axis_gets_the_layout_that_it_runs_on(first):
+    nodes = [first, ("Conv", "t,k", "f", {}), *means_of("f")]
+    assert clean_and_attacked(onnx_file(nodes, "nchw", k=torch.eye(3).view(3, 3, 1, 1)), **PLAIN) == [100, 0]
+
+
+@pytest.mark.parametrize("shape", [(1, 64), ("n", 64, 1), (1, 1, 1, 64)])
+def test_a_flat_input_gets_a_square_picture(shape):
+    halves = torch.eye(2).repeat_interleave(4, dim=1).repeat(1, 8)
+    path = onnx_file([("Flatten", "x", "f", {}), ("MatMul", "f,w", "y", {})], shape, w=halves.T)
+    for label, half in enumerate(halves):
+        Path(f"set/{label}").mkdir(parents=True)
+        Image.fromarray((255 * half).view(8, 8).byte().numpy()).save(f"set/{label}/0.png")
+    assert robench.evaluate(path, "set", **PLAIN)["accuracy"][0] == 100
+    with pytest.raises(RobenchError, match="flat square"):
+        robench.evaluate(onnx_file([("Flatten", "x", "y", {})], (1, 192, 1)), "set", **PLAIN)
+
+
+def test_weights_behind_a_link_are_read_for_scores_and_gradients():
+    model = onnx.load(onnx_file([("Conv", "x,k", "f", {}), *means_of("f")], k=torch.eye(3).view(3, 3, 1, 1)))
+    Path("blobs").mkdir(), Path("snapshot").mkdir()
+    onnx.save(model, "blobs/m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    for name, blob in (("m.onnx", "a1"), ("m.data", "b2")):
+        Path("blobs", name).rename(f"blobs/{blob}")
+        Path("snapshot", name).symlink_to(f"../blobs/{blob}")
+    assert clean_and_attacked("snapshot/m.onnx", **PLAIN) == [100, 0]
+
+
+def test_a_graph_that_converts_a_normalisation_asks_and_one_with_caffes_means_asks_for_the_order():
+    def scaled(factor, shift):
+        nodes = [("Mul", "x,a", "m", {}), ("Add", "m,b", "s", {}), *means_of("s")]
+        return onnx_file(nodes, a=torch.tensor(factor).view(-1, 1, 1), b=torch.tensor(shift).view(3, 1, 1))
+
+    with pytest.raises(RobenchError, match="does not say how"):
+        clean_and_attacked(scaled([0.458, 0.448, 0.45], [-0.03, -0.088, -0.188]))
+    with pytest.raises(RobenchError, match="channel_order=bgr"):
+        clean_and_attacked(scaled([1.0], [-104.0, -117, -123]))

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from robench.models.fdt.inference import run_packed, run_padded
-from robench.models.macs import count_macs
+from robench.runtime.classifier import count_macs
 
 PUBLISHED_GMACS = {
     0.29: 2.09,

@@ -9,7 +9,7 @@ from PIL import Image
 
 import robench
 from robench.data.preprocessing import Preprocessing
-from robench.models.classifier import Classifier
+from robench.runtime.classifier import Classifier
 from robench.visualization.attention import attention_maps, rollout
 from tests.helpers import error_of, labelled_by, robench_cli, small_cnn
 

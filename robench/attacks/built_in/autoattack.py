@@ -138,7 +138,9 @@ ATTACKS.add(
         queries_scores=True,
         can_restart=True,
         passes_per_step=0.2,
-        audit_stages=[AuditStage("autoattack square", Role.THOROUGH, {"steps": None, "gives_up": True}, order=90)],
+        audit_stages=[
+            AuditStage("autoattack square", Role.THOROUGH, {"steps": None, "gives_up": True}, title="Square", order=90)
+        ],
     )
 )
 
@@ -255,7 +257,9 @@ def _apgd_side_by_side(problem: Problem, settings: Settings) -> Tensor:
 
 def _part_as_a_stage(part: str, order: int) -> AuditStage:
     classes = FEWEST_CLASSES.get(part, 2)
-    return AuditStage(f"autoattack {part}", Role.THOROUGH, {"parts": [part]}, order=order, min_classes=classes)
+    return AuditStage(
+        f"autoattack {part}", Role.THOROUGH, {"parts": [part]}, title=part.upper(), order=order, min_classes=classes
+    )
 
 
 ATTACKS.add(
@@ -277,6 +281,6 @@ ATTACKS.add(
         {"eps": 8 / 255, "steps": 50, "targets": 2, "restarts": 2},
         other_norms=("l2", "l1"),
         passes_per_step=4,
-        audit_stages=[AuditStage("apgd", Role.SELF_CHECK, share=0.02, fewest=2)],
+        audit_stages=[AuditStage("apgd", Role.SELF_CHECK, title="APGD", share=0.02, fewest=2)],
     )
 )

@@ -78,8 +78,8 @@ ATTACKS.add(
         passes_per_step=0.2,
         audit_stages=[
             AuditStage("random search", Role.SELF_CHECK, {"steps": 200}, adapted_settings={"steps": 1200}, order=60),
-            # Square, which does this for AutoAttack, knows nothing of these threats.
-            AuditStage("long random search", Role.THOROUGH, norms=("l0", "patch"), order=90),
+            # For a threat that AutoAttack, and so Square, knows nothing of.
+            AuditStage("long random search", Role.THOROUGH, is_a_fallback=True, order=90),
         ],
     )
 )
@@ -90,7 +90,7 @@ ATTACKS.add(
         {"eps": 8 / 255},
         any_norm=True,
         passes_per_step=500,
-        audit_stages=[AuditStage("minimum norm", Role.THOROUGH, norms=("l0", "patch"))],
+        audit_stages=[AuditStage("minimum norm", Role.THOROUGH, is_a_fallback=True)],
     )
 )
 

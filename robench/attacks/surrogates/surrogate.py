@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
-from robench.models.classifier import Classifier
-from robench.models.gating import GateMode
+from robench.runtime.classifier import Classifier, GateMode, interpolated
 
 
 def tied(values: Tensor, stand_in: Tensor) -> Tensor:
@@ -42,7 +41,7 @@ class NoiseAveraged(Surrogate):
         if not (images.requires_grad and torch.is_grad_enabled()):
             return logits
         noise = self._width * torch.randn_like(images)
-        self.classifier.count_passes(len(images))  # the second backward pass
+        self.classifier.cost.passes += len(images)  # the second backward pass
         return tied(logits, (self._base(_clipped(images + noise)) + self._base(_clipped(images - noise))) / 2)
 
 
@@ -87,6 +86,22 @@ class Ungated(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classifier.gated_forward(images, self.mode)[0]
+
+
+class Resized(nn.Module):
+    """Another model, fed the attacked model's pixels at its own size."""
+
+    def __init__(self, classifier: Classifier, size: tuple[int, int]) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.size = size
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1] > self.classifier.channels:
+            images = images.mean(dim=1, keepdim=True)
+        if images.shape[-2:] != self.size:
+            images = interpolated(images, self.size)
+        return self.classifier(images)
 
 
 class Reordered(nn.Module):
@@ -138,7 +153,7 @@ class InnerNetworks(Surrogate):
             real = classifier(images.detach())
         with classifier.running(images.device), torch.set_grad_enabled(images.requires_grad):
             logits = [classifier.competing(network(classifier.normalize(images))) for network in self._networks]
-        classifier.count_passes(len(images))
+        classifier.cost.passes += len(images)
         return with_predictions_of(real, torch.stack(logits).mean(dim=0))
 
 
@@ -158,7 +173,7 @@ def inner_networks(classifier: Classifier, outputs: int, images: Tensor) -> list
     # A global hook also sees a network that the defence holds in a list or a closure.
     with register_module_forward_hook(watch):
         classifier(images)
-    names = {module: name for name, module in classifier.network.named_modules()}
+    names = {module: name for name, module in classifier.network.named_modules()} if classifier.is_module else {}
     return [
         InnerNetwork(module, names.get(module, type(module).__name__), seen.shape[2:], *_normalisation(given, seen))
         for module, seen in list(reversed(inputs.items()))[:MOST_NETWORKS]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robench.attacks.surrogates.surrogate import Surrogate, tied, with_predictions_of
-from robench.models.classifier import Classifier
+from robench.runtime.classifier import Classifier
 from robench.threats.dense import to_unit_length
 
 Operation = Callable[..., Any]
@@ -29,6 +29,10 @@ def name_of(operation: Operation) -> str:
     return name[2:-2] if name.startswith("__") else name
 
 
+LEAVES_TORCH = "values of each image leave torch"
+DECIDING = {"argmax", "argmin", "max", "min", "topk", "argsort", "sort", "gt", "ge", "lt", "le", "sign", "round"}
+
+
 class Tracing(TorchFunctionMode):
     """Keeps gradients on, whatever the model asks for, and notes the logits before they are squashed."""
 
@@ -40,6 +44,8 @@ class Tracing(TorchFunctionMode):
         self.images, self._logits_shape = images, (len(images), outputs)
         self.unsquashed: tuple[str, Tensor] | None = None
         """The first squashing operation, and what went into it."""
+        self.operations: set[str] = set()
+        """The names of all that it has seen."""
 
     def describe(self) -> str:
         """What it has changed. Empty if nothing."""
@@ -48,10 +54,17 @@ class Tracing(TorchFunctionMode):
     def run(self, name: str, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return operation(*arguments, **keywords)
 
+    def finish(self, logits: Tensor) -> Tensor:
+        """Return the logits of the pass, perhaps with another gradient."""
+        return logits
+
     def __torch_function__(self, func: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, keywords = name_of(func), kwargs or {}
         if not args or name in ("shape", "size", "dim", "ndim", "dtype", "device", "_set_grad_enabled"):
             return func(*args, **keywords)
+        self.operations.add(name.rstrip("_"))
+        if name in (*LEAVING, "tolist") and args[0].is_floating_point() and args[0].shape[:1] == self._logits_shape[:1]:
+            self.operations.add(LEAVES_TORCH)
         if self.unsquashed is None and name.rstrip("_") in SQUASHING:
             first = args[0]
             if isinstance(first, Tensor) and first.shape == self._logits_shape and first.is_floating_point():
@@ -104,6 +117,39 @@ SPREAD = (0.5, 1.5)  # the multiples of its width at which a finite difference i
 IDENTITY_SHARE = 0.2  # of the gradient itself beside the finite difference, which is 0 where nothing is about to jump
 
 
+class TowardsAnotherRoute(Tracing):
+    """Leads to where the model's first hard choice for a whole image, such as a router's, falls the other way."""
+
+    def __init__(self, images: Tensor, outputs: int) -> None:
+        super().__init__(images, outputs)
+        self._lead: Tensor | None = None
+        """For each image, by how much that choice is made."""
+
+    def describe(self) -> str:
+        return "" if self._lead is None else "the scores behind a hard choice"
+
+    def run(self, name: str, operation: Operation, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        first, *others = arguments
+        if name == "detach" and self._lead is None:
+            return first
+        if name in LEAVING:
+            return operation(first.detach(), *others, **keywords)
+        is_per_image = isinstance(first, Tensor) and first.shape[:1] == (len(self.images),) and first.requires_grad
+        if name in DECIDING and self._lead is None and is_per_image and sum(side > 1 for side in first.shape[1:]) <= 1:
+            if name in ("gt", "ge", "lt", "le", "sign", "round"):
+                excess = first - (others[0] if name in ("gt", "ge", "lt", "le") else 0.5 * (name == "round"))
+                self._lead = excess.abs().reshape(len(first), -1).amin(dim=1)
+            elif first[0].numel() > 1:
+                best = first.reshape(len(first), -1).topk(2, largest="min" not in name).values
+                self._lead = (best[:, 0] - best[:, 1]).abs()
+        return operation(*arguments, **keywords)
+
+    def finish(self, logits: Tensor) -> Tensor:
+        if self._lead is None:
+            return logits
+        return tied(logits, F.one_hot(logits.argmax(dim=1), logits.shape[1]) * self._lead[:, None])
+
+
 class TracedModel(Surrogate):
     """Runs the model under a `Tracing`. With `unsquash`, its scores are the logits before any squashing step."""
 
@@ -114,6 +160,8 @@ class TracedModel(Surrogate):
         self._outputs = outputs
         self._tracing = tracing
         self._unsquash = unsquash
+        self.operations: set[str] = set()
+        """The names of all that the model was seen to run."""
 
     def forward(self, images: Tensor) -> Tensor:
         needs_gradient = images.requires_grad and torch.is_grad_enabled()
@@ -123,6 +171,8 @@ class TracedModel(Surrogate):
         given = images.detach() if tracing.cuts_input else images
         with tracing:
             logits = self.classifier(given)
+        logits = tracing.finish(logits)
+        self.operations |= tracing.operations
 
         changes = [] if self._tracing is Tracing else [tracing.describe()]
         if self._unsquash and tracing.unsquashed:

@@ -16,10 +16,17 @@ from robench.attacks.search.smallest import SmallestSearch
 from robench.attacks.search.starts import Schedule, at_the_image
 from robench.attacks.surrogates.smoothing import Smoothing
 from robench.attacks.surrogates.surrogate import InnerNetworks, NoiseAveraged, Surrogate, inner_networks
-from robench.attacks.surrogates.tracing import FiniteDifferences, IdentityBeforeFirstLayer, TracedModel, Tracing
+from robench.attacks.surrogates.tracing import (
+    DECIDING,
+    FiniteDifferences,
+    IdentityBeforeFirstLayer,
+    TowardsAnotherRoute,
+    TracedModel,
+    Tracing,
+)
 from robench.core.errors import RobenchError, first_line, is_device_fault, is_out_of_memory
 from robench.core.threat import THREATS
-from robench.models.classifier import Classifier
+from robench.runtime.classifier import Classifier
 from robench.runtime.seeds import seeded
 from robench.threats.dense import to_unit_length
 
@@ -83,6 +90,8 @@ class Trials:
             self._try(
                 traced(IdentityBeforeFirstLayer, unsquash=unsquash), "the identity for all before its first layer"
             )
+        if unsquashed.operations & DECIDING:
+            self._try(traced(TowardsAnotherRoute, unsquash=False), "the scores behind a hard choice")
         self._try_inner_networks()
         if self._radii or is_suspect:
             self._try_wider_views(unsquash=bool(unsquashed.name), is_random=is_random)
@@ -160,7 +169,7 @@ class Trials:
         except (RobenchError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
-            culprit = self._classifier.culprit
+            culprit = self._classifier.name
             cause = first_line(error.__cause__ or error)[:160]
             if is_device_fault(error):
                 raise RobenchError(

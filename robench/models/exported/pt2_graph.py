@@ -10,8 +10,14 @@ import torch
 from torch import Tensor, fx, nn
 
 from robench.core.errors import RobenchError
-from robench.models.exported.pt2_archive import DTYPES
 
+# By their numbers in the schema, torch/_export/serde/schema.py.
+DTYPES = dict(
+    enumerate(
+        [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64],
+        start=1,
+    )
+) | {10: torch.complex64, 11: torch.complex128, 12: torch.bool, 13: torch.bfloat16}
 # What a graph with dynamic shapes does to sizes.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{

@@ -4,14 +4,16 @@ A token is "fixated" in a block if its gate is open. Only fixated tokens take pa
 """
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from timm.layers import DropPath
 from torch import Tensor, nn
 
-from robench.models.gating import GateGradient, GateMode
+from robench.runtime.classifier import GateMode
+
+GateGradient = Literal["blend", "bounded"]
 
 KERNEL_SIZES = (3, 5)
 LEVELS = 1 + len(KERNEL_SIZES)

@@ -10,9 +10,9 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from robench.models.fdt.block import KERNEL_SIZES, LEVELS, FoveatedBlock
+from robench.models.fdt.block import KERNEL_SIZES, LEVELS, FoveatedBlock, GateGradient
 from robench.models.fdt.inference import run_packed, run_padded
-from robench.models.gating import GateGradient, GateMode
+from robench.runtime.classifier import GateMode
 
 
 class FDT(VisionTransformer):

@@ -1,1 +1,0 @@
-"""The worst case under one threat model, and whether attacks on a model can be trusted."""
