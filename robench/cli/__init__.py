@@ -1,17 +1,75 @@
 """The command line. Commands import the library only when they run, so that --help does not wait for torch."""
 
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
+from tqdm import tqdm
 
 from robench.cli.data import data, models
 from robench.cli.measure import command_for, visualize
 from robench.cli.options import root_option, run_plugins
-from robench.cli.process import short_errors, start_process
 from robench.cli.results import compare, report, results, table
 from robench.cli.train import demo, doctor, study, train
-from robench.core.commands import values_of
+from robench.core.commands import values_of, with_flags
+from robench.core.errors import GateFailed, RobenchError
 from robench.results.measurement import MEASUREMENTS
+from robench.runtime.allocator import reuse_freed_memory
+from robench.runtime.cores import allow_spawned_workers
+
+GATE_FAILED = 3  # click exits with 1 or 2 for a mistake, and Python with 1 for a crash
+INTERRUPTED = 130
+READ_AS_TORCH_LOADS = {
+    # By default an idle thread spins for milliseconds, on a core that the thread it waits for may need.
+    "GOMP_SPINCOUNT": "300",
+    "PYTORCH_ENABLE_MPS_FALLBACK": "1",
+}
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        line = ("Warning: " if record.levelno == logging.WARNING else "") + with_flags(record.getMessage())
+        if sys.stderr.isatty():
+            tqdm.write(line, file=sys.stderr)
+        else:
+            click.echo(line, err=True)
+
+
+def start_process() -> bool:
+    """Returns whether this one speaks. Under torchrun, the first does for all."""
+    first = os.environ.get("RANK", "0") == "0"
+    if not first:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115, PTH123 - for the life of the process
+    logger = logging.getLogger("robench")
+    logger.handlers = [_AboveProgressBars()]
+    logger.setLevel(logging.INFO if first else logging.ERROR)
+    reuse_freed_memory()
+    allow_spawned_workers()
+    if "torch" not in sys.modules:
+        os.environ.update(READ_AS_TORCH_LOADS | dict(os.environ))
+    return first
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except GateFailed as failure:
+        click.echo(with_flags(str(failure)), err=True)
+        raise click.exceptions.Exit(GATE_FAILED) from None
+    except RobenchError as error:
+        raise click.ClickException(with_flags(str(error))) from error
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise click.ClickException(f"{error.filename}: {error.strerror}.") from error
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. Finished work is kept; repeat the same command to go on.", err=True)
+        raise click.exceptions.Exit(INTERRUPTED) from None
 
 
 class _Commands(click.Group):

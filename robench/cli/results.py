@@ -70,7 +70,7 @@ def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **
     def show(rows: Any) -> None:
         if as_json:
             print_json(rows)
-        else:
+        elif len(rows):
             print_comparison(rows, *rows.attrs["names"])
 
     showing_rows(lambda: robench.compare(first, second, **options), show)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from robench.cli.process import short_errors, start_process
+from robench.cli import short_errors, start_process
 from robench.studies.jobs import Job, Ledger
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from robench.core.commands import Call, with_flags
 from robench.core.condition import ATTACK_SUITE, CORRUPTION_SUITE, SEVERITIES, Key
+from robench.core.definitions import read_toml
 from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.keywords import group_by, one_or_more
@@ -224,4 +225,12 @@ def _recipe_for(run: RunName, trained: set[RunName], grid: Grid, workspace: Work
     for other in alike:
         if (run_folder(workspace, grid.data, other) / WEIGHTS_FILE).exists():
             return Call.of("train", recipe=str(other))  # its weights hold its recipe
-    return next(filter(None, (_training_request(workspace, grid.trainings, grid.data, each) for each in alike)), None)
+    for other in alike:
+        if request := _training_request(workspace, grid.trainings, grid.data, other):
+            return request
+    keys = {result.identity.key for result in grid.results() if result.identity.model.run in alike}
+    for study in (each for each in grid.studies if not keys.isdisjoint(each.keys)):
+        with suppress(RobenchError):  # its file may be gone too
+            if recipe := read_toml(workspace.definition("studies", study.name)).get("recipe"):
+                return Call.of("train", recipe=recipe)
+    return None

@@ -68,23 +68,23 @@ def compare(
     models = {name: {result.identity.model for result in own} for name, own in results.items()}
     if first == second or models[first] & models[second]:
         raise RobenchError(f"'{first}' and '{second}' name the same run.")
-    named = results_of(first, stored_set.results) + results_of(second, stored_set.results)
-    for note in replace(stored_set, results=named).notes():
+    named = {name: results_of(name, stored_set.results) for name in results}  # outdated ones too
+    for note in replace(stored_set, results=named[first] + named[second]).notes():
         log.warning("%s", note)
 
     selection, comparisons = _tested(stored_set, results, chosen_metric)
     _require_pairs(results, selection)
-    if not comparisons:
-        in_metric = f" that have the metric '{chosen_metric.name}'" if chosen_metric else ""
-        raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions{in_metric}.")
+    gaps = []
     if fail_if_worse:
         comparisons = _with_the_rest(comparisons, stored_set, results, chosen_metric)
+        gaps = untested_cells(comparisons, named[first], named[second], stored_set, chosen_metric)
+    if not comparisons and not gaps:
+        in_metric = f" that have the metric '{chosen_metric.name}'" if chosen_metric else ""
+        raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions{in_metric}.")
     rows = pd.DataFrame([_row(comparison, first, second) for comparison in comparisons])
     rows.attrs["names"] = (first, second)  # as the verdicts spell them
     if fail_if_worse:
-        require_no_worse(
-            comparisons, untested_cells(comparisons, named, stored_set, chosen_metric), first, second, rows
-        )
+        require_no_worse(comparisons, gaps, first, second, rows)
     return rows
 
 

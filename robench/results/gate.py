@@ -14,7 +14,7 @@ from typing import Any, Self
 import pandas as pd
 
 from robench.core.commands import Call
-from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CLEAN, CORRUPTION_SUITE, SEVERITIES
 from robench.core.errors import GateFailed, RobenchError, some
 from robench.core.files import slug
 from robench.core.flags import ANSWERED_BY_ADAPTING, UNKNOWN, plain_flag
@@ -141,9 +141,16 @@ def _is_adapted(result: Result) -> bool:
 
 
 def untested_cells(
-    comparisons: Sequence[Comparison], results: Sequence[Result], stored_set: StoredResults, metric: Metric | None
+    comparisons: Sequence[Comparison],
+    new: Sequence[Result],
+    old: Sequence[Result],
+    stored_set: StoredResults,
+    metric: Metric | None,
 ) -> list[str]:
-    """What any of these `results` of the two models asks of every run, and no comparison has tested, in words."""
+    """In words, each cell that a result of either model asks of every run, and that no comparison has tested."""
+    results = [*new, *old]
+    # A clean result comes unasked with a training or an attack, so only the old model's sets a requirement.
+    asking = [*(each for each in new if each.identity.condition.key != CLEAN.key), *old]
     runs = dict.fromkeys(each.identity.model for each in results if each.identity.key not in stored_set.outdated)
     tested = {(each.identity.model, cell_of(each)) for comparison in comparisons for each in comparison.sources}
     stored = {
@@ -152,7 +159,7 @@ def untested_cells(
     names = {run.name for run in runs}
     asked = {
         cell_of(result): result
-        for result in filter(is_comparable, results)
+        for result in filter(is_comparable, asking)
         # An attack that was made on one of the two says nothing of that one.
         if result.identity.condition.settings.get("source") not in names
         and (metric is None or (metric.applies_to(result.measurement) and metric.score(result)))

@@ -13,8 +13,10 @@ import torch
 import robench
 from benchmarks.study_records import unpacked
 from robench.core.workspace import Workspace
-from robench.reporting.commands import Reproduction
+from robench.paper.tables import counterparts
+from robench.reporting.commands import Reproduction, missing_commands
 from robench.results.current import read_all_sets
+from robench.results.query import Choice, query
 from tests.at_a_tiny_size import run_line
 from tests.helpers import REPOSITORY, assert_same_records, records, robench_cli
 
@@ -85,6 +87,10 @@ def test_the_committed_study_fetches_its_data_first(stand_ins, tmp_path, monkeyp
     with unpacked() as root:
         (stored_set,) = read_all_sets(workspace := Workspace.at(root))
         commands = Reproduction(workspace, stored_set.studies).commands(stored_set.current)
+        missing = missing_commands(query(stored_set, Choice()), counterparts, workspace)
+    assert missing[0].startswith(
+        "robench train fdt-nano --budget 0.2 --tinted --data imagenette --recipe imagenette-64"
+    )
     assert commands == ["robench data get imagenette", "robench study imagenette-64"]
     run_in(tmp_path / "empty", commands, tmp_path, monkeypatch)
     assert Path("reports/imagenette/index.html").exists()

@@ -6,6 +6,10 @@ from html import unescape
 import pandas as pd
 import pytest
 
+from robench.reporting.formats import to_frame, to_markdown, to_terminal
+from robench.reporting.latex import to_latex
+from robench.reporting.table import Table
+from robench.results.grid import Cell
 from tests.helpers import robench_cli
 from tests.reporting.made_up import NAMES
 
@@ -41,3 +45,20 @@ def test_the_latex_compiles_and_names_stay_text(report, tmp_path):
     assert "Overfull" not in log and "too large" not in log
     text = subprocess.check_output(["pdftotext", "all.pdf", "-"], text=True)
     assert NAMES[0] in text and "b&c%" in text and "=1+1" in text
+
+
+def test_one_table_reads_alike_in_a_terminal_and_in_every_file():
+    table = Table("Scores", "", ("Model",))
+    table.set(("a",), ("", "Clean"), Cell(91.26, std=0.5, seeds=2))
+    table.set(("a",), ("", "Fog"), None)
+    table.say(("a",), "Note", "50% & more")
+    table.set(("longer",), ("", "Clean"), Cell(7, seeds=2, flags=("non-finite logits",)))
+    assert to_terminal(table).splitlines() == [
+        "Scores",
+        "Model         Clean  Note",
+        "a       91.3 ± 0.50  50% & more",
+        "longer         7.0†",
+    ]
+    assert re.search(r"\| 91.3 ± 0.50 \| +\| 50% \\& more \|", to_markdown(table))
+    assert r"$91.3${\scriptsize$\pm0.50$} &  & 50\% \& more" in to_latex(table, "scores")
+    assert to_frame(table, "set").iloc[0][["mean", "note"]].tolist() == [91.26, "50% & more"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import robench
-from robench.core.condition import CLEAN
+from robench.core.condition import CLEAN, Condition
 from robench.results.identity import ModelInfo
 from tests.helpers import (
     Around,
@@ -140,3 +140,17 @@ def test_all_corruptions_of_a_set_that_has_only_some_do_not_pass(trained):
     robench.corrupt("deit-nano", "photos-c", "brightness", severities=1, fail_under=0)
     with pytest.raises(robench.GateFailed, match=r"lacks .* and 71 more"):
         robench.corrupt("deit-nano", "photos-c", fail_under=0)
+
+
+def test_models_that_share_no_cell_fail_and_an_unasked_clean_result_does_not():
+    store_result(".", "old", corruption_condition("fog", 1), first_right(80))
+    store_result(".", "new", CLEAN, first_right(90))
+    failed = robench_cli("compare", "new", "old", "--fail-if-worse", fails=True)
+    assert failed.exit_code == 3 and "fog 1 of new is not measured" in failed.stderr
+    store_result(".", "new", corruption_condition("fog", 1), first_right(80))
+    robench.compare("new", "old", fail_if_worse=True)
+
+
+def test_a_plug_ins_results_count_even_if_it_is_not_loaded():
+    store_pair([CLEAN, Condition("shift", "shift")])
+    assert "--plugin" in robench_cli("compare", "new", "old", "--fail-if-worse", fails=True).stderr.splitlines()[-2]

@@ -160,6 +160,6 @@ def test_pooled_apgdt_gives_the_same_rows_in_fewer_calls(monkeypatch, stop_early
 
 
 def test_the_command_line_sets_its_environment_before_torch_loads():
-    code = "import os, robench.cli as cli; cli.start_process(); print(*map(os.getenv, cli.process.READ_AS_TORCH_LOADS))"
+    code = "import os, robench.cli as cli; cli.start_process(); print(*map(os.getenv, cli.READ_AS_TORCH_LOADS))"
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"GOMP_SPINCOUNT": "7"}, text=True)
     assert output.split() == ["7", "1"]

@@ -26,7 +26,7 @@ from robench.reporting.figure import (
     mark_chance,
 )
 from robench.reporting.formats import FLAG
-from robench.reporting.style import COLOURS, GREY, Chart, Style, add_legend, new_figure
+from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
 from robench.results.grid import Cell, Config, Grid
 from robench.results.measurement import measurement_of
 from robench.results.radii import largest_radius, radii_of
@@ -329,7 +329,7 @@ def epsilon(grid: Grid) -> Chart | None:
         axes.minorticks_off()
         axes.grid()
     panels[0].set_ylabel("Accuracy (%)")
-    (handles["audited worst case"],) = panels[0].plot([], [], marker="o", color=COLOURS[-1], **ring)
+    (handles["audited worst case"],) = panels[0].plot([], [], "o", markersize=8, markerfacecolor="none", color=GREY)
     add_legend(figure, handles)
     probed = " or ".join(map(str, sorted(set(data.loc[data["attack"] == AT_MOST, "images"]))))
     text = f"Lines are rough upper bounds: a short PGD on {probed} images, lowered to any worst case that is known."
