@@ -13,7 +13,6 @@ from robench.core.keywords import settings_text
 from robench.core.model_spec import SavedModel
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO
-from robench.doctor.checks import Finding
 from robench.reporting.formats import ADAPTED, FLAG, to_terminal
 from robench.reporting.table import NUMERALS, Table
 from robench.results.grid import Cell
@@ -25,7 +24,8 @@ from robench.results.summary import accuracy_per_class, preprocessing_in_words
 from robench.results.trainings import RunDescription
 from robench.studies.jobs import STATES, Cost, StudyStatus
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # torch and matplotlib are slow to import
+    from robench.doctor.checks import Finding
     from robench.reporting.writer import Report
 
 
@@ -202,7 +202,7 @@ def print_facts(facts: Iterable[tuple[str, str]]) -> None:
     click.echo()
 
 
-def print_findings(findings: Iterable[Finding]) -> list[str]:
+def print_findings(findings: Iterable["Finding"]) -> list[str]:
     """Returns the names of those that failed."""
     failed = []
     for each in findings:

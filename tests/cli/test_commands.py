@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from robench.cli import main
-from tests.helpers import error_of, json_of, robench_cli
+from robench.core.condition import CLEAN
+from tests.helpers import error_of, first_right, json_of, robench_cli, store_result
 
 
 def test_help_does_not_import_torch():
@@ -14,6 +15,15 @@ def test_help_does_not_import_torch():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\nset()\n")
     for name in main.list_commands(None):
         assert "Usage:" in robench_cli(name, "--help").stdout
+
+
+def test_reading_results_imports_neither_torch_nor_matplotlib():
+    for name in "ab":
+        store_result(".", name, CLEAN, first_right(50))
+    script = "import sys; from robench.cli import main\n"
+    script += "for line in ('table', 'compare a b', 'results list'): main(line.split(), standalone_mode=False)\n"
+    script += "print({'torch', 'matplotlib'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\nset()\n")
 
 
 def test_json_has_one_object_per_model_and_condition(trained):

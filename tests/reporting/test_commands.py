@@ -88,9 +88,7 @@ def test_the_committed_study_fetches_its_data_first(stand_ins, tmp_path, monkeyp
         (stored_set,) = read_all_sets(workspace := Workspace.at(root))
         commands = Reproduction(workspace, stored_set.studies).commands(stored_set.current)
         missing = missing_commands(query(stored_set, Choice()), counterparts, workspace)
-    assert missing[0].startswith(
-        "robench train fdt-nano --budget 0.2 --tinted --data imagenette --recipe imagenette-64"
-    )
+    assert missing[0].startswith("robench train fdt-nano --budget 0.2 --tinted --data imagenette --recipe nano")
     assert commands == ["robench data get imagenette", "robench study imagenette-64"]
     run_in(tmp_path / "empty", commands, tmp_path, monkeypatch)
     assert Path("reports/imagenette/index.html").exists()
