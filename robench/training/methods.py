@@ -149,7 +149,7 @@ def find_method(name: str) -> Method:
     if name not in METHODS:
         raise RobenchError(
             f"{unknown('method of training', name, filter(None, METHODS))}\n"
-            "One of your own must be registered first, as by --plugin FILE.py."
+            "One of your own needs a call of `robench.register_training_method`, which a plug-in file can make."
         )
     return METHODS[name]
 

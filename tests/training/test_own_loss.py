@@ -199,7 +199,7 @@ def test_a_name_that_runs_could_not_tell_apart_is_refused(name):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--method", "absent"), "--plugin FILE.py"),
+        (("--method", "absent"), "register_training_method"),
         (("--method", "noise"), "--noise 0.25"),
         (("--plugin", "mine.py", "--method", "my_pgd", "--augmix"), "one method"),
         (("--plugin", "mine.py", "--method", "my_plain", "--attack-steps", 3), "does not call `attack`"),
