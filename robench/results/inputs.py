@@ -122,7 +122,7 @@ class Inputs:
             files = [f"{path}{os.sep}{name}" for name in json.loads(read_text(self._members_file(members), 1024))]
             return self._content(f"{place}#{members}", files)
         if path.is_dir():
-            return digest(list(_listing(path)))
+            return digest(list(_listing(path)), *_rival_classes(path))
         return self._content(place, [str(path)])
 
     def _content(self, name: str, files: Sequence[str]) -> str:
@@ -144,6 +144,14 @@ class Inputs:
 def file_digest(path: Path | str) -> str:
     with open(path, "rb") as file:  # noqa: PTH123 - a Path per image is slow at ImageNet's size
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _rival_classes(folder: Path) -> list[str]:
+    """The folders beside one called "valid", if none is a split. They decide whether it is a split or a class."""
+    if folder.name.lower() != "valid":
+        return []
+    others = sorted(each.name for each in folder.parent.glob("[!._]*/") if each.is_dir() and each != folder)
+    return [] if any(name.lower().startswith(("train", "test")) for name in others) else others
 
 
 def _listing(folder: Path) -> Iterator[tuple[str, int]]:

@@ -12,6 +12,7 @@ from PIL import Image
 import robench
 from robench.core.errors import RobenchError
 from robench.data.dataset import STANDARD_SETS
+from robench.results.current import read_set
 from tests.faults.colours import NAMES, Function, channel_logits, shade, swatch, swatches
 
 MODEL = Function(channel_logits)
@@ -91,3 +92,16 @@ def test_a_split_column_of_numbers_is_asked_about(write):
 
 def test_classes_may_have_the_names_of_splits():
     assert scored(swatches(names=("test", "train", "tram"))) == (6, 6)
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "is_left_out"), [("invalid", True), ("Training", False), ("test", False), ("__MACOSX", False)]
+)
+def test_a_result_that_took_the_class_valid_for_the_split_is_left_out(neighbour, is_left_out, monkeypatch):
+    for name in (neighbour, "valid"):
+        swatches(f"set/{name}", size=(32, 32 + len(name)))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("robench.data.layouts.folders._are_classes", lambda *_: False)
+        earlier_release.setattr("robench.results.inputs._rival_classes", lambda _: [])
+        assert robench.evaluate(MODEL, "set", root=".")["n"].item() == 6
+    assert bool(read_set(Path("reports/results/set")).outdated) == is_left_out
