@@ -37,7 +37,7 @@ class Reproduction:
     def __init__(self, workspace: Workspace, studies: Sequence[StudyRecord] = ()) -> None:
         self._workspace, self._places = workspace, workspace.places()
         self._study_of = {key: study for study in studies for key in study.keys}
-        self._steps: dict[str, list[Call]] = {}
+        self._steps: dict[object, list[Call]] = {}
         self._trainings = cache(lambda data: read_trainings(workspace.results / slug(data))[0])
         self._training = cache(self._find_training)
 
@@ -66,15 +66,21 @@ class Reproduction:
 
     def _steps_of(self, result: Result) -> list[Call]:
         """The calls that end in this result, in order."""
-        if (key := result.identity.key) not in self._steps:
-            call = request_of(result.identity, result.details, self._places)
-            if study := self._study_of.get(key):  # it trains and measures by itself
-                whole = portable(Call.of("study", study.name, data=study.data and call.flags.get("data")), self._places)
-                call = replace(whole, files=[*whole.files, *call.files], after=call.after)
-            elif not call.obstacle:
-                call = self._after_training(call, result)
-            self._steps[key] = list(_in_order(call))
+        study, made = self._study_of.get(result.identity.key), result.details.provenance
+        key = (study.name, result.details.spec, made.data) if study else result.identity.key
+        if key not in self._steps:
+            call = self._study(study, result) if study else request_of(result.identity, result.details, self._places)
+            self._steps[key] = list(_in_order(call if study or call.obstacle else self._after_training(call, result)))
         return self._steps[key]
+
+    def _study(self, study: StudyRecord, result: Result) -> Call:
+        """It trains and measures by itself, given its data, its recipe, and the files and names of the user's models."""
+        made, spec = result.details.provenance, result.details.spec or ModelSpec(None)
+        own = made.request or portable(Call.of("evaluate", **spec.keywords(), data=made.data), self._places)
+        whole = portable(Call.of("study", study.name, data=study.data and made.data), self._places)
+        recipe = _recipe_of(study, self._workspace) or ""
+        files = [*whole.files, *[self._places.shareable(recipe)] * recipe.endswith(".toml"), *own.files]
+        return replace(whole, files=[file for file in files if not file.startswith("model_zoo/runs/")], after=own.after)
 
     def _after_training(self, call: Call, result: Result) -> Call:
         """With the trainings of the runs that it measures or attacks from, in place of their files."""
@@ -229,8 +235,11 @@ def _recipe_for(run: RunName, trained: set[RunName], grid: Grid, workspace: Work
         if request := _training_request(workspace, grid.trainings, grid.data, other):
             return request
     keys = {result.identity.key for result in grid.results() if result.identity.model.run in alike}
-    for study in (each for each in grid.studies if not keys.isdisjoint(each.keys)):
-        with suppress(RobenchError):  # its file may be gone too
-            if recipe := read_toml(workspace.definition("studies", study.name)).get("recipe"):
-                return Call.of("train", recipe=recipe)
+    recipes = (_recipe_of(study, workspace) for study in grid.studies if not keys.isdisjoint(study.keys))
+    return next((Call.of("train", recipe=recipe) for recipe in recipes if recipe), None)
+
+
+def _recipe_of(study: StudyRecord, workspace: Workspace) -> str | None:
+    with suppress(RobenchError):  # its file may be gone
+        return read_toml(workspace.definition("studies", workspace.places().runnable(study.name))).get("recipe")
     return None

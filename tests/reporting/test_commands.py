@@ -18,7 +18,7 @@ from robench.reporting.commands import Reproduction, missing_commands
 from robench.results.current import read_all_sets
 from robench.results.query import Choice, query
 from tests.at_a_tiny_size import run_line
-from tests.helpers import REPOSITORY, assert_same_records, records, robench_cli
+from tests.helpers import REPOSITORY, TINY_RECIPE, assert_same_records, in_this_process, records, robench_cli
 
 NET = "from torch import nn\ndef build(): return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 4))"
 PLUGIN = "import robench\nrobench.register_corruption('half', lambda image, severity, generator: image // 2)"
@@ -98,3 +98,14 @@ def test_results_of_the_first_release_are_made_again(tmp_path, monkeypatch):
     shutil.copytree(REPOSITORY / "tests/formats/v1", "old")
     run_in(tmp_path / "empty", commands_on(robench.report(root="old")[0].page), tmp_path / "old", monkeypatch)
     assert {*robench.records()["condition"]} == {*robench.records(root=tmp_path / "old")["condition"]}
+
+
+def test_a_study_of_ones_own_asks_for_its_files_and_not_for_its_weights(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("robench.studies.jobs.Task.run", in_this_process)
+    shutil.copytree(photos, "set")
+    Path("tiny.toml").write_text(TINY_RECIPE)
+    Path("s.toml").write_text('data = "set"\nrecipe = "tiny.toml"\nmodels = ["deit-nano"]\n[attack]\nattacks = "gn"')
+    commands = commands_on(robench.study("s.toml", jobs=1).report)
+    assert commands == ["# First put these here: s.toml tiny.toml set", "robench study s.toml"]
+    run_in(tmp_path / "empty", commands, tmp_path, monkeypatch)
+    assert_same_records(records("."), records(tmp_path))
