@@ -3,7 +3,6 @@
 import shlex
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -56,8 +55,7 @@ def stand_ins(tmp_path_factory, monkeypatch, no_figures, short_autoattack):
 def run_line(line, *more):
     """A command of robench in this process, and any other line in a shell."""
     words = shlex.split(line, comments=True)
-    if words[:1] != ["robench"]:
-        return subprocess.run(["sh", "-c", line], check=True)
-    if ">" not in words:
-        return robench_cli(*words[1:], *more)
-    return Path(words[-1]).write_text(robench_cli(*words[1:-2], *more).stdout)
+    if words[:1] == ["robench"]:
+        robench_cli(*words[1:], *more)
+    else:
+        subprocess.run(["sh", "-c", line], check=True)

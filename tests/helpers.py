@@ -16,6 +16,7 @@ from robench.results.details import Details
 from robench.results.identity import Identity, ModelInfo, Sample
 from robench.results.provenance import provenance
 from robench.results.store import Store, write_result
+from robench.results.trainings import add_to_study_record
 
 REPOSITORY = Path(__file__).parents[1]
 TINY_RECIPE = """
@@ -158,5 +159,7 @@ def within_one_level(first, second):
 
 
 def in_this_process(task, *_, **__):
-    task.ledger.write(task.name, "done", keys=task.job.perform(task.root))
+    task.ledger.write(task.name, "done", keys=(keys := task.job.perform(task.root)))
+    if task.record:
+        add_to_study_record(task.record, keys)
     return "done"

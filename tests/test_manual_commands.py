@@ -25,8 +25,6 @@ from torch import nn
 def build(num_classes=4):
     torch.manual_seed(0)
     return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, num_classes))
-
-baseline = ours = build
 """
 TRAINED = ["robench train fdt-s", "robench train deit-s"]
 # What a page takes for granted, since an earlier one has shown it.
@@ -44,7 +42,6 @@ BEFORE = {
 # By the words that a command starts with. Each replaces the page's value of that flag.
 SMALLER = {
     "attack --all": "--stop-early --limit 1",
-    "attack pgd": "--steps 2 --limit 4",
     "attack square": "--queries 10 --limit 4",
     "audit": "--limit 4",
     "certify": "--samples 50 --limit 4",
@@ -53,7 +50,6 @@ SMALLER = {
     "data build imagenet100-o": "--corruption contrast --severity 1 --limit 2 --workers 0",
     "data build tinted": "--workers 0",
     "radius": "--limit 2",
-    "results rm": "--yes",
     "visualize inversion": "--steps 1 --count 1",
     "visualize failures": "--count 1",
 }
@@ -65,11 +61,11 @@ def commands_of(page):
     return [line.partition("  #")[0].strip() for line in lines if line.startswith("robench ")]
 
 
-# tests/test_manual.py runs these two, and checks what they print.
+# tests/test_manual.py and tests/reporting/test_own_table.py run these three, and check what they print.
 PAGES = [
     page
     for page in (*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/*.md")))
-    if commands_of(page) and page.name not in ("extending.md", "quantisation.md")
+    if commands_of(page) and page.name not in ("extending.md", "quantisation.md", "your-table.md")
 ]
 
 
@@ -81,12 +77,11 @@ def bring_files(text):
         Image.open(next(Path("photos").rglob("*.png"))).save("photo.jpg")
     if " imagenet" in text:
         write_photos(Path("imagenet"), {f"class{number:03}": number % 10 for number in range(100)}, 100, 100)
-    for name in ("net.py", "nets.py"):
-        Path(name).write_text(NETS)
+    Path("net.py").write_text(NETS)
     exec(NETS, nets := {})
-    for number, name in enumerate(sorted(set(re.findall(r"\w+\.pt\b", text)))):
+    for name in set(re.findall(r"\w+\.pt\b", text)):
         network = timm.create_model("resnet18", num_classes=4) if "timm/resnet18" in text else nets["build"]()
-        torch.save({key: value + 0.001 * number for key, value in network.state_dict().items()}, name)
+        torch.save(network.state_dict(), name)
     if "net.onnx" in text:
         export(small_cnn(), "net.onnx")
     if "imagenette-fdt" in text:  # the page says: from the clone's folder

@@ -74,7 +74,7 @@ class Reproduction:
         return self._steps[key]
 
     def _study(self, study: StudyRecord, result: Result) -> Call:
-        """It trains and measures by itself, given its data, its recipe, and the files and names of the user's models."""
+        """It trains and measures by itself, given its data, its recipe and the user's models."""
         made, spec = result.details.provenance, result.details.spec or ModelSpec(None)
         own = made.request or portable(Call.of("evaluate", **spec.keywords(), data=made.data), self._places)
         whole = portable(Call.of("study", study.name, data=study.data and made.data), self._places)

@@ -84,8 +84,7 @@ def test_corrupting_together_gives_each_model_its_own_records(trained, recipe, m
     assert "2 trainings and 2 measurements" in robench_cli("study", "s.toml", "--dry-run").stdout
     status = robench.study("s.toml", jobs=1)
     assert status.done and len(status.jobs) == 5 and status.report.is_file()
-    page = status.report.read_text()
-    assert "corrupt contrast fog snow --severity 2 --model deit-nano-seed0 --model fdt-nano-b0.5-seed0" in page
+    assert "robench study s.toml" in status.report.read_text()
     together = records(".")
     shutil.rmtree("reports/results")
     for model in ("deit-nano", "fdt-nano"):
