@@ -18,7 +18,7 @@ from torch import nn
 import robench
 from benchmarks.timing import require
 from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
-from robench.data.class_names import imagenet_classes
+from robench.core.class_names import imagenet_classes
 from robench.runtime.allocator import reuse_freed_memory
 from tests.auditing.disguises import DISGUISES, disguised
 

@@ -12,9 +12,9 @@ import torch
 
 from benchmarks.photos import crops, write_folder
 from benchmarks.timing import Bench, require
+from robench.core.class_names import imagenet_classes
 from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.corruptions import apply
-from robench.data.class_names import imagenet_classes
 from robench.data.preprocessing import resize
 from robench.runtime.devices import true_float32
 

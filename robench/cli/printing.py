@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 import pandas as pd
 
+from robench.core.class_names import describe_class
 from robench.core.commands import command_line, with_flags
-from robench.core.data_names import describe_class
 from robench.core.keywords import settings_text
 from robench.core.model_spec import SavedModel
 from robench.core.workspace import Workspace

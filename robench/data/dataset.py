@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from robench.core.class_names import imagenet_classes
 from robench.core.errors import RobenchError
 from robench.core.files import cached
 from robench.core.hashing import digest
-from robench.data.class_names import imagenet_classes
 from robench.data.decoding import has_16_bit_colour, stated_bits
 from robench.data.images import FileReader, ImageSet
 

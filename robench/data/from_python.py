@@ -33,14 +33,14 @@ from torch.utils.data import (
 )
 from torchvision.datasets import DatasetFolder
 
+from robench.core.class_names import refuse_lookalike_names
 from robench.core.errors import RobenchError, some
+from robench.core.labels import one_hot_indices
 from robench.core.progress import progress
 from robench.core.user_code import blamed_on
-from robench.data.class_names import refuse_lookalike_names
 from robench.data.dataset import DataSet
 from robench.data.decoding import ROUNDING, checked_pixels, to_rgb
 from robench.data.images import ImageSet, Reader
-from robench.data.labels import one_hot_indices
 from robench.runtime.seeds import generator_states, seeded
 
 log = logging.getLogger(__name__)

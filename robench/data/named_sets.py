@@ -19,12 +19,12 @@ from torchvision.datasets.utils import download_and_extract_archive
 
 from robench.core.data_names import NamedSet, editing_named_sets, is_imagenet100, name_of_path, read_named_sets
 from robench.core.errors import RobenchError, first_line, unknown
+from robench.core.labels import read_class_list
 from robench.core.workspace import Workspace
 from robench.data.dataset import DataSet, Location
 from robench.data.decoding import UnreadableImage
 from robench.data.demo import DemoSet
 from robench.data.from_python import PythonSet
-from robench.data.labels import read_class_list
 from robench.data.layouts import open_location
 from robench.data.manifest import read_manifest
 

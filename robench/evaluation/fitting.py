@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from robench.attacks.surrogates.surrogate import Reordered, Resized
 from robench.auditing.under_test import Images, ModelUnderTest, Rows
+from robench.core.class_names import imagenet_classes
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, first_line
 from robench.data.batches import load_batch
-from robench.data.class_names import imagenet_classes
 from robench.data.images import ImageSet
 from robench.data.preprocessing import Preprocessing, is_grey, to_unit
 from robench.models.class_mapping import map_classes

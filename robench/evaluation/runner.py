@@ -14,12 +14,12 @@ import pyarrow as pa
 from torch import Tensor
 
 from robench.auditing.under_test import NO_PREDICTION, Rows, joined
+from robench.core.class_names import as_text
 from robench.core.commands import Call
 from robench.core.errors import RobenchError
 from robench.core.hashing import later_seed
 from robench.core.progress import progress
 from robench.data.batches import batch_ranges, load_batch, on_device
-from robench.data.class_names import as_text
 from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.evaluation.fitting import SKETCH, SKETCH_SCALE, FittedModel

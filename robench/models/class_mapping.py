@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+from robench.core.class_names import as_meant, imagenet_classes, spelt_as
 from robench.core.errors import RobenchError, some
-from robench.data.class_names import as_meant, imagenet_classes, spelt_as
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from robench.core.condition import Settings
 from robench.core.hashing import code_digest, digest, source_of
+from robench.core.labels import read_class_list
 from robench.core.model_spec import ModelSpec
 from robench.core.user_code import Imports
-from robench.data.labels import read_class_list
 from robench.data.preprocessing import Preprocessing
 from robench.models.weights import tensor_digest
 from robench.results.identity import ModelInfo

@@ -8,14 +8,13 @@ from typing import Unpack
 
 import pandas as pd
 
+from robench.core.class_names import describe_class, imagenet_classes
 from robench.core.condition import Condition
-from robench.core.data_names import describe_class
 from robench.core.errors import RobenchError
 from robench.core.files import slug
 from robench.core.fonts import cut_to_width
 from robench.core.hashing import digest
 from robench.core.workspace import PathLike
-from robench.data.class_names import imagenet_classes
 from robench.data.images import ImageSet
 from robench.evaluation.failures import Failure, condition_for, find_failures
 from robench.evaluation.fitting import FittedModel

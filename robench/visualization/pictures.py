@@ -11,8 +11,8 @@ from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.definition import ATTACKS, Problem
+from robench.core.class_names import describe_class
 from robench.core.condition import Condition
-from robench.core.data_names import describe_class
 from robench.core.errors import RobenchError
 from robench.core.fonts import cut_to_width
 from robench.corruptions.applying import apply_condition

@@ -7,9 +7,9 @@ from PIL import Image
 
 import robench
 from robench import RobenchError
+from robench.core.class_names import imagenet_classes
+from robench.core.labels import read_class_list
 from robench.core.workspace import Workspace
-from robench.data.class_names import imagenet_classes
-from robench.data.labels import read_class_list
 from robench.data.named_sets import open_data
 from tests.helpers import error_of, records, robench_cli, small_cnn
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 import robench
-from robench.data.class_names import imagenet_classes
+from robench.core.class_names import imagenet_classes
 from tests.data.packed import WRITERS, write_cifar, write_cifar_c, write_idx, write_npz, write_parquet
 from tests.helpers import error_of, json_of, robench_cli
 

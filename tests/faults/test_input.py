@@ -12,8 +12,8 @@ from torch import nn
 from torchvision.transforms import v2
 
 import robench
+from robench.core.class_names import imagenet_classes
 from robench.core.errors import RobenchError
-from robench.data.class_names import imagenet_classes
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatch_tensors, swatches
 from tests.helpers import Around, as_batch, robench_cli
 

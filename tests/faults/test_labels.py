@@ -13,8 +13,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import robench
+from robench.core.class_names import imagenet_classes
 from robench.core.errors import RobenchError
-from robench.data.class_names import imagenet_classes
 from robench.results.summary import label_flags
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatches
 from tests.helpers import error_of

@@ -7,7 +7,7 @@ import torch
 import torchvision
 
 import robench
-from robench.data.class_names import imagenet_classes
+from robench.core.class_names import imagenet_classes
 from robench.data.demo import draw
 
 PICTURES = [draw("val", index)[0].resize(size) for index, size in enumerate([(300, 260), (90, 140), (224, 224)])]

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 import robench
 from robench import RobenchError
-from robench.data.class_names import imagenet_classes
+from robench.core.class_names import imagenet_classes
 from robench.models.class_mapping import map_classes
 from tests.helpers import Around, error_of, json_of, labelled_by, records, small_cnn, write_photos
 

@@ -16,10 +16,10 @@ from torchvision.transforms import Normalize
 import robench
 from benchmarks.yardsticks import read_yardsticks
 from robench.attacks.definition import ATTACKS
+from robench.core.class_names import imagenet_classes
 from robench.core.condition import ATTACK_SUITE, SEVERITIES, SMALL_FLAVORS
 from robench.corruptions import apply
 from robench.corruptions.definition import CORRUPTIONS, truncate
-from robench.data.class_names import imagenet_classes
 from robench.data.corruptible import imagenet_c_crop
 from tests.helpers import REPOSITORY, GivenDraws, as_array, as_batch, json_of, published_zoo, records, within_one_level
 

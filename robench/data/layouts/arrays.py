@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robench.core.class_names import as_wordnet_ids, refuse_lookalike_names
 from robench.core.errors import RobenchError, first_line, some
 from robench.core.files import cached, stamp_of
 from robench.core.hashing import digest
 from robench.core.keywords import LARGEST_SIDE
-from robench.data.class_names import as_wordnet_ids, refuse_lookalike_names
+from robench.core.labels import is_split_header, one_hot_indices, rows_by_split
 from robench.data.dataset import DataSet, Location
 from robench.data.decoding import checked_pixels
 from robench.data.images import ImageSet, Reader
-from robench.data.labels import is_split_header, one_hot_indices, rows_by_split
 from robench.data.layouts.folders import images_under
 
 log = logging.getLogger(__name__)

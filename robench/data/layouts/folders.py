@@ -11,7 +11,7 @@ from pathlib import Path
 from robench.core.data_names import IMAGE_SUFFIXES, LABEL_SUFFIXES
 from robench.core.errors import RobenchError, some
 from robench.core.files import read_text
-from robench.data.labels import JSON_SUFFIXES, MAX_MEGABYTES, Labels, files_by_split, read_labels
+from robench.core.labels import JSON_SUFFIXES, MAX_MEGABYTES, Labels, files_by_split, read_labels
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from robench.core.class_names import as_text, imagenet_classes, refuse_lookalike_names, spelt_as
 from robench.core.condition import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, FAMILIES, SEVERITIES
 from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError, some
-from robench.data.class_names import as_text, imagenet_classes, refuse_lookalike_names, spelt_as
+from robench.core.labels import DEVKIT_ADVICE
 from robench.data.dataset import CorruptedSet, DataSet, Location
 from robench.data.images import FileReader, ImageSet
-from robench.data.labels import DEVKIT_ADVICE
 from robench.data.layouts.folders import SplitFolder, find_splits, subfolders
 from robench.data.manifest import MANIFEST_FILE, finished_manifest, read_manifest
 

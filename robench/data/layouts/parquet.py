@@ -14,10 +14,10 @@ from PIL import Image
 
 from robench.core.errors import RobenchError, some
 from robench.core.files import cached, stamp_of
+from robench.core.labels import is_split_header, rows_by_split
 from robench.data.dataset import DataSet, Location
 from robench.data.decoding import decode
 from robench.data.images import Reader
-from robench.data.labels import is_split_header, rows_by_split
 from robench.data.layouts.arrays import ArraySet, StoredSplit, reading
 from robench.data.layouts.folders import images_under, subfolders
 

@@ -18,9 +18,9 @@ from robench.core.condition import CORRUPTION_SUITE, EXTRA_CORRUPTIONS, SEVERITI
 from robench.core.data_names import source_of_corrupted
 from robench.core.errors import RobenchError, some
 from robench.core.files import cached, stamp_of
+from robench.core.labels import read_class_list
 from robench.data.dataset import CorruptedSet, DataSet, Location
 from robench.data.images import ImageSet
-from robench.data.labels import read_class_list
 from robench.data.layouts.arrays import ArrayReader, ArraySet, StoredSplit, labelled_images, npy_reader, reading
 
 CIFAR_INNER = ("cifar-10-batches-py", "cifar-100-python", "cifar-10-batches-bin", "cifar-100-binary")

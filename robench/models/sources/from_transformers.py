@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from robench.core.class_names import as_wordnet_ids
 from robench.core.errors import RobenchError, first_line, some
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
-from robench.data.class_names import as_wordnet_ids
 from robench.data.preprocessing import OwnCrop, Preprocessing, as_picture, to_unit
 from robench.models.model import Model
 from robench.models.source import SOURCES, Request, Source

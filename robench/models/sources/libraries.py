@@ -9,10 +9,10 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 from torchvision.models import get_model, get_model_weights, list_models
 
+from robench.core.class_names import as_wordnet_ids
 from robench.core.errors import RobenchError, first_line, unknown
 from robench.core.hashing import digest
 from robench.core.workspace import Workspace
-from robench.data.class_names import as_wordnet_ids
 from robench.data.preprocessing import crop_share
 from robench.models import weights
 from robench.models.model import Model, wrap

@@ -11,11 +11,11 @@ import timm
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import slug
 from robench.core.hashing import digest
+from robench.core.labels import read_class_list
 from robench.core.model_spec import ModelSpec, SavedModel, find_saved, saved_models
 from robench.core.places import map_paths
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO, RunName, in_zoo, split_method
-from robench.data.labels import read_class_list
 from robench.models.model import Model, customize
 from robench.models.runs import finished_runs, load_trained
 from robench.models.source import SOURCES, Request, Source, load, resolve

@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
+from robench.core.class_names import describe_class
 from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, CORRUPTION_SUITE, SEVERITIES
-from robench.core.data_names import describe_class
 from robench.reporting.figure import (
     BANDS,
     FIGURES,

@@ -5,8 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
-
-from timm.data import ImageNetInfo
+from importlib.metadata import distribution
 
 from robench.core.errors import RobenchError, some
 
@@ -15,20 +14,34 @@ MIN_SHARE_OF_SAME_NAMES = 0.7
 """Published lists of ImageNet's class names differ in some words, so they need not match in full."""
 
 
+def _timm_lines(name: str) -> list[str]:
+    """The file is read directly, as importing timm loads torch."""
+    return distribution("timm").locate_file(f"timm/data/_info/{name}.txt").read_text().splitlines()
+
+
 @cache
 def imagenet_classes() -> tuple[str, ...]:
     """The 1,000 WordNet ids, in the order of a model's outputs."""
-    return tuple(ImageNetInfo("imagenet-1k").label_names())
+    return tuple(_timm_lines("imagenet_synsets"))
+
+
+@cache
+def _english_names() -> dict[str, str]:
+    rows = (line.partition("\t") for line in _timm_lines("imagenet_synset_to_lemma"))
+    return {wordnet_id: names.split(",")[0] for wordnet_id, _, names in rows}
+
+
+def describe_class(name: str) -> str:
+    """The first English name of a WordNet id. Any other class name is returned unchanged."""
+    return _english_names().get(name, name)
 
 
 def as_wordnet_ids(names: Sequence[str]) -> tuple[str, ...]:
     """ImageNet's WordNet ids if `names` are its class names in its order, and otherwise `names`."""
     if len(names) != len(imagenet_classes()):
         return tuple(names)
-    described = ImageNetInfo("imagenet-1k").label_descriptions()
-    same = sum(
-        name.split(",")[0].lower() == ours.split(",")[0].lower() for name, ours in zip(names, described, strict=True)
-    )
+    described = map(describe_class, imagenet_classes())
+    same = sum(name.split(",")[0].lower() == ours.lower() for name, ours in zip(names, described, strict=True))
     return imagenet_classes() if same >= MIN_SHARE_OF_SAME_NAMES * len(names) else tuple(names)
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from robench.core.class_names import as_meant, refuse_lookalike_names, visible_text
 from robench.core.data_names import IMAGE_SUFFIXES
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import read_text
-from robench.data.class_names import as_meant, refuse_lookalike_names, visible_text
 
 MAX_MEGABYTES = 256
 SEPARATORS = ",;\t| "
