@@ -26,7 +26,7 @@ def test_weights_give_the_predictions_that_were_stored():
     (stored,) = records(".", "clean-" + "[0-9a-f]" * 16).values()
     robench.evaluate(f"model_zoo/runs/shapes/{RUN}", "datasets/shapes", root="fresh")
     (fresh,) = records("fresh").values()
-    pd.testing.assert_frame_equal(fresh.drop(columns="class"), stored, rtol=1e-4)
+    pd.testing.assert_frame_equal(fresh.drop(columns=["class", "label_rank"]), stored, rtol=1e-4)
 
 
 def test_results_are_found_again_and_reported():

@@ -49,6 +49,13 @@ def joined(parts: Sequence[Rows]) -> Rows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def rank_among(logits: Tensor, targets: np.ndarray) -> Tensor:
+    """Return each target's place, from 1. Of equal logits the earlier comes first, as it does for argmax."""
+    places = torch.from_numpy(targets).to(logits.device, torch.long, non_blocking=logits.is_cuda)[:, None]
+    own, is_earlier = logits.gather(1, places), torch.arange(logits.shape[1], device=logits.device) < places
+    return 1 + torch.where(is_earlier, logits >= own, logits > own).sum(dim=1)
+
+
 @dataclass(frozen=True)
 class Images:
     """The images under test, which need not fit in memory together."""
@@ -131,6 +138,7 @@ class ModelUnderTest:
             "confidence": self.confidence(logits),
             "choice": logits.argmax(dim=1),
             "valid": logits.amax(dim=1).isfinite(),  # argmax would call a row of NaNs class 0
+            "label_rank": rank_among(logits, targets),
             **(also(logits) if also else {}),
         }
         if gates is not None:
@@ -138,6 +146,7 @@ class ModelUnderTest:
             if (macs := self.macs(gates)) is not None:
                 on_device["macs"] = macs
         found = to_host(**on_device)
+        found["label_rank"] = np.where(found["valid"], found["label_rank"], np.inf).astype(np.float32)
         prediction = np.where(found.pop("valid"), self.output_of(found.pop("choice")), NO_PREDICTION)
         label = self.output_of(targets)
         costs = found.pop("macs", np.full(len(pixels), self.static_macs if gates is None else np.nan))

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
@@ -96,7 +96,12 @@ class _Table:
     rows: Rows
     names: Sequence[str]
     labels: Sequence[str]
+    used: Collection[int]
+    """The places of the columns that those come from."""
     class_columns: Sequence[str] = ()
+
+    def column(self, place: int) -> list[str]:
+        return [_cell(row, place) for _, row in self.rows]
 
 
 def read_labels(path: Path, files: Sequence[str]) -> Labels:
@@ -140,10 +145,63 @@ def files_by_split(path: Path, files: Sequence[str]) -> dict[str, frozenset[str]
     for column, header in enumerate(table.header):
         if not table.rows or not is_split_header(header):
             continue
-        if splits := rows_by_split(header, [_cell(row, column) for _, row in table.rows], path):
+        if splits := rows_by_split(header, table.column(column), path):
             paths = [finder.find(name) or "" for name in table.names]
             return {split: frozenset(paths[index] for index in indices) for split, indices in splits.items()}
     return None
+
+
+def what_is_scored(path: Path) -> object:
+    """All that a measurement takes from a label file: not its other columns, nor the order of its rows.
+
+    None where only the images could tell which columns those are.
+    """
+    try:
+        table = _read_table(path, _FileFinder(()))
+    except RobenchError:
+        return None
+    file_columns = _columns_called(table.header, FILE_COLUMNS)
+    if table.header and not file_columns:  # that may be a row whose name has no suffix
+        return None
+    deciding = [place for place, header in enumerate(table.header) if is_split_header(header)]
+    deciding += [0, *file_columns] if table.class_columns else []  # any of which may name the images
+    cells = zip(table.names, table.labels, *map(table.column, deciding), strict=True)
+    return sorted(cells), table.class_columns, [table.header[place] for place in deciding]
+
+
+def listed_for(files: Sequence[str], classes: Sequence[str], path: Path) -> tuple[list[str], dict[str, list[str]]]:
+    """Each image's name as a label file spells it, and the file's other columns by their headers."""
+    table = _read_table(path, _FileFinder(files))
+    places = [place for place in _places_of(files, table.names) if place is not None]
+    pairs = {(table.labels[place], name) for place, name in zip(places, classes, strict=False)}
+    labels = {(as_meant(_normal_label(label)), name) for label, name in pairs}
+    if len(set(places)) < len(files) or len(labels) > len(set(classes)):
+        raise RobenchError(f"The rows of {path.name} cannot be matched to the scored images. Measure on it again.")
+    others: dict[str, list[str]] = {}
+    for column, header in enumerate(table.header):
+        if header and column not in table.used:
+            others.setdefault(header, [_cell(table.rows[place][1], column) for place in places])
+    return [table.names[place] for place in places], others
+
+
+def _places_of(files: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """Each file's row. The files may be a sample, in which `_FileFinder` would take another folder's 1.jpg too."""
+    names = [name.replace("\\", "/") for name in names]
+    places = {name: place for place, name in enumerate(names)}
+    if all(file in places for file in files):
+        return [places[file] for file in files]
+    longest_first = sorted(enumerate(names), key=lambda each: -each[1].count("/"))  # so that the shortest is kept
+    places = {ending: place for place, name in longest_first for ending in _endings(name)} | places
+    return [next((places[key] for key in (file, *_endings(file)) if key in places), None) for file in files]
+
+
+def _endings(name: str) -> list[str]:
+    """The ends of a path in lower case, the longest first, each with and without its suffix."""
+    parts = name.lower().split("/")
+    endings = ["/".join(parts[start:]) for start in range(len(parts))]
+    if not parts[-1].endswith(IMAGE_SUFFIXES):
+        return endings
+    return [form for ending in endings for form in (ending, ending.rpartition(".")[0])]
 
 
 def one_hot_indices(labels: np.ndarray) -> np.ndarray | None:
@@ -306,7 +364,7 @@ def _with_columns(above: Rows, rows: Rows, finder: _FileFinder, path: Path) -> _
         labels = column(label_columns[0])
         if name == KAGGLE_COLUMN:
             labels = [label.split()[0] if label else "" for label in labels]
-        return _Table(header, rows, column(file_column), labels)
+        return _Table(header, rows, column(file_column), labels, (file_column, label_columns[0]))
     if len(classes) > 1:
         names = [_normal_label(header[index]) for index in classes]
         refuse_lookalike_names(names, path)
@@ -318,7 +376,7 @@ def _with_columns(above: Rows, rows: Rows, finder: _FileFinder, path: Path) -> _
                 )
         names = ["" if name == ROBOFLOW_NO_LABEL else name for name in names]
         labels = [names[index] for index in marks.argmax(axis=1)]
-        return _Table(header, rows, column(file_column), labels, list(filter(None, names)))
+        return _Table(header, rows, column(file_column), labels, (file_column, *classes), list(filter(None, names)))
     # Tiny ImageNet follows a WordNet id with a box.
     if sum(map(bool, first)) > 2 and not re.fullmatch(r"n\d{8}", first[1]):
         raise RobenchError(
@@ -327,7 +385,7 @@ def _with_columns(above: Rows, rows: Rows, finder: _FileFinder, path: Path) -> _
         )
     if file_column:  # what comes before the name may be a running number
         raise RobenchError(f"{path} has no column called 'label'. Give that name to the one with the classes.")
-    return _Table(header, rows, column(0), column(1))
+    return _Table(header, rows, column(0), column(1), (0, 1))
 
 
 def _class_columns(header: Sequence[str], rows: Rows, file_column: int) -> dict[int, list[int]]:

@@ -295,7 +295,14 @@ class Runner:
         flags = [*details.flags, *trial.under_test.traits.flags]
         if (table["prediction"].to_numpy() == NO_PREDICTION).any():
             flags.append("non-finite logits")
-        return replace(details, flags=tuple(dict.fromkeys(flags)))
+        return replace(details, flags=tuple(dict.fromkeys(flags)), other_classes=self._other_classes(trial, table))
+
+    def _other_classes(self, trial: Trial, table: pa.Table) -> dict[int, str] | None:
+        under_test = trial.under_test
+        names = dict(enumerate(under_test.model.classes or ()))
+        names |= zip(under_test.class_outputs.tolist(), self.images.classes, strict=True)
+        others = np.setdiff1d(table["prediction"].to_numpy(), table["label"].to_numpy()).tolist()
+        return {output: as_text(names[output]) for output in others if output in names} or None
 
 
 def each_trial(score: Callable[[Trial, Tensor, Batch], Rows]) -> Scorer:

@@ -193,7 +193,7 @@ class Setup:
         """The files that the images and labels come from, with their digests."""
         dataset, files, paths = self.dataset, self.files, self.dataset.paths(split)
         if isinstance(images.reader, FileReader):
-            inputs = files.of_files("labels", paths)
+            inputs = files.of_labels(paths)
             inputs += [each for folder in paths for each in files.of_images(folder, images.sources)]
         else:
             inputs = files.of_files("images", paths)

@@ -47,7 +47,11 @@ class StoredResults:
     studies: list[StudyRecord]
     problems: list[str]
     """A message for each file that cannot be read."""
-    places: Places
+    files: Inputs
+
+    @property
+    def places(self) -> Places:
+        return self.files.places
 
     @property
     def current(self) -> list[Result]:
@@ -135,7 +139,7 @@ def read_set(folder: Path, model: str = "*") -> StoredResults | None:
         results = [_shareable(result, files.places) for result in results]
         reasons = outdated(results, files)
     data = results[0].identity.sample.data if results else trainings[0].data
-    return StoredResults(data, _as_shown(results, reasons), reasons, trainings, studies, problems, files.places)
+    return StoredResults(data, _as_shown(results, reasons), reasons, trainings, studies, problems, files)
 
 
 def outdated(results: list[Result], files: Inputs) -> dict[str, str]:

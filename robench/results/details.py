@@ -56,6 +56,8 @@ class Details:
     """That bounds an attack."""
     fresh_draws: bool = True
     """Whether a random model was scored on draws that no attack had seen."""
+    other_classes: dict[int, str] | None = None
+    """The names of the outputs that were predicted and are no image's label, as far as they are known."""
 
     def stored(self) -> dict[str, object]:
         """An audit's fields stand beside the others."""

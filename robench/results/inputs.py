@@ -8,9 +8,9 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -18,6 +18,7 @@ from robench.core.data_names import IMAGE_SUFFIXES, LABEL_SUFFIXES, read_named_s
 from robench.core.errors import RobenchError
 from robench.core.files import read_json, read_text, write_json, write_text
 from robench.core.hashing import digest
+from robench.core.labels import what_is_scored
 from robench.core.places import make_private
 from robench.core.workspace import Workspace
 
@@ -37,6 +38,8 @@ class Input:
     """Of a file's bytes, of a folder's listing, or of the bytes of the folder's `members`."""
     members: str | None = None
     """Names a list, in the private folder, of those of a folder's images that were scored."""
+    labels_alone: bool = False
+    """Whether the digest leaves out a label file's other columns, and so in a listing the size of that file."""
 
     @property
     def change(self) -> str:
@@ -52,13 +55,18 @@ class _Known:
     """The stamp and the digest that each had when it was last read."""
 
 
+def file_digest(path: Path | str) -> str:
+    with open(path, "rb") as file:  # noqa: PTH123 - a Path per image is slow at ImageNet's size
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Inputs:
     """Reads each file at most once. As a context manager, it keeps the digests for later commands."""
 
     def __init__(self, workspace: Workspace, *, remember: bool = True) -> None:
         self._workspace, self.places = workspace, workspace.places(remember=remember)
         self._file = self.places.private_folder / "digests.json"
-        self._today: dict[tuple[bool, str, str | None], str | None] = {}
+        self._today: dict[Input, str | None] = {}
         self._known: dict[str, tuple[str, str]] = {}
         self._learnt: dict[str, tuple[str, str]] = {}
         with suppress(RobenchError):  # it only saves time
@@ -78,8 +86,12 @@ class Inputs:
 
     def of_files(self, role: Role, paths: Iterable[Path]) -> list[Input]:
         """Files, or the listings of folders."""
-        found = (self._input(role, self.places.place_of(path)) for path in dict.fromkeys(paths))
-        return list(filter(None, found))
+        return self._as_today(Input(role, self.places.place_of(path), "") for path in dict.fromkeys(paths))
+
+    def of_labels(self, paths: Sequence[Path]) -> list[Input]:
+        """The folders of a split, and its label file if it has one."""
+        has_file = any(path.is_file() for path in paths)
+        return self._as_today(Input("labels", self.places.place_of(path), "", None, has_file) for path in paths)
 
     def of_images(self, folder: Path, files: Sequence[str]) -> list[Input]:
         """The content of those of `files` that lie in `folder`. Reading all of a large set would take too long."""
@@ -89,50 +101,55 @@ class Inputs:
         if not (listed := self._members_file(name := digest(inside))).exists():
             make_private(self.places.private_folder)
             write_text(listed, json.dumps(inside))
-        return list(filter(None, [self._input("images", self.places.place_of(folder), name)]))
+        return self._as_today([Input("images", self.places.place_of(folder), "", name)])
 
     def of_registration(self, name: str) -> list[Input]:
-        return list(filter(None, [self._input("registration", name)]))
+        return self._as_today([Input("registration", name, "")])
 
     def changed(self, inputs: Iterable[Input]) -> Input | None:
         """The first that is there and differs."""
-        return next(
-            (each for each in inputs if self._digest(each.role, each.place, each.members) not in (None, each.digest)),
-            None,
-        )
+        return next((each for each in inputs if self._digest(each) not in (None, each.digest)), None)
 
-    def _input(self, role: Role, place: str, members: str | None = None) -> Input | None:
-        found = self._digest(role, place, members)
-        return None if found is None else Input(role, place, found, members)
+    def members(self, images: Input) -> list[str]:
+        """The scored files within their folder, in order. It raises on another machine, which lacks the list."""
+        files: list[str] = json.loads(read_text(self._members_file(str(images.members)), 1024))
+        return files
 
-    def _digest(self, role: Role, place: str, members: str | None) -> str | None:
-        if (key := (role == "registration", place, members)) not in self._today:
+    def _as_today(self, wanted: Iterable[Input]) -> list[Input]:
+        return [replace(each, digest=found) for each in wanted if (found := self._digest(each))]
+
+    def _digest(self, wanted: Input) -> str | None:
+        if (key := replace(wanted, digest="")) not in self._today:
             try:
-                self._today[key] = self._read_digest(role, place, members)
+                self._today[key] = self._read_digest(wanted)
             except (OSError, RobenchError, ValueError):
                 self._today[key] = None
         return self._today[key]
 
-    def _read_digest(self, role: Role, place: str, members: str | None) -> str | None:
-        if role == "registration":
+    def _read_digest(self, wanted: Input) -> str | None:
+        place = wanted.place
+        if wanted.role == "registration":
             entry = read_named_sets(self._workspace).sets.get(place)
             return digest(asdict(entry)) if entry else None
         path = self.places.path_of(place)
-        if members:
-            files = [f"{path}{os.sep}{name}" for name in json.loads(read_text(self._members_file(members), 1024))]
-            return self._content(f"{place}#{members}", files)
+        if wanted.members:
+            files = [f"{path}{os.sep}{name}" for name in self.members(wanted)]
+            return self._content(f"{place}#{wanted.members}", files)
         if path.is_dir():
-            return digest(list(_listing(path)), *_rival_classes(path))
+            listing = [(name, 0 if wanted.labels_alone and _may_label(name) else size) for name, size in _listing(path)]
+            return digest(listing, *_rival_classes(path))
+        if wanted.labels_alone:
+            return self._content(f"{place}#labels", [str(path)], lambda file: what_is_scored(path) or file_digest(file))
         return self._content(place, [str(path)])
 
-    def _content(self, name: str, files: Sequence[str]) -> str:
+    def _content(self, name: str, files: Sequence[str], read: Callable[[str], object] = file_digest) -> str:
         # A copy can be given the old modification time, but not the old time of change.
         statuses = list(map(os.stat, files))
         stamp = digest([(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses])
         if (known := self._known.get(name)) and known[0] == stamp:
             return known[1]
         is_settled = all(abs(time.time() - each.st_ctime) > CLOCK_TICK for each in statuses)
-        content = digest(list(map(file_digest, files)))
+        content = digest(list(map(read, files)))
         if is_settled:
             self._learnt[name] = stamp, content
         return content
@@ -141,9 +158,8 @@ class Inputs:
         return self.places.private_folder / "samples" / f"{name}.json"
 
 
-def file_digest(path: Path | str) -> str:
-    with open(path, "rb") as file:  # noqa: PTH123 - a Path per image is slow at ImageNet's size
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _may_label(name: str) -> bool:
+    return name.lower().endswith(LABEL_SUFFIXES)
 
 
 def _rival_classes(folder: Path) -> list[str]:

@@ -11,6 +11,7 @@ from robench.core.errors import RobenchError, unknown
 from robench.core.keywords import one_or_more
 from robench.core.workspace import PathLike, Workspace
 from robench.results.current import StoredResults, measured_on, read_sets, results_of
+from robench.results.groups import IN_LABELS, ImageFacts, predicted_classes
 from robench.results.identity import Identity
 from robench.results.measurement import Measurement
 from robench.results.metric import METRICS
@@ -143,8 +144,9 @@ def records(
     Returns:
         One row for each image of each result. `model`, `data`, `kind`, `condition`, `severity`, `variant` and
         `changes` say which result it is. Where a condition was measured in several ways, `key` tells them apart, and
-        `in_tables` marks the one that a report uses. Then come `image`, `class`, `label`, `prediction`, `correct`,
-        `confidence` and the measurement's own columns, which docs/formats.md lists.
+        `in_tables` marks the one that a report uses. Then come `file`, as the label file or the folder spells it,
+        `class`, `predicted_class`, `correct`, `confidence` and the other columns that docs/formats.md lists. The last
+        are the label file's other columns, as they are today. One whose name is taken ends in `_in_labels`.
 
     Example:
         >>> import robench, torch
@@ -171,9 +173,20 @@ def records(
     }
     repeated = _repeated_clean([result for result in results if result.identity.key in used])
     results = [result for result in results if result.identity.key not in repeated]
-    return pd.concat([_rows(result, result.identity.key in used) for result in results], ignore_index=True).astype(
-        {"severity": "Int64"}
-    )
+    facts = {stored_set.data: ImageFacts(stored_set) for stored_set in stored_sets}
+    own = [facts[result.identity.sample.data].of(result) for result in results]
+    rows = [_rows(result, each.files, result.identity.key in used) for result, each in zip(results, own, strict=True)]
+    frame = pd.concat(rows, ignore_index=True).astype({"severity": "Int64"})
+    others = pd.concat([each.columns for each in own], ignore_index=True).apply(_numbers_or_text)
+    return frame.join(others.rename(columns={name: name + IN_LABELS for name in frame}))
+
+
+def _numbers_or_text(cells: pd.Series) -> pd.Series:
+    """Numbers where every cell that is filled spells one. A code such as 007 stays text."""
+    values = pd.Series(cells.dropna().unique(), dtype=object)
+    if (values == "").all() or not values.str.fullmatch(r"(-?(0|[1-9]\d{0,14})(\.\d+)?)?").all():
+        return cells
+    return pd.to_numeric(cells)
 
 
 def _repeated_clean(results: Sequence[Result]) -> set[str]:
@@ -192,7 +205,7 @@ def _repeated_clean(results: Sequence[Result]) -> set[str]:
     return {each.identity.key for each in clean if any(repeats(each.identity, other.identity) for other in clean)}
 
 
-def _rows(result: Result, in_tables: bool) -> pd.DataFrame:
+def _rows(result: Result, files: Sequence[str | None], in_tables: bool) -> pd.DataFrame:
     identity, condition, rows = result.identity, result.identity.condition, result.rows()
     labels = {
         "model": identity.model.name,
@@ -207,4 +220,6 @@ def _rows(result: Result, in_tables: bool) -> pd.DataFrame:
         "key": identity.key,
         "in_tables": in_tables,
     }
-    return pd.DataFrame(labels | more, index=rows.index).join(rows.assign(**{"class": classes_of(result)}))
+    stored = rows.drop(columns=["file", "class", "predicted_class"], errors="ignore")
+    named = {"file": files, "class": classes_of(result), "predicted_class": predicted_classes(result)}
+    return pd.DataFrame(labels | more | named, index=rows.index).join(stored)

@@ -63,7 +63,7 @@ class Measurement:
     origin: Origin | None = None
     """Set for a plug-in."""
 
-    columns: ClassVar[tuple[str, ...]] = ("correct", "prediction", "confidence", "macs", "fixation")
+    columns: ClassVar[tuple[str, ...]] = ("correct", "prediction", "label_rank", "confidence", "macs", "fixation")
     """The per-image columns that describe the model under the condition. A metric applies if it needs no others."""
     metric: ClassVar[str] = "accuracy"
     """What tables show by default."""

@@ -218,7 +218,7 @@ def register_metric(
     Args:
         name: What `metric=` will call it: lower-case letters, digits and "_".
         function: From the records of one result to a number. It gets a DataFrame with a row for each image, and the
-            columns of `robench.records` from `image` on. It has no value for a result that lacks a column it reads,
+            stored columns, which docs/formats.md lists. It has no value for a result that lacks a column it reads,
             or where it returns NaN.
         higher_is_better: Without it, no model is called better in this metric, and no cell is bold.
         title: For tables. By default the name.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from torchmetrics.functional.classification import multiclass_calibration_error
+from torchmetrics.functional.classification import multiclass_accuracy, multiclass_calibration_error
 
 import robench
 from robench import RobenchError
@@ -50,3 +50,38 @@ def test_a_metric_that_has_no_meaning_for_a_condition_is_refused():
 
 def test_holms_correction_on_a_case_worked_by_hand():
     assert holm(np.array([0.01, 0.04, 0.03, 0.005])) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+
+
+def as_logits(images):
+    return 10 * images.flatten(1)
+
+
+def test_top5_is_that_of_torchmetrics_also_among_restricted_classes():
+    generator = torch.Generator().manual_seed(0)
+    images, labels = torch.rand(300, 3, 2, 2, generator=generator), torch.randint(8, (300,), generator=generator)
+    for name, classes in {"all": 12, "restricted": 8}.items():
+        options = {"class_list": list(map(str, range(12))), "restrict_classes": classes < 12}
+        robench.evaluate(as_logits, (images, labels), name=name, root=".", **options)
+        expected = multiclass_accuracy(as_logits(images)[:, :classes], labels, classes, "micro", top_k=5)
+        assert robench.table(name, metric="top5")["mean"][0] == pytest.approx(100 * expected.item())
+
+
+def test_rank_one_is_correct_under_ties_and_logits_that_are_not_finite_have_no_rank():
+    def coarse(images):
+        logits = (3 * images.flatten(1)).round()
+        return logits.where(images[:, 0, 0] < 0.9, torch.nan)
+
+    generator = torch.Generator().manual_seed(0)
+    images, labels = torch.rand(200, 3, 1, 1, generator=generator), torch.randint(3, (200,), generator=generator)
+    images[:2] = 0.5
+    robench.evaluate(coarse, (images, labels), root=".")
+    rows, is_finite = robench.records(), (images[:, 0, 0, 0] < 0.9).numpy()
+    assert ((rows["label_rank"] == 1) == rows["correct"]).all()
+    assert (rows["predicted_class"].notna() == is_finite).all() and not is_finite.all()
+    assert robench.table(metric="top5")["mean"][0] == pytest.approx(100 * is_finite.mean())
+
+
+def test_a_result_without_ranks_says_how_to_get_top5():
+    store_result(".", "old", CLEAN, first_right(50))
+    with pytest.raises(RobenchError, match="fresh"):
+        robench.table(metric="top5")

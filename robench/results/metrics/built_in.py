@@ -55,6 +55,25 @@ class Accuracy(MeanMetric):
 METRICS.add(Accuracy())
 
 
+class Top5Accuracy(Accuracy):
+    name = "top5"
+    title = "Top-5 accuracy"
+    meaning = (
+        "The share of images whose class is among the model's five likeliest. Attacks aim at the first alone, so under "
+        "attack it is no worst case."
+    )
+    needs = ("label_rank",)
+    requirement = "Results of earlier releases lack the true class's rank. Repeat their command with `fresh=True`."
+
+    def per_image(self, result: Result) -> np.ndarray | None:
+        ranks = result.columns("label_rank").get("label_rank")
+        return None if ranks is None else ranks <= 5
+
+
+METRICS.add(Top5Accuracy())
+METRICS.alias("top_5", "top5")
+
+
 class CertifiedAccuracy(Accuracy):
     """The share of images that are correct and certified beyond one radius."""
 
