@@ -17,8 +17,7 @@ from robench.core.condition import CLEAN
 from robench.core.workspace import Workspace
 from robench.corruptions.applying import corruption_conditions
 from robench.data.named_sets import open_data
-from robench.results.details import Details
-from robench.results.identity import Identity, ModelInfo, Sample
+from robench.results.metadata import Details, Identity, ModelInfo, Sample
 from robench.results.provenance import provenance
 from robench.results.store import Store, write_result
 from robench.studies.plan import plan

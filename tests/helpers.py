@@ -12,8 +12,7 @@ from torch import nn
 from robench.cli import main
 from robench.core.condition import Condition
 from robench.data.demo import draw
-from robench.results.details import Details
-from robench.results.identity import Identity, ModelInfo, Sample
+from robench.results.metadata import Details, Identity, ModelInfo, Sample
 from robench.results.provenance import provenance
 from robench.results.store import Store, write_result
 from robench.results.trainings import add_to_study_record

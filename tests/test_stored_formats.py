@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 import robench
-from robench.results.identity import Sample
+from robench.results.metadata import Sample
 from robench.results.store import read_result
 from tests.helpers import REPOSITORY, error_of, json_of, records, robench_cli
 

@@ -14,7 +14,7 @@ from robench.core import fonts
 from robench.core.condition import ATTACK_SUITE, CORRUPTION_SUITE
 from robench.core.errors import unknown
 from robench.data.build import contact_sheet
-from robench.reporting.style import Chart, new_figure, styled
+from robench.reporting.figure import Chart, new_figure, styled
 
 NAMES = [*ATTACK_SUITE, *CORRUPTION_SUITE, "deit-s", "deit-t", "deit-b"]
 

@@ -26,7 +26,7 @@ from robench.data.preprocessing import to_unit
 from robench.evaluation.fitting import FittedModel
 from robench.evaluation.runner import Keeper, Runner
 from robench.evaluation.trial import PIXELS, Batch, Trial
-from robench.results.details import Details
+from robench.results.metadata import Details
 from robench.results.store import Result, write_result
 from robench.runtime.classifier import Normalisation
 from robench.runtime.devices import to_host

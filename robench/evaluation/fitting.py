@@ -24,9 +24,9 @@ from robench.data.preprocessing import Preprocessing, is_grey, to_unit
 from robench.models.class_mapping import map_classes
 from robench.models.model import Model
 from robench.models.normalisation import check_normalisation
-from robench.results.identity import Identity, Sample
 from robench.results.inputs import Role
 from robench.results.measurement import measurement_of
+from robench.results.metadata import Identity, Sample
 from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime, to_host
 from robench.runtime.seeds import seeded

@@ -15,8 +15,7 @@ from filelock import FileLock
 from robench.auditing.under_test import Rows
 from robench.core.errors import RobenchError
 from robench.core.files import write_bytes
-from robench.results.details import METADATA_KEY, Details
-from robench.results.identity import Identity
+from robench.results.metadata import METADATA_KEY, Details, Identity
 from robench.results.old_formats import upgraded
 from robench.results.provenance import provenance
 from robench.results.store import OUTDATED_SUFFIX, Result, Store, read_result, read_table, write_result

@@ -27,9 +27,8 @@ from robench.data.images import ImageSet
 from robench.evaluation.fitting import SKETCH, SKETCH_SCALE, FittedModel
 from robench.evaluation.trial import Batch, Trial
 from robench.models.model import Model, customize
-from robench.results.details import Fingerprint
-from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
+from robench.results.metadata import Fingerprint, Sample
 from robench.results.provenance import Provenance
 from robench.results.store import Result, Store, correction_of, newest
 

@@ -26,9 +26,8 @@ from robench.evaluation.fitting import SKETCH, SKETCH_SCALE, FittedModel
 from robench.evaluation.recorder import Recorder, read_pieces
 from robench.evaluation.reuse import Replayer, Reuse, fingerprinter_of, replayer_of
 from robench.evaluation.trial import PIXELS, Batch, Scorer, Trial
-from robench.results.details import DataState, Details
-from robench.results.identity import Identity, Sample
 from robench.results.inputs import Input, Inputs
+from robench.results.metadata import DataState, Details, Identity, Sample
 from robench.results.provenance import narrowed, provenance
 from robench.results.store import Result, Store
 from robench.runtime.allocator import release_freed_memory

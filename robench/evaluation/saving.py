@@ -23,7 +23,7 @@ from robench.data.batches import batch_ranges
 from robench.evaluation.fitting import FittedModel
 from robench.evaluation.runner import Runner
 from robench.evaluation.trial import Batch
-from robench.results.identity import Identity
+from robench.results.metadata import Identity
 from robench.results.store import Result, read_table, write_table
 from robench.results.worst_case import misclassified_within, threat_of
 from robench.runtime.ranks import gather_from_ranks, rank

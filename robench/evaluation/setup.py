@@ -33,10 +33,9 @@ from robench.evaluation.trial import Batch, Trial
 from robench.models.loading import LoadedModel, Models, as_list, load_models, names_runs
 from robench.models.model import Model
 from robench.results.current import make_current, read_set
-from robench.results.details import DataState, Details
-from robench.results.identity import Sample
 from robench.results.inputs import Input, Inputs
 from robench.results.measurement import Measurement
+from robench.results.metadata import DataState, Details, Sample
 from robench.results.store import Result, Store
 from robench.results.summary import accuracy_per_class, summary_frame
 from robench.runtime.classifier import Classifier, Exported, Normalisation

@@ -30,7 +30,7 @@ from robench.evaluation.saving import FoundImages, found_images, save_worst_case
 from robench.evaluation.setup import Setup
 from robench.evaluation.trial import PIXELS, Batch, Scorer, Trial
 from robench.models.model import Model
-from robench.results.details import Details
+from robench.results.metadata import Details
 from robench.results.store import Result
 from robench.results.worst_case import lowered_by_others, threat_of
 from robench.runtime.ranks import rank

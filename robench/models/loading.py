@@ -20,7 +20,7 @@ from robench.data.decoding import to_rgb
 from robench.data.preprocessing import to_unit
 from robench.models.model import Model, customize, function_digest, network_digest, wrap
 from robench.models.source import load, refuse_input_range, resolve
-from robench.results.identity import ModelInfo
+from robench.results.metadata import ModelInfo
 from robench.runtime.classifier import Classifier, Network, name_of
 from robench.runtime.devices import true_float32
 from robench.runtime.freezing import set_eval

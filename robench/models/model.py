@@ -19,8 +19,8 @@ from robench.core.model_spec import ModelSpec
 from robench.core.user_code import Imports
 from robench.data.preprocessing import Preprocessing
 from robench.models.weights import tensor_digest
-from robench.results.identity import ModelInfo
 from robench.results.inputs import Role
+from robench.results.metadata import ModelInfo
 from robench.runtime.classifier import Classifier, Network, name_of
 
 

@@ -17,7 +17,7 @@ from robench.data.preprocessing import Preprocessing
 from robench.models import weights
 from robench.models.model import Model, network_digest
 from robench.models.source import call_factory
-from robench.results.identity import ModelInfo
+from robench.results.metadata import ModelInfo
 from robench.results.trainings import WEIGHTS_FILE, RunDescription, describe_weights
 
 log = logging.getLogger(__name__)

@@ -10,14 +10,18 @@ from robench.core.condition import ACCURACY, ATTACK_SUITE, BEFORE_ATTACK, Key
 from robench.paper.tables import ATTACK_ROWS, attack_rows, baseline_of, by_budget, clean_gain, headline
 from robench.reporting.figure import (
     ERROR_BARS,
+    GREY,
+    Chart,
     FigureKind,
     ModelStyles,
+    Style,
+    add_legend,
     caption_for,
     cell_frame,
     draw_bars,
     mark_chance,
+    new_figure,
 )
-from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
 from robench.reporting.table import omission
 from robench.results.grid import Grid
 

@@ -14,7 +14,7 @@ from robench.reporting.table import Table
 from robench.reporting.tables.built_in import headlines
 from robench.results.current import read_set
 from robench.results.grid import number_format_for
-from robench.results.identity import ModelInfo
+from robench.results.metadata import ModelInfo
 from robench.results.metric import METRICS
 from robench.results.query import Choice, Selection, query
 from robench.results.trainings import RunDescription, kept_epoch

@@ -17,11 +17,11 @@ from robench.core.errors import some
 from robench.core.keywords import group_by
 from robench.reporting import formats
 from robench.reporting.commands import Reproduction
+from robench.reporting.figure import SETTINGS, Chart
 from robench.reporting.formats import safe_csv, to_markdown
 from robench.reporting.latex import to_latex
 from robench.reporting.origins import FACTS, FlagEvidence, Origins, account_of
 from robench.reporting.pairs import Pair
-from robench.reporting.style import SETTINGS, Chart
 from robench.reporting.table import Column, Table
 from robench.results.grid import Cell, Config, Grid
 from robench.results.measurement import all_measurements

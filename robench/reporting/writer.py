@@ -13,11 +13,10 @@ from robench.core.keywords import settings_text
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.reporting.commands import Reproduction, missing_commands
-from robench.reporting.figure import FIGURES, FigureKind
+from robench.reporting.figure import FIGURES, Chart, FigureKind, styled
 from robench.reporting.formats import safe_csv, to_frame
 from robench.reporting.page import Exported, Page, Term
 from robench.reporting.pairs import pairs
-from robench.reporting.style import Chart, styled
 from robench.reporting.table import TABLES, Table, TableKind, omission
 from robench.reporting.tables.built_in import leaderboard
 from robench.results.current import read_all_sets

@@ -18,9 +18,9 @@ from robench.core.keywords import group_by
 from robench.core.places import Places
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.results.details import DataState, Details
 from robench.results.inputs import DATA_CHANGED, Input, Inputs
 from robench.results.measurement import UnloadedMeasurement
+from robench.results.metadata import DataState, Details
 from robench.results.old_formats import data_has_changed, without_private_paths
 from robench.results.provenance import now
 from robench.results.store import Result, Store, correction_of

@@ -12,8 +12,8 @@ from robench.core.keywords import one_or_more
 from robench.core.workspace import PathLike, Workspace
 from robench.results.current import StoredResults, measured_on, read_sets, results_of
 from robench.results.groups import IN_LABELS, ImageFacts, predicted_classes
-from robench.results.identity import Identity
 from robench.results.measurement import Measurement
+from robench.results.metadata import Identity
 from robench.results.metric import METRICS
 from robench.results.old_formats import request_of
 from robench.results.query import Choice, query

@@ -28,10 +28,9 @@ from robench.core.places import Places
 from robench.core.threat import exact_eps
 from robench.core.workspace import Workspace
 from robench.core.zoo import has_budget, split_method
-from robench.results.details import METADATA_KEY, DataState, Details
-from robench.results.identity import Identity
 from robench.results.inputs import file_digest
 from robench.results.measurement import measurement_of
+from robench.results.metadata import METADATA_KEY, DataState, Details, Identity
 from robench.results.provenance import narrowed, portable
 from robench.results.trainings import WEIGHTS_FILE, describe_weights
 

@@ -10,8 +10,8 @@ from robench.core.errors import RobenchError, some, unknown
 from robench.core.keywords import group_by
 from robench.results.current import StoredResults
 from robench.results.grid import Config, Entry, Grid
-from robench.results.identity import Identity, ModelInfo
 from robench.results.measurement import Measurement, all_measurements
+from robench.results.metadata import Identity, ModelInfo
 from robench.results.metric import METRICS
 from robench.results.store import Result, newest
 from robench.results.summary import FlagFinder, Summary, summarize

@@ -16,9 +16,8 @@ import pyarrow.parquet as pq
 
 from robench.core.errors import RobenchError, first_line
 from robench.core.files import atomic, check_format, parse_stored, slug
-from robench.results.details import METADATA_KEY, Details
-from robench.results.identity import Identity
 from robench.results.measurement import Measurement, measurement_of
+from robench.results.metadata import METADATA_KEY, Details, Identity
 from robench.results.old_formats import classes_from, known_fault, upgraded
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError, some
 from robench.core.flags import COLLAPSED, UNKNOWN
 from robench.core.keywords import settings_text
-from robench.results.identity import Identity
 from robench.results.measurement import measurement_of
+from robench.results.metadata import Identity
 from robench.results.metric import METRICS
 from robench.results.radii import summarize_certificates, summarize_radii
 from robench.results.statistics import interval, sign_test

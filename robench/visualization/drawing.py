@@ -18,7 +18,7 @@ from robench.data.images import unlabelled
 from robench.evaluation.fitting import fit
 from robench.evaluation.setup import Options, Setup
 from robench.models.loading import Models
-from robench.reporting.style import Chart, styled
+from robench.reporting.figure import Chart, styled
 from robench.runtime.memory import halving_batches
 from robench.visualization import pictures
 from robench.visualization.pictures import PicturedModel

@@ -1,30 +1,174 @@
-"""`robench visualize failures`: images that a condition makes a model misclassify, before and after."""
+"""`robench visualize failures`: finding the images that a condition or a new version breaks, and drawing them."""
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
+from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.conditions import attack_conditions
+from robench.attacks.definition import ATTACKS, Problem
+from robench.auditing.plan import Plan, audit_surrogates
+from robench.auditing.pool import Pool
 from robench.core.class_names import describe_class, imagenet_classes
-from robench.core.condition import Condition
-from robench.core.errors import RobenchError
+from robench.core.condition import CLEAN, Condition
+from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
 from robench.core.fonts import cut_to_width
 from robench.core.hashing import digest
+from robench.core.threat import Threat
 from robench.core.workspace import PathLike
+from robench.corruptions.applying import apply_condition, corruption_conditions
+from robench.corruptions.definition import CORRUPTIONS
+from robench.data.batches import batch_ranges, load_batch
+from robench.data.corruptible import crop_for, flavor_for
 from robench.data.images import ImageSet
-from robench.evaluation.failures import Failure, condition_for, find_failures
+from robench.data.preprocessing import resize, to_unit
 from robench.evaluation.fitting import FittedModel
+from robench.evaluation.runner import Runner
 from robench.evaluation.setup import Options, Setup
 from robench.models.loading import Models
-from robench.reporting.style import Chart, styled
+from robench.reporting.figure import Chart, styled
+from robench.results.measurement import MEASUREMENTS
 from robench.results.selector import ConditionSelector
+from robench.results.store import Result, newest
 from robench.visualization.panels import WRONG_COLOUR, as_array, picture_grid, show
 
 log = logging.getLogger(__name__)
+
+
+BATCH = 16
+ELSEWHERE = {"files", "source", "targeted"}  # settings of conditions that need more than the model and the image
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An image that the model gets wrong under a condition."""
+
+    image: str
+    label: int
+    """This and the predictions index the model's outputs."""
+    pixels: tuple[Tensor, Tensor]
+    """Before and after the condition, as are the predictions and confidences."""
+    predictions: tuple[int, int]
+    confidences: tuple[float, float]
+
+
+def condition_for(
+    wanted: ConditionSelector, runner: Runner, under_test: FittedModel
+) -> tuple[Condition, Result | None]:
+    """Return the stored condition that `wanted` selects, with its result, or else its default settings and None."""
+    if any(wanted.name in measurement.means for measurement in MEASUREMENTS):
+        raise RobenchError(f"'{wanted}' is a mean. Name one condition, such as pgd or fog:3.")
+    own = runner.store.scan(runner.sample.data, f"{slug(under_test.name)}/*")
+    own = [r for r in own if r.identity.model == under_test.model.info and r.identity.condition.severity != 0]
+    own = [
+        r for r in own if r.identity.condition.kind in VERSIONS and not ELSEWHERE & r.identity.condition.settings.keys()
+    ]
+    if wanted.name in CORRUPTIONS and not wanted.detail:
+        wanted = ConditionSelector(wanted.name, "3")
+    if stored := [r for r in own if wanted.matches(r.identity.condition) and not r.details.skipped_because]:
+        return newest(stored).identity.condition, newest(stored)
+    if wanted.name == "clean":
+        return CLEAN, None
+    if wanted.name in CORRUPTIONS:
+        if not wanted.detail.isdecimal():
+            raise RobenchError(f"A severity is 1 to 5, and not {wanted.detail}.")
+        return corruption_conditions([wanted.name], [int(wanted.detail)], flavor_for(runner.whole, None))[1], None
+    if wanted.name == "worst_case":
+        threat = Threat.parse("linf", wanted.detail or None)
+        return Condition("audit", wanted.name, settings=asdict(threat), changes=str(threat)), None
+    if wanted.name in ATTACKS:
+        return attack_conditions(wanted.name, "paper", wanted.detail or None, None)[0], None
+    raise unknown("condition", wanted.name, ["clean", *(each.name for each in (*ATTACKS, *CORRUPTIONS))])
+
+
+def find_failures(
+    runner: Runner, under_test: FittedModel, condition: Condition, stored: Result | None, count: int
+) -> list[Failure]:
+    """Return the first `count` images that the condition breaks. `stored` tells where to look first."""
+    return replace(runner, batch_size=BATCH).within_memory(
+        lambda fitting: list(islice(_failures(fitting, under_test, condition, stored), count))
+    )
+
+
+def _failures(
+    runner: Runner, under_test: FittedModel, condition: Condition, stored: Result | None
+) -> Iterator[Failure]:
+    """Yield failures in a seeded order, those of `stored` first. Under `clean`, they are the misclassified images."""
+    images, columns = runner.images, stored.columns("image", "correct") if stored else None
+    wrong = set(columns["image"][~columns["correct"]]) if columns else set()
+    order = sorted(range(len(images)), key=lambda i: (images.ids[i] not in wrong, digest(runner.seed, images.ids[i])))
+    seed = stored.identity.seed if stored else runner.seed
+    for span in batch_ranges(len(order), runner.batch_size):
+        chosen = images.take(order[span.start : span.stop])
+        pixels = VERSIONS[condition.kind](runner, under_test, chosen, condition, seed)
+        before, after = (under_test.score(each, chosen.ids, chosen.labels, seed) for each in pixels)
+        for i in np.flatnonzero((before["correct"] | (condition.kind == "clean")) & ~after["correct"]).tolist():
+            yield Failure(
+                chosen.ids[i],
+                int(before["label"][i]),
+                (pixels[0][i], pixels[1][i]),
+                (int(before["prediction"][i]), int(after["prediction"][i])),
+                (float(before["confidence"][i]), float(after["confidence"][i])),
+            )
+
+
+def _clean(_: Runner, under_test: FittedModel, images: ImageSet, *__: object) -> tuple[Tensor, Tensor]:
+    pixels = to_unit(
+        load_batch(images, under_test.preprocessing.crop, range(len(images))).to(under_test.runtime.device)
+    )
+    return pixels, pixels
+
+
+def _attacked(
+    runner: Runner, under_test: FittedModel, images: ImageSet, condition: Condition, seed: int
+) -> tuple[Tensor, Tensor]:
+    attack, pixels = ATTACKS[condition.name], _clean(runner, under_test, images)[0]
+    if reason := attack.why_skipped(under_test.outputs):
+        raise RobenchError(f"{condition.name} cannot run, as {reason}.")
+    under_test.prepare_gradients()
+    model, labels = AttackedModel(under_test.classifier, pixels.device), under_test.targets(images.labels)
+    return pixels, attack.propose(Problem(model, pixels, labels, under_test.outputs, seed), condition.settings)
+
+
+def _corrupted(
+    runner: Runner, under_test: FittedModel, images: ImageSet, condition: Condition, seed: int
+) -> tuple[Tensor, Tensor]:
+    crop = crop_for(str(condition.variant), runner.whole)
+    pixels = load_batch(images, crop, range(len(images))).to(under_test.runtime.device)
+    pixels = pixels[:, :1] if under_test.preprocessing.grey else pixels
+    corrupted = apply_condition(pixels, condition, seed, images.ids)
+    return to_unit(resize(pixels, under_test.size)), to_unit(resize(corrupted, under_test.size))
+
+
+def _searched(
+    runner: Runner, under_test: FittedModel, images: ImageSet, condition: Condition, seed: int
+) -> tuple[Tensor, Tensor]:
+    threat, pixels = (
+        Threat(condition.settings["norm"], condition.settings["eps"]),
+        _clean(runner, under_test, images)[0],
+    )
+    plan = Plan(audit_surrogates(under_test, runner.batch_size), threat, fast=False, batch_size=runner.batch_size)
+    pool = Pool(plan, pixels, under_test.targets(images.labels).cpu().numpy(), seed)
+    pool.run(plan.searches() or plan.thorough())
+    return pixels, pool.worst
+
+
+VERSIONS: dict[str, Callable[[Runner, FittedModel, ImageSet, Condition, int], tuple[Tensor, Tensor]]] = {
+    "clean": _clean,
+    "attack": _attacked,
+    "audit": _searched,
+    "corruption": _corrupted,
+}
+
 
 DEFAULT_COUNT = 6
 MAX_IMAGES = 24

@@ -14,7 +14,7 @@ from matplotlib.patheffects import withStroke
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from robench.reporting.style import WIDTH, new_figure
+from robench.reporting.figure import WIDTH, new_figure
 
 HEAT = "magma"
 WRONG_COLOUR = "#B03A00"

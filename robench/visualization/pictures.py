@@ -22,7 +22,7 @@ from robench.data.images import ImageSet
 from robench.data.preprocessing import resize, to_unit
 from robench.models.fdt import FDT
 from robench.models.model import Model
-from robench.reporting.style import Chart
+from robench.reporting.figure import Chart
 from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime
 from robench.visualization.attention import attention_maps

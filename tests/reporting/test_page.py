@@ -15,8 +15,7 @@ from playwright.sync_api import sync_playwright
 
 import robench
 from robench.core.workspace import Workspace
-from robench.reporting.figure import FIGURES, ModelStyles
-from robench.reporting.style import styled
+from robench.reporting.figure import FIGURES, ModelStyles, styled
 from robench.results.current import read_set
 from robench.results.query import Choice, query
 from tests.helpers import assert_same_records, attack_condition, first_right, records, robench_cli, store_result

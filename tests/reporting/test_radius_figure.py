@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from robench.core.flags import Radii
-from robench.reporting.figure import FIGURES
-from robench.reporting.style import styled
+from robench.reporting.figure import FIGURES, styled
 from robench.results.current import read_set
 from robench.results.query import Choice, query
 from tests.helpers import store_result

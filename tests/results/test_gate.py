@@ -7,7 +7,7 @@ import torch
 
 import robench
 from robench.core.condition import CLEAN, Condition
-from robench.results.identity import ModelInfo
+from robench.results.metadata import ModelInfo
 from tests.helpers import (
     Around,
     attack_condition,

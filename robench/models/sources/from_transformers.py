@@ -17,7 +17,7 @@ from robench.data.preprocessing import OwnCrop, Preprocessing, as_picture, to_un
 from robench.models.model import Model
 from robench.models.source import SOURCES, Request, Source
 from robench.models.weights import tensor_digest
-from robench.results.identity import ModelInfo
+from robench.results.metadata import ModelInfo
 
 PREFIX = "hf/"
 MODEL_FILES = (".json", ".safetensors", ".bin")

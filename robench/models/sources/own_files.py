@@ -22,8 +22,8 @@ from robench.models.exported.pt2_file import load_pt2
 from robench.models.model import Model, network_digest, wrap
 from robench.models.normalisation import ask_if_blue_is_first
 from robench.models.source import SOURCES, Request, Source, is_factory, run_factory
-from robench.results.identity import ModelInfo
 from robench.results.inputs import file_digest
+from robench.results.metadata import ModelInfo
 
 
 def _load_factory(request: Request) -> Model:

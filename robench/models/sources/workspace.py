@@ -19,7 +19,7 @@ from robench.core.zoo import ZOO, RunName, in_zoo, split_method
 from robench.models.model import Model, customize
 from robench.models.runs import finished_runs, load_trained
 from robench.models.source import SOURCES, Request, Source, load, resolve
-from robench.results.identity import ModelInfo
+from robench.results.metadata import ModelInfo
 from robench.results.trainings import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)

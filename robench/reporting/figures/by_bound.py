@@ -17,16 +17,20 @@ from robench.core.threat import THREATS, format_eps, in_levels
 from robench.reporting.figure import (
     BANDS,
     FIGURES,
+    GREY,
+    Chart,
     FigureKind,
     ModelStyles,
+    Style,
+    add_legend,
     caption_for,
     cell_frame,
     draw_band,
     flagged_label,
     mark_chance,
+    new_figure,
 )
 from robench.reporting.formats import FLAG
-from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
 from robench.results.grid import Cell, Config, Grid
 from robench.results.measurement import measurement_of
 from robench.results.radii import largest_radius, radii_of

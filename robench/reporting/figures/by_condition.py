@@ -14,17 +14,21 @@ from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, CORRU
 from robench.reporting.figure import (
     BANDS,
     FIGURES,
+    GREY,
+    Chart,
     FigureKind,
     ModelStyles,
+    Style,
+    add_legend,
     caption_for,
     cell_frame,
     draw_band,
     error_bars,
     flagged_label,
     mark_chance,
+    new_figure,
 )
 from robench.reporting.formats import FLAG
-from robench.reporting.style import GREY, Chart, Style, add_legend, new_figure
 from robench.reporting.table import omission
 from robench.reporting.tables.built_in import accuracies
 from robench.results.grid import GMACS, Average, Cell, Config, Grid
