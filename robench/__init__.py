@@ -7,7 +7,7 @@ from robench.core.errors import GateFailed, RobenchError
 from robench.core.keywords import setting
 
 if TYPE_CHECKING:
-    from robench.api.measurements import attack, audit, certify, corrupt, evaluate, radius
+    from robench.api.measurements import attack, audit, certify, corrupt, evaluate, radius, spatial
     from robench.api.models import load_model
     from robench.api.plugins import register_attack, register_corruption
     from robench.auditing.perturb import perturb
@@ -40,6 +40,7 @@ _MODULES = {
     "register_metric": "results.metric",
     "register_training_method": "training.methods",
     "report": "paper.report",
+    "spatial": "api.measurements",
     "study": "studies.run",
     "table": "reporting.own_table",
     "train": "training.run",
@@ -65,6 +66,7 @@ __all__ = [
     "register_training_method",
     "report",
     "setting",
+    "spatial",
     "study",
     "table",
     "train",

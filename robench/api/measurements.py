@@ -38,6 +38,7 @@ fail_under: Raise `GateFailed` if the accuracy of any row is under this percenta
 fail_on_flag: Raise `GateFailed` if any row is flagged.
 checkpoint: Weights for a factory or a library's model.
 class_list: The class of each of the model's outputs, as a list or a file.
+prompt: For a zero-shot model, a text with {} for the class's name. Those in a list are averaged.
 restrict_classes: Let only the data set's classes compete.
 input_size: Overrides the model's input size, as in 224 or (32, 48).
 crop_pct: Overrides the share of the image that its centre crop keeps.
@@ -150,3 +151,4 @@ corrupt = function_for(MEASUREMENTS["corrupt"])
 audit = function_for(MEASUREMENTS["audit"])
 radius = function_for(MEASUREMENTS["radius"])
 certify = function_for(MEASUREMENTS["certify"])
+spatial = function_for(MEASUREMENTS["spatial"])
