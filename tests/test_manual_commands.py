@@ -61,11 +61,12 @@ def commands_of(page):
     return [line.partition("  #")[0].strip() for line in lines if line.startswith("robench ")]
 
 
-# tests/test_manual.py and tests/reporting/test_own_table.py run these three, and check what they print.
+# Other tests run these, and check what they print.
 PAGES = [
     page
     for page in (*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/*.md")))
-    if commands_of(page) and page.name not in ("extending.md", "quantisation.md", "your-table.md")
+    if commands_of(page)
+    and page.name not in ("extending.md", "quantisation.md", "your-table.md", "foundation-models.md")
 ]
 
 

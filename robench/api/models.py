@@ -15,6 +15,7 @@ from robench.evaluation.setup import ModelOptions
 from robench.models.loading import LoadedModel, load_models
 from robench.models.model import customize
 from robench.models.runs import finished_runs, load_trained
+from robench.models.source import Context
 from robench.reporting.cards import Trained, write_cards
 from robench.results.trainings import describe_weights
 from robench.training.run import train
@@ -31,13 +32,15 @@ def load_model(
 
     Args:
         model: A trained run such as "fdt-s-b0.5-seed1", a saved name, "file.py:factory", "timm/NAME",
-            "torchvision/NAME", "hf/ORG/NAME", or an exported .onnx or .pt2 file.
-        data: The data set that a named run was trained on. By default the workspace's current one.
+            "torchvision/NAME", "hf/ORG/NAME", "open_clip/ORG/NAME", or an exported .onnx or .pt2 file.
+        data: The data set that a named run was trained on, or whose classes a zero-shot model gets. By default the
+            workspace's current one.
         root: The workspace. By default $ROBENCH_ROOT, or the current folder.
         **options: Any of these.
             checkpoint: A file of weights for a factory or a library's model. FILE#KEY picks a part of it.
             name: What results call the model.
             class_list: The class of each output, as a list or as a file with one a line.
+            prompt: For a zero-shot model, a text with {} for the class's name, or a list of them.
             input_size: A side, or a height and a width.
             crop_pct: The share of a picture that the centre crop keeps.
             interpolation: How pictures are resized, such as "bilinear" or "bicubic".
@@ -61,9 +64,8 @@ def load_model(
     """
     options = checked_keywords(options, ModelOptions.__annotations__)
     workspace = Workspace.at(root)
-    first, *others = load_models(
-        model, options, workspace, lambda: open_data(data, workspace), workspace.places(remember=root is not None)
-    )
+    context = Context(workspace, workspace.places(remember=root is not None), lambda: open_data(data, workspace))
+    first, *others = load_models(model, options, context)
     if others:
         raise RobenchError(
             f"'{model}' could be {some([each.info.name for each in (first, *others)], 9)}. Name one of them."

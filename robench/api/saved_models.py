@@ -11,7 +11,9 @@ from robench.core.keywords import checked_keywords
 from robench.core.model_spec import ModelSpec, SavedModel, check_name, find_saved, saved_path
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
+from robench.data.demo import DemoSet
 from robench.models.model import customize
+from robench.models.source import Context
 from robench.models.sources.workspace import describe, load_run
 from robench.results.store import Store
 
@@ -37,8 +39,9 @@ def add_model(
     spec = ModelSpec.parse(model, checked_keywords(keywords))
     saved = describe(name, spec, [os.fspath(file) for file in checkpoints], workspace)
     digests: dict[str, RunName] = {}
+    context = Context(workspace, workspace.places(), DemoSet)  # any classes will do to try a zero-shot model
     for run in saved.runs:  # with the digests that its results get
-        digest = customize(load_run(saved, run, workspace), ModelSpec(None)).info.digest
+        digest = customize(load_run(saved, run, context), ModelSpec(None)).info.digest
         if (earlier := digests.setdefault(digest, run)) != run:
             files = (saved.runs[each].checkpoint for each in (earlier, run))
             raise RobenchError("{} and {} hold the same weights, so they are not two seeds.".format(*files))

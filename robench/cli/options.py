@@ -131,6 +131,13 @@ runtime_options = combine(
 )
 input_options = combine(
     click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
+    click.option(
+        "--prompt",
+        metavar="TEXT",
+        multiple=True,
+        callback=lambda _, __, texts: list(texts) or None,
+        help="For a zero-shot model. Repeatable: several are averaged. Default: 'a photo of a {}.'",
+    ),
     click.option("--input-size", metavar="SIDE|HxW", help="Override the model's input size, as in 224 or 32x48."),
     click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
     click.option("--interpolation", type=click.Choice(INTERPOLATIONS), help="Override how pictures are resized."),
@@ -148,8 +155,8 @@ model_options = combine(
         metavar="MODEL",
         multiple=True,
         required=True,
-        help="A saved or zoo name, FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. "
-        "Repeatable.",
+        help="A saved or zoo name, FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME, hf/ORG/NAME "
+        "or open_clip/ORG/NAME. Repeatable.",
     ),
     data_option,
     click.option("--budget", type=float, help="Only the runs with this budget."),

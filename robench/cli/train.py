@@ -26,6 +26,9 @@ from robench.results.measurement import MEASUREMENTS
 @click.argument("model")
 @data_option
 @click.option(
+    "--probe", is_flag=True, help="Fit only a linear head on MODEL: timm/NAME, hf/ORG/NAME or open_clip/ORG/NAME."
+)
+@click.option(
     "--budget", type=float, help="For FDT models: the share of patches that each block processes. Default: 0.5."
 )
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
@@ -42,7 +45,7 @@ from robench.results.measurement import MEASUREMENTS
 @click.option(
     "--noise", type=float, metavar="SIGMA", help="Add Gaussian noise, as in 0.25, to prepare for `robench certify`."
 )
-@click.option("--name", help="The name of the runs of a file.py:factory. Default: file-factory.")
+@click.option("--name", help="The name of the runs of a file.py:factory or a probe.")
 @click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
 @click.option("--recipe", metavar="NAME|FILE|RUN", help="Default: one that fits the data and the model.")
 @click.option(

@@ -61,7 +61,7 @@ class Call:
                 return list(map(rewritten, value))
             return rewrite(value) if isinstance(value, str) else value
 
-        flags = {keyword: value if keyword == "name" else rewritten(value) for keyword, value in self.flags.items()}
+        flags = {key: value if key in ("name", "prompt") else rewritten(value) for key, value in self.flags.items()}
         return replace(self, words=list(map(rewrite, self.words)), flags=flags)
 
     @cached_property

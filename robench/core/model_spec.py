@@ -28,6 +28,8 @@ class ModelSpec:
     checkpoint: str | None = None
     name: str | None = None
     class_list: str | tuple[str, ...] | None = None
+    prompt: tuple[str, ...] | None = None
+    """For a zero-shot model. Each has {} where the name of a class goes."""
     input_size: int | tuple[int, int] | None = None
     crop_pct: float | None = None
     interpolation: str | None = None
@@ -46,6 +48,11 @@ class ModelSpec:
             isinstance(self.name, str) and not re.search(r"[\x00-\x1f]", self.name) and len(self.name) <= 200
         ):
             raise RobenchError("`name=` takes one line of up to 200 characters.")
+        if self.prompt is not None and not (isinstance(self.prompt, tuple) and self.prompt):
+            raise RobenchError(f"`prompt=` takes a text or a list of texts, and not {self.prompt!r}.")
+        for text in self.prompt or ():
+            if not isinstance(text, str) or "{}" not in text:
+                raise RobenchError(f"A `prompt=` needs {{}} for the class, as in 'a photo of a {{}}', unlike {text!r}.")
         words = {"interpolation": INTERPOLATIONS, "channel_order": CHANNEL_ORDERS, "input_range": tuple(INPUT_RANGES)}
         for keyword, choices in words.items():
             if (value := getattr(self, keyword)) not in (None, *choices):
@@ -56,6 +63,8 @@ class ModelSpec:
         """Build it from the `model` argument of a measurement, and those of its `keywords` that describe a model."""
         given: dict[str, Any] = {each.name: _plain(keywords.get(each.name)) for each in fields(cls)}
         given["model"] = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        if isinstance(given["prompt"], str):
+            given["prompt"] = (given["prompt"],)
         return cls(**given)
 
     @property
@@ -79,7 +88,8 @@ class ModelSpec:
 
     def keywords(self) -> dict[str, object]:
         """Return the keywords that were given, which load the model again."""
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        values = asdict(self) | {"prompt": self.prompt and list(self.prompt)}  # a list repeats its flag
+        return {key: value for key, value in values.items() if value is not None}
 
 
 def is_blue_first(mean: Sequence[float], std: Sequence[float]) -> bool:

@@ -20,7 +20,7 @@ from robench.core.files import read_json, write_json, write_text
 
 FORMAT = 1
 PRIVATE_FOLDER = ".robench"
-PREFIX = re.compile(r"--[\w-]+=|hf/(?=[/~.])|(timm|torchvision|hf)/[^@]+@")
+PREFIX = re.compile(r"--[\w-]+=|(hf|open_clip)/(?=[/~.])|(timm|torchvision|hf|open_clip)/[^@]+@")
 """What may precede a path within one command-line argument: a flag, or a model source such as `timm/NAME@`."""
 FACTORY = re.compile(r"(.+?\.py)(:\w+)(?:(@)(.+))?", re.DOTALL)
 """Matches `file.py:function`, optionally followed by `@checkpoint`."""

@@ -32,6 +32,7 @@ from robench.evaluation.runner import Runner, each_trial
 from robench.evaluation.trial import Batch, Trial
 from robench.models.loading import LoadedModel, Models, as_list, load_models, names_runs
 from robench.models.model import Model
+from robench.models.source import Context
 from robench.results.current import make_current, read_set
 from robench.results.inputs import Input, Inputs
 from robench.results.measurement import Measurement
@@ -54,6 +55,7 @@ class ModelOptions(TypedDict, total=False):
     tinted: bool | None
     checkpoint: PathLike | None
     class_list: PathLike | Sequence[str] | None
+    prompt: str | Sequence[str] | None
     input_size: int | tuple[int, int] | str | None
     crop_pct: float | None
     interpolation: str | None
@@ -114,7 +116,9 @@ class Setup:
             refuse_taken_model_name(model, self.dataset.name, self.store, self.files)
 
     def _load(self, models: Models, keywords: Settings) -> list[Model]:
-        return load_models(models, keywords, self.workspace, lambda: self.dataset, self.places)
+        cache = self.workspace.cache if self.store.folder else None
+        context = Context(self.workspace, self.places, lambda: self.dataset, self.runtime.device, cache)
+        return load_models(models, keywords, context)
 
     def transfer_sources(self, models: Models) -> list[Model]:
         """Load the models to transfer from. Raise where a keyword of the target's may or may not hold for one too."""

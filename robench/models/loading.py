@@ -1,6 +1,6 @@
 """Turning the `model` argument of a measurement, with its keywords, into loaded `Model`s."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -12,14 +12,12 @@ from robench.core.condition import Settings
 from robench.core.errors import RobenchError
 from robench.core.keywords import group_by
 from robench.core.model_spec import ModelSpec
-from robench.core.places import Places
 from robench.core.user_code import source_files
 from robench.core.workspace import PathLike, Workspace
-from robench.data.dataset import DataSet
 from robench.data.decoding import to_rgb
 from robench.data.preprocessing import to_unit
 from robench.models.model import Model, customize, function_digest, network_digest, wrap
-from robench.models.source import load, refuse_input_range, resolve
+from robench.models.source import Context, load, refuse_input_range, resolve
 from robench.results.metadata import ModelInfo
 from robench.runtime.classifier import Classifier, Network, name_of
 from robench.runtime.devices import true_float32
@@ -69,25 +67,20 @@ class LoadedModel(Classifier):
 
 
 @for_loading()
-def load_models(
-    models: Models, keywords: Settings, workspace: Workspace, data: Callable[[], DataSet], places: Places
-) -> list[Model]:
-    """Load the models that the user named or passed, each of them once.
-
-    `data` opens the data set. It is called only for a name such as `fdt-s`, which stands for every run trained on it.
-    """
+def load_models(models: Models, keywords: Settings, context: Context) -> list[Model]:
+    """Load the models that the user named or passed, each of them once."""
     arguments = as_list(models)
     if len(arguments) > 1 and (keywords.get("checkpoint") or keywords.get("name")):
         raise RobenchError("`checkpoint=` and `name=` fit one model. Give each its own weights as MODEL@PATH.")
-    loaded = [
-        model for each in arguments for model in _load(each, ModelSpec.parse(each, keywords), workspace, data, places)
-    ]
+    loaded = [model for each in arguments for model in _load(each, ModelSpec.parse(each, keywords), context)]
     if keywords.get("budget") is not None and not any(model.info.budget == keywords["budget"] for model in loaded):
         raise RobenchError(
             f"`budget=` chooses among trained runs with gates, and none of these has {keywords['budget']}."
         )
     if keywords.get("tinted") and not any(model.info.tinted for model in loaded):
         raise RobenchError("`tinted=True` chooses among trained runs, and none of these was trained with a tint.")
+    if keywords.get("prompt") is not None and not any(model.takes_prompts for model in loaded):
+        raise RobenchError("`prompt=` is for a zero-shot model that is named, as in open_clip/ORG/NAME, and none is.")
     # Two objects count as two models even if their digests agree, since no digest covers all that code can read.
     distinct = {id(model.network) if model.is_passed else model.info: model for model in loaded}
     return _named_apart(list(distinct.values()))
@@ -115,14 +108,13 @@ def as_list(models: Models) -> list[ModelArgument]:
     return [models] if isinstance(models, nn.Module | str) or not isinstance(models, Sequence) else list(models)
 
 
-def _load(
-    argument: ModelArgument, spec: ModelSpec, workspace: Workspace, data: Callable[[], DataSet], places: Places
-) -> list[Model]:
+def _load(argument: ModelArgument, spec: ModelSpec, context: Context) -> list[Model]:
     """Return the models that one argument stands for."""
     if isinstance(argument, nn.Module) and spec.checkpoint:
         raise RobenchError("`checkpoint=` would change the module that you passed. Load it with load_state_dict first.")
     if spec.model is None:
         refuse_input_range(spec)
+        spec = replace(spec, prompt=None)
     if isinstance(argument, LoadedModel):
         return [_as_loaded(argument, spec)]
     if isinstance(argument, nn.Module):
@@ -131,12 +123,13 @@ def _load(
         return [customize(replace(model, users_code=True, files=tuple(("code", file) for file in sources)), spec)]
     if spec.model is None:
         return [customize(_of_function(argument, spec), spec)]
-    source, spec = resolve(spec, workspace)
-    models = load(source, spec, workspace, data, places)
+    source, spec = resolve(spec, context.workspace)
+    models = load(source, spec, context)
     if spec.name and len(models) > 1:
         raise RobenchError(f"`name=` fits one model, but '{spec.model}' matches {len(models)} runs.")
     # A source that chose among several gives each the name that means it alone.
     spec = spec.without_labels()
+    spec = spec if any(model.takes_prompts for model in models) else replace(spec, prompt=None)
     return [customize(model, replace(spec, model=model.spec.model) if model.spec else spec) for model in models]
 
 
@@ -157,7 +150,7 @@ def _of_function(function: object, spec: ModelSpec) -> Model:
 
 def _as_loaded(loaded: LoadedModel, spec: ModelSpec) -> Model:
     """Return the model behind a `LoadedModel`, under another name if its weights have changed since."""
-    model = replace(loaded._model, network=loaded.network, users_code=True)
+    model = replace(loaded._model, network=loaded.network, users_code=True, takes_prompts=False)
     now = network_digest(loaded.network)
     if now != loaded._digest_when_loaded:  # trained or edited since, so it is no longer what its name stands for
         model = replace(

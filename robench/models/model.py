@@ -48,6 +48,8 @@ class Model:
     """The parts of its preprocessing that the user chose."""
     trained_as_stated: bool = False
     """Whether its preprocessing is known to be that of these very weights."""
+    takes_prompts: bool = False
+    """Whether its source made its outputs from the prompts and the class list. That list then renames nothing."""
     files: tuple[tuple[Role, Path], ...] = ()
     """The files that it was loaded from, apart from those of `imports`."""
     imports: Imports | None = None
@@ -117,7 +119,7 @@ def customize(model: Model, spec: ModelSpec) -> Model:
     if preprocessing.interpolation != model.preprocessing.interpolation:
         preprocessing = replace(preprocessing, own_crop=None)  # a library's own resize would ignore it
     listed = spec.class_list
-    if listed is not None:
+    if listed is not None and not model.takes_prompts:
         model = replace(model, classes=listed if isinstance(listed, tuple) else read_class_list(listed))
     if isinstance(listed, str):
         model = replace(model, files=(*model.files, ("class list", Path(listed).expanduser().absolute())))
@@ -133,6 +135,14 @@ def customize(model: Model, spec: ModelSpec) -> Model:
         knows_size=model.knows_size or size is not None,
         overridden=model.overridden | {key for key, value in changes.items() if value is not None},
     )
+
+
+def resized_for(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Bring images to a pretrained backbone's size within the model, so that attacks work on them as they came."""
+    if images.shape[2:] == size:
+        return images
+    source = images.cpu() if images.is_mps else images  # MPS has no gradient for this
+    return nn.functional.interpolate(source, size, mode="bicubic", antialias=True).to(images.device)
 
 
 LIBRARIES = ("torch.", "torchvision.", "timm.", "robench.")

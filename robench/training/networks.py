@@ -101,8 +101,12 @@ def identify(model: str, name: str | None, workspace: Workspace) -> tuple[str, s
         if timm.is_model(chosen) or split_method(chosen)[1]:
             raise RobenchError(f"'{chosen}' reads as a timm model, or ends like a method of training. Give a `name=`.")
         return chosen, "", model
+    if model.startswith(("hf/", "open_clip/")):
+        raise RobenchError(f"robench does not train all of {model}.\nFit a linear head on it with `probe=True`.")
     if name:
-        raise RobenchError("`name=` is for a file.py:factory. Other runs are named after their architecture.")
+        raise RobenchError(
+            "`name=` is for a file.py:factory or a probe. Other runs are named after their architecture."
+        )
     plain, method = split_method(model.lower().removeprefix("timm/"))
     for path in finished_runs(workspace):
         trained = RunName.parse(path.parent.name).model

@@ -28,7 +28,7 @@ from robench.data.named_sets import open_data
 from robench.data.preprocessing import to_unit
 from robench.models import weights
 from robench.models.model import network_digest
-from robench.models.runs import CHECKPOINT_FILE, stored_size
+from robench.models.runs import CHECKPOINT_FILE, is_same_run, stored_size
 from robench.results.provenance import portable, provenance
 from robench.results.trainings import (
     CHOSEN_BY,
@@ -58,14 +58,13 @@ from robench.training.networks import (
     read_initial,
 )
 from robench.training.objective import calls_attack
+from robench.training.probe import ProbeRequest, earlier_probe, train_probe
 from robench.training.recipe import Recipe, chosen_method, load_recipe, with_choices
 
 log = logging.getLogger(__name__)
 
 
 TRIAL_IMAGES = 8
-DEFINING_KEYS = ("architecture", "code", "init", "classes", "images")
-"""Two commands mean the same run if they agree on these fields of its description, and on the recipe."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +107,7 @@ def train(
     model: str,
     data: PathLike | None = None,
     *,
+    probe: bool = False,
     budget: float | None = None,
     seed: int = 0,
     tinted: bool = False,
@@ -140,7 +140,10 @@ def train(
 
     Args:
         model: A zoo name such as "deit-s" or "fdt-s", a timm architecture, or your own network as "file.py:factory".
+            With `probe`, a pretrained backbone: "timm/NAME", "hf/ORG/NAME" or "open_clip/ORG/NAME".
         data: A registered name or a path, with a training split. The default is the workspace's current data set.
+        probe: Whether to fit only a linear head, on the features of the frozen backbone. "-probe" is appended to the
+            backbone's name.
         budget: For FDT, the share of image tokens that each block should process. The default is 0.5.
         seed: Seeds the initial weights, the order of the images and their augmentation.
         tinted: Whether to add a colour that depends on the class to each training image, for the shortcut test.
@@ -156,8 +159,9 @@ def train(
         noise: The standard deviation of Gaussian noise to add to the pixels, which run from 0 to 1. It prepares a
             model for `robench.certify` with the same `sigma`, and is appended to its name, as in "-noise0.25".
         tint_strength: Scales the tint, from above 0 to 3. The default is 1.
-        name: The name of the runs of a factory. The default is "file-factory".
-        init: The weights to start from: a checkpoint, the folder of a run, or "timm/NAME".
+        name: The name of the runs of a factory or a probe. The default for a factory is "file-factory".
+        init: The weights to start from: a checkpoint, the folder of a run, or "timm/NAME". For a probe, a checkpoint
+            of its backbone.
         overwrite: Whether to replace an existing run of this name.
         skip_unreadable: Whether to leave out images that cannot be decoded, and not stop at them.
         tensorboard: Whether to also log each epoch for TensorBoard, in the run's folder.
@@ -190,6 +194,23 @@ def train(
     if tint_strength is not None and (not tinted or dataset.tinted):
         raise RobenchError("`tint_strength=` needs `tinted=True`, and images that are not tinted already.")
     images = dataset.split("train")
+    if probe not in (True, False):
+        raise RobenchError(f"`probe=` is True or False, and not {probe!r}.")
+    if probe or earlier_probe(model, workspace):
+        of_a_whole_network = {
+            **{"budget": budget, "method": method, "adversarial": adversarial, "eps": eps, "augmix": augmix},
+            **{"attack_steps": attack_steps, "noise": noise, "tensorboard": tensorboard, "compile": compile},
+        }
+        if unfit := [key for key, value in of_a_whole_network.items() if value is not None and value is not False]:
+            raise RobenchError(f"A probe is fitted to features that are computed once, so `{unfit[0]}=` cannot apply.")
+        return train_probe(
+            ProbeRequest(model, init, name, seed, tinted, tint_strength, recipe, epochs, skip_unreadable),
+            dataset,
+            workspace,
+            Runtime.choose(device, precision, given.get("workers"), shard=shard),
+            given.get("batch_size"),
+            overwrite,
+        )
     request = Request(
         model=model,
         budget=budget,
@@ -263,8 +284,8 @@ def train(
         if rank() == 0:
             cleanup.enter_context(exclusively(folder, f"Another process is training {run}. Wait for it to end."))
         # An unfinished run beside finished weights is an overwrite that was asked for and interrupted.
-        resume = checkpoint.exists() and _is_same_run(checkpoint, description, images, overwrite)
-        if not resume and not overwrite and final.exists() and _is_same_run(final, description, images, overwrite):
+        resume = checkpoint.exists() and is_same_run(checkpoint, description, images, overwrite)
+        if not resume and not overwrite and final.exists() and is_same_run(final, description, images, overwrite):
             log.info("%s is already trained on %s. `overwrite=True` trains it again.", run, dataset.name)
             if rank() == 0 and (stored := describe_weights(final)):  # they may have been copied from elsewhere
                 save_training(workspace.results, Training(dataset.name, run, stored.metrics, request=stored.request))
@@ -395,32 +416,6 @@ def _log_start(trainer: Trainer, description: RunDescription, first_epoch: int) 
     if trainer.held_out:
         title = method_title(description.recipe)
         log.info("Adversarial training with %s at %s, with %d steps.", title, recipe.threat, recipe.attack_steps)
-
-
-def _is_same_run(path: Path, wanted: RunDescription, images: ImageSet, overwrite: bool) -> bool:
-    """Whether the file at `path` holds the `wanted` run. If it holds another, that is an error unless `overwrite`."""
-    try:
-        weights.read(path)
-        if (stored := describe_weights(path)) is None:
-            raise RobenchError(f"{path} was not written by robench.")
-    except RobenchError as error:
-        if overwrite:
-            return False
-        raise RobenchError(f"{error}\n`overwrite=True` starts this run afresh.") from error
-    changed = [key for key in DEFINING_KEYS if getattr(stored, key) != getattr(wanted, key)]
-    if not changed and stored.content and stored.stamp != images.stamp and stored.content != images.digest:
-        changed.append("the content of the images")
-    differing = [key for key in {**wanted.recipe, **stored.recipe} if stored.recipe.get(key) != wanted.recipe.get(key)]
-    if "method_code" in differing:
-        differing.remove("method_code")
-        changed.append("the code of its loss")
-    changed += [f"{key} (was {stored.recipe.get(key, 'unset')})" for key in differing]
-    if changed and not overwrite:
-        raise RobenchError(
-            f"{path.parent} holds this run with other settings: {some(changed)}.\n"
-            "Pass `overwrite=True` to replace it, or use another `seed=` or `root=`."
-        )
-    return not changed
 
 
 def _tensorboard(folder: Path, finished_epochs: int) -> Any:

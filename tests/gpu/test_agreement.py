@@ -16,7 +16,7 @@ from robench.doctor.checks import CHECKS, run_check
 from robench.doctor.examples import nano, pictures
 from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime
-from tests.helpers import Around, json_of, labelled_by, records, robench_cli, small_cnn
+from tests.helpers import Around, json_of, labelled_by, records, robench_cli, small_cnn, write_photos
 
 pytestmark = pytest.mark.gpu
 
@@ -212,3 +212,16 @@ def test_a_built_set_has_the_cpus_pixels(trained):
         robench_cli("data", "build", "corrupted", "--limit", 3, "--severity", 3, "--device", device, "--out", device)
     cpu, cuda = ([np.array(Image.open(path), int) for path in sorted(Path(d).glob("*/3/*/*"))] for d in DEVICES)
     assert len(cuda) == 45 and (np.abs(np.subtract(cpu, cuda)) > 1).mean() < 0.01
+
+
+def test_zero_shot_models_probes_and_the_spatial_search_match_the_cpu():
+    from tests.models.test_zero_shot import write_clip
+
+    write_clip(), write_photos(Path("set"), train=16, val=8)
+    Path("probe.toml").write_text("strengths = [1, 0.1]")
+    found = []
+    for device in DEVICES:
+        probe = robench.train("open_clip/./clip", "set", probe=True, recipe="probe.toml", device=device, root=device)
+        robench.spatial(["open_clip/./clip", probe], "set", angles=3, shifts=2, device=device, root=device)
+        found.append(robench.records(root=device)[["prediction", "confidence", "rotation", "shift_x"]])
+    pd.testing.assert_frame_equal(*found, atol=0.01)

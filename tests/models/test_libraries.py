@@ -81,3 +81,15 @@ def test_a_transformers_model_that_would_be_misread_is_refused(transformers):
     transformers.ViTImageProcessor(size=size, do_rescale=False).save_pretrained("bytes")
     with pytest.raises(robench.RobenchError, match="does more than"):
         robench.load_model("hf/bytes")
+
+
+@pytest.mark.parametrize(
+    ("name", "next_step"),
+    [
+        ("vit_small_patch14_dinov2", "robench train timm/vit_small_patch14_dinov2 --probe"),
+        ("vit_base_patch32_clip_224.openai", "model=open_clip/timm/vit_base_patch32_clip_224.openai"),
+    ],
+)
+def test_timm_weights_that_give_features_are_refused_before_any_download(name, next_step):
+    with pytest.raises(robench.RobenchError, match=next_step):
+        robench.load_model(f"timm/{name}")

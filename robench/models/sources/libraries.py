@@ -1,5 +1,6 @@
 """`timm/NAME` and `torchvision/NAME`: their architectures, pretrained or with a checkpoint."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from robench.core.workspace import Workspace
 from robench.data.preprocessing import crop_share
 from robench.models import weights
 from robench.models.model import Model, wrap
-from robench.models.source import SOURCES, Request, Source
+from robench.models.source import SOURCES, Request, Source, no_classifier
 from robench.models.weights import tensor_digest
 
 
@@ -39,9 +40,29 @@ def create_timm(name: str, **arguments: Any) -> nn.Module:
         ) from error
 
 
-def _load_timm(request: Request) -> Model:
+def _load_timm(request: Request) -> list[Model]:
+    name = request.model.removeprefix("timm/")
+    is_known = name in timm.list_pretrained() or ("." not in name and timm.is_model_pretrained(name))
+    if not request.checkpoint and is_known and (config := timm.get_pretrained_cfg(name)):
+        if not config.num_classes:
+            raise no_classifier(request, "it has no head")
+        # What timm calls the head of a CLIP's vision tower is the projection to its embeddings.
+        if re.search("clip|pe_core", f"{name}.{config.tag}") and not infer_imagenet_subset(config.to_dict()):
+            raise RobenchError(
+                f"{request.name} is the vision tower of a CLIP, and gives embeddings.\n"
+                f"For zero-shot classes, try `model=open_clip/{config.hf_hub_id}`."
+            )
+    return [_timm_model(request)]
+
+
+def _load_timm_backbone(request: Request) -> Model:
+    model = _timm_model(request, num_classes=0)
+    model.network.reset_classifier(0)  # type: ignore[attr-defined]  # that of a checkpoint
+    return model
+
+
+def _timm_model(request: Request, **arguments: Any) -> Model:
     architecture, checkpoint = request.model.removeprefix("timm/"), request.checkpoint
-    arguments: dict[str, Any] = {}
     config = timm.get_pretrained_cfg(architecture.partition(".")[0])
     if request.spec.input_size and config and config.fixed_input_size:
         arguments["img_size"] = request.spec.input_size
@@ -69,7 +90,8 @@ SOURCES.add(
     Source(
         "timm/NAME",
         lambda text, _: text.startswith("timm/"),
-        lambda request: [_load_timm(request)],
+        _load_timm,
+        _load_timm_backbone,
         takes_checkpoint=True,
     )
 )
