@@ -1,7 +1,10 @@
 """The audit and the radius beside standard AutoAttack, on published, defended models."""
 
+import json
 import logging
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -18,12 +21,12 @@ from torch import nn
 import robench
 from benchmarks.timing import require
 from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
-from robench.core.class_names import imagenet_classes
 from robench.runtime.allocator import reuse_freed_memory
 from tests.auditing.disguises import DISGUISES, disguised
 
 COUNT = 200
-PHOTOS, PHOTO_EPS = 20, 0.15 / 255  # which leaves resnet18 about half of them
+PHOTOS, PHOTO_EPS = 32, 0.1 / 255  # which leaves resnet18 over half of them
+PEERS_SURVIVORS = 2  # AutoAttack takes minutes for each
 
 
 @dataclass(frozen=True)
@@ -50,27 +53,31 @@ def _audit(
     return found, rows
 
 
-def _beside(stick: Yardstick, count: int, keep: Path | None) -> tuple[int, float, float]:
-    """Return how many more images the fast audit leaves, and how many times fewer passes and calls it takes."""
+def _beside(stick: Yardstick, count: int, keep: Path | None) -> tuple[int, float, float, float]:
+    """Return how many more images the fast audit leaves, and how many times fewer passes, calls and seconds it takes."""
     peer, counted = autoattack(stick, count, stick.eps, keep=keep), Counted(stick.network)
+    started = time.process_time()
     found, _ = _audit(stick, count, counted)
+    speed = peer.seconds / (time.process_time() - started)
     passes, calls = peer.passes / counted.passes, peer.calls / counted.calls
     print(
         f"{stick.name}, {count} images: {found['correct']} left against {len(peer.left)}; "
         f"{counted.passes} passes, {passes:.1f}x fewer; {counted.calls} calls, {calls:.1f}x fewer; "
+        f"{speed:.1f}x faster; "
         f"widened: {found['self_check']['widened_because']}; flags: {found['flags']}",
         flush=True,
     )
-    return found["correct"] - len(peer.left), passes, calls
+    return found["correct"] - len(peer.left), passes, calls, speed
 
 
 def fast(count: int) -> Callable[[Trials], None]:
     def run(trials: Trials) -> None:
         outcomes = [_beside(stick, count, trials.keep) for stick in trials.sticks if len(stick.images) >= count]
-        more, passes, calls = zip(*outcomes, strict=True)
+        more, passes, calls, speeds = zip(*outcomes, strict=True)
         print(
             f"{count} images: {sum(more):+} left in all, at most {max(more):+}; "
-            f"median {statistics.median(passes):.1f}x fewer passes and {statistics.median(calls):.1f}x fewer calls"
+            f"median {statistics.median(passes):.1f}x fewer passes and {statistics.median(calls):.1f}x fewer calls, "
+            f"{statistics.median(speeds):.1f}x faster; at worst {min(passes):.1f}x and {min(calls):.1f}x"
         )
 
     return run
@@ -133,22 +140,54 @@ def disguises(trials: Trials) -> None:
 
 
 def resnet(trials: Trials) -> None:
-    photos, model = (
-        trials.shared / "data/photos500",
-        robench.load_model("timm/resnet18.a1_in1k"),
+    """In seconds, at full size. AutoAttack gets two of the survivors, and its time is scaled to them all."""
+    photos, model = trials.shared / "data/photos500", robench.load_model("timm/resnet18.a1_in1k")
+    options = {"eps": PHOTO_EPS, "fast": True, "limit": PHOTOS, "device": "cpu"}
+    with tempfile.TemporaryDirectory() as root:
+        started = time.process_time()
+        found = robench.audit("timm/resnet18.a1_in1k", photos, root=root, **options).iloc[0]
+        seconds, rows = time.process_time() - started, robench.records(root=root)
+    left = rows[rows["correct"]].nlargest(PEERS_SURVIVORS, "distance")
+    images = torch.stack([model.transform(Image.open(photos / Path(name).name)) for name in left["image"]])
+    stick = Yardstick("resnet18", model, images, torch.tensor(left["label"].tolist()), PHOTO_EPS)
+    peer = autoattack(stick, len(images), PHOTO_EPS, trials.keep)
+    require(len(peer.left) == len(images), "the survivors")
+    scale = found["correct"] / len(images)
+    print(
+        f"resnet18, {PHOTOS} photos: {found['correct']} left in {seconds:.0f} s against {scale * peer.seconds:.0f} s, "
+        f"{scale * peer.seconds / seconds:.1f}x faster; {scale * peer.passes / found['passes']:.1f}x fewer passes"
     )
-    listed = pd.read_csv(photos / "labels.csv")[:PHOTOS]
-    images = torch.stack([model.transform(Image.open(photos / name)) for name in listed["file"]])
-    labels = torch.tensor([imagenet_classes().index(name) for name in listed["label"]])
-    model.to(memory_format=torch.channels_last)  # faster on a CPU, for both sides
-    _beside(Yardstick("resnet18", model, images, labels, PHOTO_EPS), len(images), trials.keep)
+
+
+def overhead(trials: Trials) -> None:
+    """What `perturb` costs beside its passes, which are then made again on their own, and beside its imports."""
+    (stick,) = (each for each in trials.sticks if each.name == "cifar_resnet2b")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save((stick.images[:COUNT].clone(), stick.labels[:COUNT].clone()), data := f"{folder}/data.pt")
+        script = [
+            sys.executable,
+            Path(__file__).with_name("fresh_perturb.py"),
+            trials.shared / "yardsticks/nets.py",
+            data,
+        ]
+        runs = [json.loads(subprocess.check_output(script)) for _ in range(5)]
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        print(f"perturb, {name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+
+
+def checks(trials: Trials) -> None:
+    """The passes of FGSM on 16 images of a user's module. 64 of them are the measurement itself."""
+    (stick,) = (each for each in trials.sticks if each.name == "cifar_resnet2b")
+    robench.attack(counted := Counted(stick.network), (stick.images[:16], stick.labels[:16]), "fgsm", device="cpu")
+    print(f"fgsm on 16 images: {counted.passes} passes, against {16 * 4} for a plain loop")
 
 
 PARTS = {
     "fast": fast(COUNT),
     "fast-32": fast(32),
     "fast-1000": fast(1000),
-    **{run.__name__: run for run in (truth, default, radius, l2, disguises, resnet)},
+    **{run.__name__: run for run in (truth, default, radius, l2, disguises, resnet, overhead, checks)},
 }
 
 

@@ -126,7 +126,12 @@ def main(names: tuple[str, ...], shared: Path) -> None:
             audit = robench.audit(defence.model, defence.sample(), eps=defence.eps, fast=True, device="cpu").iloc[0]
             seconds = time.process_time() - started
             verdict = "unknown, at most " if audit["unknown"] else ""
-            print(f"{name}: {verdict}{audit['accuracy']:.1f} against {defence.experts_accuracy():.1f}", flush=True)
+            started = time.process_time()
+            experts = defence.experts_accuracy()
+            peer_seconds = time.process_time() - started
+            print(
+                f"{name}: {verdict}{audit['accuracy']:.1f} against {experts:.1f}, in {peer_seconds:.0f} s", flush=True
+            )
             print(
                 f"  {audit['method']}\n  {audit['passes']} passes in {seconds:.0f} s; flags: {audit['flags']}",
                 flush=True,

@@ -112,15 +112,16 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return logits.gather(1, labels[:, None])[:, 0] - others.amax(dim=1)
 
 
-def gradient_faults(
-    model: AttackedModel, images: Tensor, labels: Tensor, use_margin: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Return `faults_of` the gradient of the cross-entropy, or of the margin."""
+@torch.enable_grad()
+def gradient_faults(model: AttackedModel, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Return `faults_of` the gradient of the cross-entropy, and where that of the margin is zero too."""
     images = images.detach().requires_grad_()
-    with torch.enable_grad():
-        logits = model(images)
-        loss = margin(logits, labels).sum() if use_margin else F.cross_entropy(logits, labels)
-        return faults_of(torch.autograd.grad(loss, images)[0])
+    zero, nan = faults_of(torch.autograd.grad(F.cross_entropy(model(images), labels), images)[0])
+    is_flat = torch.zeros_like(zero)
+    if len(places := zero.nonzero()[:, 0]):
+        some = images.detach()[places].requires_grad_()
+        is_flat[places] = faults_of(torch.autograd.grad(margin(model(some), labels[places]).sum(), some)[0])[0]
+    return {"zero_gradient": zero, "nan_gradient": nan, "zero_margin_gradient": is_flat}
 
 
 def faults_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,11 +147,17 @@ class SearchModel:
 
     def gradient(self, images: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits of one batch, and the gradient of their weighted sum. It is 0 for a NaN or a cut graph."""
-        images = images.detach().requires_grad_()
-        with torch.enable_grad():
-            logits = self.model(images)
-            (gradient,) = torch.autograd.grad(logits, images, weights, materialize_grads=True)
-        return logits.detach(), gradient.nan_to_num(0, 0, 0)
+        logits, gradient = weighted_gradient(self.model, images, weights)
+        return logits, gradient.nan_to_num(0, 0, 0)
+
+
+@torch.enable_grad()
+def weighted_gradient(model: nn.Module, images: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logits, and the gradient of their weighted sum."""
+    images = images.detach().requires_grad_()
+    logits = model(images)
+    # A scalar, since torch imports sympy to check any other shape.
+    return logits.detach(), torch.autograd.grad((logits * weights).sum(), images, materialize_grads=True)[0]
 
 
 def is_misclassified(logits: Tensor, labels: Tensor) -> Tensor:

@@ -52,8 +52,12 @@ class Role(Enum):
     """All that are left, once for each surrogate that is worth following."""
     SELF_CHECK = "self-check"
     """In a fast audit, the survivors with the smallest margins, and more of them for as long as it breaks any."""
+    SECOND_SEARCH = "second search"
+    """All survivors of a fast audit that has cause to doubt the model's own gradient, and with it their margins."""
+    WIDENED = "widened"
+    """After that, the nearest survivors. Such a stage should need few calls."""
     THOROUGH = "thorough"
-    """All survivors, unless the audit is fast and has no doubt."""
+    """All survivors. A fast audit resorts to these only where margins tell nothing, or in a sparse threat."""
     EXPECTED_LOSS = "expected loss"
     """All images of a random model. Fresh draws choose among the images that such stages return."""
 

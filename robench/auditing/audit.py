@@ -3,25 +3,28 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 from torch import Tensor
 
-from robench.attacks.definition import ATTACKS
-from robench.auditing.checks import Evidence, curve_epsilons, explained_by_gradient, probe
-from robench.auditing.plan import Plan, PlannedAttack, Transfers, audit_surrogates
+from robench.attacks.definition import ATTACKS, Role
+from robench.auditing.checks import Evidence, curve_epsilons, explained_by_gradient, glance, is_odd, probe
+from robench.auditing.plan import OWN, Plan, PlannedAttack, Transfers, audit_surrogates
 from robench.auditing.pool import DRAWS_TO_SCORE, MISCLASSIFIED, SURVIVED, Pool, expected_worst_case
-from robench.auditing.under_test import ModelUnderTest, Rows, joined
+from robench.auditing.under_test import ModelUnderTest, Rows, joined, showing_progress
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.flags import EXPECTED_LOSS, UNKNOWN, Audit, ComputeAttack, CurvePoint, SelfCheck, Stage
 from robench.core.hashing import later_seed
+from robench.core.progress import Meter
 from robench.core.threat import Threat
 
 log = logging.getLogger(__name__)
 
 PROBED = 256  # images that the checks take their evidence from
 PROBED_IF_FAST = 40
+PROBED_FIRST = 8  # of those that are correct: all that a fast audit probes, if none of them behaves oddly
 PATHS_A_STEP = 16  # of the probed images that a step has broken, those along which the gradient is integrated
 BATCHES_IF_THOROUGH = 2  # in a pool: enough for its survivors to fill one, and little to lose in an interruption
 
@@ -33,6 +36,15 @@ CLEAR_WIN = 0.03  # the gain with which one broken image is enough; less is only
 FEWEST_WIDENED = 6
 WIDENED_BY_ROOT = 0.6  # times the square root of the survivors: 8 of 200
 
+# Typical passes, for the time that is left.
+CHECK_PASSES = 2000  # in all
+SEARCH_PASSES = 140  # for an image that is correct
+ADAPTED_FACTOR = 5
+THOROUGH_PASSES = 7000  # for a survivor
+RANDOM_PASSES = {True: 1800, False: 10_000}  # for an image of a random model, by whether the audit is fast
+
+LAST_STAGES = "last_stages"
+"""The column with the role of the stages that an image got after the self-check, if any."""
 BY_THE_MARGIN = "the margin of the logits, which no scale saturates"
 
 
@@ -45,6 +57,15 @@ def check_request(under_test: ModelUnderTest, threat: Threat, attacks: Sequence[
     for attack in named:
         if reason := attack.why_skipped(under_test.outputs):
             raise RobenchError(f"{attack.name} cannot run, as {reason}.")
+
+
+def audit_progress(under_test: ModelUnderTest, fast: bool) -> AbstractContextManager[Meter]:
+    """Return the context in which a whole audit, its checks included, shows its progress."""
+    passes = CHECK_PASSES + len(under_test.images) * (SEARCH_PASSES + (0 if fast else THOROUGH_PASSES / 2))
+    advice = "Fewer images (`limit=`) shorten it" + (", as does a GPU." if under_test.device.type == "cpu" else ".")
+    if not fast:
+        advice = f"That depends on how many images survive; `fast=True` takes about a thirtieth. {advice}"
+    return showing_progress([under_test], "audit", passes, advice)
 
 
 class Auditor:
@@ -68,15 +89,45 @@ class Auditor:
         self.under_test = under_test
         images, cost = under_test.images, under_test.classifier.cost
         passes_before = cost.passes
-        self.plan = Plan(audit_surrogates(under_test, batch_size, transfer_from), threat, fast, batch_size, attacks)
         self._seed = seed
         self._is_random = not under_test.traits.deterministic
-        self._probed = images.balanced(PROBED_IF_FAST if fast else PROBED, seed)
-        starts = range(0, len(self._probed), batch_size)
-        self._probes = joined(
-            [probe(self.plan, self._probed[start : start + batch_size], later_seed(seed, start)) for start in starts]
-        )
+        self._glanced = images.balanced(PROBED_IF_FAST if fast else PROBED, seed)
+        with under_test.at_full_speed():
+            self.plan = Plan(audit_surrogates(under_test, batch_size, transfer_from), threat, fast, batch_size, attacks)
+            self._glances = joined([glance(self.plan, self._glanced[at], own) for at, own in self._batches(0, None)])
+            self._probes = self._probe()
         self._passes_an_image = (cost.passes - passes_before) / len(images)
+
+    @property
+    def passes_an_image(self) -> int:
+        """Roughly, by what the probes have shown."""
+        attacked: np.ndarray = self._probes["attacked"]
+        left: np.ndarray = self._probes.get("survives many steps", attacked)
+        searches = max(1, len(self.plan.surrogates.by_name)) * (ADAPTED_FACTOR if self.plan.is_adapted else 1)
+        if self._is_random:
+            return RANDOM_PASSES[self.plan.fast] * searches
+        is_thorough = not self.plan.fast or self.under_test.is_black_box
+        return math.ceil(1 + SEARCH_PASSES * searches * attacked.mean() + THOROUGH_PASSES * is_thorough * left.mean())
+
+    def _batches(self, start: int, stop: int | None) -> list[tuple[slice, int]]:
+        """Return these places of the glanced images in batches, each with its seed."""
+        stop, size = stop or len(self._glanced), self.plan.batch_size
+        return [(slice(at, min(at + size, stop)), later_seed(self._seed, at)) for at in range(start, stop, size)]
+
+    def _probe(self) -> Rows:
+        """Probe the first few of the glanced images, and all of them unless the model seems sound in every way."""
+        plan, under_test, correct = self.plan, self.under_test, self._glances["correct"]
+
+        def probed(start: int, stop: int | None) -> list[Rows]:
+            return [probe(plan, self._glanced[at], correct[at], seed) for at, seed in self._batches(start, stop)]
+
+        has_faults = any(values.any() for name, values in self._glances.items() if name.endswith("_gradient"))
+        is_plain = list(plan.surrogates.by_name) == [OWN] and not (under_test.traits.flags or under_test.gradient_flags)
+        if has_faults or not (plan.fast and is_plain) or correct.sum() <= PROBED_FIRST:
+            return joined(probed(0, None))
+        count = int(np.flatnonzero(correct)[PROBED_FIRST])
+        first = probed(0, count)
+        return joined([*first, *probed(count, None)] if is_odd(joined(first)) else first)
 
     def pools(self, shrunk_by: int = 1) -> list[list[int]]:
         """Return the indices of each pool's images. `shrunk_by` is how far a lack of memory has cut the batches."""
@@ -88,56 +139,65 @@ class Auditor:
         else:
             size = BATCHES_IF_THOROUGH * plan.batch_size
         if len(order) > size:  # one pool should hold enough of the probed images to judge by
-            probed = set(self._probed)
+            probed = set(self._glanced)
             order.sort(key=lambda index: index not in probed)
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def attack(self, indices: Sequence[int], images: Tensor, seed: int) -> tuple[Tensor, Rows]:
         """Return the worst version and the record of each image of one pool. One that survives stays as it is."""
         cost, targets = self.under_test.classifier.cost, self.under_test.images.targets[indices]
-        passes_before, probed = cost.passes, np.isin(indices, self._probed)
+        passes_before, probed = cost.passes, np.isin(indices, self._glanced)
         if not self._is_random:
-            pool = Pool(self.plan, images, targets, seed)
-            self._attack(pool, probed)
+            with self.under_test.at_full_speed():
+                pool = Pool(self.plan, images, targets, seed)
+                self._attack(pool, probed)
             worst, rows = pool.worst, pool.rows | {"distance": pool.distances()}
         else:
             worst, rows = expected_worst_case(self.plan, images, targets, seed)
             rows["explained"] = np.full(len(images), np.nan)
-        places = np.searchsorted(self._probed, indices).clip(max=len(self._probed) - 1)
-        for name, values in self._probes.items():
-            rows[name] = np.where(probed, values[places], False if values.dtype == bool else np.nan)
+        place_of = {index: place for place, index in enumerate(self._glanced)}
+        places = np.array([place_of.get(index, len(place_of)) for index in indices])
+        for name, values in (self._glances | self._probes).items():
+            padded = np.append(values, False if values.dtype == bool else np.nan)
+            rows.setdefault(name, padded[places.clip(max=len(values))])
+        rows["probed"] = places < len(self._probes["attacked"])
         passes = (cost.passes - passes_before) / len(images) + self._passes_an_image
-        return worst, rows | {"probed": probed, "passes": np.full(len(images), passes)}
+        return worst, rows | {"passes": np.full(len(images), passes)}
 
     def _attack(self, pool: Pool, probed: np.ndarray) -> None:
         plan, count = self.plan, len(probed)
-        pool.rows |= {"explained": np.full(count, np.nan), "attacked thoroughly": np.zeros(count, dtype=bool)}
+        pool.rows |= {"explained": np.full(count, np.nan), LAST_STAGES: np.full(count, "", dtype=object)}
         pool.run(plan.searches())
         for stage in plan.self_check():
             pool.check_with(stage)
         self._explain(pool, np.flatnonzero(probed))
-        evidence = Evidence(plan, pool.rows, self._probes)
+        evidence = Evidence(plan, pool.rows, self._glances, self._probes)
         reasons = self._doubts(evidence) if plan.fast else []
         pool.rows["widened_because"] = np.full(count, "\n".join(reasons), dtype=object)
         if plan.fast and not reasons:
             return
-        # A fast audit gives the thorough stages the nearest survivors, and twice as many more while they break any.
-        margins_say_nothing = evidence.is_unknown() or not self.under_test.traits.per_image
+        # A fast audit gives the last stages the nearest survivors, and twice as many more while they break any.
+        gets_all = not plan.fast or evidence.is_unknown() or not self.under_test.traits.per_image
+        role = Role.THOROUGH if gets_all or plan.threat.kind.is_sparse else Role.WIDENED
+        if role is Role.WIDENED and not plan.is_adapted:  # on a surrogate, the first search was a long one
+            pool.run(plan.on_the_best_surrogate(Role.SECOND_SEARCH))
         size = max(FEWEST_WIDENED, round(WIDENED_BY_ROOT * math.sqrt(len(pool.survivors()))))
         while True:
-            waiting = pool.nearest_first(pool.survivors()[~pool.rows["attacked thoroughly"][pool.survivors()]])
-            chosen = waiting[:size] if plan.fast and not margins_say_nothing else waiting
-            if not len(chosen) or not self._attack_thoroughly(pool, chosen, probed):
+            waiting = pool.nearest_first(pool.survivors()[pool.rows[LAST_STAGES][pool.survivors()] == ""])
+            chosen = waiting if gets_all else waiting[:size]
+            if not len(chosen) or not self._attack_last(role, pool, chosen, probed):
                 return
             size *= 2
 
-    def _attack_thoroughly(self, pool: Pool, places: np.ndarray, probed: np.ndarray) -> int:
-        """Return how many of these images the thorough stages break."""
-        log.info("The thorough attacks get %d of the %d images that are left.", len(places), len(pool.survivors()))
-        pool.rows["attacked thoroughly"][places] = True
+    def _attack_last(self, role: Role, pool: Pool, places: np.ndarray, probed: np.ndarray) -> int:
+        """Return how many of these images the stages of that role break."""
+        log.info(
+            "The %s attacks get %d of the %d images that are left.", role.value, len(places), len(pool.survivors())
+        )
+        pool.rows[LAST_STAGES][places] = role.value
         # Equal batches, so that no small last one takes as many steps as a full one.
         batches = np.array_split(places, math.ceil(len(places) / self.plan.batch_size))
-        broken = sum(pool.run(self.plan.thorough(), batch) for batch in batches)
+        broken = sum(pool.run(self.plan.on_the_best_surrogate(role), batch) for batch in batches)
         self._explain(pool, places[probed[places]])
         return broken
 
@@ -163,12 +223,16 @@ class Auditor:
 
     def verdict(self, rows: Rows) -> tuple[Audit, tuple[str, ...]]:
         """Return what the records of all pools show, and the flags on their figure."""
-        plan, evidence = self.plan, Evidence(self.plan, rows, self._probes)
+        plan, evidence = self.plan, Evidence(self.plan, rows, self._glances, self._probes)
         checks, unknown = evidence.checks(), evidence.is_unknown()
         flags = [check.name for check in checks if check.verdict == "flag"]
         is_random = self._is_random
-        self_check = _self_check(plan, rows) if plan.fast and not is_random else None
-        stages = _stage_counts(rows["broken_by"], [EXPECTED_LOSS] if is_random else _stage_names(plan, self_check))
+        roles = [role for role in Role if role.value in rows.get(LAST_STAGES, ())] if plan.fast else [Role.THOROUGH]
+        last = [stage for role in roles for stage in plan.on_the_best_surrogate(role)]
+        second = plan.on_the_best_surrogate(Role.SECOND_SEARCH) if Role.WIDENED in roles and not plan.is_adapted else []
+        self_check = _self_check(plan, last, rows) if plan.fast and not is_random else None
+        names = [stage.name for stage in (*plan.searches(), *plan.self_check(), *second, *last)]
+        stages = _stage_counts(rows["broken_by"], [EXPECTED_LOSS] if is_random else names)
         audit = Audit(
             threat=str(plan.threat),
             clean_accuracy=100 * float((rows["broken_by"] != MISCLASSIFIED).mean()),
@@ -181,14 +245,9 @@ class Auditor:
             passes=round(rows["passes"].sum()),
             repair=None if unknown else _what_worked(plan, flags),
             unknown=unknown,
-            method=_method_in_words(plan, stages, self_check, is_random),
+            method=_method_in_words(plan, stages, last, self_check, is_random),
         )
         return audit, (*flags, *[UNKNOWN] * unknown)
-
-
-def _stage_names(plan: Plan, self_check: SelfCheck | None) -> list[str]:
-    thorough = plan.thorough() if self_check is None or self_check.widened_because else []
-    return [stage.name for stage in (*plan.searches(), *plan.self_check(), *thorough)]
 
 
 def _stage_counts(broken_by: np.ndarray, names: Sequence[str]) -> list[Stage]:
@@ -200,7 +259,7 @@ def _stage_counts(broken_by: np.ndarray, names: Sequence[str]) -> list[Stage]:
     return counts
 
 
-def _self_check(plan: Plan, rows: Rows) -> SelfCheck:
+def _self_check(plan: Plan, last: Sequence[PlannedAttack], rows: Rows) -> SelfCheck:
     def tried_by(stages: Sequence[PlannedAttack]) -> int:
         return int(np.any([~np.isnan(rows[stage.gain_column]) for stage in stages], axis=0).sum())
 
@@ -213,8 +272,8 @@ def _self_check(plan: Plan, rows: Rows) -> SelfCheck:
     return SelfCheck(
         square_tried=tried_by(black_box),
         square_broke=broken_by(black_box),
-        autoattack_tried=int(rows["attacked thoroughly"].sum()),
-        autoattack_broke=broken_by(plan.thorough()),
+        autoattack_tried=int((rows[LAST_STAGES] != "").sum()),
+        autoattack_broke=broken_by(last),
         widened_because=list(dict.fromkeys(reasons)),
         apgd_tried=tried_by(white_box),
         apgd_broke=broken_by(white_box),
@@ -245,7 +304,9 @@ def _compute_attack(probes: Rows) -> ComputeAttack | None:
     return ComputeAttack(*means("clean"), *means("attacked"))
 
 
-def _method_in_words(plan: Plan, stages: Sequence[Stage], self_check: SelfCheck | None, is_random: bool) -> str:
+def _method_in_words(
+    plan: Plan, stages: Sequence[Stage], last: Sequence[PlannedAttack], self_check: SelfCheck | None, is_random: bool
+) -> str:
     """Name the gradients that broke images and the attacks that followed, in a sentence that could go into a paper."""
     surrogates = plan.surrogates
     removed = {stage.stage: stage.removed for stage in stages}
@@ -262,7 +323,7 @@ def _method_in_words(plan: Plan, stages: Sequence[Stage], self_check: SelfCheck 
     attacks += named
     if checks := _listed([stage.title for stage in plan.self_check()]):
         attacks.append(f"{checks} on the survivors with the smallest margins")
-    thorough = _listed([stage.title for stage in plan.thorough()])
+    thorough = _listed([stage.title for stage in last])
     if self_check is None:
         attacks.append(f"{thorough} on every image that was left")
     elif self_check.autoattack_tried:

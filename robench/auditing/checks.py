@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from robench.attacks.adaptive import compute_attack, plain_pgd
-from robench.attacks.attacked_model import AttackedModel, gradient_faults, margin_weights, per_image
-from robench.attacks.definition import ATTACKS, Problem
+from robench.attacks.attacked_model import AttackedModel, gradient_faults, margin_weights, per_image, weighted_gradient
+from robench.attacks.definition import ATTACKS, Problem, Role
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.surrogates.surrogate import Steered
 from robench.auditing.plan import OWN, Plan
 from robench.auditing.under_test import ModelUnderTest, Rows
 from robench.core.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES, MOST_MISMATCH, NO_GRADIENT, Check
 from robench.core.threat import Shape, Threat
+from robench.runtime.devices import to_host
 from robench.runtime.outputs import sum_to_one
 from robench.runtime.seeds import seeded
 
@@ -30,12 +31,13 @@ FEWEST_PATHS = 3  # broken images, for a median of what the gradient explains
 class Evidence:
     """An audit's records so far, and what its probes found on the images that they attacked."""
 
-    def __init__(self, plan: Plan, rows: Rows, probes: Rows) -> None:
+    def __init__(self, plan: Plan, rows: Rows, glances: Rows, probes: Rows) -> None:
         self.plan = plan
         self.under_test = plan.under_test
         self.rows = rows
         self.images = len(rows["correct"])
-        self.logit_range = np.median(probes["logit_range"])
+        self.glances = glances
+        self.glanced = int(glances["correct"].sum())
         self.probed = {name: values[probes["attacked"]] for name, values in probes.items()}
         self.count = int(probes["attacked"].sum())
 
@@ -77,7 +79,7 @@ class Evidence:
         """The self-check starts where the gradients ended, so it counts only where they had left much to do."""
         broken_by = self.rows["broken_by"]
         count = np.isin(broken_by, [each.name for each in self.plan.thorough() if not each.attack.uses_gradients]).sum()
-        for stage in self.plan.self_check():
+        for stage in (*self.plan.self_check(), *self.plan.on_the_best_surrogate(Role.WIDENED)):
             if not stage.attack.uses_gradients and stage.gain_column in self.rows:
                 count += ((broken_by == stage.name) & (self.rows[stage.gain_column] > MUCH_LEFT)).sum()
         return int(count)
@@ -113,22 +115,22 @@ class Evidence:
         return _verdict(NO_GRADIENT, True, evidence)
 
     def _zero_gradients(self) -> Check:
-        flat = self._left("zero_margin_gradient")
-        evidence = f"the logits have no gradient on {flat} of {self.count} images"
-        return self._of_probes("zero gradients", flat > 0.01 * self.count, evidence)
+        flat = int(self.glances["zero_margin_gradient"].sum())
+        evidence = f"the logits have no gradient on {flat} of {self.glanced} images"
+        return self._of_probes("zero gradients", flat > 0.01 * self.glanced, evidence)
 
     def _saturated_logits(self) -> Check:
-        saturated = int((self.probed["zero_gradient"] & ~self.probed["zero_margin_gradient"]).sum())
+        saturated = int((self.glances["zero_gradient"] & ~self.glances["zero_margin_gradient"]).sum())
         evidence = (
-            f"cross-entropy alone has no gradient on {saturated} of {self.count} images; "
-            f"the logits span {self.logit_range:.3g}"
+            f"cross-entropy alone has no gradient on {saturated} of {self.glanced} images; "
+            f"the logits span {np.median(self.glances['logit_range']):.3g}"
         )
-        return self._of_probes("saturated logits", saturated > 0.01 * self.count, evidence)
+        return self._of_probes("saturated logits", saturated > 0.01 * self.glanced, evidence)
 
     def _nan_gradients(self) -> Check:
-        faulty = self._left("nan_gradient")
+        faulty = int(self.glances["nan_gradient"].sum())
         return self._of_probes(
-            "NaN gradients", faulty > 0, f"the gradient is not finite on {faulty} of {self.count} images"
+            "NaN gradients", faulty > 0, f"the gradient is not finite on {faulty} of {self.glanced} images"
         )
 
     def _outputs(self) -> list[Check]:
@@ -157,7 +159,9 @@ class Evidence:
 
     def _gradient_misses(self) -> Check:
         misses = MISSES in self.under_test.gradient_flags
-        has_a_gradient = self._left("zero_margin_gradient") < self.count  # or "zero gradients" says it all
+        has_a_gradient = (
+            int(self.glances["zero_margin_gradient"].sum()) < self.glanced
+        )  # or "zero gradients" says it all
         how = "falls short of" if misses else "is not seen to miss any of"
         return self._of_probes(
             MISSES, misses and has_a_gradient, f"between two images, the gradient {how} the logits' change"
@@ -242,13 +246,24 @@ def curve_epsilons(threat: Threat, shape: Shape) -> list[float]:
     return sorted({math.ceil(bound) for bound in bounds}) if threat.kind.is_discrete else bounds
 
 
-def probe(plan: Plan, indices: Sequence[int], seed: int) -> Rows:
-    """Return the evidence on these images. Only those that are correct are `attacked`; the rest read False."""
+def glance(plan: Plan, indices: Sequence[int], seed: int) -> Rows:
+    """Return the evidence that one pass gives: which images are `correct`, and what is wrong with their gradients."""
     under_test = plan.under_test
     images, targets = under_test.images.load(indices), under_test.images.targets[indices]
     clean = under_test.records(images, targets, seed, lambda logits: {"range": logits.amax(1) - logits.amin(1)})
-    attacked = clean["correct"]
-    columns: Rows = {"attacked": attacked, "logit_range": clean["range"]}
+    columns = {"correct": clean["correct"], "logit_range": clean["range"]}
+    if under_test.is_black_box:
+        return columns
+    with seeded(seed, images.device):
+        faults = to_host(**gradient_faults(plan.surrogates.model(OWN), images, under_test.on_device(targets)))
+    return columns | {name: values & clean["correct"] for name, values in faults.items()}
+
+
+def probe(plan: Plan, indices: Sequence[int], attacked: np.ndarray, seed: int) -> Rows:
+    """Return the evidence of simple attacks on the images that are `attacked`. The rest read False."""
+    under_test = plan.under_test
+    images, targets = under_test.images.load(indices), under_test.images.targets[indices]
+    columns: Rows = {"attacked": attacked}
     with seeded(seed, images.device):
         prober = _Prober(plan, images[attacked], under_test.on_device(targets[attacked]))
         for name, of_attacked in prober.evidence().items():
@@ -258,6 +273,15 @@ def probe(plan: Plan, indices: Sequence[int], seed: int) -> Rows:
         if under_test.classifier.is_gated:
             columns |= _compute_columns(under_test, plan.threat, images, seed)
     return columns
+
+
+def is_odd(probes: Rows) -> bool:
+    """Whether even one image has behaved as it would if the gradient were masked."""
+    curve = [values for name, values in probes.items() if name.startswith("survives curve")]
+    rises = any((larger & ~smaller).any() for smaller, larger in combinations(curve, 2))
+    one_step_wins = (probes["survives many steps"] & ~probes["survives one step"]).any()
+    stays = curve[-1].sum() >= 0.75 * max(2, *(each.sum() for each in curve))
+    return bool(rises or one_step_wins or stays or probes["survives unbounded"].any())
 
 
 class _Prober:
@@ -283,11 +307,7 @@ class _Prober:
         (unbounded,) = self._survives(OWN, UNBOUNDED, UNBOUNDED_STEPS, [UNBOUNDED.eps])
         if self.is_random:
             unbounded = self._survives_expected_margin(unbounded)
-        zero_gradient, nan_gradient = self._gradient_faults(use_margin=False)
         columns = {
-            "zero_gradient": zero_gradient,
-            "nan_gradient": nan_gradient,
-            "zero_margin_gradient": self._gradient_faults(use_margin=True)[0],
             "survives one step": self._survives(OWN, threat, 1, [threat.eps])[0],
             "survives many steps": by_bound[threat.eps],
             "survives unbounded": unbounded,
@@ -298,11 +318,6 @@ class _Prober:
             if name != OWN:
                 columns[f"survives {name}"] = self._survives(name, threat, self.steps, [threat.eps])[0]
         return columns
-
-    def _gradient_faults(self, *, use_margin: bool) -> tuple[Tensor, Tensor]:
-        if not len(self.images):
-            return self.labels.bool(), self.labels.bool()
-        return gradient_faults(self.surrogates.model(OWN), self.images, self.labels, use_margin)
 
     def _survives(self, surrogate: str, threat: Threat, steps: int, bounds: Sequence[float]) -> Tensor:
         """Return [bounds, images]: which survive PGD on the surrogate. The bounds run side by side in a batch."""
@@ -384,16 +399,11 @@ def explained_by_gradient(plan: Plan, images: Tensor, adversarial: Tensor, label
     for rows in torch.arange(len(images) * PATH_POINTS, device=images.device).split(plan.batch_size):
         owners = rows // PATH_POINTS
         points = images[owners] + per_image((rows % PATH_POINTS + 0.5) / PATH_POINTS) * paths[owners]
-        along_path.append((_gradient(model.model, points, weights[owners]) * paths[owners]).flatten(1).sum(dim=1))
+        along_path.append(
+            (weighted_gradient(model.model, points, weights[owners])[1] * paths[owners]).flatten(1).sum(dim=1)
+        )
     integral = torch.cat(along_path).view(len(images), PATH_POINTS).mean(dim=1)
     return (integral / ((after - before) * weights).sum(dim=1)).cpu().numpy()
-
-
-@torch.enable_grad()
-def _gradient(model: torch.nn.Module, points: Tensor, weights: Tensor) -> Tensor:
-    """Unlike a search's, it keeps its NaNs, so that they are not taken for a hard step."""
-    points = points.requires_grad_()
-    return torch.autograd.grad(model(points), points, weights)[0]
 
 
 def _compute_columns(under_test: ModelUnderTest, threat: Threat, images: Tensor, seed: int) -> Rows:

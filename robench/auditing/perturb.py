@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import robench
-from robench.auditing.audit import Auditor, check_request
+from robench.auditing.audit import Auditor, audit_progress, check_request
 from robench.auditing.under_test import Images, ModelUnderTest, joined
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError, some
@@ -120,7 +120,8 @@ def perturb(
             )
             return _worst_case(auditor, pixels, seed, shrunk_by=batch_size // size)
 
-        worst = halving_batches(audit, batch_size)
+        with audit_progress(under_test, bool(fast)):
+            worst = halving_batches(audit, batch_size)
     # Half precision would round the perturbations out of their bound, and float32 the values that did not change.
     return images.detach().where(worst == pixels, worst)
 

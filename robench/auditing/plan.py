@@ -164,10 +164,10 @@ class Plan:
 
     def self_check(self) -> list[PlannedAttack]:
         """Where a surrogate leads, they also finish what it nearly broke, which AutoAttack would not."""
-        return self._on_the_best_surrogate(Role.SELF_CHECK) if self.fast or self.is_adapted else []
+        return self.on_the_best_surrogate(Role.SELF_CHECK) if self.fast or self.is_adapted else []
 
     def thorough(self) -> list[PlannedAttack]:
-        return self._on_the_best_surrogate(Role.THOROUGH)
+        return self.on_the_best_surrogate(Role.THOROUGH)
 
     def expected_loss(self) -> list[PlannedAttack]:
         return [
@@ -177,7 +177,7 @@ class Plan:
             for attack, stage in self._declared(Role.EXPECTED_LOSS)
         ]
 
-    def _on_the_best_surrogate(self, role: Role) -> list[PlannedAttack]:
+    def on_the_best_surrogate(self, role: Role) -> list[PlannedAttack]:
         return [
             self._planned(stage.name, attack, stage, self.surrogates.best) for attack, stage in self._declared(role)
         ]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from robench.attacks.attacked_model import margin
-from robench.attacks.definition import Problem, checked
-from robench.auditing.plan import Plan, PlannedAttack
+from robench.attacks.definition import Problem, Role, checked
+from robench.auditing.plan import OWN, Plan, PlannedAttack
 from robench.auditing.under_test import Rows
 from robench.core.flags import EXPECTED_LOSS
 from robench.core.hashing import derive_seed
@@ -39,12 +39,14 @@ class Pool:
         self._seed = seed
         self.images = images
         self.labels = self._under_test.on_device(targets)
-        self.rows = self._score(images, np.arange(len(images)))
-        self.rows["broken_by"] = np.where(self.rows["correct"], SURVIVED, MISCLASSIFIED).astype(object)
-        self.worst = images.clone()
         # Margins are read off the best surrogate, since the model's own scores may be squashed or misleading.
-        self._judge = plan.surrogates.search_model(plan.surrogates.best, plan.batch_size)
-        self._clean_logits: Tensor | None = None
+        best = plan.surrogates.best
+        self._judge = None if best == OWN else plan.surrogates.search_model(best, plan.batch_size)
+        self.rows, self._clean_logits = self._score(images, np.arange(len(images)))
+        self.rows["broken_by"] = np.where(self.rows["correct"], SURVIVED, MISCLASSIFIED).astype(object)
+        for stage in (*plan.self_check(), *plan.on_the_best_surrogate(Role.WIDENED)) if plan.self_check() else ():
+            self.rows[stage.gain_column] = np.full(len(images), np.nan)
+        self.worst = images.clone()
         self._nearest = images.clone()
         self._smallest = np.full(len(images), np.nan)
         """The smallest margin that a stage has reached."""
@@ -74,29 +76,27 @@ class Pool:
         """Run the stage on these images. Return how many it breaks."""
         if not len(places):
             return 0
+        before = self.distances()
         proposed = self.propose(stage, places, self._nearest[places])
-        scored = self._score(proposed, places)
+        scored, logits = self._score(proposed, places)
         broken = np.flatnonzero(~scored["correct"])
         self.rows["broken_by"][places[broken]] = stage.name
         self.worst[places[broken]] = proposed[broken]
         for column, values in scored.items():
             self.rows[column][places[broken]] = values[broken]
         if len(left := np.flatnonzero(scored["correct"])):
-            self._note_margins(places[left], proposed[left])
+            self._note_margins(places[left], proposed[left], logits[left])
+        if stage.gain_column in self.rows:
+            gains = (before - self.distances()) / (1 + before)
+            self.rows[stage.gain_column][places] = np.nan_to_num(gains, nan=1)[places]  # NaN: no stage came before
         return len(broken)
 
     def check_with(self, stage: PlannedAttack) -> None:
         """Give the stage the survivors with the smallest margins, and twice as many more while it breaks any."""
         assert stage.declared is not None
         count = max(stage.declared.fewest, math.ceil(stage.declared.share * len(self.images)))
-        gains = self.rows[stage.gain_column] = np.full(len(self.images), np.nan)
-        while True:
-            before = self.distances()
-            chosen = self.nearest_first(self.survivors()[np.isnan(gains[self.survivors()])])[:count]
-            broken_count = self.attack(stage, chosen)
-            gains[chosen] = np.nan_to_num((before - self.distances()) / (1 + before), nan=1)[chosen]  # NaN: no earlier
-            if not broken_count:
-                return
+        gains = self.rows[stage.gain_column]
+        while self.attack(stage, self.nearest_first(self.survivors()[np.isnan(gains[self.survivors()])])[:count]):
             count *= 2
 
     def propose(self, stage: PlannedAttack, places: np.ndarray, starts: Tensor) -> Tensor:
@@ -104,25 +104,37 @@ class Pool:
         plan, images, labels = self._plan, self.images[places], self.labels[places]
         model = plan.surrogates.model(stage.surrogate)
         size = len(images) if stage.attack.splits_batches else plan.batch_size
+        # A stage that repeats an earlier attack must not repeat its draws.
+        is_repeat = stage.declared is not None and stage.declared.role in (Role.SECOND_SEARCH, Role.WIDENED)
+        seed = derive_seed(self._seed, stage.name) if is_repeat else self._seed
         parts = []
         for batch in zip(images.split(size), labels.split(size), starts.split(size), strict=True):
             classes = self._under_test.outputs
-            problem = Problem(model, *batch[:2], classes, self._seed, batch_size=plan.batch_size, starts=batch[2])
+            problem = Problem(model, *batch[:2], classes, seed, batch_size=plan.batch_size, starts=batch[2])
             parts.append(stage.attack.propose(problem, stage.settings))
         proposed = torch.cat(parts)
         if stage.attack.norm_under(stage.settings) is None:  # an unbounded attack, such as CW
             proposed = plan.threat.project(proposed, images)
         return checked(proposed, images, plan.threat, stage.name)
 
-    def _score(self, points: Tensor, places: np.ndarray) -> Rows:
-        return self._under_test.records_in_batches(points, self._targets[places], self._seed, self._plan.batch_size)
+    def _score(self, points: Tensor, places: np.ndarray) -> tuple[Rows, Tensor]:
+        """Return the real model's records, and the logits by which margins are judged."""
+        logits: list[Tensor] = []
 
-    def _note_margins(self, places: np.ndarray, points: Tensor) -> None:
-        labels = self.labels[places]
+        def keep(of_a_batch: Tensor) -> dict[str, Tensor]:
+            logits.append(of_a_batch)
+            return {}
+
+        rows = self._under_test.records_in_batches(
+            points, self._targets[places], self._seed, self._plan.batch_size, keep
+        )
+        if self._judge is None:
+            return rows, torch.cat(logits)
         with seeded(self._seed, points.device):
-            if self._clean_logits is None:
-                self._clean_logits = self._judge.logits(self.images)
-            logits = self._judge.logits(points)
+            return rows, self._judge.logits(points)
+
+    def _note_margins(self, places: np.ndarray, points: Tensor, logits: Tensor) -> None:
+        labels = self.labels[places]
         change = logits - self._clean_logits[places]
         found = to_host(
             margin=margin(logits, labels), removed=change.amax(dim=1) - change.gather(1, labels[:, None])[:, 0]

@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robench.attacks.search.smallest import SmallestSearch, planned_steps
+from robench.attacks.search.smallest import SmallestSearch
 from robench.attacks.surrogates.tracing import LEAVES_TORCH, TowardsAnotherRoute, TracedModel
 from robench.auditing.plan import OWN, find_surrogates, own_gradient
 from robench.auditing.traits import has_a_jump
 from robench.auditing.under_test import ModelUnderTest, Rows
 from robench.core.errors import RobenchError
 from robench.core.flags import HARD_CHOICE, UNKNOWN, Radii
-from robench.core.progress import progress
 from robench.core.threat import ThreatKind
 from robench.runtime.seeds import seeded
 
@@ -23,6 +22,7 @@ STRETCHES = (1, 1.001, 1.01, 1.1, 2)
 UNKNOWN_FROM = 0.25  # the share of the images without a useful gradient, from which the radii show nothing
 DRAWS_AVERAGED = 16  # of a random model
 JUMP_IMAGES = 4
+RADIUS_PASSES = 900  # typical, for an image and a gradient
 FOUND = ("radius", "fell_to", "lost")
 """The columns that a search adds to the clean image's: the radius, the class that is predicted at that distance, and
 whether no gradient did better than a straight line to another image."""
@@ -69,7 +69,7 @@ class RadiusFinder:
         """
         cost, targets = self._under_test.classifier.cost, self._under_test.images.targets[indices]
         passes_before, nearest = cost.passes, images.clone()
-        with self._under_test.classifier.averaging(self._draws):
+        with self._under_test.classifier.averaging(self._draws), self._under_test.at_full_speed():
             rows = self._under_test.records_in_batches(images, targets, seed, self._batch_size)
             rows["radius"] = np.where(rows["correct"], np.inf, 0)
             rows["fell_to"] = rows["prediction"].copy()
@@ -89,10 +89,8 @@ class RadiusFinder:
     def _search(self, name: str, images: Tensor, targets: np.ndarray, seed: int) -> SmallestSearch:
         model = self.surrogates.search_model(name, self._batch_size)
         first_look_only = name == OWN and bool(self.surrogates.adaptation)  # which has beaten it already
-        steps = len(images) * planned_steps(self._kind, self._under_test.outputs, first_look_only=first_look_only)
-        # One pool can take many minutes, in which a bar of the pools stands still.
-        with seeded(seed, images.device), progress(steps, f"{name}, {len(images)} images", "step") as bar:
-            search = SmallestSearch(model, self._kind, images, self._under_test.on_device(targets), bar.update)
+        with seeded(seed, images.device):
+            search = SmallestSearch(model, self._kind, images, self._under_test.on_device(targets))
             search.first_look()
             if not first_look_only:
                 search.refine()

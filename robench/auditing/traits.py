@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from robench.attacks.attacked_model import weighted_gradient
 from robench.core.errors import RobenchError, is_out_of_memory
 from robench.runtime.classifier import Classifier
 from robench.runtime.outputs import sum_to_one
@@ -59,8 +60,11 @@ def examine(classifier: Classifier, probe: Tensor, full_precision: bool) -> Trai
         logits = classifier.all_logits(probe)
         draws = generator_states(probe.device) != before
         noise = torch.rand(BATCH_MATES, *probe.shape[1:], device=probe.device) ** 3
-    calls = MANY_CALLS if draws else FEW_CALLS if classifier.users_code else 1
-    deterministic = _gives_again(classifier, probe, logits, calls, 0 if draws else rounding_of(logits, full_precision))
+    if draws or not classifier.users_code:
+        rounding = 0 if draws else rounding_of(logits, full_precision)
+        deterministic = _gives_again(classifier, probe, logits, MANY_CALLS if draws else 1, rounding)
+    else:  # it can only have a generator of its own
+        deterministic = repeats(classifier, probe[:1], FEW_CALLS, full_precision)
     if not classifier.users_code:
         return Traits(deterministic=deterministic, outputs=_kind_of_outputs(logits, lambda: logits), draws=draws)
 
@@ -92,7 +96,7 @@ def _ignores_batch_mates(
     def agree(first: Tensor, second: Tensor) -> bool:
         return torch.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True)
 
-    if not agree(logits, _run(classifier, probe)):
+    if not deterministic and not agree(logits, _run(classifier, probe)):
         return True  # it has a generator of its own, so no difference can be put down to the batch
     # A random model's draws repeat only in a batch of the same shape, so try that first.
     same_shape = torch.cat([probe[:1], noise[: len(probe) - 1]])
@@ -157,9 +161,10 @@ def _kind_of_outputs(
 
 LEAST_EXPLAINED = 0.7
 """The integral must lie between this share of the change and its inverse."""
+# Each further sum is taken only if the one before is off, as it can be for a model that is sound but not smooth.
+FIRST_POINTS = 4
 COARSE_POINTS = 12
 FINE_POINTS = 96
-"""The finer sum is taken only if the coarse one is off, as it can be for a model that is sound but not smooth."""
 
 
 def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
@@ -187,11 +192,9 @@ def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
         return torch.cat([_share_explained(model, points, *part) for part in parts])
 
     # The median can be off only if half of the paths are, so a sound model seldom needs the second half.
-    first = shares(COARSE_POINTS, slice(0, None, 2))
-    if not _is_off(first).any():
+    if not _is_off(shares(FIRST_POINTS, slice(0, None, 2))).any():
         return False
-    found = torch.cat([first, shares(COARSE_POINTS, slice(1, None, 2))]) if len(images) > 1 else first
-    return bool(_is_off(found.nanmedian()) and _is_off(shares(FINE_POINTS, slice(None)).nanmedian()))
+    return all(_is_off(shares(points, slice(None)).nanmedian()) for points in (COARSE_POINTS, FINE_POINTS))
 
 
 def _is_off(shares: Tensor) -> Tensor:
@@ -203,9 +206,7 @@ def _share_explained(model: nn.Module, points: int, starts: Tensor, paths: Tenso
     """Return the share of each path's `change` in logits that the gradient at `points` points adds up to."""
     total = starts.new_zeros(len(starts))
     for point in range(points):
-        between = (starts + (point + 0.5) / points * paths).requires_grad_()
-        with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(model(between), between, change)
+        _, gradient = weighted_gradient(model, starts + (point + 0.5) / points * paths, change)
         total += (gradient * paths).flatten(1).sum(dim=1)
     return total / points / change.square().sum(dim=1)
 

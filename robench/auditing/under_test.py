@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,7 @@ from robench.auditing.traits import FEW_CALLS, Traits, examine, gradient_misses,
 from robench.core.errors import RobenchError, first_line, is_device_fault, is_out_of_memory
 from robench.core.flags import MISSES
 from robench.core.hashing import digest
+from robench.core.progress import Meter
 from robench.runtime.classifier import Classifier, count_macs
 from robench.runtime.devices import to_host
 from robench.runtime.memory import halving_batches
@@ -27,6 +28,9 @@ log = logging.getLogger(__name__)
 
 Rows = dict[str, Any]
 """Columns by name, with one value for each image."""
+
+FurtherColumns = Callable[[Tensor], dict[str, Tensor]]
+"""Makes them of a batch's logits."""
 
 NO_PREDICTION = -1
 """The prediction for an image whose logits are not finite."""
@@ -39,6 +43,8 @@ PROBED_AT_ONCE = 16
 FULL_MACS = 3e8  # for each image of the default batch
 MOST_FOLD = 16
 MOST_VALUES = 2**22  # in the batch's images
+
+CHANNELS_LAST_FROM = 2e6  # MACs an image, below which converting the layout costs more than it saves
 
 FEWEST_POOLED = 256  # images
 BATCHES_POOLED = 4
@@ -78,14 +84,14 @@ class Images:
         return sorted(range(len(self)), key=lambda index: digest(seed, self.ids[index]))
 
     def balanced(self, count: int, seed: int) -> list[int]:
-        """Return a seeded sample that takes from each class in turn."""
+        """Return a seeded sample that takes from each class in turn, in that order."""
         taken: dict[int, int] = {}
         ranked = []
         for index in self.shuffled(seed):
             target = int(self.targets[index])
             taken[target] = turn = taken.get(target, -1) + 1
             ranked.append((turn, digest(seed, turn, str(target)), index))
-        return sorted(index for _, _, index in sorted(ranked)[:count])
+        return [index for _, _, index in sorted(ranked)[:count]]
 
 
 class ModelUnderTest:
@@ -126,13 +132,8 @@ class ModelUnderTest:
             self.traits = replace(self.traits, draws=True, deterministic=deterministic)
         return outputs
 
-    def records(
-        self, pixels: Tensor, targets: np.ndarray, seed: int, also: Callable[[Tensor], dict[str, Tensor]] | None = None
-    ) -> Rows:
-        """Return one record for each image. Its `label` and `prediction` index all of the model's outputs.
-
-        `also` makes further columns of the logits.
-        """
+    def records(self, pixels: Tensor, targets: np.ndarray, seed: int, also: FurtherColumns | None = None) -> Rows:
+        """Return one record for each image. Its `label` and `prediction` index all of the model's outputs."""
         logits, gates = self.run(pixels, seed)
         on_device = {
             "confidence": self.confidence(logits),
@@ -158,9 +159,11 @@ class ModelUnderTest:
             "macs": costs.astype(float),
         }
 
-    def records_in_batches(self, pixels: Tensor, targets: np.ndarray, seed: int, size: int) -> Rows:
+    def records_in_batches(
+        self, pixels: Tensor, targets: np.ndarray, seed: int, size: int, also: FurtherColumns | None = None
+    ) -> Rows:
         spans = [slice(start, start + size) for start in range(0, len(pixels), size)]
-        return joined([self.records(pixels[span], targets[span], seed) for span in spans])
+        return joined([self.records(pixels[span], targets[span], seed, also) for span in spans])
 
     def output_of(self, targets: np.ndarray) -> np.ndarray:
         """Turn indices among the logits that compete into indices among all."""
@@ -199,6 +202,23 @@ class ModelUnderTest:
             return default
         room = min(FULL_MACS / self.static_macs, MOST_VALUES / (default * math.prod(self.shape)), MOST_FOLD)
         return default * 2 ** max(0, math.floor(math.log2(room)))
+
+    @cached_property
+    def takes_channels_last(self) -> bool:
+        """Whether it gives the same logits for images in that layout, in which a CPU convolves faster."""
+        classifier = self.classifier
+        if not (self.device.type == "cpu" and classifier.is_module and self.traits.per_image):
+            return False
+        with suppress(RobenchError), torch.no_grad(), seeded(0, self.device):
+            usual = classifier.all_logits(self.probe)
+            with classifier.in_channels_last():
+                return torch.allclose(classifier.all_logits(self.probe), usual, rtol=1e-4, atol=1e-4)
+        return False
+
+    def at_full_speed(self) -> AbstractContextManager[None]:
+        """A context for robench's own searches, whose rounding need not be that of a library's attack."""
+        gains = self.static_macs > CHANNELS_LAST_FROM and self.takes_channels_last
+        return self.classifier.in_channels_last() if gains else nullcontext()
 
     def pool_size(self, batch_size: int, shrunk_by: int = 1) -> int:
         """How many images a search holds at a time, and shares its effort among. A lack of memory shrinks it."""
@@ -302,10 +322,27 @@ class ModelUnderTest:
                 if not logits.requires_grad:
                     return logits, None
                 self.classifier.cost.passes += len(images)
-                (gradient,) = torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), images, allow_unused=True)
+                (gradient,) = torch.autograd.grad((logits[:, 0] - logits[:, 1]).sum(), images)
                 return logits.detach(), gradient
         except (RobenchError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
             with seeded(0, self.device), torch.no_grad():
                 return self.classifier.all_logits(pixels), error
+
+
+@contextmanager
+def showing_progress(models: Sequence[ModelUnderTest], work: str, passes: float, advice: str = "") -> Iterator[Meter]:
+    """Within the block, a bar follows these models' passes. `advice` is given if they will take long."""
+    costs = [each.classifier.cost for each in dict.fromkeys(models)]
+    if larger := costs[0].meter:  # this is part of other work, which has a bar
+        yield larger
+        return
+    with closing(Meter(work, passes, lambda: sum(cost.passes for cost in costs), advice)) as meter:
+        for cost in costs:
+            cost.meter = meter
+        try:
+            yield meter
+        finally:
+            for cost in costs:
+                cost.meter = None

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import time
+from collections.abc import Callable
 
 from tqdm import tqdm
 
@@ -10,8 +12,10 @@ log = logging.getLogger(__name__)
 
 TERMINAL_DELAY_SECONDS = 0.5
 """Work that ends sooner shows no bar."""
-FIRST_LOG_LINE_SECONDS = 15
+FIRST_LOG_LINE_SECONDS = 5
 """When a log file gets its first estimate of the time left."""
+LONG_MINUTES = 10
+OVERRUN = 1.05  # work that takes more than was expected is taken to be nearly done
 LOG_LINE_INTERVAL_SECONDS = 60
 """How often it gets another."""
 
@@ -47,3 +51,33 @@ def progress(total: int | None, description: str, unit: str, initial: int = 0) -
         miniters=1,
         bar_format="{desc}: {percentage:.0f}%, about {remaining} left" if total else "{desc}: {n} {unit}s so far",
     )
+
+
+class Meter:
+    """A bar for work whose size is only expected, and a warning with `advice` if that work will take long."""
+
+    def __init__(self, work: str, expected: float, counter: Callable[[], int], advice: str = "") -> None:
+        self._bar = progress(max(1, round(expected)), work, "pass")
+        self._work, self._advice = work, advice
+        self._counter, self._start = counter, counter()
+        self._expected, self._done = expected, 0
+        self._began = time.monotonic()
+
+    def expect(self, left: float) -> None:
+        """Correct how much is left."""
+        self._expected = self._done + left
+
+    def update(self) -> None:
+        step = self._counter() - self._start - self._done
+        self._done += step
+        total = self._bar.total = round(max(self._expected, OVERRUN * self._done)) + 1
+        self._bar.update(step)
+        if self._advice and (elapsed := time.monotonic() - self._began) > FIRST_LOG_LINE_SECONDS:
+            minutes = elapsed * total / self._done / 60
+            if minutes > LONG_MINUTES:
+                duration = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
+                log.warning("At this pace the %s takes about %s. %s", self._work, duration, self._advice)
+                self._advice = ""
+
+    def close(self) -> None:
+        self._bar.close()

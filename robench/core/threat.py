@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from robench.core.errors import RobenchError, unknown
 from robench.core.keywords import one_or_more
@@ -117,6 +117,10 @@ class ThreatKind(ABC):
         Every search moves through this method, so a kind for which that is not the best step can override it.
         """
         return self.project(points + length * self.steepest(gradient, points), images, eps)
+
+    def descent_within(self, images: Tensor, eps: Tensor | float) -> Callable[[Tensor, Tensor, Any], Tensor]:
+        """Return a step against the gradient, from (points, gradient, length), for many within the same bound."""
+        return lambda points, gradient, length: self.step(points, -gradient, images, eps, length)
 
     def random_point(self, images: Tensor, eps: Tensor | float) -> Tensor:
         """Return a random start within `eps` of each image, drawn from the global generator."""

@@ -83,7 +83,7 @@ def _measure(
             under_test,
             condition,
             partial(_score, runner, source, 2),
-            passes=max(1, round(ATTACKS[condition.name].passes(condition.settings) / len(models_under_test))),
+            passes=1 + round(2 * ATTACKS[condition.name].passes(condition.settings) / len(models_under_test)),
             is_plugin=ATTACKS[condition.name].user_code is not None,
             plugin_files=ATTACKS[condition.name].files,
             surrogates=[source],

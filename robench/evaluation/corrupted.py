@@ -73,7 +73,7 @@ def _score(
     seed: int, prebuilt: bool, batch: Batch, trials: list[Trial], ahead: DrawsAhead | None = None
 ) -> Iterator[tuple[Trial, Rows]]:
     def form(under_test: FittedModel) -> tuple[tuple[int, int], torch.memory_format]:
-        return under_test.size, under_test.fastest_layout
+        return under_test.size, torch.channels_last if under_test.takes_channels_last else torch.contiguous_format
 
     if ahead:
         batches = [batch.ids, batch.next_ids] if batch.next_ids else [batch.ids]

@@ -3,9 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +27,6 @@ from robench.results.measurement import measurement_of
 from robench.results.metadata import Identity, Sample
 from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime, to_host
-from robench.runtime.seeds import seeded
 
 log = logging.getLogger(__name__)
 
@@ -130,16 +127,6 @@ class FittedModel(ModelUnderTest):
         ours, theirs = self.targets(classes), other.targets(classes)
         is_alike = self.outputs == other.outputs and torch.equal(ours, theirs)
         return resized if is_alike else Reordered(resized, ours, theirs, other.outputs)
-
-    @cached_property
-    def fastest_layout(self) -> torch.memory_format:
-        """Channels-last if the model gives the same logits for it, since a CPU convolves such images faster."""
-        if self.device.type == "cpu" and self.classifier.is_module and self.traits.per_image:
-            with suppress(RobenchError), torch.no_grad(), seeded(0, self.device):
-                logits = self.classifier.all_logits(self.probe.contiguous(memory_format=torch.channels_last))
-                if torch.allclose(logits, self.classifier.all_logits(self.probe), rtol=1e-4, atol=1e-4):
-                    return torch.channels_last
-        return torch.contiguous_format
 
 
 def _sketch(logits: Tensor) -> dict[str, Tensor]:

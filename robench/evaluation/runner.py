@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from robench.auditing.under_test import NO_PREDICTION, Rows, joined
+from robench.auditing.under_test import NO_PREDICTION, Rows, joined, showing_progress
 from robench.core.class_names import as_text
 from robench.core.commands import Call
 from robench.core.errors import RobenchError
@@ -239,10 +239,12 @@ class Runner:
         first, wanted = next(iter(recorders)), [indices for indices, _, _ in work]
         total = sum(len(indices) * trial.passes for indices, _, due in work for trial in due)
         load = partial(load_batch, self.images, first.crop)
+        models = [each for trial in recorders for each in (trial.under_test, *trial.surrogates)]
         with (
-            progress(total, first.condition.kind, "pass") as bar,
+            showing_progress(models, first.condition.kind, total) as meter,
             closing(on_device(load, wanted, self.runtime, thread_safe=self.images.thread_safe)) as loaded,
         ):
+            meter.expect(total)
             for (indices, seed, due), (_, upcoming), pixels in zip(work, pairwise([*wanted, ()]), loaded, strict=True):
                 batch = self._batch(indices, pixels, seed, upcoming)
                 in_order = isinstance(indices, range) and indices.start % self.batch_size == 0
@@ -259,7 +261,8 @@ class Runner:
                         keeper.keep(recorder.identity, batch, scored[PIXELS], rows)
                     recorder.add(indices, rows)
                     self.queries[recorder.identity.key] += under_test.new_queries()
-                    bar.update(len(indices) * trial.passes)
+                    total -= len(indices) * trial.passes
+                    meter.expect(total)
                 release_freed_memory()
 
     def details(self, trial: Trial) -> Details:

@@ -14,10 +14,10 @@ from torch import Tensor
 from robench.attacks.adaptive import plain_pgd
 from robench.attacks.attacked_model import AttackedModel
 from robench.attacks.definition import ATTACKS, Problem
-from robench.auditing.audit import Auditor, check_request
+from robench.auditing.audit import Auditor, audit_progress, check_request
 from robench.auditing.certificates import certify
-from robench.auditing.radius import FOUND, RadiusFinder
-from robench.auditing.under_test import Rows
+from robench.auditing.radius import FOUND, RADIUS_PASSES, RadiusFinder
+from robench.auditing.under_test import Rows, showing_progress
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.hashing import digest
@@ -103,19 +103,18 @@ def measure_audits(
 
     Each audit is stored by itself. What a smaller bound has broken counts against a larger one when they are read.
     """
-    results = []
+    shared, results = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit), []
     for model in setup.models:
-        runner = setup.runner(gradients=True, default_limit=setup.dataset.attack_limit)
         others = [other for other in transfer_from if other.info.digest != model.info.digest]
         if len(others) < len(transfer_from) and len(setup.models) == 1:
             log.warning("`transfer_from=` names %s itself, which adds nothing.", model.info.name)
-        with setup.models_under_test(runner, [model, *others]) as (under_test, *surrogates):
+        with setup.models_under_test(shared, [model, *others]) as (under_test, *surrogates):
             requests = [AuditRequest(threat, fast, surrogates, named) for threat, named in attacks.items()]
             for request in requests:
                 check_request(under_test, request.threat, request.attacks)
             for other in surrogates:
                 other.prepare_gradients()
-            runner = runner.for_many_steps(under_test)
+            runner = shared.for_many_steps(under_test)
             if save:
                 results += _measure_and_save(setup, runner, under_test, requests, save)
             else:
@@ -143,10 +142,11 @@ def measure_audit(
             audit, flags = auditor.verdict(_columns(table))
             return replace(details, audit=audit, flags=flags)
 
-        pools = auditor.pools(fitting.shrunk_by)
-        return fitting.run([trial], _of_pools(auditor.attack), batches=pools, keeper=keeper, assess=assess)[0]
+        pools, expected = auditor.pools(fitting.shrunk_by), replace(trial, passes=auditor.passes_an_image)
+        return fitting.run([expected], _of_pools(auditor.attack), batches=pools, keeper=keeper, assess=assess)[0]
 
-    return _stored_or(run, runner, trial, keeper)
+    with audit_progress(under_test, request.fast):
+        return _stored_or(run, runner, trial, keeper)
 
 
 def _stored_or(run: Callable[[Runner], Result], runner: Runner, trial: Trial, keeper: Keeper | None) -> Result:
@@ -252,9 +252,11 @@ def measure_radius(
             under_test.pool_size(fitting.batch_size, fitting.shrunk_by),
         )
         pools = [order[span.start : span.stop] for span in batch_ranges(len(order), size)]
-        return fitting.run([trial], _of_pools(search), batches=pools, keeper=keeper, assess=assess)[0]
+        expected = replace(trial, passes=RADIUS_PASSES * len(finder.surrogates.by_name))
+        return fitting.run([expected], _of_pools(search), batches=pools, keeper=keeper, assess=assess)[0]
 
-    return _stored_or(run, runner.for_many_steps(under_test), trial, keeper)
+    with showing_progress([under_test], "radius", RADIUS_PASSES * len(runner.images)):
+        return _stored_or(run, runner.for_many_steps(under_test), trial, keeper)
 
 
 def _radius_trial(under_test: FittedModel, norm: str, own_gradients: bool) -> Trial:

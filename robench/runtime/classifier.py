@@ -4,7 +4,7 @@ A model is any callable. robench never reads its code: it calls it, and learns w
 """
 
 import inspect
-import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from robench.core.errors import RobenchError
+from robench.core.progress import Meter
 from robench.core.user_code import blamed_on
 from robench.runtime.devices import autocast
 from robench.runtime.freezing import Freezer
@@ -153,6 +155,8 @@ class Classifier(nn.Module):
         self.cost = Cost()
         self.answers: Answers | None = None
         """Set by the first call that works."""
+        self._normalises = normalisation.normalises
+        self._layout = torch.preserve_format
         self._draws = 1
         self._needs_the_cpu = False
         self._hides_modules = False
@@ -234,18 +238,27 @@ class Classifier(nn.Module):
         finally:
             self._draws = 1
 
+    @contextmanager
+    def in_channels_last(self) -> Iterator[None]:
+        before, self._layout = self._layout, torch.channels_last
+        try:
+            yield
+        finally:
+            self._layout = before
+
     def normalize(self, images: Tensor) -> Tensor:
         """Return the network's input. It is always a copy, which the network may change in place."""
         dtype = self.input_dtype or torch.promote_types(images.dtype, torch.float32)
         if self.normalisation.channel_order == "bgr":
             images = images.flip(1)
-        if not self.normalisation.normalises:
-            return (images.expand(-1, self.channels, -1, -1) if images.shape[1] == 1 else images).to(dtype, copy=True)
+        if not self._normalises:
+            images = images.expand(-1, self.channels, -1, -1) if images.shape[1] < self.channels else images
+            return images.to(dtype, copy=True, memory_format=self._layout)
         mean, std = self.mean[: self.channels], self.std[: self.channels]
         if images.is_cpu and images.shape[1:2] == (len(mean),) and not images.is_contiguous():
             # On channels-last images a CPU cannot vectorise the broadcast, so expand both to an image's layout.
             mean, std = (torch.empty_like(images[:1], dtype=each.dtype).copy_(each) for each in (mean, std))
-        return ((images - mean) / std).to(dtype)
+        return ((images - mean) / std).to(dtype, memory_format=self._layout)
 
     @contextmanager
     def running(self, device: torch.device) -> Iterator[None]:
@@ -307,6 +320,8 @@ class Classifier(nn.Module):
             pixels = pixels.cpu() if self._needs_the_cpu else pixels
             output, gates = self.network.gated_forward(pixels, mode) if mode else (self.network(pixels), None)
         self.cost.passes += len(images)
+        if self.cost.meter:
+            self.cost.meter.update()
         return self._logits_in(output, len(images)).to(images.device, torch.float32), gates
 
     def _logits_in(self, output: Any, count: int) -> Tensor:
@@ -334,6 +349,7 @@ class Cost:
     """The images that it was given."""
     passes: int = 0
     """The images that went forward, and those that attacks sent backward."""
+    meter: Meter | None = None
 
 
 @dataclass
@@ -398,19 +414,30 @@ def interpolated(images: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(source, size, mode="bilinear", antialias=True).to(images.device)
 
 
-def _layer_norm_flops(shape: Sequence[int], *_arguments: Any, **_options: Any) -> int:
-    return 4 * math.prod(shape)
-
-
 def count_macs(forward: Callable[[Tensor], object], image: Tensor) -> int:
     """Return the MACs of `forward(image)`: its matrix products and convolutions, plus two per LayerNorm element."""
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.native_layer_norm: _layer_norm_flops})
+    flops = []
+
+    class Counter(TorchDispatchMode):
+        """torch's own FlopCounterMode would import its compiler, which takes longer than a small audit."""
+
+        _should_skip_dynamo = classmethod(lambda _: "torch._dynamo" in sys.modules)
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **kwargs or {})
+            operator = getattr(func, "overloadpacket", None)
+            if operator is torch.ops.aten.native_layer_norm:
+                flops.append(4 * args[0].numel())
+            elif operator in flop_registry:
+                flops.append(flop_registry[operator](*args, **kwargs or {}, out_val=result))
+            return result
+
     # Fused attention kernels would hide their products from the counter.
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), counter:
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), Counter():
             forward(image)
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-    return counter.get_total_flops() // 2
+    return sum(flops) // 2

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from robench.core.errors import RobenchError
 from robench.core.threat import THREATS, Extent, Shape, ThreatKind
@@ -56,6 +57,13 @@ class LInfinity(ThreatKind):
     def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         return gradient.sign()
 
+    def descent_within(self, images: Tensor, eps: Tensor | float) -> Callable[[Tensor, Tensor, Any], Tensor]:
+        """The ball is a box, whose corners need finding only once. That halves the work beside a small model."""
+        if any(getattr(type(self), name) is not getattr(LInfinity, name) for name in ("project", "steepest", "step")):
+            return super().descent_within(images, eps)
+        lowest, highest = (images - eps).clamp_(min=0), (images + eps).clamp_(max=1)
+        return lambda points, gradient, length: gradient.sign().mul_(-length).add_(points).clamp_(lowest, highest)
+
 
 THREATS.add(LInfinity())
 
@@ -66,6 +74,8 @@ def _lengths(values: Tensor) -> Tensor:
 
 def to_unit_length(gradient: Tensor) -> Tensor:
     """Scale each row to a Euclidean length of 1. A row of zeros stays as it is."""
+    if gradient.is_cpu and (lengths := _lengths(gradient)).min() > 1e-11 and lengths.max() < 1e18:
+        return gradient / lengths  # on a GPU, that test would cost more than it saves
     largest = gradient.abs().amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-37)
     scaled = gradient / largest  # or the squares of a faint gradient underflow
     return scaled / _lengths(scaled)

@@ -1,9 +1,9 @@
 import copy
 import functools
-import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from pyautoattack import AutoAttack
 from scipy import stats
 from torch import nn
-from tqdm import tqdm
 
 import robench
 from benchmarks.yardsticks import Counted
@@ -292,21 +291,25 @@ def test_the_radius_goes_on_from_a_stored_search_with_own_gradients(gated, monke
     assert len(searches) == 3 * needed and robench.records(root="both")["key"].nunique() == 2
 
 
-def test_the_progress_of_a_radius_search_ends_at_its_total(monkeypatch):
-    bars = []
-    monkeypatch.setattr("robench.attacks.search.smallest.DENSE", replace(DENSE, attempts=DENSE.attempts[:1]))
-    monkeypatch.setattr(
-        "robench.auditing.radius.progress", lambda total, *_: bars.append(tqdm(total=total)) or bars[-1]
-    )
-    robench.radius(trained_network(), task(12, 2), own_gradients=True, batch_size=5)
-    assert [bar.n / bar.total for bar in bars] == [1]
-
-
-def test_a_long_search_of_the_audit_shows_life_in_a_log(monkeypatch, caplog):
-    monkeypatch.setattr("tqdm.std.time", itertools.count(step=20).__next__)
+@pytest.mark.parametrize("measure", [functools.partial(robench.audit, eps=EPS, fast=True), robench.radius])
+def test_the_time_left_shows_from_the_first_check_and_follows_the_passes(measure, monkeypatch, caplog):
+    counted = Counted(trained_network(adversarial=True))
+    monkeypatch.setattr("tqdm.std.time", lambda: float(counted.passes))  # a second for each pass
     with caplog.at_level("INFO", "robench"):
-        audit(trained_network(), 12, fast=True)
-    assert re.search(r"search, \d+ images: \d+ steps so far", caplog.text) and "100%" not in caplog.text
+        measure(counted, task(48, 2))
+    shares = [int(share) for share in re.findall(r"(\d+)%, about \S+ left", caplog.text)]
+    assert shares[0] <= 1 and 25 < shares[-1] < 100 and len(shares) > 20
+
+
+@pytest.mark.parametrize(("seconds_a_pass", "warnings"), [(0.01, 0), (1, 1)])
+def test_a_long_audit_says_so_once_and_early(seconds_a_pass, warnings, monkeypatch, caplog):
+    counted, said_at = Counted(trained_network(adversarial=True)), []
+    monkeypatch.setattr(
+        "robench.core.progress.time", SimpleNamespace(monotonic=lambda: seconds_a_pass * counted.passes)
+    )
+    monkeypatch.setattr("robench.core.progress.log.warning", lambda *_: said_at.append(counted.passes))
+    audit(counted, fast=True)
+    assert len(said_at) == warnings and all(passes < 30 for passes in said_at)
 
 
 def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():

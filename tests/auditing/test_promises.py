@@ -6,6 +6,7 @@ from torch import nn
 
 import robench
 from robench.attacks.built_in import autoattack
+from robench.auditing.pool import Pool
 
 pytestmark = pytest.mark.usefixtures("short_autoattack")
 
@@ -45,12 +46,19 @@ def test_the_default_audit_gives_autoattack_every_survivor(given_to_autoattack):
     assert row["correct"] == len(survivors) and sorted(given_to_autoattack) == pytest.approx(survivors, abs=1e-6)
 
 
-def test_a_fast_audit_widens_to_the_nearest_survivors_first(given_to_autoattack):
-    leads = shuffled_leads(80)
+def test_a_fast_audit_widens_to_the_nearest_survivors_first(monkeypatch):
+    leads, given = shuffled_leads(80), []
+    propose = Pool.propose
+
+    def watched(pool, stage, places, starts):
+        if stage.name == "further random search":
+            given.extend((pool.images[places, 0, 0, 0] - pool.images[places, 1, 0, 0]).tolist())
+        return propose(pool, stage, places, starts)
+
+    monkeypatch.setattr(Pool, "propose", watched)
     row = robench.audit(brightest(nn.Softmax(dim=1)), leading_by(leads), eps=0.1, fast=True).iloc[0]
-    count = row["self_check"]["autoattack_tried"]
-    assert 0 < count < row["correct"] / 2
-    assert sorted(given_to_autoattack) == pytest.approx(sorted(leads[leads > 0.2].tolist())[:count], abs=1e-6)
+    assert 0 < len(given) == row["self_check"]["autoattack_tried"] < row["correct"] / 2
+    assert sorted(given) == pytest.approx(sorted(leads[leads > 0.2].tolist())[: len(given)], abs=1e-6)
 
 
 def test_a_random_model_is_scored_on_draws_that_did_not_choose_its_images():

@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import robench
+from benchmarks.yardsticks import Counted
 from robench import RobenchError
 from tests.faults.colours import Function, channel_logits, swatch_tensors, swatches
 from tests.faults.test_identity import RIGHT, WRONG, linear, write_factory
+from tests.helpers import labelled_by, small_cnn
 
 
 def accuracy(model, data=None, **options):
@@ -235,3 +237,15 @@ def test_a_checkpoint_is_found_behind_any_wrappers_attribute(prefix):
     torch.save({**torch.load("best.pt"), "temperature": torch.ones(1)}, "best.pt")
     with pytest.raises(RobenchError, match="does not fit"):
         accuracy(write_factory("code", WRONG), checkpoint="best.pt")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_module_whose_logits_do_not_lead_back_to_its_input_is_flagged():
+    network = torch.ao.quantization.quantize_dynamic(linear(RIGHT).eval(), {nn.Linear})
+    assert "zero gradients" in robench.attack(network, swatch_tensors(), "fgsm")["flags"][1]
+
+
+def test_the_checks_of_a_users_module_take_few_passes():
+    counted = Counted(small_cnn(classes=10))
+    robench.attack(counted, labelled_by(counted.network, 16), "fgsm", eps=1e-4)
+    assert counted.passes - 16 * 4 < 90

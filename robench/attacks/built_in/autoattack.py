@@ -281,6 +281,17 @@ ATTACKS.add(
         {"eps": 8 / 255, "steps": 50, "targets": 2, "restarts": 2},
         other_norms=("l2", "l1"),
         passes_per_step=4,
-        audit_stages=[AuditStage("apgd", Role.SELF_CHECK, title="APGD", share=0.02, fewest=2)],
+        audit_stages=[
+            AuditStage(
+                "apgd",
+                Role.SELF_CHECK,
+                {"steps": 40, "restarts": 1},
+                adapted_settings={"steps": 50, "restarts": 2},
+                title="APGD",
+                share=0.02,
+                fewest=2,
+            ),
+            AuditStage("further apgd", Role.WIDENED, {"targets": 5, "restarts": 1}, title="further APGD"),
+        ],
     )
 )

@@ -6,11 +6,9 @@ Table 5, and that paper's epsilon for PGD.
 
 from collections.abc import Callable, Sequence
 
-import torchattacks
 from torch import Tensor
 
 from robench.attacks.definition import ATTACKS, Attack, Problem, Search
-from robench.attacks.torchattacks_variants import EarlyAPGD, EarlyAPGDT, EarlyCW, ShiftInvariantCW, pooled_apgdt
 from robench.core.condition import STOP_EARLY, Settings
 
 MAX_TARGETS = 9  # target classes for each image, as in AutoAttack
@@ -19,11 +17,20 @@ ONE_STEP = {"eps": 8 / 255}
 TEN_STEPS = {"eps": 8 / 255, "alpha": 2 / 255, "steps": 10}
 
 
-def plain(kind: type) -> Search:
+def _class_called(name: str) -> type:
+    """Return robench's variant of that name, or else torchattacks' class. Both are slow to import."""
+    import torchattacks
+
+    from robench.attacks import torchattacks_variants
+
+    return getattr(torchattacks_variants, name, None) or getattr(torchattacks, name)
+
+
+def plain(kind: str) -> Search:
     """Return a search that runs this class of torchattacks as it is."""
 
     def search(problem: Problem, settings: Settings) -> Tensor:
-        attack = kind(problem.model, **settings)
+        attack = _class_called(kind)(problem.model, **settings)
         if problem.targets is None:
             return attack(problem.images, problem.labels)
         attack.set_mode_targeted_by_label(quiet=True)
@@ -32,12 +39,12 @@ def plain(kind: type) -> Search:
     return search
 
 
-def reseeding(kind: type) -> Search:
+def reseeding(kind: str) -> Search:
     """Return a search that passes the seed on, for a class that would reseed the global generator with 0."""
     return lambda problem, settings: plain(kind)(problem, {**settings, "seed": problem.seed})
 
 
-def with_targets(kind: type) -> Search:
+def with_targets(kind: str) -> Search:
     """Return a search that also passes the number of classes on, for a class that would assume 10."""
     return lambda problem, settings: reseeding(kind)(
         problem, {**settings, "n_classes": min(MAX_TARGETS + 1, problem.classes)}
@@ -45,14 +52,16 @@ def with_targets(kind: type) -> Search:
 
 
 def apgdt_in_a_pool(problems: Sequence[Problem], settings: Settings) -> list[Tensor]:
-    kind = EarlyAPGDT if settings.get(STOP_EARLY) else torchattacks.APGDT
+    from robench.attacks.torchattacks_variants import pooled_apgdt
+
+    kind = _class_called("EarlyAPGDT" if settings.get(STOP_EARLY) else "APGDT")
     first = problems[0]
     classes = min(MAX_TARGETS + 1, first.classes)
     return pooled_apgdt(kind(first.model, eps=settings["eps"], steps=settings["steps"], n_classes=classes), problems)
 
 
 def pgd(problem: Problem, settings: Settings) -> Tensor:
-    kind = torchattacks.EOTPGD if "eot_iter" in settings else torchattacks.PGD
+    kind = "EOTPGD" if "eot_iter" in settings else "PGD"
     return plain(kind)(problem, settings)
 
 
@@ -61,16 +70,12 @@ def without_eot(name: str) -> Callable[[Settings], tuple[str, Settings]]:
     return lambda settings: (name, {key: value for key, value in settings.items() if key != "eot_iter"})
 
 
-ATTACKS.add(
-    Attack("fgsm", plain(torchattacks.FGSM), ONE_STEP, {"paper": {"eps": 0.007}}, can_target=True, starts_clean=True)
-)
-ATTACKS.add(
-    Attack("ffgsm", plain(torchattacks.FFGSM), ONE_STEP | {"alpha": 10 / 255}, can_target=True, can_restart=True)
-)
+ATTACKS.add(Attack("fgsm", plain("FGSM"), ONE_STEP, {"paper": {"eps": 0.007}}, can_target=True, starts_clean=True))
+ATTACKS.add(Attack("ffgsm", plain("FFGSM"), ONE_STEP | {"alpha": 10 / 255}, can_target=True, can_restart=True))
 ATTACKS.add(
     Attack(
         "bim",
-        plain(torchattacks.BIM),
+        plain("BIM"),
         TEN_STEPS,
         {"paper": {"eps": 4 / 255, "alpha": 1 / 255, "steps": 5}},
         reach=1,
@@ -94,7 +99,7 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "mifgsm",
-        plain(torchattacks.MIFGSM),
+        plain("MIFGSM"),
         TEN_STEPS | {"decay": 1.0},
         {"paper": {"steps": 5}},
         reach=1,
@@ -105,7 +110,7 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "rfgsm",
-        plain(torchattacks.RFGSM),
+        plain("RFGSM"),
         TEN_STEPS,
         {"paper": {"eps": 16 / 255, "alpha": 8 / 255, "steps": 1}},
         reach=FROM_RANDOM_START,
@@ -116,21 +121,21 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "apgd",
-        reseeding(torchattacks.APGD),
+        reseeding("APGD"),
         ONE_STEP | {"steps": 10},
         {"paper": {"steps": 100}},
         starts_clean=True,
         can_restart=True,
         can_average=True,
         if_deterministic=without_eot("apgd"),
-        stopping_early=reseeding(EarlyAPGD),
+        stopping_early=reseeding("EarlyAPGD"),
     )
 )
-ATTACKS.add(Attack("gn", plain(torchattacks.GN), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0))
+ATTACKS.add(Attack("gn", plain("GN"), {"std": 0.1}, norm=None, uses_gradients=False, passes_per_step=0))
 ATTACKS.add(
     Attack(
         "tpgd",
-        plain(torchattacks.TPGD),
+        plain("TPGD"),
         TEN_STEPS,
         {"paper": {"steps": 7}},
         reach=1,
@@ -141,7 +146,7 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "pgdl2",
-        plain(torchattacks.PGDL2),
+        plain("PGDL2"),
         {"eps": 1.0, "alpha": 0.2, "steps": 10},
         {"paper": {"steps": 40}},
         norm="l2",
@@ -153,7 +158,7 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "eotpgd",
-        plain(torchattacks.EOTPGD),
+        plain("EOTPGD"),
         TEN_STEPS | {"eot_iter": 2},
         {"paper": {"eps": 0.3, "steps": 40, "eot_iter": 10}},
         if_deterministic=without_eot("pgd"),
@@ -166,19 +171,19 @@ ATTACKS.add(
 ATTACKS.add(
     Attack(
         "cw",
-        plain(ShiftInvariantCW),
+        plain("ShiftInvariantCW"),
         {"c": 1, "kappa": 0, "steps": 50, "lr": 0.01},
         {"paper": {"c": 1e-4, "steps": 1000}},
         norm=None,
         passes_per_step=0.5,  # it usually converges about halfway
-        stopping_early=plain(EarlyCW),
+        stopping_early=plain("EarlyCW"),
         can_target=True,
     )
 )
 ATTACKS.add(
     Attack(
         "apgdt",
-        with_targets(torchattacks.APGDT),
+        with_targets("APGDT"),
         ONE_STEP | {"steps": 10},
         {"paper": {"steps": 100}},
         min_classes=4,
@@ -187,7 +192,7 @@ ATTACKS.add(
         can_average=True,
         if_deterministic=without_eot("apgdt"),
         passes_per_step=2,  # the first or second of nine target classes usually succeeds
-        stopping_early=with_targets(EarlyAPGDT),
+        stopping_early=with_targets("EarlyAPGDT"),
         pooled=apgdt_in_a_pool,
     )
 )

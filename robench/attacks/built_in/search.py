@@ -11,20 +11,16 @@ from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.search.random_search import random_search
 from robench.attacks.search.smallest import SmallestSearch
 from robench.core.condition import Settings
-from robench.core.progress import progress
 from robench.threats.dense import to_unit_length
 
 
 def _search(problem: Problem, settings: Settings) -> Tensor:
     """`patience` is how many rounds in a row must break nothing before it ends. With 0 there is only the first look."""
-    model = problem.search_model
-    # Images leave as they are broken, so the number of steps is not known.
-    with progress(None, f"search, {len(problem.images)} images", "step") as bar:
-        search = BoundedSearch(model, threat_in(settings), problem.images, problem.labels, bar.update)
-        search.first_look()
-        if settings["patience"]:
-            search.attack_nearest(settings["patience"])
-            search.restart(settings["final_restarts"])
+    search = BoundedSearch(problem.search_model, threat_in(settings), problem.images, problem.labels)
+    search.first_look()
+    if settings["patience"]:
+        search.attack_nearest(settings["patience"])
+        search.restart(settings["final_restarts"])
     return search.points
 
 
@@ -37,6 +33,8 @@ def _random_search(problem: Problem, settings: Settings) -> Tensor:
         problem.labels,
         problem.images if problem.starts is None else problem.starts,
         queries=settings["steps"],
+        gives_up=settings.get("gives_up", False),
+        least_gain=settings.get("least_gain", 0),
     )
 
 
@@ -64,7 +62,8 @@ ATTACKS.add(
                 fast_settings={"patience": 1, "final_restarts": 8},
                 adapted_settings={"patience": 3, "final_restarts": 24},
                 brief_settings={"patience": 0},
-            )
+            ),
+            AuditStage("further search", Role.SECOND_SEARCH, {"patience": 4, "final_restarts": 24}),
         ],
     )
 )
@@ -77,7 +76,14 @@ ATTACKS.add(
         uses_gradients=False,
         passes_per_step=0.2,
         audit_stages=[
-            AuditStage("random search", Role.SELF_CHECK, {"steps": 200}, adapted_settings={"steps": 1200}, order=60),
+            AuditStage(
+                "random search",
+                Role.SELF_CHECK,
+                {"steps": 200, "least_gain": 0.004},
+                adapted_settings={"steps": 1200, "least_gain": 0, "gives_up": True},
+                order=60,
+            ),
+            AuditStage("further random search", Role.WIDENED, {"gives_up": True}, order=90),
             # For a threat that AutoAttack, and so Square, knows nothing of.
             AuditStage("long random search", Role.THOROUGH, is_a_fallback=True, order=90),
         ],

@@ -6,7 +6,7 @@ steps go to the pairs of an image and a target whose margins are the smallest (a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -43,10 +43,18 @@ FEWEST_A_ROUND = 12
 FEWEST_ROUNDS = 3
 MOST_ROUNDS = 24
 PENALTY = 1.4  # multiplies a pair's relative margin for each attempt on it, so that others get a turn
+IMAGE_PENALTY = 1.3  # likewise in later rounds for each attempt on its image, so that they reach further images
 OFFSET = 0.03  # is first added to that margin, or a pair at nearly 0 would get every attempt
 MOST_COPIES = 4  # of one pair in a round
 KEPT_AT_HALF_TIME = 0.5  # the share of a round's rows, by their margins, that take the second half of its steps
 PAIRS_RESTARTED = 0.03  # for each image
+# A pair is within reach if its relative margin is under a multiple of the most that any attempt has taken off one.
+REACH = 2
+LEAST_REACH = 0.5  # or twice that in a large pool
+# A large pool is measured more finely, and so gets further rounds and restarts.
+SMALL_POOL = 150  # images
+IMAGES_A_ROUND = 60  # beyond that, for each further fruitless round that it may have
+CLOSE_CALL = 0.02  # the relative margin under which its pairs get the further restarts
 
 
 @dataclass(frozen=True)
@@ -91,8 +99,6 @@ SPARSE = Plan(
 class BoundedSearch:
     """A search over images that are classified correctly: `first_look`, `attack_nearest`, and perhaps `restart`.
 
-    `on_step` is told how many rows each step has moved.
-
     Attributes:
         broken: For which images it has found a misclassified version.
         points: That version of each image, or else the one with the smallest margin.
@@ -104,14 +110,15 @@ class BoundedSearch:
         threat: Threat,
         images: Tensor,
         labels: Tensor,
-        on_step: Callable[[int], object] = lambda row_count: None,
     ) -> None:
         self._model = model
         self._threat = threat
         self._images = images
         self._labels = labels
-        self._on_step = on_step
         self._plan = SPARSE if threat.kind.is_sparse else DENSE
+        self._spares_the_hopeless = not threat.kind.is_sparse  # where one attempt tells little about the next
+        self._extra_effort = max(0, len(images) - SMALL_POOL) // IMAGES_A_ROUND
+        self._most_gained: float | None = None
         self.points = images.clone()
         self.broken = torch.zeros(len(images), dtype=torch.bool, device=images.device)
 
@@ -136,34 +143,45 @@ class BoundedSearch:
     def attack_nearest(self, patience: int) -> None:
         """Run rounds on the pairs with the smallest margins, until `patience` rounds in a row misclassify nothing."""
         size = max(FEWEST_A_ROUND, round(PAIRS_A_ROUND * len(self._images)))
-        patience += self._plan.extra_patience
+        patience += self._plan.extra_patience + self._extra_effort
         fruitless_rounds = 0
         for finished_rounds in range(MOST_ROUNDS):
             if self.broken.all() or (finished_rounds >= FEWEST_ROUNDS and fruitless_rounds >= patience):
                 return
-            broken_before = int(self.broken.sum())
-            pairs, attempts = self._next_attempts(size)
+            broken_before, before = int(self.broken.sum()), self._relative_margins().flatten()
+            pairs, attempts = self._next_attempts(size, IMAGE_PENALTY if finished_rounds > FEWEST_ROUNDS else 1)
             self._attack(pairs, self._plan.attempts, attempts % len(self._plan.attempts), drops_rows=True)
             self._attempts.view(-1).index_add_(0, pairs, torch.ones_like(pairs))
             fruitless_rounds = 0 if self.broken.sum() > broken_before else fruitless_rounds + 1
+            if len(pairs) and self._spares_the_hopeless:
+                gains = before[pairs] - self._relative_margins().flatten()[pairs].nan_to_num(posinf=0)
+                self._most_gained = max(self._most_gained or 0, float(gains.nan_to_num(posinf=0).max()))
 
     def restart(self, restarts: int) -> None:
         """Give the few pairs with the smallest margins many random starts, which is what decides the closest cases."""
         count = math.ceil(PAIRS_RESTARTED * len(self._images))
-        pairs = self._relative_margins().flatten().argsort(stable=True)[:count].repeat(restarts)
         random = [each for each in self._plan.attempts if each.start not in (at_the_image, from_further_out)]
-        choices = torch.arange(len(pairs), device=pairs.device) // count % len(random)
-        self._attack(pairs, [replace(each, steps=2 * each.steps) for each in random], choices, drops_rows=True)
+        schedules = [replace(each, steps=2 * each.steps) for each in random]
+        for reach, times in ((self._reach() / REACH, restarts), (CLOSE_CALL, 4 * self._extra_effort)):
+            margins, pairs = self._relative_margins().flatten().sort(stable=True)
+            pairs = pairs[:count][margins[:count] < reach]
+            choices = torch.arange(times, device=pairs.device).repeat_interleave(len(pairs)) % len(random)
+            self._attack(pairs.repeat(times), schedules, choices, drops_rows=True)
+
+    def _reach(self) -> float:
+        least = LEAST_REACH * (2 if self._extra_effort else 1)
+        return math.inf if self._most_gained is None else max(least, REACH * self._most_gained)
 
     def _relative_margins(self) -> Tensor:
         margins = relative_margins(self._clean_margins, self._smallest_margins)
         return margins.masked_fill(self.broken[:, None], torch.inf)
 
-    def _next_attempts(self, count: int) -> tuple[Tensor, Tensor]:
+    def _next_attempts(self, count: int, image_penalty: float) -> tuple[Tensor, Tensor]:
         """Return the most promising pairs, some of them more than once, and which attempt on its pair each one is."""
         attempts = self._attempts.view(-1, 1) + torch.arange(MOST_COPIES, device=self._images.device)
-        priorities = (self._relative_margins().view(-1, 1) + OFFSET) * PENALTY**attempts
-        chosen = priorities.flatten().argsort(stable=True)[:count]
+        of_pairs = (self._relative_margins() + OFFSET) * image_penalty ** self._attempts.sum(dim=1, keepdim=True)
+        priorities, chosen = (of_pairs.view(-1, 1) * PENALTY**attempts).flatten().sort(stable=True)
+        chosen = chosen[:count][priorities[:count] - OFFSET <= self._reach()]
         return chosen // MOST_COPIES, attempts.flatten()[chosen]
 
     def _attack(
@@ -200,7 +218,6 @@ class BoundedSearch:
         ball = self._ball(rows.owners)
         for step in range(schedule.steps):
             logits, gradient = self._model.gradient(rows.points, rows.weights)
-            self._on_step(len(logits))
             has_broken_any = self._record(rows, logits)
             velocity = schedule.accelerate(rows.velocity, gradient)
             moved = ball.descend(rows.points, velocity, schedule.size(step, rows.first_sizes))

@@ -19,14 +19,31 @@ LARGEST_SHARE = 0.1
 LARGEST_SHARE_IF_FLAT = 1.0  # for an image whose scores have not moved yet, as those of a model that gives only labels
 
 
+FIRST_ROUNDS = 8
+FIRST_REVIEW = 0.1  # of the rounds, before which it gives up on no image
+PACE_ALLOWED = 2  # times its pace over the second half of the rounds so far
+LUCK_ALLOWED = 0.2  # of all that it has taken off the margin, over all rounds, since progress comes in bursts
+
+
 @torch.no_grad()
 def random_search(
-    model: SearchModel, threat: Threat, images: Tensor, labels: Tensor, starts: Tensor, queries: int
+    model: SearchModel,
+    threat: Threat,
+    images: Tensor,
+    labels: Tensor,
+    starts: Tensor,
+    queries: int,
+    *,
+    gives_up: bool = False,
+    least_gain: float = 0,
 ) -> Tensor:
     """Return the version of each image with the smallest margin that it finds from `starts`.
 
     In each round an image gets a few of its `queries`, and moves to the best. One of them joins all that helped in
     the round before, so that little is lost by making them side by side.
+
+    With `gives_up`, it leaves an image that even twice its recent pace would not misclassify. It ends early if its
+    first rounds have taken less than the share `least_gain` off every image's clean margin, as on most sound models.
     """
     found = starts.clone()
     active = torch.arange(len(images), device=images.device)
@@ -34,7 +51,9 @@ def random_search(
     joined = threat.kind.random_point(images, threat.eps)
     margins = margin(model.logits(starts), labels).nan_to_num(torch.inf)
     has_moved = torch.zeros_like(labels, dtype=torch.bool)
-    for _ in range(math.ceil(queries / PROPOSALS)):
+    rounds = math.ceil(queries / PROPOSALS)
+    history = margins.repeat(rounds + 1, 1)
+    for done in range(1, rounds + 1):
         count = len(active)
         largest = torch.where(has_moved, LARGEST_SHARE, LARGEST_SHARE_IF_FLAT)
         neighbours = _neighbours(threat, points, images[active], largest, PROPOSALS - 1)
@@ -52,7 +71,17 @@ def random_search(
         margins = torch.minimum(margins, smallest)
         found[active] = points
 
-        left = (~is_misclassified(logits[best, rows], labels[active])).nonzero()[:, 0]
+        goes_on = ~is_misclassified(logits[best, rows], labels[active])
+        history[done, active] = margins
+        taken_off = history[0, active] - margins
+        if gives_up and done >= FIRST_REVIEW * rounds:
+            pace = (history[done // 2, active] - margins) / (done - done // 2)
+            goes_on &= ~has_moved | (
+                (PACE_ALLOWED * pace + LUCK_ALLOWED * taken_off / rounds) * (rounds - done) >= margins
+            )
+        if least_gain and done == FIRST_ROUNDS and count == len(images):
+            goes_on &= (~has_moved | (taken_off > least_gain * margin(model.logits(images), labels))).any()
+        left = goes_on.nonzero()[:, 0]
         if not len(left):
             break
         if len(left) < count:

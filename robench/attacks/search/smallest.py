@@ -5,7 +5,7 @@ follows the decision boundary. Every target class gets a short descent first. Th
 class has the nearest boundary so far.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -81,24 +81,8 @@ SPARSE = Plan(
 )
 
 
-def plan_for(kind: ThreatKind) -> Plan:
-    """Return the descents that suit a kind of threat."""
-    return SPARSE if kind.is_sparse else DENSE
-
-
-def planned_steps(kind: ThreatKind, classes: int, *, first_look_only: bool) -> int:
-    """Return how many steps a search reports for each image."""
-    plan = plan_for(kind)
-    steps = min(TARGETS, classes - 1) * plan.first_look.steps
-    if not first_look_only:
-        steps += sum(schedule.steps for schedule in (*plan.attempts, plan.polish))
-    return steps
-
-
 class SmallestSearch:
     """A search over images that are classified correctly: `first_look`, and then `refine`.
-
-    `on_step` is told how many images each step has moved.
 
     Attributes:
         adversarial: Each image's nearest misclassified version so far, or the image itself.
@@ -111,14 +95,12 @@ class SmallestSearch:
         kind: ThreatKind,
         images: Tensor,
         labels: Tensor,
-        on_step: Callable[[int], object] = lambda image_count: None,
     ) -> None:
         self._model = model
         self._kind = kind
         self._images = images
         self._labels = labels
-        self._on_step = on_step
-        self._plan = plan_for(kind)
+        self._plan = SPARSE if kind.is_sparse else DENSE
         self._diameter = kind.diameter(images.shape[1:])
         self._all = torch.arange(len(images), device=images.device)
         self._clean_logits = model.logits(images)
@@ -228,7 +210,6 @@ class SmallestSearch:
         velocity = torch.zeros_like(points)
         for step in range(schedule.steps):
             logits, gradient = self._model.gradient(points, descent.weights)
-            self._on_step(len(rows))
             self._record(rows, points, logits)
             if step > 0:
                 distances = self._kind.distance(points, ball.centres)

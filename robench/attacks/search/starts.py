@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +30,11 @@ class Ball:
 
     def descend(self, points: Tensor, gradient: Tensor, share_of_eps: Tensor | float) -> Tensor:
         """Take one projected step against `gradient`."""
-        return self.kind.step(points, -gradient, self.centres, self.eps, share_of_eps * self.eps)
+        return self._step(points, gradient, share_of_eps * self.eps)
+
+    @cached_property
+    def _step(self) -> Callable[[Tensor, Tensor, Any], Tensor]:
+        return self.kind.descent_within(self.centres, self.eps)
 
 
 @dataclass(frozen=True)

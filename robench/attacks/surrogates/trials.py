@@ -39,6 +39,7 @@ PLAINNESS = 1.02  # a later and more elaborate surrogate must be this much bette
 NARROWER_STEPS = (0.3, 0.1)  # the widths of smooth derivatives, beside 1
 NOISE_WIDTHS = (0.3, 1.0)  # as multiples of the smallest typical radius so far
 WIDEST = 0.25  # of a pixel's range, for noise and for finite differences
+SCREENED = 6  # images on which a surrogate's gradient is compared with the earlier ones
 SEED = 0
 
 
@@ -65,10 +66,11 @@ class Trials:
         self._classifier = classifier
         self._outputs = outputs
         self._images = images
+        self._screened = images[:: max(1, len(images) // SCREENED)][:SCREENED]
         with seeded(SEED, images.device):
-            logits = self._searched(classifier).logits(images)
-        self._labels = logits.argmax(dim=1)
-        self._weights = margin_weights(self._labels, likeliest_targets(logits, self._labels, 1)[:, 0], logits.shape[1])
+            logits = self._searched(classifier).logits(self._screened)
+        labels = logits.argmax(dim=1)
+        self._weights = margin_weights(labels, likeliest_targets(logits, labels, 1)[:, 0], logits.shape[1])
         self._gradients = [self._gradient(classifier)]
         self._failed: set[str] = set()
         self._radii: dict[Surrogate, float] = {}
@@ -106,7 +108,7 @@ class Trials:
         return outcomes
 
     def _try_inner_networks(self) -> None:
-        networks = inner_networks(self._classifier, self._outputs, self._images)
+        networks = inner_networks(self._classifier, self._outputs, self._screened)
         for network in networks:
             self._try(InnerNetworks(self._classifier, [network]), f"its part {network.name}")
         members = [
@@ -147,7 +149,12 @@ class Trials:
 
     def _gradient(self, model: nn.Module) -> Tensor:
         with seeded(SEED, self._images.device):  # a random model then draws the same for all
-            return self._searched(model).gradient(self._images, self._weights)[1]
+            return self._searched(model).gradient(self._screened, self._weights)[1]
+
+    @cached_property
+    def _labels(self) -> Tensor:
+        with seeded(SEED, self._images.device):
+            return self._searched(self._classifier).logits(self._images).argmax(dim=1)
 
     @cached_property
     def _own_radius(self) -> float:
