@@ -62,11 +62,11 @@ def commands_of(page):
 
 
 # Other tests run these, and check what they print.
+CHECKED_ELSEWHERE = ("extending.md", "failures.md", "foundation-models.md", "quantisation.md", "your-table.md")
 PAGES = [
     page
     for page in (*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/*.md")))
-    if commands_of(page)
-    and page.name not in ("extending.md", "quantisation.md", "your-table.md", "foundation-models.md")
+    if commands_of(page) and page.name not in CHECKED_ELSEWHERE
 ]
 
 

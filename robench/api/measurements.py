@@ -19,6 +19,7 @@ from robench.results.gate import Gate
 from robench.results.measurement import MEASUREMENTS, Measurement
 
 MOVE_THE_NUMBERS = ("limit", "batch_size", "precision", "restrict_classes", "skip_unreadable")
+MOVE_NO_NUMBER = ("save", "fail_under_mean")
 
 
 # The parts that the docstrings of all measurements share, so that `help()` on any one of them is complete.
@@ -72,7 +73,7 @@ def measure(
     options: Options = checked_keywords(keywords, [*Options.__annotations__, *declared])
     if options.get("per_class") and "correct" not in measurement.columns:
         raise RobenchError("`per_class=True` is for accuracies. robench.records has each image's values and class.")
-    gate = Gate.parse(options.get("fail_under"), options.get("fail_on_flag"))
+    gate = Gate.parse(options.get("fail_under"), options.get("fail_on_flag"), settings.get("fail_under_mean"))
     chosen = measurement.settings(
         **{key: list(value) if isinstance(value, Iterator) else value for key, value in settings.items()}
     )
@@ -94,7 +95,7 @@ def _request(measurement: Measurement, settings: Any, options: Options, plugins:
             words += ["--all" if name.lower() == "all" else name for name in value]
         elif each.default is True:
             flags[f"no_{each.name}"] = not value
-        elif each.name != "save" and (isinstance(value, list) or value != each.default):
+        elif each.name not in MOVE_NO_NUMBER and (isinstance(value, list) or value != each.default):
             flags[each.name] = value
     call = Call.of(*words, **flags, **{key: options.get(key) for key in MOVE_THE_NUMBERS}, plugin=list(plugins))
     registry = CORRUPTIONS if measurement.kind == "corruption" else ATTACKS

@@ -1,6 +1,5 @@
 """The commands that run a model: one for each registered measurement, built from its settings, and `visualize`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +40,12 @@ def command_for(measurement: Measurement) -> click.Command:
         def show(rows: Any) -> None:
             print_measured(measurement, rows, {**keywords, "model": models, "data": data, "plugin": plugins}, as_json)
 
-        showing_rows(lambda: measure(measurement.name, models, data, plugins, **keywords), show)
+        try:
+            rows = measure(measurement.name, models, data, plugins, **keywords)
+        except GateFailed as failure:
+            show(failure.rows)
+            raise
+        show(rows)
 
     own = [option_for(each) for each in declared if not each.positional]
     if positional:
@@ -53,16 +57,6 @@ def command_for(measurement: Measurement) -> click.Command:
         help=(measurement.__doc__ or "").partition("Returns:")[0],
         epilog=measurement.epilog,
     )(combine(*own, measurement_options)(run))
-
-
-def showing_rows(call: Callable[[], Any], show: Callable[[Any], None]) -> None:
-    """Show the rows that `call` makes, also where they fail a gate."""
-    try:
-        rows = call()
-    except GateFailed as failure:
-        show(failure.rows)
-        raise
-    show(rows)
 
 
 KINDS = ("fixations", "attention", "inversion", "difficulty", "perturbations", "failures")
@@ -97,7 +91,10 @@ NOT_FOR_FAILURES = ("files", "steps", "attacks", "eps", "corruptions", "severity
 @click.option(
     "--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="The severity of those corruptions."
 )
-@click.option("--condition", help="For failures: such as clean, pgd, pgd:8/255, fog:3 or worst_case.")
+@click.option("--condition", help="For failures: such as pgd, pgd:8/255, fog:3 or worst_case. Default: clean.")
+@click.option("--against", metavar="MODEL", help="For failures: only the images that this model got right.")
+@click.option("--class", "class_name", metavar="NAME", help="For failures: only the images of this class.")
+@click.option("--group", metavar="COLUMN=VALUE", help="For failures: only those with this value in the label file.")
 @click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations.")
 @limit_option
 @eval_seed_option
@@ -113,12 +110,13 @@ def visualize(context: click.Context, kind: str, **options: Any) -> None:
     inversion      images rebuilt from a model's features
     difficulty     the images on which an FDT model spends the least and the most compute
     perturbations  an image beside its attacked and corrupted versions
-    failures       images that --condition broke, before and after, with both predictions
+    failures       images that --condition broke, or a new version did, with the predictions
     """
-    if (kind == "failures") != bool(options["condition"]):
-        raise click.ClickException(
-            "`visualize failures` needs --condition, as in pgd or fog:3. No other kind takes it."
-        )
+    class_name, group = options.pop("class_name"), options.pop("group")
+    if kind != "failures" and (options["condition"] or options["against"] or class_name or group):
+        raise click.ClickException("--condition, --against, --class and --group are for `visualize failures` alone.")
+    if group and "=" not in group:
+        raise click.ClickException(f"--group takes COLUMN=VALUE, as in camera=night, and not '{group}'.")
     if kind == "failures":
         if any(
             options.pop(key) and context.get_parameter_source(key) != ParameterSource.DEFAULT
@@ -127,7 +125,8 @@ def visualize(context: click.Context, kind: str, **options: Any) -> None:
             raise click.ClickException("`visualize failures` shows the data set's images, under --condition alone.")
         from robench.visualization.failures import draw_failures
 
-        paths = draw_failures(**given(options))
+        groups = [("class", class_name)] * bool(class_name) + ([tuple(group.split("=", 1))] if group else [])
+        paths = draw_failures(groups=groups, **given(options))
     else:
         from robench.visualization.drawing import draw
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from robench.attacks.conditions import settings_in_words
 from robench.attacks.definition import ATTACKS
-from robench.cli.printing import class_table, echo, print_json
+from robench.cli.printing import echo, print_classes, print_json
 from robench.core.commands import command_line
 from robench.core.condition import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_CORRUPTION, UNCORRUPTED, Settings
 from robench.core.flags import ANSWERED_BY_ADAPTING, UNKNOWN, meaning_of
@@ -19,6 +19,7 @@ from robench.core.model_spec import ModelSpec
 from robench.core.threat import DEFAULT_KIND, THREATS, exact_eps, in_levels, radius_in_words
 from robench.core.workspace import Workspace
 from robench.reporting.table import NUMERALS, Row, Table
+from robench.results.current import read_all_sets
 from robench.results.grid import Cell, Config, Entry, Grid
 from robench.results.measurement import Measurement, measurement_of
 from robench.results.metric import METRICS, PERCENT, RATIO, THREE_DIGITS, NumberFormat, radius_format
@@ -56,9 +57,11 @@ def print_measured(measurement: Measurement, rows: pd.DataFrame, keywords: Setti
         echo(*texts.get(measurement.name, plain_text)(rows))
         if "queries" in rows:
             echo(f"Queries, each of one image: {rows['queries'].sum():,}")
-        for model, own in rows.groupby("model", sort=False) if "per_class" in rows else ():
-            columns = {condition_of(row).label: pd.DataFrame(row.per_class) for row in own.itertuples()}
-            echo("", class_table(columns, f"{model}: accuracy (%) per class"))
+        if "per_class" in rows:
+            stored_set = next(read_all_sets(workspace, rows["data"].iloc[0]))
+            for _, keys in rows.groupby("model", sort=False)["key"]:
+                echo("")
+                print_classes(stored_set, [each for each in stored_set.results if each.identity.key in set(keys)])
     if name := measurement.figure or _figure_of_attacks(rows):
         from robench.reporting.figure import write_figure  # matplotlib is slow to import
 
@@ -212,6 +215,8 @@ def corruption_text(rows: pd.DataFrame) -> Lines:
 def _means(model: str, rows: pd.DataFrame) -> Lines:
     grid, config, last = _grid_of(rows), Config(model), rows.iloc[-1]
     if (mean := grid.cell(config, *ALL_CORRUPTIONS)) is None:
+        if len(cells := rows[rows["severity"] > 0]) > 1:
+            yield f"mean of these {len(cells)} cells: {cells['accuracy'].mean():.1f}"
         return
     yield f"mean of {len(ALL_CORRUPTIONS)} cells: {mean.mean:.1f} (raw error {100 - mean.mean:.1f})"
     if reason := why_no_mce(last["classes"], last["outputs"], last["variant"]):

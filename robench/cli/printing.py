@@ -1,32 +1,39 @@
 """What the commands print, other than those of the measurements. Tables go through `to_terminal`, like any format."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import click
 import pandas as pd
 
-from robench.core.class_names import describe_class
 from robench.core.commands import command_line, with_flags
 from robench.core.keywords import settings_text
 from robench.core.model_spec import SavedModel
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO
-from robench.reporting.formats import ADAPTED, FLAG, to_terminal
-from robench.reporting.table import NUMERALS, Table
-from robench.results.grid import Cell
+from robench.reporting.formats import ADAPTED, FLAG, TERMINAL_WIDTH, to_terminal
+from robench.reporting.own_table import class_table
+from robench.reporting.table import Table
+from robench.results.comparison import Compared
+from robench.results.current import StoredResults
+from robench.results.gate import OPEN, NoWorse
 from robench.results.listing import Listing
 from robench.results.measurement import measurement_of
 from robench.results.metric import METRICS, P_VALUE
 from robench.results.paired_tests import NO_CLEAR_DIFFERENCE
-from robench.results.summary import accuracy_per_class, preprocessing_in_words
+from robench.results.store import Result
+from robench.results.summary import preprocessing_in_words
 from robench.results.trainings import RunDescription
 from robench.studies.jobs import STATES, Cost, StudyStatus
 
 if TYPE_CHECKING:  # torch and matplotlib are slow to import
     from robench.doctor.checks import Finding
     from robench.reporting.writer import Report
+
+LONGEST_HEADING = 10
+MOST_FALLEN_SHOWN = 20
 
 
 def echo(*parts: str | Table) -> None:
@@ -39,15 +46,9 @@ def number(value: float | None, pattern: str = ".1f") -> str:
     return "" if value is None or pd.isna(value) else format(value, pattern)
 
 
-def class_table(columns: Mapping[str, pd.DataFrame], title: str = "") -> Table:
-    """The accuracy on each class, with a column for each of some results on the same images."""
-    table = Table(title, "", ("class",))
-    for label, frame in columns.items():
-        for name, images, _, accuracy, low, high in frame.itertuples(index=False):
-            row = (" ".join(dict.fromkeys([name, describe_class(name)])),)
-            table.say(row, "images", str(images), NUMERALS)
-            table.set(row, ("", label), Cell(accuracy, images=images, low=low, high=high))
-    return table
+def print_classes(stored_set: StoredResults, results: Sequence[Result]) -> None:
+    if table := class_table(stored_set, results):
+        echo(table, "")
 
 
 def print_json(table: pd.DataFrame) -> None:
@@ -62,36 +63,76 @@ def print_reports(reports: Sequence["Report"]) -> None:
         click.echo(f"\nAll tables and figures: {written.page}\n")
 
 
-def print_comparison(rows: pd.DataFrame, first: str, second: str) -> None:
-    click.echo(
-        f"A = {first} (seeds: {rows['first_seeds'].max()}), B = {second} (seeds: {rows['second_seeds'].max()})\n"
-    )
-    echo(_comparison_table(rows, first, second), "")
+def print_comparison(compared: Compared) -> None:
+    rows, (first, second) = compared.frame(compared.wholes), compared.names
+    headings = compared.names if max(map(len, compared.names)) <= LONGEST_HEADING else ("first", "second")
+    _say(f"{first} (seeds: {rows['first_seeds'].max()}) against {second} (seeds: {rows['second_seeds'].max()})")
+    echo("", _comparison_table(rows, headings), "")
+    for verdict, same in sorted(rows.groupby("verdict", sort=False), key=lambda each: each[0] == NO_CLEAR_DIFFERENCE):
+        _say(f"{verdict}: {'; '.join(same['condition'])}")
+    click.echo()
+    if rows["broken"].notna().any():
+        is_mean = (rows[["broken", "mended"]] % 1 > 0).any(axis=None)
+        _say(
+            f"Broken images are right for {second} alone, and mended ones for {first}{', on average' * bool(is_mean)}."
+        )
     if rows["seeds_p"].notna().any():
-        click.echo("The intervals and p allow for other images and for other seeds together.")
+        _say("The intervals and p allow for other images and for other seeds together.")
     if rows["seeds_p"].isna().any():
-        click.echo("Without two seeds a side, a row speaks of these weights alone, and not of how they were trained.")
+        _say("Without two seeds a side, a row speaks of these weights, and not of how they were trained.")
     if rows["primary"].any():
-        click.echo("A study named the primary rows in advance, so their p is not adjusted. The others are exploratory.")
+        _say("A study named the primary rows in advance, so their p is not adjusted. Others are exploratory.")
     if (adjusted := int((~rows["primary"]).sum())) > 1:
-        click.echo(f"p is adjusted by Holm's method for {adjusted} rows. 'Better' needs it to be below 0.05.")
+        _say(f"p is adjusted by Holm's method for {adjusted} rows. 'Better' needs it to be below 0.05.")
     for is_adapted, heading in ((False, f"{FLAG} FLAGGED"), (True, f"{ADAPTED} Reached by an adaptive attack")):
         if flags := dict.fromkeys(flag for flags in rows["flags"][rows["adapted"] == is_adapted] for flag in flags):
-            click.echo(f"{heading}: {'; '.join(flags)}")
+            _say(f"{heading}: {'; '.join(flags)}")
+    if compared.by:
+        _print_groups_that_fell(compared, headings)
+    if compared.gate:
+        _print_open_rows(compared, compared.gate)
 
 
-def _comparison_table(rows: pd.DataFrame, first: str, second: str) -> Table:
+def _print_groups_that_fell(compared: Compared, headings: Sequence[str]) -> None:
+    fell = [each for each in compared.groups if each.test.is_significant and not each.test.first_leads]
+    shown = sorted(fell, key=lambda each: each.test.p)[:MOST_FALLEN_SHOWN]
+    count = f"{len(fell) or 'none'} of {len(compared.groups):,} rows"
+    click.echo()
+    _say(f"By {compared.by}, {compared.names[0]} fell in {count}, with p adjusted for them all.")
+    if shown:
+        echo("", _comparison_table(compared.frame(shown).assign(condition=[each.title for each in shown]), headings))
+    if len(fell) > len(shown):
+        _say(f"These are the clearest {len(shown)}. --json has all.")
+
+
+def _print_open_rows(compared: Compared, gate: NoWorse) -> None:
+    undecided = [each for each in (*compared.wholes, *compared.groups) if gate.outcome(each) == OPEN]
+    lines = []
+    for each in undecided[:MOST_FALLEN_SHOWN]:
+        count = gate.images_needed(each)
+        lines.append([each.title, each.test.first.scores[0].images, f"{count:,}" if count else "no number would"])
+    if lines:
+        echo(f"\nIn {len(undecided)} rows, a loss of over {gate.tolerance:g} is neither shown nor ruled out.\n")
+        echo(Table.listing(["condition", "images", "would settle it"], lines))
+
+
+def _say(text: str) -> None:
+    click.echo(
+        textwrap.fill(text, TERMINAL_WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
+    )
+
+
+def _comparison_table(rows: pd.DataFrame, headings: Sequence[str]) -> Table:
     """Its rows are in several metrics, so each is written in its own format."""
     lines = []
     for row in rows.itertuples():
         digits = METRICS[row.metric].number_format(row.norm if pd.notna(row.norm) else None, max(row.first, row.second))
-        name, letter = (first, "A") if METRICS[row.metric].favours_first(row.difference) else (second, "B")
-        verdict = row.verdict if row.verdict == NO_CLEAR_DIFFERENCE else letter + row.verdict.removeprefix(name)
         marks = " (primary)" * row.primary + (ADAPTED if row.adapted else FLAG if row.flags else "")
         values = [digits.mean(row.first), digits.mean(row.second), digits.signed(row.difference)]
         interval = f"{digits.signed(row.low)} to {digits.signed(row.high)}"
-        lines.append([row.condition + marks, row.n, *values, interval, P_VALUE.mean(row.p_holm), verdict])
-    return Table.listing(["condition", "images", "A", "B", "A - B", "95% interval", "p", "verdict"], lines, (0, 7))
+        counts = [number(count).removesuffix(".0") for count in (row.broken, row.mended)]
+        lines.append([row.condition + marks, row.n, *values, interval, P_VALUE.mean(row.p_holm), *counts])
+    return Table.listing(["condition", "images", *headings, "change", "95% interval", "p", "broken", "mended"], lines)
 
 
 def print_listing(table: pd.DataFrame) -> None:
@@ -107,9 +148,8 @@ def print_listing(table: pd.DataFrame) -> None:
 
 
 def print_in_full(found: Listing) -> None:
-    table, classes = found.frame(), accuracy_per_class(found.results)
-    identities = {result.identity.key: result.identity for result in found.results}
-    for row in table.itertuples():
+    stored_sets = {stored_set.data: stored_set for stored_set in found.stored_sets}
+    for row, result in zip(found.frame().itertuples(), found.results, strict=True):
         span = f"95% interval {number(row.ci_low)} to {number(row.ci_high)}"
         accuracy = f"{row.accuracy:.2f}% ({row.correct} of {row.n}; {span})" if row.n else ""
         facts = {
@@ -118,7 +158,7 @@ def print_in_full(found: Listing) -> None:
             "flags": "; ".join(row.flags),
             "variant": row.variant if pd.notna(row.variant) else "",
             "settings": settings_text(row.settings),
-            "preprocessing": preprocessing_in_words(identities[row.key]),
+            "preprocessing": preprocessing_in_words(result.identity),
             "evaluation seed": str(row.eval_seed),
             "measured": f"{row.created[:19].replace('T', ' ')} UTC, on {row.device} in {row.precision}",
             "command": row.command,
@@ -126,8 +166,7 @@ def print_in_full(found: Listing) -> None:
         }
         click.echo(f"{row.model} on {row.data}: {row.label}")
         click.echo("\n".join(f"  {name:20}{text}" for name, text in facts.items() if text) + "\n")
-        if row.n:
-            echo(class_table({"accuracy": classes[row.key]}), "")
+        print_classes(stored_sets[row.data], [result])
 
 
 def print_zoo(workspace: Workspace) -> None:

@@ -5,20 +5,22 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.measure import showing_rows
 from robench.cli.options import SingleValued, combine, given, json_option, plugin_option, root_option
 from robench.core.condition import FLAVOR_NAMES, PRESETS
 from robench.core.workspace import Workspace
+
+by_option = click.option("--by", metavar="class|COLUMN", help="Split the images by class, or by a label file's column.")
 
 
 @click.command(cls=SingleValued)
 @click.option("--model", multiple=True, help="A row: a model with all its seeds, or one run. Default: all.")
 @click.option("--condition", multiple=True, help="A column, as below. Default: all that have the metric.")
 @click.option("--data", metavar="NAME|PATH", multiple=True, help="A group of columns. Default: all with results.")
+@by_option
 @click.option(
     "--metric",
     metavar="NAME",
-    help="Such as ece, worst_class_accuracy, mce, gmacs or mean_radius. Default: accuracy, and the median radius.",
+    help="Such as top5, ece, worst_class_accuracy, mce or mean_radius. Default: accuracy, and the median radius.",
 )
 @click.option("--label", metavar="OLD=NEW", multiple=True, help="Rename a row, a column or a data set. Repeatable.")
 @click.option("--baseline", metavar="MODEL", help="What the others are tested against. Default: the first row.")
@@ -29,8 +31,9 @@ from robench.core.workspace import Workspace
 @click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), help="Likewise.")
 @click.option("--limit", type=click.IntRange(1), help="Prefer the results on this many images.")
 @plugin_option
+@json_option
 @root_option
-def table(plugins: tuple[str, ...], **options: Any) -> None:
+def table(as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
     """Print your own table, from stored results. --model, --condition and --data are repeatable.
 
     \b
@@ -45,7 +48,12 @@ def table(plugins: tuple[str, ...], **options: Any) -> None:
     worst_case:union         the images that survive every audited threat
     radius                   the smallest adversarial perturbation, also as radius:l2
     """
-    click.echo(robench.table(**given(options)), nl=False)
+    if as_json:
+        from robench.cli.printing import print_json
+
+        print_json(robench.table(**given(options | {"format": None})))
+    else:
+        click.echo(robench.table(**given(options)), nl=False)
 
 
 @click.command(cls=SingleValued)
@@ -55,7 +63,9 @@ def table(plugins: tuple[str, ...], **options: Any) -> None:
 @click.option(
     "--metric", metavar="NAME", help="What to compare, as for `table`. Default: accuracy, and the mean radius."
 )
+@by_option
 @click.option("--fail-if-worse", is_flag=True, help="Exit with 3 if FIRST is significantly worse in any row.")
+@click.option("--tolerance", type=float, metavar="POINTS", help="Exit with 3 unless a larger loss is ruled out.")
 @plugin_option
 @json_option
 @root_option
@@ -66,18 +76,20 @@ def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **
     run (fdt-s-b0.5-seed1).
     """
     from robench.cli.printing import print_comparison, print_json
+    from robench.results.comparison import Compared
 
-    def show(rows: Any) -> None:
-        if as_json:
-            print_json(rows)
-        elif len(rows):
-            print_comparison(rows, *rows.attrs["names"])
-
-    showing_rows(lambda: robench.compare(first, second, **options), show)
+    compared = Compared.of(first, second, **options)
+    if as_json:
+        print_json(compared.rows)
+    elif compared.wholes:
+        print_comparison(compared)
+    compared.enforce()
 
 
 @click.command()
 @click.option("--data", metavar="NAME|PATH", help="Default: every data set with results.")
+@click.option("--images", is_flag=True, help="Put the wrong images on the page, with their file names.")
+@click.option("--paper", is_flag=True, help="Add the FDT paper's tables. Default: only beside DeiT or FDT.")
 @click.option(
     "--published", is_flag=True, help="Report the numbers that the FDT paper published, and check its arithmetic."
 )

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -188,8 +189,9 @@ def _places_of(files: Sequence[str], names: Sequence[str]) -> list[int | None]:
     """Each file's row. The files may be a sample, in which `_FileFinder` would take another folder's 1.jpg too."""
     names = [name.replace("\\", "/") for name in names]
     places = {name: place for place, name in enumerate(names)}
-    if all(file in places for file in files):
-        return [places[file] for file in files]
+    plain = [places.get(file, places.get(file.partition("/")[2])) for file in files]
+    if None not in plain:
+        return plain
     longest_first = sorted(enumerate(names), key=lambda each: -each[1].count("/"))  # so that the shortest is kept
     places = {ending: place for place, name in longest_first for ending in _endings(name)} | places
     return [next((places[key] for key in (file, *_endings(file)) if key in places), None) for file in files]
@@ -251,11 +253,15 @@ class _FileFinder:
 
     def __init__(self, files: Iterable[str]) -> None:
         self.exact = set(files)
-        self.loose: dict[str, str | None] = {}
+
+    @cached_property
+    def loose(self) -> dict[str, str | None]:
+        found: dict[str, str | None] = {}
         for file in self.exact:
             name = file.lower().rpartition("/")[2]
             for key in {file.lower(), name, name.rpartition(".")[0]}:
-                self.loose[key] = None if key in self.loose else file
+                found[key] = None if key in found else file
+        return found
 
     def find(self, name: str) -> str | None:
         name = name.replace("\\", "/")
@@ -270,7 +276,7 @@ def _rows(text: str, separator: str, path: Path) -> Rows:
     """The rows that are neither empty nor a comment."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        rows = [(reader.line_num, list(map(str.strip, row))) for row in reader]
     except csv.Error as error:
         raise RobenchError(f"{path}, line {reader.line_num}: {error}.") from error
     return [(line, row) for line, row in rows if any(row) and not row[0].startswith("# ")]

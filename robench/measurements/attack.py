@@ -100,8 +100,8 @@ class Attacks(Measurement):
     adversarial = True
     meaning = (
         "An attack searches for a small change to an image that makes the model get it wrong. The column 'Attacks' is "
-        "the mean accuracy under 13 fixed attacks, the measure of the FDT paper. It mixes weak attacks with strong "
-        "ones, and is no worst case."
+        "the mean accuracy under 13 fixed attacks. It mixes weak attacks with strong ones, "
+        "and is no worst case."
     )
     is_suite = True
     means = MappingProxyType({SUITE: ALL_ATTACKS})

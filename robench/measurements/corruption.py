@@ -40,6 +40,9 @@ class CorruptionSettings:
     flavor: str | None = setting(
         None, "Whose parameters to use. Default: the one that fits the images' size.", choices=FLAVOR_NAMES
     )
+    fail_under_mean: float | str | None = setting(
+        None, "Fail the gate if a model's mean over these cells is under this.", metavar="PERCENT", in_studies=False
+    )
 
     def __post_init__(self) -> None:
         """Make lists of one name or severity, and of iterators, which could be read only once."""

@@ -1,16 +1,28 @@
-"""`robench.report`, with the paper's part in every report, and the report of the paper's own numbers."""
+"""`robench.report`, with the paper's part where it belongs, and the report of the paper's own numbers."""
 
-from dataclasses import asdict
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 
 import pandas as pd
 
+from robench.core.commands import Call
 from robench.core.data_names import is_imagenet100
 from robench.core.errors import RobenchError
 from robench.core.files import write_derived
 from robench.core.workspace import PathLike, Workspace
+from robench.core.zoo import in_zoo
 from robench.paper.figures import PAPER_FIGURES
 from robench.paper.published import agreement_notes, agreements, published_grid
-from robench.paper.tables import PAPER_TABLES, add_difficulty, baseline_of, counterparts, headline, unequal_recipes
+from robench.paper.tables import (
+    PAPER_TABLES,
+    add_difficulty,
+    baseline_of,
+    counterparts,
+    headline,
+    main_size,
+    unequal_recipes,
+)
 from robench.reporting.formats import safe_csv
 from robench.reporting.page import Term
 from robench.reporting.writer import Report, Supplement, write_report, write_reports
@@ -21,6 +33,8 @@ from robench.results.query import Selection, checked_choice
 def report(
     data: PathLike | None = None,
     *,
+    images: bool = False,
+    paper: bool = False,
     published: bool = False,
     preset: str | None = None,
     flavor: str | None = None,
@@ -31,6 +45,8 @@ def report(
 
     Args:
         data: The data set. By default each one with results gets a report.
+        images: Put the wrong images on the page, with their file names, and list them in wrong_images.csv.
+        paper: Add the FDT paper's tables and figures. By default only a report with DeiT or FDT has them.
         published: Report the numbers that the FDT paper published instead, and check its arithmetic.
         preset: Which to show, where attacks were run with several.
         flavor: Likewise for corruptions.
@@ -50,10 +66,12 @@ def report(
         ('index.html', [100.0])
     """
     choice = checked_choice(preset, flavor, limit)
-    if published and (data or preset or flavor or limit):
+    if published and (data or preset or flavor or limit or images):
         raise RobenchError("`published=True` reports the paper's numbers, to which no choice of results applies.")
     workspace = Workspace.at(root)
-    return [write_published(workspace)] if published else write_reports(workspace, data, choice, PAPER)
+    if published:
+        return [write_published(workspace)]
+    return write_reports(workspace, data, choice, replace(PAPER, concerns=lambda _: True) if paper else PAPER, images)
 
 
 PAPER_TERMS = (
@@ -94,8 +112,34 @@ def _published_beside(grid: Grid) -> Grid | None:
     return published_grid() if same_data and not grid.published else None
 
 
+def _has_its_models(grid: Grid) -> bool:
+    """Those of the zoo, or the trained ones that robench ships."""
+    names = [*(config.model for config in grid.entries), *(each.run.model for each in grid.trainings)]
+    return any(in_zoo(name) or re.match(r"imagenette-(deit|fdt)\b", name) for name in names)
+
+
+def _limits(grid: Grid) -> Iterator[str]:
+    if main_size(grid) == "nano" and grid.data != "demo":
+        yield (
+            "The nano models are tiny, so that they train on a CPU. The FDT paper's are about 45 times as large, and "
+            "what holds here need not hold for them."
+        )
+
+
 PAPER = Supplement(
-    "the FDT paper", PAPER_TABLES, PAPER_FIGURES, _prepare, counterparts, _published_beside, baseline_of, PAPER_TERMS
+    origin="the FDT paper",
+    concerns=_has_its_models,
+    request=Call.of("report", paper=True),
+    tables=PAPER_TABLES,
+    replaces=("attacks", "corruptions"),
+    figures=PAPER_FIGURES,
+    prepare=_prepare,
+    counterparts=counterparts,
+    published=_published_beside,
+    baseline=baseline_of,
+    terms=PAPER_TERMS,
+    limits=_limits,
+    study_times={"imagenette-64": "an estimated 20 hours of one CPU core"},
 )
 
 

@@ -22,7 +22,7 @@ from robench.core.condition import (
 )
 from robench.core.zoo import DEFAULT_BUDGET, RunName, size_of, split_method, with_method
 from robench.reporting.table import Row, Table, TableKind
-from robench.reporting.tables.built_in import accuracies
+from robench.reporting.tables.built_in import accuracies, attack_table
 from robench.results.grid import GMACS, Cell, Config, Entry, Grid
 from robench.results.metric import CHANGE, COST, RATIO, mean_per_image
 from robench.results.query import RunKey
@@ -253,19 +253,8 @@ def attack_rows(grid: Grid, configs: Sequence[Config]) -> dict[str, Sequence[Key
 
 
 def _attack_table(grid: Grid, number: int, tinted: bool) -> Table:
-    title = f"Attacks, {'tinted' if tinted else 'untinted'} training"
-    table = Table.about(grid, f"Table {number}. {title}", "Accuracy (%) under each attack.", ("Attack",), "attack")
-    table.legend.append("The mean is of the 13 standard attacks at the preset's own settings. It is no worst case.")
-    configs = grid.configs(tinted)
-    methods = {}
-    for name, keys in attack_rows(grid, configs).items():
-        for config in configs:
-            table.set((name,), ("", config.label), cell := grid.cell(config, *keys))
-            if cell and cell.sources and len(keys) == 1:
-                methods[name] = cell.sources[0].method
-    for name, method in methods.items():
-        table.say((name,), "Settings", method)
-    return table
+    title, configs = f"Table {number}. Attacks, {'tinted' if tinted else 'untinted'} training", grid.configs(tinted)
+    return attack_table(grid, title, {config.label: config for config in configs}, attack_rows(grid, configs))
 
 
 def _corruption_table(grid: Grid, number: int, tinted: bool) -> Table:

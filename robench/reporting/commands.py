@@ -3,10 +3,11 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from robench.core.commands import Call, with_flags
@@ -17,6 +18,7 @@ from robench.core.files import slug
 from robench.core.keywords import group_by, one_or_more
 from robench.core.model_spec import ModelSpec
 from robench.core.places import Places
+from robench.core.threat import DEFAULT_KIND, exact_eps
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO, RunName, size_of
 from robench.results.grid import Grid
@@ -26,15 +28,27 @@ from robench.results.provenance import narrowed, portable
 from robench.results.query import EvaluationProtocol, Selection, run_key
 from robench.results.store import Result, newest
 from robench.results.trainings import WEIGHTS_FILE, StudyRecord, Training, read_trainings, run_folder
+from robench.results.worst_case import bound_of
 
 SAMPLE_KEYWORDS = ("limit", "eval_seed", "precision", "skip_unreadable")
+MOST_SUGGESTED = 1000
+"""Images, for a first audit or radius."""
 SUITES = {"attack": set(ATTACK_SUITE), "corrupt": set(CORRUPTION_SUITE)}
 
 
 class Reproduction:
     """Prints the commands for any of a data set's results, from the requests that they store."""
 
-    def __init__(self, workspace: Workspace, studies: Sequence[StudyRecord] = ()) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        studies: Sequence[StudyRecord] = (),
+        times: Mapping[str, str] | None = None,
+        report: Call | None = None,
+    ) -> None:
+        """`times` says in words how long some studies take, and `report` is the call that writes such a page."""
+        self.report = report or Call.of("report")
+        self.times = {study.name: times[study.name] for study in studies if times and study.name in times}
         self._workspace, self._places = workspace, workspace.places()
         self._study_of = {key: study for study in studies for key in study.keys}
         self._steps: dict[object, list[Call]] = {}
@@ -58,9 +72,11 @@ class Reproduction:
         calls = [*_unique(preparation), *merged(measuring)]
         files = dict.fromkeys(posixpath.normpath(file) for call in (*preparation, *measuring) for file in call.files)
         comments = [*dict.fromkeys(obstacles), *[f"# First put these here: {shlex.join(files)}"] * bool(files)]
+        studies = dict.fromkeys(call.words[1] for call in measuring if call.words[0] == "study")
+        comments += [f"# The study {name} takes {self.times[name]}." for name in studies if name in self.times]
         if own := [call for call in measuring if call.words[0] != "study"]:  # a study ends with its report
             plugins = dict.fromkeys(file for call in own for file in call.flags.get("plugin", ()))
-            calls.append(Call.of("report", plugin=list(plugins)))
+            calls.append(self.report.given(plugin=list(plugins)))
         lines = dict.fromkeys(line for call in calls for line in call.lines)
         return [*(" ".join(comment.splitlines()) for comment in comments), *lines]
 
@@ -170,12 +186,14 @@ def missing_commands(
             lines.append(f"# No command trains {run} like the others: their recipe is not stored here.")
     unmeasured = sorted(trained - {model.run for model, _ in selection.configs}, key=str)
     calls = [
-        call.with_paths(places.runnable).given(root=workspace.argument)
+        call
         for suite in all_measurements()
         if suite.is_suite
         # Training ends by storing the clean result.
         for call in _lacking(suite, selection, [*unmeasured, *(untrained if suite.means else [])], data, places)
     ]
+    calls += _lacking_singles(selection, data, places)
+    calls = [call.with_paths(places.runnable).given(root=workspace.argument) for call in calls]
     return list(dict.fromkeys([*lines, *(line for call in merged(calls) for line in call.lines)]))
 
 
@@ -209,6 +227,40 @@ def _lacking(
     for spec, restricted in lacking:
         if not (one := narrowed(call, spec, data)).obstacle:
             yield one.given(restrict_classes=restricted)
+
+
+def _lacking_singles(selection: Selection, data: str | None, places: Places) -> Iterator[Call]:
+    """A call for each run that lacks an audit, a radius or the like that another has, or that none has."""
+    grid = selection.grid
+    results = sorted(grid.results(), key=lambda result: result.last_used)
+    wanted: dict[tuple[Key, bool], Call] = {}
+    for config, runs in grid.entries.items():
+        for key, entry in (each for run in runs.values() for each in run.items()):
+            if (result := entry.result) and not (result.measurement.is_suite or result.is_derived):
+                request, spec = request_of(result.identity, result.details, places), _spec(result) or ModelSpec(None)
+                flags = {name: value for name, value in request.flags.items() if name not in spec.keywords()}
+                wanted[key, config.tinted] = Call(request.words, flags, obstacle=request.obstacle)
+    for call in _first_adaptive(results, places) if results else ():
+        if not grid.keys(kind := call.words[0]):
+            wanted[(kind,), False] = call
+    specs = {run_key(result): _spec(result) for result in results}
+    for ((key, tinted), call), ((model, restricted), config) in product(wanted.items(), selection.configs.items()):
+        if config.tinted == tinted and key not in grid.entries.get(config, {}).get(model.seed, {}):
+            one = narrowed(call, specs.get((model, restricted)), data)
+            yield from [one.given(restrict_classes=restricted)] * (not one.obstacle)
+
+
+def _first_adaptive(results: Sequence[Result], places: Places) -> list[Call]:
+    """An audit and a radius, on the images of the attacks and, if those have only one, at their bound."""
+    attacks = [result for result in results if result.identity.condition.kind == "attack"]
+    example = (attacks or results)[-1]
+    asked = request_of(example.identity, example.details, places).flags
+    sample = {keyword: asked.get(keyword) for keyword in SAMPLE_KEYWORDS}
+    if example.identity.sample.count > MOST_SUGGESTED:
+        sample["limit"] = MOST_SUGGESTED
+    bounds = {bound.eps for bound in map(bound_of, attacks) if bound and bound.norm == DEFAULT_KIND and bound.eps}
+    eps = exact_eps(bounds.pop()) if len(bounds) == 1 else None
+    return [Call.of("audit", fast=True, eps=eps, **sample), Call.of("radius", **sample)]
 
 
 def _spec(result: Result) -> ModelSpec | None:

@@ -1,14 +1,14 @@
 """A table as CSV, as Markdown and for a terminal, and the notes that all formats share. Users' names stay text."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from itertools import groupby
 
 import pandas as pd
 
 from robench.core.flags import plain_flag
-from robench.reporting.table import WORDS, Column, Contrast, Row, Table
+from robench.reporting.table import WORDS, Column, Row, Table
 from robench.results.grid import Cell
 from robench.results.selector import condition_title
 from robench.results.worst_case import revision_note
@@ -16,6 +16,7 @@ from robench.results.worst_case import revision_note
 FLAG = "†"
 ADAPTED = "‡"
 MARK = "*"
+TERMINAL_WIDTH = 100
 
 
 def safe_csv(frame: pd.DataFrame) -> str:
@@ -33,12 +34,6 @@ def safe_csv(frame: pd.DataFrame) -> str:
     return str(frame.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 
-def seed_count(table: Table) -> int | None:
-    """The number of seeds, if all cells share it."""
-    counts = {cell.seeds for cell in table.cells.values() if cell.seeds}
-    return counts.pop() if len(counts) == 1 else None
-
-
 def flag_mark(cell: Cell) -> str:
     """One mark for a number that is in doubt, and another for one that an adaptive attack reached."""
     if not cell.flags:
@@ -46,9 +41,9 @@ def flag_mark(cell: Cell) -> str:
     return ADAPTED if cell.is_adapted else FLAG
 
 
-def suffix(table: Table, row: Row, cell: Cell, table_seeds: int | None) -> str:
+def suffix(table: Table, row: Row, cell: Cell) -> str:
     """What follows a number: its seeds and images where those vary, and the mark of a flag."""
-    seeds = f" ({cell.seeds})" if cell.seeds and table_seeds is None else ""
+    seeds = f" ({cell.seeds})" if cell.seeds and table.seeds is None else ""
     images = f" [n={cell.images}]" if cell.sample and table.mixes_samples(row) and not table.counts_images else ""
     return seeds + flag_mark(cell) + images
 
@@ -57,11 +52,13 @@ def footnote(table: Table) -> str:
     """Explain the deviations and marks, and say which cells other results have revised."""
     if not table.cells:
         return "Nothing in this table is measured."
-    seeds = seed_count(table)
+    seeds = table.seeds
     text = {
         None: "Mean ± standard deviation over seeds, with their number in brackets.",
         1: "One run each (1 seed).",
     }.get(seeds, f"Mean ± standard deviation over {seeds} seeds.")
+    if not any(cell.seeds for cell in table.cells.values()):
+        text = ""
     if table.counts_images and any(map(table.mixes_samples, table.rows)):
         text += " The columns were not all measured on the same images."
     elif any(map(table.mixes_samples, table.rows)):
@@ -70,14 +67,14 @@ def footnote(table: Table) -> str:
         )
     meanings = {
         FLAG: "Not to be trusted",
-        ADAPTED: "Reached by an adaptive attack, since plain ones fail on this model",
+        ADAPTED: "Reached by an adaptive attack, and fit to be used. Plain attacks fail on this model",
     }
     for mark, meaning in meanings.items():
         marked = [cell for cell in table.cells.values() if flag_mark(cell) == mark]
         if flags := dict.fromkeys(plain_flag(flag) for cell in marked for flag in cell.flags):
             text += f" {mark} {meaning}: {'; '.join(flags)}."
     caveats = (result.caveat for cell in table.cells.values() for result in cell.sources)
-    return " ".join([text, *filter(None, dict.fromkeys(caveats)), *_revisions(table)])
+    return " ".join([text, *filter(None, dict.fromkeys(caveats)), *_revisions(table)]).strip()
 
 
 def _revisions(table: Table) -> list[str]:
@@ -97,6 +94,15 @@ def column_groups(columns: Iterable[Column]) -> list[tuple[str, int]]:
     return groups if any(group for group, _ in groups) else []
 
 
+def cell_fields(cell: Cell | None) -> dict[str, object]:
+    return {key: getattr(cell, key, None) for key in ("mean", "std", "seeds", "images")} | {
+        "ci_low": cell and cell.low,
+        "ci_high": cell and cell.high,
+        "flags": cell and "; ".join(cell.flags),
+        "adapted": cell and cell.is_adapted,
+    }
+
+
 def to_frame(table: Table, data: str, published: Table | None = None) -> pd.DataFrame:
     """Long form: one line per cell, at full precision."""
     lines = []
@@ -106,20 +112,9 @@ def to_frame(table: Table, data: str, published: Table | None = None) -> pd.Data
             line: dict[str, object] = {"data": data}
             line |= {title.lower(): name for title, name in zip(table.row_titles, row, strict=True)}
             line["column"] = " ".join(filter(None, column))
-            line |= {key: getattr(cell, key, None) for key in ("mean", "std", "seeds", "images")}
-            line |= {
-                "ci_low": cell and cell.low,
-                "ci_high": cell and cell.high,
-                "flags": cell and "; ".join(cell.flags),
-                "adapted": cell and cell.is_adapted,
-            }
+            line |= cell_fields(cell)
             line["same_images_in_row"] = not table.mixes_samples(row)
             line |= {each[1].lower(): table.texts.get((row, each)) for each in filter(table.is_text, table.columns)}
-            if table.counts_images:
-                contrast = table.contrasts.get((row, column))
-                line |= {"data": column[0] or data, "column": column[1], "best": (row, column) in table.best}
-                line |= {each.name: getattr(contrast, each.name, None) for each in fields(Contrast)}
-                line["metric"] = table.metrics[column].name
             if published:
                 line["published"] = getattr(published.cells.get((row, column)), "mean", None)
             lines.append(line)
@@ -148,23 +143,21 @@ def image_counts(table: Table, columns: Iterable[Column]) -> list[str]:
     return ["Images", *[""] * (len(table.row_titles) - 1), *(str(table.images(each) or "") for each in columns)]
 
 
-def _cell_text(table: Table, row: Row, column: Column, seeds: int | None, bold: str = "") -> str:
-    """`seeds` is the table's `seed_count`, and `bold` goes round the best of a column."""
+def _cell_text(table: Table, row: Row, column: Column, bold: str = "") -> str:
+    """`bold` goes round the best of a column."""
     if (cell := table.cells.get((row, column))) is None:
         return table.texts.get((row, column), "")
     digits = table.columns[column]
     mean = f"{bold}{digits.mean(cell.mean)}{bold}" if (row, column) in table.best else digits.mean(cell.mean)
-    mark = f" {MARK}" if table.is_significant(row, column) else ""
-    return (
-        " ± ".join(filter(None, (mean, digits.deviation(cell.mean, cell.std)))) + mark + suffix(table, row, cell, seeds)
-    )
+    mark = f" {MARK}" if (row, column) in table.significant else ""
+    text = " ± ".join(filter(None, (mean, digits.deviation(cell.mean, cell.std)))) + mark + suffix(table, row, cell)
+    interval = column in table.with_intervals and table.interval(row, column)
+    return f"{text} ({interval})" if interval else text
 
 
 def to_markdown(table: Table) -> str:
-    seeds = seed_count(table)
-
     def text(row: Row, column: Column) -> str:
-        plain = _cell_text(table, row, column, seeds, "**")
+        plain = _cell_text(table, row, column, "**")
         return markdown_text(plain) if table.is_text(column) else plain
 
     titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
@@ -181,10 +174,9 @@ def to_markdown(table: Table) -> str:
 
 def to_terminal(table: Table) -> str:
     """Its title, its columns in plain text, and its legend. A column that is empty in every row is dropped."""
-    seeds = seed_count(table)
     columns = [([title, *(row[place] for row in table.rows)], True) for place, title in enumerate(table.row_titles)]
     for column, digits in table.columns.items():
-        cells = [_cell_text(table, row, column, seeds) for row in table.rows]
+        cells = [_cell_text(table, row, column) for row in table.rows]
         columns.append(([" ".join(column).strip(), *cells], digits is WORDS))
     padded = []
     for texts, is_words in columns:
@@ -192,4 +184,5 @@ def to_terminal(table: Table) -> str:
             width = max(map(len, texts))
             padded.append([text.ljust(width) if is_words else text.rjust(width) for text in texts])
     lines = ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
-    return "\n".join([*[table.title] * bool(table.title), *lines, *table.legend])
+    legend = [textwrap.fill(sentence, TERMINAL_WIDTH) for sentence in table.legend]
+    return "\n".join([*[table.title] * bool(table.title), *lines, *legend])

@@ -5,11 +5,12 @@ import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
+from itertools import groupby, product
 
-from robench.reporting.formats import ADAPTED, FLAG, MARK, column_groups, footnote, image_counts, seed_count, suffix
+from robench.reporting.formats import ADAPTED, FLAG, MARK, column_groups, footnote, image_counts, suffix
 from robench.reporting.table import WORDS, Column, Row, Table
 
 ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -44,9 +45,28 @@ COLUMN_GAP = 6
 DIGIT_WIDTH = 4.3
 LINES_ON_A_PAGE = 46  # of 9.5 pt in the 550 pt of `article`, beside the caption
 LETTERS_IN_A_LINE = 85  # of the note under a table
-LONGEST_HEADING = 12  # letters, beyond which a heading is broken at its spaces
-WIDEST_NAME = 110
-WIDEST_REMARK = 115
+NOT_MEASURED = "--"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How readily things go on a further line, to spare a table from being split."""
+
+    widest_name: float
+    widest_remark: float
+    longest_heading: int
+    """In letters."""
+    stacks_deviation: bool = False
+
+    def holds_the_words_of(self, table: Table) -> bool:
+        def widest_word(texts: Iterable[str]) -> float:
+            return max((_text_width(word) for text in texts for word in re.split(r"[ /_-]", text)), default=0)
+
+        names = (name for row in table.rows for name in row)
+        return widest_word(names) <= self.widest_name and widest_word(table.texts.values()) <= self.widest_remark
+
+
+LAYOUTS = (Layout(110, 115, 12), Layout(80, 85, 12), Layout(62, 62, 9), Layout(54, 54, 9, stacks_deviation=True))
 
 
 def latex_text(text: str) -> str:
@@ -78,8 +98,12 @@ def _comment(text: str) -> str:
 
 def to_latex(table: Table, label: str) -> str:
     """One float, or several with one number. It needs booktabs and graphicx."""
-    note = " ".join([*table.legend, footnote(table)])
-    blocks = [_Block(table, rows, columns) for columns in _column_parts(table) for rows in _row_parts(table, note)]
+    has_gaps = 0 < len(table.cells) < len(table.rows) * len(table.number_columns)
+    note = " ".join([*table.legend, footnote(table), *["A dash was not measured."] * has_gaps])
+    layouts = [each for each in LAYOUTS if each.holds_the_words_of(table)] or LAYOUTS[:1]
+    layout = min(layouts, key=lambda layout: len(_column_parts(table, layout)))
+    parts = product(_column_parts(table, layout), _row_parts(table, layout, note))
+    blocks = [_Block(table, layout, rows, columns) for columns, rows in parts]
     floats: list[list[_Block]] = [[]]
     for block in blocks:
         if floats[-1] and sum(each.lines for each in (*floats[-1], block)) > _lines_beside(note):
@@ -113,21 +137,38 @@ def _text_width(text: str) -> float:
     return sum(DIGIT_WIDTH if character.isdigit() else width(character) for character in text)
 
 
-def _heading_lines(name: str) -> list[str]:
-    return textwrap.wrap(name, LONGEST_HEADING, break_long_words=False, break_on_hyphens=False) or [""]
+def _heading_lines(name: str, layout: Layout) -> list[str]:
+    return textwrap.wrap(name, layout.longest_heading, break_long_words=False, break_on_hyphens=False) or [""]
 
 
-def _column_width(table: Table, column: Column) -> float:
+def _cell_lines(table: Table, layout: Layout, row: Row, column: Column) -> list[tuple[str, float]]:
+    """The source and the width of each line of a number. Its interval stands under it."""
+    cell, digits, is_best = table.cells[row, column], table.columns[column], (row, column) in table.best
+    mean, deviation = digits.mean(cell.mean), digits.deviation(cell.mean, cell.std)
+    marks = MARK * ((row, column) in table.significant) + suffix(table, row, cell)
+    number = rf"$\mathbf{{{mean}}}$" if is_best else f"${mean}$"
+    width = _text_width(mean) * (1.15 if is_best else 1) + _text_width(marks)
+    spread = deviation and rf"{{\scriptsize$\pm{deviation}$}}"
+    spread_width = 0.93 * _text_width(deviation and f"±{deviation}")
+    if spread and layout.stacks_deviation:
+        lines = [(number + latex_text(marks), width), (spread, spread_width)]
+    else:
+        lines = [(number + spread + latex_text(marks), width + spread_width)]
+    if column in table.with_intervals and (interval := table.interval(row, column)):
+        low, _, high = interval.partition(" to ")
+        parts = [(f"${low}$ to ${high}$", interval)]
+        if layout.stacks_deviation:
+            parts = [(f"${low}$ to", f"{low} to"), (f"${high}$", high)]
+        lines += [(rf"{{\scriptsize {source}}}", 0.93 * _text_width(text)) for source, text in parts]
+    return lines
+
+
+def _column_width(table: Table, layout: Layout, column: Column) -> float:
     if table.is_text(column):
         texts = (table.texts.get((row, column), "") for row in table.rows)
-        return min(max(map(_text_width, [column[1], *texts])), WIDEST_REMARK) + COLUMN_GAP
-    seeds, digits = seed_count(table), table.columns[column]
-    widths = [_text_width(line) for line in _heading_lines(column[1])]
-    for row, cell in table.cells_of(column).items():
-        deviation = digits.deviation(cell.mean, cell.std)
-        mean = _text_width(digits.mean(cell.mean)) * (1.15 if (row, column) in table.best else 1)
-        marks = MARK * table.is_significant(row, column) + suffix(table, row, cell, seeds)
-        widths.append(mean + 0.93 * _text_width(deviation and f"±{deviation}") + _text_width(marks))
+        return min(max(map(_text_width, [column[1], *texts])), layout.widest_remark) + COLUMN_GAP
+    widths = [_text_width(line) for line in _heading_lines(column[1], layout)]
+    widths += [width for row in table.cells_of(column) for _, width in _cell_lines(table, layout, row, column)]
     return max(widths) + COLUMN_GAP
 
 
@@ -135,10 +176,10 @@ def _name_widths(table: Table) -> list[float]:
     return [max(map(_text_width, names)) for names in zip(table.row_titles, *table.rows, strict=True)]
 
 
-def _column_parts(table: Table) -> list[list[Column]]:
+def _column_parts(table: Table, layout: Layout) -> list[list[Column]]:
     """In as few parts as fit across the page. A group stays together if it can."""
-    room = LINE_WIDTH - sum(min(width, WIDEST_NAME) + COLUMN_GAP for width in _name_widths(table))
-    widths = {column: _column_width(table, column) for column in table.columns}
+    room = LINE_WIDTH - sum(min(width, layout.widest_name) + COLUMN_GAP for width in _name_widths(table))
+    widths = {column: _column_width(table, layout, column) for column in table.columns}
     pieces: list[tuple[list[Column], float]] = []
     for _, run in groupby(table.columns, lambda column: column[0] or column):
         group = list(run)
@@ -159,14 +200,15 @@ def _column_parts(table: Table) -> list[list[Column]]:
     return parts
 
 
-def _row_lines(table: Table, row: Row, columns: Iterable[Column]) -> float:
+def _row_lines(table: Table, layout: Layout, row: Row, columns: Collection[Column]) -> float:
     """How many lines a row takes, where long texts wrap."""
-    wrapped = [_text_width(name) / WIDEST_NAME for name in row]
-    wrapped += [_text_width(table.texts.get((row, column), "")) / WIDEST_REMARK for column in columns]
-    return max(1 if share <= 1 else math.ceil(1.15 * share) for share in wrapped)
+    wrapped = [_text_width(name) / layout.widest_name for name in row]
+    wrapped += [_text_width(table.texts.get((row, column), "")) / layout.widest_remark for column in columns]
+    stacked = [len(_cell_lines(table, layout, row, column)) for column in columns if (row, column) in table.cells]
+    return max([1 if share <= 1 else math.ceil(1.25 * share) for share in wrapped] + stacked)
 
 
-def _row_parts(table: Table, note: str) -> list[list[Row]]:
+def _row_parts(table: Table, layout: Layout, note: str) -> list[list[Row]]:
     """In as few parts as fit on a page. Rows that share their first name stay together if they can."""
     room = _lines_beside(note) - _Block.HEAD_LINES
     parts: list[list[Row]] = [[]]
@@ -174,9 +216,9 @@ def _row_parts(table: Table, note: str) -> list[list[Row]]:
     for _, run in groupby(table.rows, lambda row: row[0]):
         group = list(run)
         rule = _Block.RULE_LINES * (len(table.row_titles) > 1)
-        fits_whole = sum(_row_lines(table, row, table.columns) for row in group) <= room
+        fits_whole = sum(_row_lines(table, layout, row, table.columns) for row in group) <= room
         for rows in [group] if fits_whole else [[row] for row in group]:
-            lines = sum(_row_lines(table, row, table.columns) for row in rows) + rule * fits_whole
+            lines = sum(_row_lines(table, layout, row, table.columns) for row in rows) + rule * fits_whole
             if parts[-1] and used + lines > room:
                 parts.append([])
                 used = 0
@@ -191,15 +233,16 @@ class _Block:
     HEAD_LINES = 6.0
     RULE_LINES = 0.55
 
-    def __init__(self, table: Table, rows: Sequence[Row], columns: Sequence[Column]) -> None:
+    def __init__(self, table: Table, layout: Layout, rows: Sequence[Row], columns: Sequence[Column]) -> None:
         self._table = table
+        self._layout = layout
         self._rows = rows
         self._columns = columns
 
     @property
     def lines(self) -> float:
         rules = len({row[0] for row in self._rows}) if len(self._table.row_titles) > 1 else 0
-        body = sum(_row_lines(self._table, row, self._columns) for row in self._rows)
+        body = sum(_row_lines(self._table, self._layout, row, self._columns) for row in self._rows)
         return self.HEAD_LINES + body + self.RULE_LINES * rules
 
     def source(self) -> Iterator[str]:
@@ -214,7 +257,7 @@ class _Block:
             continues = index > 0 and len(row) > 1 and row[0] == self._rows[index - 1][0]
             if index == 0 or (len(row) > 1 and not continues):
                 yield r"\midrule"
-            names = [_wrapped(name, WIDEST_NAME) for name in ("" if continues else row[0], *row[1:])]
+            names = [_wrapped(name, self._layout.widest_name) for name in ("" if continues else row[0], *row[1:])]
             yield " & ".join([*names, *(self._cell(row, column) for column in self._columns)]) + r" \\"
         if table.counts_images:
             yield r"\midrule"
@@ -235,24 +278,22 @@ class _Block:
                 start += width
             yield " & ".join([""] * left + spans) + r" \\"
             yield rules
-        headings = [_stacked(_heading_lines(name)) for _, name in self._columns]
+        headings = [_stacked([*map(latex_text, _heading_lines(name, self._layout))], "b") for _, name in self._columns]
         yield " & ".join([*map(latex_text, self._table.row_titles), *headings]) + r" \\"
 
     def _cell(self, row: Row, column: Column) -> str:
         table = self._table
-        if (cell := table.cells.get((row, column))) is None:
-            return _wrapped(table.texts.get((row, column), ""), WIDEST_REMARK)
-        digits = table.columns[column]
-        mean = digits.mean(cell.mean)
-        mean = rf"\mathbf{{{mean}}}" if (row, column) in table.best else mean
-        spread = "" if cell.std is None else rf"{{\scriptsize$\pm{digits.deviation(cell.mean, cell.std)}$}}"
-        marks = MARK * table.is_significant(row, column) + suffix(table, row, cell, seed_count(table))
-        return f"${mean}${spread}{latex_text(marks)}"
+        if (row, column) in table.cells:
+            return _stacked([source for source, _ in _cell_lines(table, self._layout, row, column)], "t")
+        if table.is_text(column):
+            return _wrapped(table.texts.get((row, column), ""), self._layout.widest_remark)
+        return NOT_MEASURED
 
 
-def _stacked(lines: Sequence[str]) -> str:
-    texts = list(map(latex_text, lines))
-    return texts[0] if len(texts) == 1 else r"\begin{tabular}[b]{@{}r@{}}" + r"\\".join(texts) + r"\end{tabular}"
+def _stacked(lines: Sequence[str], anchor: str) -> str:
+    if len(lines) == 1:
+        return lines[0]
+    return rf"\begin{{tabular}}[{anchor}]{{@{{}}r@{{}}}}" + r"\\".join(lines) + r"\end{tabular}"
 
 
 def _wrapped(text: str, widest: float) -> str:

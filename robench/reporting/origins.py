@@ -1,16 +1,16 @@
 """What the page says lies behind its numbers: each cell's images, settings and commands, each flag and each audit."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from robench.core.errors import some
-from robench.core.flags import Meaning, meaning_of, plain_flag
+from robench.core.flags import ANSWERED_BY_ADAPTING, MEANINGS, UNKNOWN, Meaning, meaning_of, plain_flag
 from robench.core.keywords import group_by
 from robench.reporting.commands import Reproduction
 from robench.results.grid import Cell, Config, Grid
 from robench.results.store import Result
 from robench.results.summary import preprocessing_in_words
-from robench.results.worst_case import audit_remarks
+from robench.results.worst_case import audit_remarks, has_answered
 
 MOST_SPELT_OUT = 13
 
@@ -116,7 +116,7 @@ class FlagEvidence:
             self._sections |= {(result.identity.key, flag): len(self.by_config) for flag, result in raised}
             if raised:
                 self.by_config[config] = [
-                    RaisedFlag(flag, list(_evidence(flag, [result for _, result in same])), meaning_of(flag))
+                    _raised(flag, [result for _, result in same])
                     for flag, same in group_by(raised, lambda each: each[0]).items()
                 ]
 
@@ -124,6 +124,18 @@ class FlagEvidence:
         """The id of the section that explains a flagged cell."""
         keys = ((result.identity.key, plain_flag(flag)) for result in cell.sources for flag in cell.flags)
         return next((f"flag-{self._sections[key]}" for key in keys if key in self._sections), "flags")
+
+
+def _raised(flag: str, results: Sequence[Result]) -> RaisedFlag:
+    """The usual advice is to get round the flag, which an audit has tried already."""
+    meaning = meaning_of(flag)
+    audits = [result for result in results if result.details.audit and flag in result.details.flags]
+    if meaning and audits and all(has_answered(result, flag) for result in audits):
+        advice = "The audit got round this, so report the worst case, marked ‡, and no plain attack, marked †."
+        meaning = replace(meaning, advice=advice)
+    elif meaning and flag in ANSWERED_BY_ADAPTING and any(UNKNOWN in result.details.flags for result in audits):
+        meaning = replace(meaning, advice=f"The audit could not get round this. {MEANINGS[UNKNOWN].advice}")
+    return RaisedFlag(flag, list(_evidence(flag, results)), meaning)
 
 
 def _evidence(flag: str, results: Sequence[Result]) -> Iterator[str]:

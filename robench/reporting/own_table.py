@@ -2,25 +2,27 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Self, TypedDict, Unpack, overload
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import pandas as pd
 
+from robench.core.commands import command_line
 from robench.core.errors import RobenchError, some, unknown
-from robench.core.keywords import checked_keywords, one_or_more
+from robench.core.keywords import checked_keywords, group_by, one_or_more
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.reporting.formats import MARK, safe_csv, to_frame, to_markdown
+from robench.reporting.formats import MARK, cell_fields, safe_csv, to_markdown
 from robench.reporting.latex import to_latex
-from robench.reporting.table import Column, Contrast, Row, Table
+from robench.reporting.table import NUMERALS, Column, Row, Table, best_of
 from robench.results.comparison import one_configuration, why_unpaired
 from robench.results.current import StoredResults, read_sets, require_results, results_of
 from robench.results.grid import Average, Cell, Config, Grid, number_format_for
+from robench.results.groups import CLASS, ImageFacts, group_title
 from robench.results.measurement import Measurement, all_measurements
-from robench.results.metric import METRICS, Metric, metric_named
+from robench.results.metric import METRICS, THREE_DIGITS, Metric, metric_named, too_old_for
 from robench.results.paired_tests import PairedTest, with_holm
 from robench.results.query import Choice, EvaluationProtocol, Selection, checked_choice, query
 from robench.results.selector import ConditionSelector, TableColumn, columns_for, condition_title, everything_in
@@ -33,18 +35,20 @@ log = logging.getLogger(__name__)
 Labelling = Mapping[str, str] | str | Iterable[str] | None
 Sides = Mapping[str, list[Result]]
 """Each row's results on one data set."""
+Averages = Mapping[str, Average | None]
+"""By the model."""
 
 
 Names = str | Iterable[str] | None
 Paths = PathLike | Iterable[PathLike] | None
-FORMATS: dict[str, Callable[[Table, str], str]] = {
-    "md": lambda table, _: to_markdown(table),
-    "csv": lambda table, data: safe_csv(to_frame(table, data)),
-    "tex": lambda table, _: to_latex(table, "robustness"),
-}
+FORMATS = ("md", "csv", "tex")
+MOST_GROUPS_SHOWN = 20
+WORST_GROUPS_SHOWN = 10
+"""Under each condition, where there are more than that."""
 
 
 class TableOptions(TypedDict, total=False):
+    by: str | None
     metric: str | None
     label: Labelling
     baseline: str | None
@@ -87,8 +91,10 @@ def table(
             "worst_case", "worst_case:union" or "radius". By default all that have the metric.
         data: One or more data sets, each a group of columns. By default all with results.
         format: "md", "csv" or "tex" for text. By default it returns a DataFrame.
-        metric: Such as "ece", "worst_class_accuracy", "mce", "gmacs", "fixation" or "mean_radius". By default the
-            accuracy, and for radii their median.
+        by: "class", or a column of the label file, for a row for each group of images. Of many groups, "md" and
+            "tex" show the worst few.
+        metric: Such as "top5", "ece", "worst_class_accuracy", "mce", "gmacs", "fixation" or "mean_radius". By
+            default the accuracy, and for radii their median.
         label: New names for rows, columns and data sets, as in `{"fdt-s-b0.5": "Ours"}`.
         baseline: The model that the others are tested against. By default the first.
         preset: Which to show, where attacks were run with several.
@@ -99,7 +105,7 @@ def table(
     Returns:
         The text, or one row for each cell: `model`, `column`, `metric`, the `mean` and `std` over `seeds`, the 95%
         interval from `ci_low` to `ci_high` over `images`, `flags`, `best`, and against the baseline `difference`,
-        the adjusted `p` and `significant`.
+        the adjusted `p` and `significant`. With `by`, also `group`.
 
     Example:
         >>> import robench, torch
@@ -123,9 +129,12 @@ def table(
         metric=metric_named(metric) if metric else None,
         labels=Labels.parse(options.get("label")),
         choice=checked_choice(options.get("preset"), options.get("flavor"), options.get("limit")),
+        by=options.get("by"),
     )
-    built = own_table(read_sets(workspace, one_or_more(data)), request)
-    return FORMATS[format](*built) if format else to_frame(*built)
+    built = OwnTable(read_sets(workspace, one_or_more(data)), request)
+    if format in (None, "csv"):
+        return safe_csv(built.frame()) if format else built.frame()
+    return to_markdown(built.table()) if format == "md" else to_latex(built.table(), "robustness")
 
 
 @dataclass(frozen=True)
@@ -183,76 +192,197 @@ class TableRequest:
 
     models: Sequence[str]
     conditions: Sequence[ConditionSelector]
-    baseline: str | None
-    metric: Metric | None
-    labels: Labels
-    choice: Choice
+    baseline: str | None = None
+    metric: Metric | None = None
+    labels: Labels = field(default_factory=lambda: Labels(()))
+    choice: Choice = field(default_factory=Choice)
+    by: str | None = None
 
 
-def own_table(stored_sets: Sequence[StoredResults], request: TableRequest) -> tuple[Table, str]:
-    """Return the table, and the names of its data sets."""
-    rows = _rows(stored_sets, request.models)
-    _warn_of_what_is_left_out(stored_sets, request.models)
-    baseline = rows[0] if request.baseline is None else _baseline(stored_sets, request.baseline)
-    if baseline not in rows:
-        rows.insert(0, baseline)
-    measured, unshown = measured_columns(stored_sets, rows, request.conditions, request.metric, request.choice)
+@dataclass
+class Number:
+    """One model's number under one condition, on all images or on a group."""
 
-    data = list(dict.fromkeys(each.data for each in measured))
-    metrics = list(dict.fromkeys(each.metric for each in measured))
-    titles = [each.title(names_metric=len(metrics) > 1) for each in measured]
-    renamed = request.labels.resolve(rows, data, list(zip(titles, (each.asked_as for each in measured), strict=True)))
-    data_names = ", ".join(renamed[name] for name in data)
-    what = metrics[0].heading if len(metrics) == 1 else "Results"
-    table = Table(f"{what} on {data_names}", "", ("Model",), counts_images=True)
+    column: Column
+    """The data set, where there are several, and the condition."""
+    group: str | None
+    model: str
+    metric: Metric
+    cell: Cell | None
+    test: PairedTest | None = None
+    """Against the baseline."""
+    is_best: bool = False
 
-    methods: dict[str, list[str]] = {}
-    tests: dict[tuple[Row, Column], PairedTest] = {}
-    for each, title in zip(measured, titles, strict=True):
-        column = (renamed[each.data] if len(data) > 1 else "", renamed[title])
-        methods.setdefault(each.method, []).append(" ".join(column).strip())
-        cells = {row: each.cell(row) for row in rows}
-        table.metrics[column] = each.metric
-        for row, cell in cells.items():
-            table.set((renamed[row],), column, cell, number_format_for(each.metric, list(cells.values())))
-            if row != baseline and (own := each.average(row)) and (theirs := each.average(baseline)):
-                tests[(renamed[row],), column] = PairedTest.between(own, theirs)
-    _warn_of_empty_cells(table)
 
-    table.best = {(row, column) for column in table.columns for row in _winners(table, column)}
-    table.contrasts = dict(zip(tests, map(_contrast, with_holm(list(tests.values()))), strict=True))
-    table.caption = _caption(table, renamed[baseline])
-    table.legend = [metric.meaning for metric in metrics if metric.meaning] + _unshown_in_words(unshown)
-    table.settings = [f"{', '.join(names)}: {method}." for method, names in methods.items()]
-    if tests:
-        table.settings.append(
-            f"{MARK}: p < {ALPHA}, Holm-adjusted for {len(tests)} comparisons, in a paired test over the images and, "
-            "given two seeds a side, over the seeds too."
+class OwnTable:
+    """The numbers that a request asks for, as a frame of them all or as a table to read."""
+
+    def __init__(self, stored_sets: Sequence[StoredResults], request: TableRequest) -> None:
+        rows = _rows(stored_sets, request.models)
+        _warn_of_what_is_left_out(stored_sets, request.models)
+        baseline = rows[0] if request.baseline is None else _baseline(stored_sets, request.baseline)
+        if baseline not in rows:
+            rows.insert(0, baseline)
+        measured, self._unshown = measured_columns(
+            stored_sets, rows, request.conditions, request.metric, request.choice
         )
-    return table, data_names
+
+        data = list(dict.fromkeys(each.data for each in measured))
+        self._metrics = list(dict.fromkeys(each.metric for each in measured))
+        titles = [each.title(names_metric=len(self._metrics) > 1) for each in measured]
+        renamed = request.labels.resolve(
+            rows, data, list(zip(titles, (each.asked_as for each in measured), strict=True))
+        )
+        self._data = ", ".join(renamed[name] for name in data)
+        self._baseline, self._by = renamed[baseline], request.by
+
+        facts = {each.data: ImageFacts(each) for each in stored_sets}
+        self._methods: dict[str, list[str]] = {}
+        self._numbers: list[Number] = []
+        empty = []
+        for each, title in zip(measured, titles, strict=True):
+            column = (renamed[each.data] if len(data) > 1 else "", renamed[title])
+            self._methods.setdefault(each.method, []).append(_name(column))
+            averages = {renamed[row]: each.average(row) for row in rows}
+            empty += [f"{model} under {_name(column)}" for model, average in averages.items() if average is None]
+            for group, own in self._in_groups(averages, facts[each.data]).items():
+                self._numbers += self._side_by_side(column, group, each.metric, own)
+        if empty:
+            log.warning("Not measured, or not like the rest of its column: %s.", some(empty, 6))
+        self._tested = [number for number in self._numbers if number.test]
+        for number, test in zip(
+            self._tested, with_holm([each.test for each in self._tested if each.test]), strict=True
+        ):
+            number.test = test
+
+    def _in_groups(self, averages: Averages, facts: ImageFacts) -> Mapping[Any, Averages]:
+        if self._by is None:
+            return {None: averages}
+        measured = {model: average for model, average in averages.items() if average}
+        groups = facts.groups(next(iter(measured.values())).sources[0], self._by) if measured else {}
+        parts = {model: average.by_group(groups) for model, average in measured.items()}
+        return {name: {model: parts.get(model, {}).get(name) for model in averages} for name in groups}
+
+    def _side_by_side(self, column: Column, group: str | None, metric: Metric, averages: Averages) -> list[Number]:
+        numbers = [
+            Number(column, group, model, metric, each.cell() if each else None) for model, each in averages.items()
+        ]
+        for number in numbers:
+            if (
+                number.model != self._baseline
+                and (own := averages[number.model])
+                and (theirs := averages[self._baseline])
+            ):
+                number.test = PairedTest.between(own, theirs)
+        cells = {number.model: number.cell for number in numbers if number.cell}
+        best = best_of(cells, metric, number_format_for(metric, list(cells.values())))
+        if len(best) < sum(not cell.is_doubtful for cell in cells.values()):  # nobody wins, unless somebody loses
+            for number in numbers:
+                number.is_best = number.model in best
+        return numbers
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each number, model by model."""
+        samples = {(each.model, each.cell.sample) for each in self._numbers if each.cell}
+        sample_counts = Counter(model for model, _ in samples)
+        lines = []
+        for own in group_by(self._numbers, lambda number: number.model).values():
+            for number in own:
+                test = number.test
+                line = {"data": number.column[0] or self._data, "model": number.model, "column": number.column[1]}
+                lines.append(
+                    line
+                    | ({} if number.group is None else {"group": number.group})
+                    | cell_fields(number.cell)
+                    | {
+                        "same_images_in_row": sample_counts[number.model] <= 1,
+                        "best": number.is_best,
+                        "difference": test and test.overall.mean,
+                        "images_p": test and test.images_p,
+                        "seeds_p": test and test.seeds_p,
+                        "significant": test and test.is_significant,
+                        "p": test and test.p,
+                        "metric": number.metric.name,
+                    }
+                )
+        return pd.DataFrame(lines)
+
+    def table(self) -> Table:
+        """Models by conditions or, with groups, those by models."""
+        what = self._metrics[0].heading if len(self._metrics) == 1 else "Results"
+        table = Table(f"{what} on {self._data}", "", ("Model",), always_counts_images=self._by is None)
+        table.legend = [metric.meaning for metric in self._metrics if metric.meaning]
+        if titles := [measurement.title.lower() for measurement in self._unshown]:
+            table.legend.append(f"Also measured, but in another metric and not shown here: {', '.join(titles)}.")
+        places = self._fill_with_groups(table, self._by) if self._by else self._fill(table)
+        table.best = {place for place, number in places.items() if number.is_best}
+        table.significant = {place for place, number in places.items() if number.test and number.test.is_significant}
+
+        parts = [f"the best of each {'row' if self._by else 'column'} is in bold"] * bool(table.best)
+        parts += [f"{MARK} marks a significant difference from {self._baseline}"] * bool(self._tested)
+        text = ", and ".join(parts)
+        table.caption = text and f"{text[0].upper()}{text[1:]}."
+        table.settings = [f"{', '.join(names)}: {method}." for method, names in self._methods.items()]
+        if self._tested:
+            table.settings.append(
+                f"{MARK}: p < {ALPHA}, Holm-adjusted for {len(self._tested)} comparisons, in a paired test over the "
+                "images and, given two seeds a side, over the seeds too."
+            )
+        return table
+
+    def _fill(self, table: Table) -> dict[tuple[Row, Column], Number]:
+        for column, numbers in group_by(self._numbers, lambda number: number.column).items():
+            digits = number_format_for(numbers[0].metric, [number.cell for number in numbers])
+            for number in numbers:
+                table.set((number.model,), column, number.cell, digits)
+        return {((number.model,), number.column): number for number in self._numbers}
+
+    def _fill_with_groups(self, table: Table, by: str) -> dict[tuple[Row, Column], Number]:
+        """Under each condition, the worst group comes first."""
+        table.title, table.row_titles = f"{table.title}, by {by}", ("Condition", by)
+        table.legend.insert(0, "In brackets is the 95% interval over a group's images.")
+        places: dict[tuple[Row, Column], Number] = {}
+        digits = number_format_for(self._metrics[0], [number.cell for number in self._numbers])
+        most = 0
+        for column, numbers in group_by(self._numbers, lambda number: number.column).items():
+            groups = [same for same in group_by(numbers, lambda each: each.group).values() if any(n.cell for n in same)]
+            most = max(most, len(groups))
+            for same in sorted(groups, key=_badness)[: WORST_GROUPS_SHOWN if len(groups) > MOST_GROUPS_SHOWN else None]:
+                row = (_name(column), group_title(str(same[0].group)))
+                table.say(row, "Images", str(next(each.cell.images for each in same if each.cell)), NUMERALS)
+                for number in same:
+                    table.set(row, ("", number.model), number.cell, digits if len(self._metrics) == 1 else THREE_DIGITS)
+                    places[row, ("", number.model)] = number
+        table.with_intervals = table.number_columns
+        if most > MOST_GROUPS_SHOWN:
+            table.legend.append(
+                f"These are the {WORST_GROUPS_SHOWN} worst of {most:,} groups, and among so many, some are low by "
+                f"chance. {command_line('table', by=by, format='csv')} has all."
+            )
+        return places
 
 
-def _caption(table: Table, baseline: str) -> str:
-    parts = ["the best of each column is in bold"] * bool(table.best)
-    if table.contrasts:
-        parts.append(f"{MARK} marks a significant difference from {baseline}")
-    text = ", and ".join(parts)
-    return text and f"{text[0].upper()}{text[1:]}."
+def _name(column: Column) -> str:
+    return " ".join(column).strip()
 
 
-def _unshown_in_words(measurements: Sequence[Measurement]) -> list[str]:
-    titles = [measurement.title.lower() for measurement in measurements]
-    return [f"Also measured, but in another metric and not shown here: {', '.join(titles)}."] if titles else []
+def _badness(numbers: Sequence[Number]) -> tuple[float, int]:
+    """Sorts a group by the model that does worst on it. Of equal ones the larger comes first."""
+    sign = -1 if numbers[0].metric.higher_is_better is False else 1
+    return min((sign * number.cell.mean, -(number.cell.images or 0)) for number in numbers if number.cell)
 
 
-def _winners(table: Table, column: Column) -> list[Row]:
-    """Nobody, unless some trusted cell is worse."""
-    best = table.best_rows(column)
-    return best if len(best) < sum(not cell.flags for cell in table.cells_of(column).values()) else []
-
-
-def _contrast(test: PairedTest) -> Contrast:
-    return Contrast(test.overall.mean, test.images_p, test.seeds_p, test.is_significant, test.p)
+def class_table(stored_set: StoredResults, results: Sequence[Result]) -> Table | None:
+    """What `table` shows by class of these results alone, which are of one run. None if they have no values."""
+    results = [each for each in results if each.measurement.columns and not each.details.skipped_because]
+    if not results:
+        return None
+    conditions = [result.identity.condition for result in results]
+    before = [each.shown_name for each in conditions if each.severity == 0]
+    asked = [*map(ConditionSelector, before), *everything_in(conditions, all_measurements())]
+    has_accuracy = all("correct" in result.measurement.columns for result in results)
+    request = TableRequest((), asked, metric=METRICS["accuracy"] if has_accuracy else None, by=CLASS)
+    return OwnTable([replace(stored_set, results=results, outdated={}, problems=[])], request).table()
 
 
 def _rows(stored_sets: Sequence[StoredResults], models: Sequence[str]) -> list[str]:
@@ -284,12 +414,6 @@ def _warn_of_what_is_left_out(stored_sets: Sequence[StoredResults], models: Sequ
             log.warning("%s", note)
 
 
-def _warn_of_empty_cells(table: Table) -> None:
-    empty = [(row, column) for row in table.rows for column in table.columns if (row, column) not in table.cells]
-    if places := [f"{row[0]} under {' '.join(column).strip()}" for row, column in empty]:
-        log.warning("Not measured, or not like the rest of its column: %s.", some(places, 6))
-
-
 @dataclass(frozen=True)
 class MeasuredColumn:
     data: str
@@ -308,9 +432,6 @@ class MeasuredColumn:
 
     def average(self, row: str) -> Average | None:
         return self.grid.average(Config(row), *self.column.keys, metric=self.metric)
-
-    def cell(self, row: str) -> Cell | None:
-        return self.grid.cell(Config(row), *self.column.keys, metric=self.metric)
 
     @property
     def why_empty(self) -> str | None:
@@ -360,6 +481,8 @@ def measured_columns(
         raise RobenchError(f"No stored result of these models has{in_metric}")
     for column, reason in empty:
         log.warning("%s is left out: '%s' has no value for it. %s", column.column.title, column.metric.name, reason)
+    if metric and (lacking := too_old_for(metric, (each for column in columns for each in column.grid.results()))):
+        log.warning("%s", lacking)
     for note in dict.fromkeys(f"{column.column.title}: {note}" for column in columns for note in column.grid.notes):
         log.warning("%s", note)
     unshown = [] if asked or metric else [each for each in stored if each not in shown]

@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 import pandas as pd
 
+from robench.core.class_names import describe_class
 from robench.core.commands import with_flags
 from robench.core.condition import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, Key
 from robench.core.errors import some
@@ -23,6 +24,7 @@ from robench.reporting.latex import to_latex
 from robench.reporting.origins import FACTS, FlagEvidence, Origins, account_of
 from robench.reporting.pairs import Pair
 from robench.reporting.table import Column, Table
+from robench.reporting.weaknesses import WrongImages
 from robench.results.grid import Cell, Config, Grid
 from robench.results.measurement import all_measurements
 from robench.results.metric import METRICS, NumberFormat
@@ -60,8 +62,10 @@ class Exported:
 @dataclass(frozen=True)
 class Page:
     grid: Grid
+    opening: str
     origin: str
     """Whose published numbers it may show."""
+    own_limits: Sequence[str]
     own_terms: Sequence[Term]
     reproduction: Reproduction
     board: Exported
@@ -73,6 +77,8 @@ class Page:
     missing: Sequence[str]
     method: str | None
     """For numbers that were not measured, how they were made."""
+    wrong: Sequence[WrongImages] | None
+    """None unless they were asked for, since the page gets shared."""
 
     def render(self) -> str:
         environment = jinja2.Environment(
@@ -89,6 +95,7 @@ class Page:
             "themed": themed,
             "parts": _parts,
             "terms_of": self._terms_of,
+            "describe_class": describe_class,
         }
         environment.globals |= {
             "pieces": _pieces,
@@ -100,7 +107,7 @@ class Page:
         return environment.get_template("page.html").render(
             **vars(self),
             cards=list(cards(self.board.table)),
-            limits=list(limits(grid)),
+            limits=[*self.own_limits, *limits(grid)],
             notes=list(map(with_flags, grid.notes)),
             terms=self._terms_of(*(each.table for each in shown)),
             accounts=[(result, account) for result in results if (account := account_of(result))],
@@ -177,11 +184,11 @@ class Card:
 
     @property
     def is_weak(self) -> bool:
-        return bool(self.cell.flags) or (self.cell.images or FEW_IMAGES) < FEW_IMAGES
+        return self.cell.is_doubtful or (self.cell.images or FEW_IMAGES) < FEW_IMAGES
 
 
 def cards(board: Table) -> Iterator[Card]:
-    """A tie has no winner, and a flagged model is never one."""
+    """A tie has no winner, and a doubtful number is never one."""
     for column, digits in board.columns.items():
         cells, metric, title = board.cells_of(column), board.metrics[column], column[1]
         best = board.best_rows(column)
@@ -196,7 +203,7 @@ def cards(board: Table) -> Iterator[Card]:
             remarks = _interval(cell, digits) if len(best) == 1 else [f"on {_images(cell)}"] * bool(cell.images)
             if any(_overlap(cell, other) for other in others.values()):
                 remarks.append("another model's interval overlaps")
-            if flagged := [row[0] for row, other in others.items() if other.flags]:
+            if flagged := [row[0] for row, other in others.items() if other.is_doubtful]:
                 remarks.append(f"not counting the flagged {some(flagged)}")
             yield Card(heading, digits.mean(cell.mean) + metric.unit, cell, who, remarks)
         elif metric.higher_is_better is not None:

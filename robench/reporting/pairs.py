@@ -14,6 +14,7 @@ from robench.results.paired_tests import NO_CLEAR_DIFFERENCE, Comparison, Paired
 from robench.results.query import input_size
 
 MOST_FOR_ALL_PAIRS = 4
+DIFFERENCE = ("", "Difference")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Finding:
     @property
     def test(self) -> PairedTest:
         return self.comparison.test
+
+    def size(self, of_first: bool) -> str:
+        """The first model's lead, or else the second's, with its interval."""
+        found, sign = self.test.overall, 1 if of_first else -1
+        signed = number_format_for(self.test.metric, self.cells).signed
+        low, high = map(signed, sorted([sign * found.low, sign * found.high]))
+        unit = " points" if self.test.metric.unit == "%" else ""
+        return f"{self.name}: {signed(sign * found.mean)}{unit}, from {low} to {high}"
 
     @property
     def is_adaptive(self) -> bool:
@@ -66,7 +75,7 @@ class Pair:
     def _weigh_fixed_attacks(self, adaptive: Sequence[Finding]) -> Iterator[str]:
         for is_first, name in ((True, self.first), (False, self.second)):
             leads = [each for each in self.findings if each.test.excludes_zero and each.test.first_leads == is_first]
-            if not any(each.is_fixed_attack for each in leads):
+            if not (fixed := [each for each in leads if each.is_fixed_attack]):
                 continue
             if not adaptive:
                 yield (
@@ -74,7 +83,11 @@ class Pair:
                     "No adaptive attack was run on both; robench audit would tell."
                 )
             elif not any(each.is_adaptive for each in leads):
-                yield f"{name} leads under fixed attacks, but that lead does not show here."
+                sizes = "; ".join(each.size(is_first) for each in adaptive)
+                yield (
+                    f"{name} leads under fixed attacks ({fixed[0].size(is_first)}), but the adaptive attacks do not "
+                    f"confirm that lead ({sizes})."
+                )
 
 
 def _verdicts(findings: Sequence[Finding], starts_sentence: bool = True) -> str:
@@ -149,7 +162,9 @@ def _name(comparison: Comparison, grid: Grid, title: str = "") -> str:
 def _table(grid: Grid, first: Config, second: Config, findings: Sequence[Finding]) -> Table:
     metric = findings[0].test.metric
     caption = f"{metric.heading} on the same images, and the difference with its 95% interval."
-    table = Table(f"{first.label} against {second.label} ({grid.source})", caption, ("Condition",))
+    table = Table(
+        f"{first.label} against {second.label} ({grid.source})", caption, ("Condition",), with_intervals=[DIFFERENCE]
+    )
     table.legend = list(
         _legend([finding.test for finding in findings], has_study=any(each.primary for each in grid.studies))
     )
@@ -161,11 +176,9 @@ def _table(grid: Grid, first: Config, second: Config, findings: Sequence[Finding
         flags = tuple(dict.fromkeys(one.flags + other.flags))
         table.set(row, ("", first.label), replace(one, sample=None), digits)
         table.set(row, ("", second.label), replace(other, sample=None), digits)
-        table.set(
-            row, ("", "Difference"), Cell(test.overall.mean, images=one.images, flags=flags, sources=sources), signed
-        )
-        table.set(row, ("95% interval", "from"), Cell(test.overall.low, sources=sources), signed)
-        table.set(row, ("95% interval", "to"), Cell(test.overall.high, sources=sources), signed)
+        found = test.overall
+        difference = Cell(found.mean, images=one.images, low=found.low, high=found.high, flags=flags, sources=sources)
+        table.set(row, DIFFERENCE, difference, signed)
         table.set(row, ("", "p"), Cell(test.p, sources=sources), P_VALUE)
         table.set(row, ("", "Images"), Cell(one.images or 0, sources=sources), COUNT)
         caveats = {

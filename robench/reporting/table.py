@@ -1,8 +1,9 @@
 """The one `Table` that every format is written from, and the registry of those in every report."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from functools import cached_property
+from typing import Self, TypeVar
 
 from robench.core.errors import some
 from robench.core.registry import Registry
@@ -12,24 +13,13 @@ from robench.results.metric import PERCENT, Metric, NumberFormat
 MOST_NAMED = 12
 
 
+Name = TypeVar("Name")
 Row = tuple[str, ...]
 Column = tuple[str, str]  # a group, which may be empty, and a name
 
 
 WORDS, NUMERALS = NumberFormat(str), NumberFormat(repr)
 """The formats of columns of text: aligned as words, or as numbers, like 30/40."""
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """A cell against the baseline's. The p-values are adjusted."""
-
-    difference: float
-    images_p: float
-    seeds_p: float
-    significant: bool
-    p: float
-    """Over images and seeds together, which decides `significant`."""
 
 
 @dataclass
@@ -51,9 +41,11 @@ class Table:
     """Where a column is in one metric."""
     cells: dict[tuple[Row, Column], Cell] = field(default_factory=dict)
     best: Collection[tuple[Row, Column]] = ()
-    contrasts: dict[tuple[Row, Column], Contrast] = field(default_factory=dict)
-    counts_images: bool = False
-    """Whether each column has one sample, whose size a last row gives."""
+    significant: Collection[tuple[Row, Column]] = ()
+    """The cells that differ from a baseline's."""
+    always_counts_images: bool = False
+    with_intervals: Collection[Column] = ()
+    """The columns whose cells show their 95% interval."""
     texts: dict[tuple[Row, Column], str] = field(default_factory=dict)
     """The cells of the columns whose format is WORDS or NUMERALS."""
 
@@ -79,6 +71,20 @@ class Table:
     def number_columns(self) -> list[Column]:
         return [column for column in self.columns if not self.is_text(column)]
 
+    @cached_property
+    def seeds(self) -> int | None:
+        """Their number, if all cells share it. Ask only once the table is filled."""
+        counts = {cell.seeds for cell in self.cells.values() if cell.seeds}
+        return counts.pop() if len(counts) == 1 else None
+
+    @cached_property
+    def counts_images(self) -> bool:
+        """Whether a last row gives each column's number of images. Likewise."""
+        samples = ({cell.sample for cell in self.cells_of(column).values()} - {None} for column in self.columns)
+        return self.always_counts_images or (
+            any(map(self.mixes_samples, self.rows)) and all(len(own) <= 1 for own in samples)
+        )
+
     def is_text(self, column: Column) -> bool:
         return self.columns[column] in (WORDS, NUMERALS)
 
@@ -90,20 +96,19 @@ class Table:
         return {row: self.cells[row, column] for row in self.rows if (row, column) in self.cells}
 
     def images(self, column: Column) -> int | None:
-        return next((cell.images for cell in self.cells_of(column).values()), None)
+        return next((cell.images for cell in self.cells_of(column).values() if cell.sample), None)
 
-    def is_significant(self, row: Row, column: Column) -> bool:
-        return (row, column) in self.contrasts and self.contrasts[row, column].significant
+    def interval(self, row: Row, column: Column) -> str:
+        """As in "61.2 to 70.4". Empty for a cell without one."""
+        cell, written = self.cells.get((row, column)), self.columns[column].mean
+        return (
+            f"{written(cell.low)} to {written(cell.high)}"
+            if cell and cell.low is not None and cell.high is not None
+            else ""
+        )
 
     def best_rows(self, column: Column) -> list[Row]:
-        """Those with the column's best value. Cells that print alike tie, and a flagged one cannot be the best."""
-        higher_is_better = self.metrics[column].higher_is_better
-        trusted = {row: cell.mean for row, cell in self.cells_of(column).items() if not cell.flags}
-        if higher_is_better is None or not trusted:
-            return []
-        written = self.columns[column].mean
-        best = (max if higher_is_better else min)(trusted.values())
-        return [row for row, value in trusted.items() if written(value) == written(best)]
+        return best_of(self.cells_of(column), self.metrics[column], self.columns[column])
 
     def set(self, row: Row, column: Column, cell: Cell | None, digits: NumberFormat = PERCENT) -> None:
         """An unmeasured cell still gets its row and column, and stays empty."""
@@ -117,6 +122,15 @@ class Table:
         """Put text into the column `name`."""
         self.set(row, ("", name), None, aligned)
         self.texts[row, ("", name)] = text
+
+
+def best_of(cells: Mapping[Name, Cell], metric: Metric, digits: NumberFormat) -> list[Name]:
+    """Those with the best value. Cells that print alike tie, and a doubtful one cannot be the best."""
+    trusted = {name: cell.mean for name, cell in cells.items() if not cell.is_doubtful}
+    if metric.higher_is_better is None or not trusted:
+        return []
+    best = digits.mean((max if metric.higher_is_better else min)(trusted.values()))
+    return [name for name, value in trusted.items() if digits.mean(value) == best]
 
 
 @dataclass(frozen=True)

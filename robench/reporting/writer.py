@@ -1,12 +1,14 @@
 """Writing a data set's report to its folder."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
 import pandas as pd
 
+from robench.core.commands import Call
 from robench.core.errors import RobenchError
 from robench.core.files import remove_derived, write_derived
 from robench.core.keywords import settings_text
@@ -14,24 +16,31 @@ from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.reporting.commands import Reproduction, missing_commands
 from robench.reporting.figure import FIGURES, Chart, FigureKind, styled
-from robench.reporting.formats import safe_csv, to_frame
+from robench.reporting.formats import TERMINAL_WIDTH, safe_csv, to_frame
 from robench.reporting.page import Exported, Page, Term
 from robench.reporting.pairs import pairs
 from robench.reporting.table import TABLES, Table, TableKind, omission
 from robench.reporting.tables.built_in import leaderboard
+from robench.reporting.weaknesses import WrongImages, opening, wrong_images
 from robench.results.current import read_all_sets
 from robench.results.grid import Config, Grid
+from robench.results.groups import ImageFacts
 from robench.results.query import Choice, Selection, query
 from robench.results.summary import condition_of, preprocessing_in_words
 
 
 @dataclass(frozen=True)
 class Supplement:
-    """What a particular line of work adds to every report."""
+    """What a particular line of work adds to the reports that concern it."""
 
     origin: str = ""
     """Whose work it is, as a sentence would name it."""
+    concerns: Callable[[Grid], bool] = lambda grid: False
+    request: Call | None = None
+    """The call that adds it to any report."""
     tables: Sequence[TableKind] = ()
+    replaces: Collection[str] = ()
+    """The names of the usual tables that its own make needless."""
     figures: Sequence[FigureKind] = ()
     prepare: Callable[[Selection], None] = lambda selection: None
     """Adds what they need to the grid."""
@@ -42,6 +51,15 @@ class Supplement:
     baseline: Callable[[Grid, Config], Config | None] = lambda grid, config: None
     """What a configuration is tested against."""
     terms: Sequence[Term] = ()
+    limits: Callable[[Grid], Iterable[str]] = lambda grid: ()
+    """What a reader must know before the numbers."""
+    study_times: Mapping[str, str] = field(default_factory=dict)
+    """How long each of its studies takes, in words."""
+
+    @property
+    def files(self) -> list[str]:
+        """Without their suffixes."""
+        return [*(kind.name for kind in self.tables), *(kind.name for kind in self.figures)]
 
 
 @dataclass(frozen=True)
@@ -58,11 +76,14 @@ class Report:
     """The commands that would fill the empty cells."""
 
 
-def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, supplement: Supplement) -> list[Report]:
+def write_reports(
+    workspace: Workspace, data: PathLike | None, choice: Choice, offered: Supplement, with_images: bool
+) -> list[Report]:
     """One for each data set with results, or for `data` alone."""
     reports = []
     for stored_set in read_all_sets(workspace, data):
         selection, folder = query(stored_set, choice), workspace.report_folder(stored_set.data)
+        supplement = offered if offered.concerns(selection.grid) else Supplement()
         supplement.prepare(selection)
         identities = {result.identity.key: result.identity for result in stored_set.results}
         rows = [
@@ -77,13 +98,32 @@ def write_reports(workspace: Workspace, data: PathLike | None, choice: Choice, s
             for summary, used in selection.summaries
         ]
         write_derived(folder / "results.csv", safe_csv(pd.DataFrame(rows)))
-        kinds, missing = [*supplement.tables, *TABLES], missing_commands(selection, supplement.counterparts, workspace)
-        reports.append(write_report(selection.grid, workspace, folder, kinds, supplement, missing))
+        wrong = list(wrong_images(selection.grid, ImageFacts(stored_set))) if with_images else None
+        _write_wrong_images(folder / "wrong_images.csv", wrong)
+        kinds = [*supplement.tables, *(kind for kind in TABLES if kind.name not in supplement.replaces)]
+        for name in offered.replaces if supplement is offered else offered.files:
+            _remove(folder, name)
+        missing = missing_commands(selection, supplement.counterparts, workspace)
+        reports.append(write_report(selection.grid, workspace, folder, kinds, supplement, missing, wrong=wrong))
     if not reports:
         raise RobenchError(
             f"There are no results in {workspace.results}. Run `robench evaluate`, `attack`, `corrupt` or `demo`."
         )
     return reports
+
+
+def _write_wrong_images(path: Path, wrong: Sequence[WrongImages] | None) -> None:
+    if not wrong:
+        remove_derived(path)
+        return
+    parts = {(each.result.identity.model.name, each.result.identity.condition.label): each.rows for each in wrong}
+    write_derived(path, safe_csv(pd.concat(parts, names=["model", "condition"]).reset_index([0, 1])))
+
+
+def _remove(folder: Path, name: str) -> None:
+    """A table or figure from earlier results must not outlive them."""
+    for suffix in ("csv", "md", "tex", "png", "pdf"):
+        remove_derived(folder / f"{name}.{suffix}")
 
 
 def write_report(
@@ -94,6 +134,7 @@ def write_report(
     supplement: Supplement,
     missing: Sequence[str] = (),
     method: str | None = None,
+    wrong: Sequence[WrongImages] | None = None,
 ) -> Report:
     """Write one grid's tables, figures and page. `method` says how numbers that were not measured came about."""
     theirs = supplement.published(grid)
@@ -105,6 +146,9 @@ def write_report(
             table.legend.append(left_out)
         frames[name] = to_frame(table, grid.source, published.get(name))
         exported = Exported.of(name, table, frames[name], published.get(name))
+        if not table.cells and name not in supplement.files:
+            _remove(folder, name)
+            return exported
         for suffix, text in exported.texts.items():
             write_derived(folder / f"{name}.{suffix}", text)
         return exported
@@ -125,9 +169,11 @@ def write_report(
     places = workspace.places()
     page = Page(
         grid=replace(grid, notes=list(map(places.shareable_text, grid.notes))),
+        opening=opening(grid),
         origin=supplement.origin,
+        own_limits=list(supplement.limits(grid)),
         own_terms=supplement.terms,
-        reproduction=Reproduction(workspace, grid.studies),
+        reproduction=Reproduction(workspace, grid.studies, supplement.study_times, supplement.request),
         board=write("leaderboard", leaderboard(grid)),
         pairs=compared,
         tables=[each for _, each in filled],
@@ -135,9 +181,13 @@ def write_report(
         absent=absent,
         missing=[places.shareable_command(line) if line.startswith("robench") else line for line in missing],
         method=method,
+        wrong=wrong,
     )
     write_derived(folder / "index.html", page.render())
-    summary = "\n".join(each.texts["md"] for kind, each in filled if kind.headline)
+    parts = [each.texts["md"] for kind, each in filled if kind.headline]
+    if not supplement.tables:
+        parts[:0] = [textwrap.fill(page.opening, TERMINAL_WIDTH, break_on_hyphens=False) + "\n", page.board.texts["md"]]
+    summary = "\n".join(parts)
     return Report(grid.data, folder / "index.html", frames, summary, grid.notes, list(missing))
 
 
@@ -147,7 +197,6 @@ def _draw(grid: Grid, folder: Path, kinds: Sequence[FigureKind]) -> Iterator[tup
             chart = kind.draw(grid)
         if chart:
             chart.save(folder)
-        else:  # a figure from earlier results must not outlive them
-            for suffix in ("png", "pdf", "csv"):
-                remove_derived(folder / f"{kind.name}.{suffix}")
+        else:
+            _remove(folder, kind.name)
         yield kind, chart

@@ -1,9 +1,11 @@
 """Paired differences between two models, from stored results."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import product
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -11,10 +13,17 @@ import pandas as pd
 from robench.core.errors import RobenchError, some
 from robench.core.workspace import PathLike, Workspace
 from robench.results.current import StoredResults, read_all_sets, require_results, results_of
-from robench.results.gate import cell_of, require_no_worse, untested_cells
+from robench.results.gate import OPEN, NoWorse, cell_of, untested_cells
+from robench.results.groups import ImageFacts
 from robench.results.measurement import all_measurements
-from robench.results.metric import Metric, metric_named
-from robench.results.paired_tests import Comparison, adjusted_together, compare_on_shared_conditions, is_comparable
+from robench.results.metric import Metric, metric_named, too_old_for
+from robench.results.paired_tests import (
+    Comparison,
+    adjusted_together,
+    by_group,
+    compare_on_shared_conditions,
+    is_comparable,
+)
 from robench.results.query import Choice, EvaluationProtocol, Selection, input_size, query, run_key, shown_unasked
 from robench.results.store import Result
 from robench.results.worst_case import all_answered
@@ -28,7 +37,9 @@ def compare(
     data: PathLike | None = None,
     *,
     metric: str | None = None,
+    by: str | None = None,
     fail_if_worse: bool = False,
+    tolerance: float | None = None,
     root: PathLike | None = None,
 ) -> pd.DataFrame:
     """Test two models against each other on the same images, from stored results.
@@ -38,8 +49,10 @@ def compare(
         second: Likewise.
         data: The data set, if both were measured on several.
         metric: What to compare, such as "ece". By default it is the accuracy, and for radii their mean.
-        fail_if_worse: Raise `GateFailed` if `first` is significantly worse in any row. Whatever either was measured
-            on must be measured on both, with numbers that can be trusted.
+        by: "class", or a column of the label file. The rows are then those of each group of images.
+        fail_if_worse: Raise `GateFailed` if `first` is significantly worse under any condition or, with `by`, in any
+            group. Whatever either was measured on must be measured on both, with numbers that can be trusted.
+        tolerance: Raise `GateFailed` unless every interval rules out a loss of more than so many points.
         root: The workspace. By default `$ROBENCH_ROOT`, or the working directory.
 
     Returns:
@@ -48,6 +61,8 @@ def compare(
         p-value over images and seeds together, and `p_holm` is adjusted for the number of rows. The columns
         `images_...` and `seeds_...` give each part alone. `better` names a model or is empty, `verdict` says the same
         in words, and `flags` lists why a number is in doubt. `adapted` is true if adaptive attacks got round all that.
+        `broken` counts the images that only `second` gets right, and `mended` those that only `first` does. With `by`
+        there is `group`, with a gate `gate`, and with a tolerance `images_needed` to settle a row that is open.
 
     Example:
         >>> import robench, torch
@@ -60,32 +75,80 @@ def compare(
         >>> robench.compare("exact", "clipped")[["condition", "better"]].values.tolist()
         [['clean', 'exact']]
     """
-    workspace = Workspace.at(root)
-    chosen_metric = metric_named(metric) if metric else None
-    first, second = map(workspace.places(remember=False).shareable, (first, second))
-    stored_set = _set_with(workspace, data, (first, second))
-    results = {name: one_configuration(name, stored_set.current) for name in (first, second)}
-    models = {name: {result.identity.model for result in own} for name, own in results.items()}
-    if first == second or models[first] & models[second]:
-        raise RobenchError(f"'{first}' and '{second}' name the same run.")
-    named = {name: results_of(name, stored_set.results) for name in results}  # outdated ones too
-    for note in replace(stored_set, results=named[first] + named[second]).notes():
-        log.warning("%s", note)
+    compared = Compared.of(first, second, data, metric, by, fail_if_worse, tolerance, root)
+    compared.enforce()
+    return compared.rows
 
-    selection, comparisons = _tested(stored_set, results, chosen_metric)
-    _require_pairs(results, selection)
-    gaps = []
-    if fail_if_worse:
-        comparisons = _with_the_rest(comparisons, stored_set, results, chosen_metric)
-        gaps = untested_cells(comparisons, named[first], named[second], stored_set, chosen_metric)
-    if not comparisons and not gaps:
-        in_metric = f" that have the metric '{chosen_metric.name}'" if chosen_metric else ""
-        raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions{in_metric}.")
-    rows = pd.DataFrame([_row(comparison, first, second) for comparison in comparisons])
-    rows.attrs["names"] = (first, second)  # as the verdicts spell them
-    if fail_if_worse:
-        require_no_worse(comparisons, gaps, first, second, rows)
-    return rows
+
+@dataclass(frozen=True)
+class Compared:
+    """Two models' comparisons, on all images and in each group, with the gate that they are to pass."""
+
+    names: tuple[str, str]
+    """As the verdicts spell them."""
+    wholes: list[Comparison]
+    by: str | None
+    groups: list[Comparison]
+    gate: NoWorse | None
+    gaps: list[str]
+    """The cells that the gate asks for, and that have no test."""
+
+    @classmethod
+    def of(
+        cls,
+        first: str,
+        second: str,
+        data: PathLike | None,
+        metric: str | None,
+        by: str | None,
+        fail_if_worse: bool,
+        tolerance: float | None,
+        root: PathLike | None,
+    ) -> Self:
+        workspace, chosen = Workspace.at(root), metric_named(metric) if metric else None
+        gate = NoWorse.parse(tolerance, chosen) if fail_if_worse or tolerance is not None else None
+        first, second = map(workspace.places(remember=False).shareable, (first, second))
+        stored_set = _set_with(workspace, data, (first, second))
+        results = {name: one_configuration(name, stored_set.current) for name in (first, second)}
+        models = {name: {result.identity.model for result in own} for name, own in results.items()}
+        if first == second or models[first] & models[second]:
+            raise RobenchError(f"'{first}' and '{second}' name the same run.")
+        named = {name: results_of(name, stored_set.results) for name in results}  # outdated ones too
+        for note in replace(stored_set, results=named[first] + named[second]).notes():
+            log.warning("%s", note)
+
+        selection, wholes = _tested(stored_set, results, chosen)
+        _require_pairs(results, selection)
+        gaps = []
+        if gate:
+            wholes = _with_the_rest(wholes, stored_set, results, chosen)
+            gaps = untested_cells(wholes, named[first], named[second], stored_set, chosen)
+        lacking = chosen and too_old_for(chosen, selection.grid.results())
+        if not wholes and (lacking or not gaps):
+            in_metric = f" that have the metric '{chosen.name}'.\n{chosen.requirement}" if chosen else "."
+            raise RobenchError(f"{first} and {second} have not been measured on any of the same conditions{in_metric}")
+        if lacking:
+            log.warning("%s", lacking)
+        groups = by_group(wholes, partial(ImageFacts(stored_set).groups, by=by)) if by else []
+        return cls((first, second), wholes, by, groups, gate, gaps)
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """What `compare` returns."""
+        return self.frame(self.groups if self.by else self.wholes)
+
+    def frame(self, comparisons: Sequence[Comparison]) -> pd.DataFrame:
+        rows = [_row(each, *self.names) for each in comparisons]
+        for row, comparison in zip(rows, comparisons, strict=True):
+            if self.gate:
+                row["gate"] = self.gate.outcome(comparison)
+            if self.gate and self.gate.tolerance is not None:
+                row["images_needed"] = self.gate.images_needed(comparison) if row["gate"] == OPEN else None
+        return pd.DataFrame(rows)
+
+    def enforce(self) -> None:
+        if self.gate:
+            self.gate.enforce([*self.wholes, *self.groups], self.gaps, self.names, self.rows)
 
 
 def _tested(
@@ -118,15 +181,19 @@ def _with_the_rest(
 
 
 def _row(comparison: Comparison, first: str, second: str) -> dict[str, object]:
-    test = comparison.test
+    test, changes = comparison.test, comparison.changed_images()
+    broken, mended = (np.nan, np.nan) if changes is None else changes.sum(axis=1)
     row: dict[str, object] = {
         "condition": comparison.name,
+        **({} if comparison.group is None else {"group": comparison.group}),
         "n": test.first.scores[0].images,
         "first": test.first.per_seed.mean(),
         "second": test.second.per_seed.mean(),
         "first_seeds": len(test.first.per_seed),
         "second_seeds": len(test.second.per_seed),
         "difference": test.overall.mean,
+        "broken": int(broken) if float(broken).is_integer() else broken,
+        "mended": int(mended) if float(mended).is_integer() else mended,
     }
     for prefix, difference in (("images_", test.over_images), ("seeds_", test.over_seeds), ("", test.overall)):
         row |= {prefix + part: getattr(difference, part, np.nan) for part in ("low", "high", "p")}

@@ -1,15 +1,18 @@
 """Values by configuration, seed and condition, and the one way in which they are averaged."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Self
 
 import numpy as np
 
 from robench.core.condition import Condition, Key
+from robench.core.keywords import group_by
 from robench.core.zoo import ZOO, RunName, split_method, title_of
-from robench.results.metric import Metric, NumberFormat, Score, mean_per_image
+from robench.results.metric import Metric, NumberFormat, Score
 from robench.results.store import Result
 from robench.results.trainings import StudyRecord, Training
 from robench.results.worst_case import all_answered
@@ -86,25 +89,72 @@ class Entry:
 class Average:
     """The mean over some conditions, for each seed of a configuration."""
 
+    runs: Sequence[Sequence[Entry]]
+    """The entries of each seed."""
     per_seed: np.ndarray
-    entries: list[Entry]
+    scores: Sequence[Score]
+    flags: tuple[str, ...]
+    sources: tuple[Result, ...]
+
+    @classmethod
+    def of(cls, runs: Sequence[Sequence[Entry]]) -> Self:
+        entries = [entry for run in runs for entry in run]
+        return cls(
+            runs,
+            per_seed=np.array([np.mean([entry.value or 0.0 for entry in run]) for run in runs]),
+            scores=[entry.score for entry in entries if entry.score],
+            flags=tuple(dict.fromkeys(flag for entry in entries for flag in entry.flags)),
+            sources=tuple(filter(None, (each for entry in entries for each in (entry.result, *entry.derived_from)))),
+        )
 
     @property
-    def scores(self) -> list[Score]:
-        return [entry.score for entry in self.entries if entry.score]
+    def entries(self) -> list[Entry]:
+        return [entry for run in self.runs for entry in run]
 
     @property
-    def per_image(self) -> np.ndarray | None:
-        """Each image's mean over those conditions and seeds, for a metric that is a mean over images."""
-        return mean_per_image(self.scores) if self.scores else None
+    def is_adapted(self) -> bool:
+        return all_answered(self.flags, self.sources)
 
-    @property
-    def flags(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(flag for entry in self.entries for flag in entry.flags))
+    def by_condition(self) -> dict[Key, "Average"]:
+        pairs = [(entry.result.identity.condition.key, entry) for entry in self.entries if entry.result]
+        same_keys = group_by(pairs, lambda pair: pair[0])
+        return {key: Average.of([[entry] for _, entry in same]) for key, same in same_keys.items()}
 
-    @property
-    def sources(self) -> tuple[Result, ...]:
-        return tuple(filter(None, (each for entry in self.entries for each in (entry.result, *entry.derived_from))))
+    def by_group(self, groups: Mapping[str, np.ndarray]) -> dict[str, "Average"]:
+        """On the images at the places of each group, for the groups on which the metric has a value."""
+        if not self.scores:
+            return {}
+        pooled = [self.scores[0].metric.pooled([entry.score for entry in run if entry.score]) for run in self.runs]
+        found = {}
+        for name, places in groups.items():
+            runs = [[score.among(places) for score in run] for run in pooled]
+            per_seed = [fmean(score.value for score in run) for run in runs]
+            if not any(map(math.isnan, per_seed)):
+                scores = [score for run in runs for score in run]
+                found[name] = Average(self.runs, np.array(per_seed), scores, self.flags, self.sources)
+        return found
+
+    def cell(self, config: Config | None = None) -> "Cell":
+        """Its mean and standard deviation over the seeds, and its interval over the images."""
+        first, scores = self.runs[0][0], self.scores
+        if len(self.per_seed) > 1:
+            std: float | None = float(self.per_seed.std(ddof=1))
+        else:
+            std = first.std if len(self.runs[0]) == 1 else None
+        interval = scores[0].metric.interval(scores) if scores else None
+        return Cell(
+            mean=float(self.per_seed.mean()),
+            std=std,
+            seeds=len(self.per_seed) * first.seeds,
+            images=scores[0].images if scores else first.images,
+            part=first.part,
+            low=interval[0] if interval else None,
+            high=interval[1] if interval else None,
+            flags=self.flags,
+            sample=first.result.identity.sample.digest if first.result else None,
+            sources=self.sources,
+            config=config,
+        )
 
 
 @dataclass(frozen=True)
@@ -132,6 +182,11 @@ class Cell:
     def is_adapted(self) -> bool:
         """Whether it is flagged, and each result behind it got round every one of its flags."""
         return all_answered(self.flags, self.sources)
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it has a flag that nothing got round. Such a number cannot be the best."""
+        return bool(self.flags) and not self.is_adapted
 
 
 def number_format_for(metric: Metric, cells: Sequence[Cell | None]) -> NumberFormat:
@@ -178,10 +233,7 @@ class Grid:
                 entries = [self._in_metric(run[key], metric) for key in keys if run[key].value is not None]
                 if entries and all(entry.value is not None for entry in entries):
                     by_seed.append(entries)
-        if not by_seed:
-            return None
-        per_seed = np.array([np.mean([entry.value or 0.0 for entry in entries]) for entries in by_seed])
-        return Average(per_seed, [entry for entries in by_seed for entry in entries])
+        return Average.of(by_seed) if by_seed else None
 
     def _in_metric(self, entry: Entry, metric: Metric | None) -> Entry:
         if metric is None or (entry.score and entry.score.metric is metric):
@@ -192,28 +244,8 @@ class Grid:
         return self._rescored[place]
 
     def cell(self, config: Config | None, *keys: Key, metric: Metric | None = None) -> Cell | None:
-        """That average's mean and standard deviation over the seeds, and its interval over the images."""
-        if (average := self.average(config, *keys, metric=metric)) is None:
-            return None
-        first, scores = average.entries[0], average.scores
-        if len(average.per_seed) > 1:
-            std: float | None = float(average.per_seed.std(ddof=1))
-        else:
-            std = first.std if len(keys) == 1 else None
-        interval = scores[0].metric.interval(scores) if scores else None
-        return Cell(
-            mean=float(average.per_seed.mean()),
-            std=std,
-            seeds=len(average.per_seed) * first.seeds,
-            images=scores[0].images if scores else first.images,
-            part=first.part,
-            low=interval[0] if interval else None,
-            high=interval[1] if interval else None,
-            flags=average.flags,
-            sample=first.result.identity.sample.digest if first.result else None,
-            sources=average.sources,
-            config=config,
-        )
+        average = self.average(config, *keys, metric=metric)
+        return average.cell(config) if average else None
 
     def keys(self, kind: str, configs: Sequence[Config] | None = None) -> list[Key]:
         """The keys of that kind that any of `configs` has. By default, any configuration."""

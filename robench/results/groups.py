@@ -4,15 +4,17 @@ The label file is read as it is today, so an edit to its other columns shows wit
 """
 
 import logging
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from robench.core.class_names import IMAGENET_CLASSES, as_text, describe_class, imagenet_classes
+from robench.core.class_names import as_text, describe_class, imagenet_classes
 from robench.core.errors import RobenchError, likely_meant, some
 from robench.core.labels import listed_for
 from robench.results.current import StoredResults
@@ -33,9 +35,30 @@ Groups = dict[str, np.ndarray]
 class Listed:
     """What the label file says of some images, or else their folder."""
 
-    files: list[str | None]
+    files: Sequence[str | None]
     """None for arrays."""
     columns: pd.DataFrame
+
+    @classmethod
+    def read(cls, files: Sequence[str], classes: Sequence[str], label_file: Path | None) -> Self:
+        """`files` are relative to their folder, or else the images' ids."""
+        names, columns = list(map(as_text, files)), dict[str, list[str]]()
+        if label_file:
+            try:
+                names, columns = listed_for(files, classes, label_file)
+            except RobenchError as error:
+                log.warning("%s", error)
+        return cls(names, pd.DataFrame(columns, index=range(len(files)), dtype=object))
+
+    def column(self, name: str) -> np.ndarray:
+        columns = self.columns.rename(columns={CLASS: CLASS + IN_LABELS})
+        if (found := name if name in columns else name.removesuffix(IN_LABELS)) in columns:
+            return np.asarray(columns[found])
+        meant = "".join(f" Did you mean '{each}'?" for each in likely_meant(name, [CLASS, *columns])[:1])
+        hint = " Any others come from a label file, which must be on this machine." * columns.empty
+        raise RobenchError(
+            f"The data has no column '{name}'.{meant}\nChoose from: {some([CLASS, *columns], 30)}.{hint}"
+        )
 
 
 class ImageFacts:
@@ -44,6 +67,7 @@ class ImageFacts:
     def __init__(self, stored_set: StoredResults) -> None:
         self._stored_set = stored_set
         self._listed: dict[object, Listed] = {}
+        self._groups: dict[tuple[str, str], Groups] = {}
 
     def of(self, result: Result) -> Listed:
         sample = result.identity.sample.digest, bool(result.details.skipped_because)  # which has no rows
@@ -53,17 +77,9 @@ class ImageFacts:
 
     def groups(self, result: Result, by: str) -> Groups:
         """By class or by a column of the label file, in the order of their names. An empty value is a group too."""
-        if by == CLASS:
-            return grouped(classes_of(result))
-        columns = self.of(result).columns.rename(columns={CLASS: CLASS + IN_LABELS})
-        by = by if by in columns else by.removesuffix(IN_LABELS)
-        if by in columns:
-            return grouped(columns[by].to_numpy())
-        meant = "".join(f" Did you mean '{name}'?" for name in likely_meant(by, [CLASS, *columns])[:1])
-        hint = "" if self._label_file else " Others come from a label file, and none is here."
-        raise RobenchError(
-            f"{self._stored_set.data} has no column '{by}'.{meant}\nChoose from: {some([CLASS, *columns], 30)}.{hint}"
-        )
+        if (key := (result.identity.sample.digest, by)) not in self._groups:
+            self._groups[key] = grouped(classes_of(result) if by == CLASS else self.of(result).column(by))
+        return self._groups[key]
 
     def paths(self, result: Result) -> list[Path] | None:
         """Where its images lie on this machine, if they are files."""
@@ -89,19 +105,10 @@ class ImageFacts:
         return None
 
     def _read(self, result: Result) -> Listed:
-        ids = result.columns("image").get("image")
-        count = len(result.columns("correct")["correct"])
-        empty = pd.DataFrame(index=range(count))
+        ids, count = result.columns("image").get("image"), len(result.columns("correct")["correct"])
         if ids is None or not count or "/" not in ids[0]:
-            return Listed([None] * count, empty)
-        files = self._scored_files(result) or list(ids)
-        if self._label_file:
-            try:
-                names, columns = listed_for(files, list(classes_of(result)), self._label_file)
-                return Listed([*names], empty.join(pd.DataFrame(columns, dtype=object)))
-            except RobenchError as error:
-                log.warning("%s", error)
-        return Listed(list(map(as_text, files)), empty)
+            return Listed([None] * count, pd.DataFrame(index=range(count)))
+        return Listed.read(self._scored_files(result) or list(ids), list(classes_of(result)), self._label_file)
 
 
 def _images_input(result: Result) -> Input | None:
@@ -127,15 +134,16 @@ def output_names(result: Result) -> dict[int, str]:
     """The class of each output that the result has, as a label or a prediction."""
     columns = result.columns("label", "prediction")
     labels, first = np.unique(columns["label"], return_index=True)
-    names = dict(zip(labels.tolist(), map(str, classes_of(result)[first]), strict=True))
-    names |= result.details.other_classes or {}
-    usual: dict[int, str] = {}
-    if all(name == str(output) for output, name in names.items()):  # the labels are the outputs' numbers
-        usual = {output: str(output) for output in range(columns["prediction"].max() + 1)}
-    elif result.identity.outputs == IMAGENET_CLASSES and names.items() <= dict(enumerate(imagenet_classes())).items():
-        usual = dict(enumerate(imagenet_classes()))
-    predicted = np.unique(columns["prediction"]).tolist()
-    return {output: usual.get(output, f"output {output}") for output in predicted if output >= 0} | names
+    known = dict(zip(labels.tolist(), map(str, classes_of(result)[first]), strict=True))
+    return all_outputs_named((result.details.other_classes or {}) | known, columns["prediction"].max() + 1)
+
+
+def all_outputs_named(known: Mapping[int, str], count: int) -> dict[int, str]:
+    """Name the first `count` outputs too. Where the known ones are ImageNet's or their own numbers, so are the rest."""
+    imagenet = dict(enumerate(imagenet_classes()))
+    usual = imagenet if known.items() <= imagenet.items() else {}
+    prefix = "" if all(name == str(output) for output, name in known.items()) else "output "
+    return {output: usual.get(output, f"{prefix}{output}") for output in range(count)} | dict(known)
 
 
 def known_predictions(result: Result) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robench.core.errors import RobenchError
+from robench.core.errors import RobenchError, some
 from robench.core.registry import Registry
 from robench.core.threat import in_levels
 from robench.core.user_code import blamed_on, origin_of
@@ -79,11 +79,15 @@ class Score:
     def images(self) -> int:
         return len(next(iter(self.records.values())))
 
+    def among(self, places: np.ndarray) -> "Score":
+        """On only these of its images."""
+        records = {name: values[places] for name, values in self.records.items()}
+        return Score(self.metric, self.metric.compute(records), records)
+
     @cached_property
     def resampled(self) -> np.ndarray:
         """The value on each bootstrap sample of the images."""
-        samples = resamples(self.images)
-        return np.array([self.metric.compute({k: v[rows] for k, v in self.records.items()}) for rows in samples])
+        return np.array([self.among(places).value for places in resamples(self.images)])
 
 
 class Metric:
@@ -107,6 +111,8 @@ class Metric:
     digits: NumberFormat = THREE_DIGITS
     is_cost: bool = False
     """Whether it measures compute. Reports show it for the clean images."""
+    every_model_has_it: bool = False
+    """Then a result without it is only too old, and a gate counts it as missing."""
 
     def compute(self, records: Records) -> float:
         raise NotImplementedError
@@ -142,6 +148,10 @@ class Metric:
         """`first - second` on the same images, with the models held fixed."""
         value = float(np.mean([score.value for score in first]) - np.mean([score.value for score in second]))
         return bootstrap_difference(value, _mean_resampled(first) - _mean_resampled(second), first[0].images)
+
+    def pooled(self, scores: Sequence[Score]) -> Sequence[Score]:
+        """As few scores as give the same mean on any of the images."""
+        return scores
 
     def favours_first(self, difference: float) -> bool:
         """Of `first - second`. For a metric of unknown direction, whether the first is higher."""
@@ -189,6 +199,10 @@ class MeanMetric(Metric):
     def difference(self, first: Sequence[Score], second: Sequence[Score]) -> Difference:
         return mean_difference(mean_per_image(first), mean_per_image(second))
 
+    def pooled(self, scores: Sequence[Score]) -> Sequence[Score]:
+        records = {"value": mean_per_image(scores)}
+        return [Score(self, self.compute(records), records)]
+
 
 def mean_per_image(scores: Sequence[Score]) -> np.ndarray:
     """Each image's value of a `MeanMetric`, averaged over the seeds and conditions."""
@@ -202,6 +216,14 @@ METRICS: Registry[Metric] = Registry("metric", "robench.results.metrics")
 def metric_named(name: str) -> Metric:
     """As users type it, in any case and with hyphens or spaces."""
     return METRICS[name.strip().lower().replace("-", "_").replace(" ", "_")]
+
+
+def too_old_for(metric: Metric, results: Iterable[Result]) -> str | None:
+    """A sentence on those of `results` that lack a metric which every model has."""
+    own = (each for each in results if metric.every_model_has_it and metric.applies_to(each.measurement))
+    old = [each for each in own if not (each.details.skipped_because or metric.records(each))]
+    names = dict.fromkeys(each.identity.model.name for each in old)
+    return f"{len(old)} results of {some(names)} are left out.\n{metric.requirement}" if old else None
 
 
 def register_metric(

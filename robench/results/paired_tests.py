@@ -1,15 +1,16 @@
 """The paired tests of two models, and their verdicts. `compare`, `table` and the page all use them."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from robench.core.condition import Key
 from robench.results.grid import Average, Config, Grid
+from robench.results.groups import Groups, group_title
 from robench.results.measurement import Measurement, all_measurements
-from robench.results.metric import METRICS, Metric, metric_named
+from robench.results.metric import METRICS, Metric, mean_per_image, metric_named
 from robench.results.selector import ConditionSelector, columns_for
 from robench.results.statistics import ALPHA, Difference, holm, over_images_and_seeds, seed_difference
 from robench.results.store import Result
@@ -68,10 +69,11 @@ class PairedTest:
     @property
     def leader_is_flagged(self) -> bool:
         leader = 0 if self.first_leads else 1
-        return bool((self.first, self.second)[leader].flags) or self.masks_gradient[leader]
+        average = (self.first, self.second)[leader]
+        return not average.is_adapted and (bool(average.flags) or self.masks_gradient[leader])
 
     def better(self, first: str, second: str) -> str | None:
-        """Which of these names it shows to be better. A flagged number may be far too good, so it cannot win."""
+        """Which of these names it shows to be better. A doubtful number may be far too good, so it cannot win."""
         if not self.is_significant or self.metric.higher_is_better is None or self.leader_is_flagged:
             return None
         return first if self.first_leads else second
@@ -123,10 +125,62 @@ class Comparison:
     keys: tuple[Key, ...]
     """The conditions that it averages."""
     test: PairedTest
+    group: str | None = None
+    """For a comparison on only some of the images."""
+    changes: np.ndarray | None = field(default=None, repr=False, compare=False)
+    """That group's part of its whole's `changed_images`."""
 
     @property
     def sources(self) -> tuple[Result, ...]:
         return self.test.first.sources + self.test.second.sources
+
+    @property
+    def title(self) -> str:
+        return self.name if self.group is None else f"{self.name}, {group_title(self.group)}"
+
+    def changed_images(self) -> np.ndarray | None:
+        """[2, images]: whether only the second has each right, and whether only the first. None but for accuracies.
+
+        Over several conditions or seeds these are means, so that they still add up to the difference.
+        """
+        if self.group is not None:
+            return self.changes
+        if any(values.dtype != bool for values in self.test.first.scores[0].records.values()):
+            return None
+        first, second = self.test.first.by_condition(), self.test.second.by_condition()
+        shared = [key for key in first if key in second]
+        shares = ([mean_per_image(side[key].scores).astype(float) for side in (first, second)] for key in shared)
+        total: np.ndarray = sum(np.array([(1 - new) * old, new * (1 - old)]) for new, old in shares)  # type: ignore[assignment]
+        return total / len(shared)
+
+    def on_part(self, first: Average, second: Average) -> PairedTest:
+        return replace(PairedTest.between(first, second), masks_gradient=self.test.masks_gradient)
+
+
+def by_group(comparisons: Sequence[Comparison], groups_of: Callable[[Result], Groups]) -> list[Comparison]:
+    """Each comparison in each group of its images, all adjusted for one another."""
+    parts = []
+    for whole in comparisons:
+        groups, changes = groups_of(whole.sources[0]), whole.changed_images()
+        first, second = whole.test.first.by_group(groups), whole.test.second.by_group(groups)
+        for name in filter(second.__contains__, first):
+            own = None if changes is None else changes[:, groups[name]]
+            parts.append(replace(whole, test=whole.on_part(first[name], second[name]), group=name, changes=own))
+    return adjusted_together(parts)
+
+
+def within_means(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """The conditions that `comparisons` has only as parts of a mean, all adjusted for one another."""
+    alone = {(each.keys[0], each.test.metric) for each in comparisons if len(each.keys) == 1}
+    parts = {}
+    for whole in (each for each in comparisons if len(each.keys) > 1):
+        first, second = whole.test.first.by_condition(), whole.test.second.by_condition()
+        for key in filter(second.__contains__, first):
+            if (key, whole.test.metric) not in alone:
+                example = first[key].sources[0].identity
+                test = whole.on_part(first[key], second[key])
+                parts[example.key, test.metric] = Comparison(example.condition.label, whole.measurement, (key,), test)
+    return adjusted_together(list(parts.values()))
 
 
 def is_comparable(result: Result) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -10,6 +11,8 @@ from scipy import special
 ALPHA = 0.05
 Z95 = 1.959963984540054  # the normal distribution's 97.5th percentile
 SMALLEST_P = 1e-300
+FEWEST_TO_AGREE = 6
+"""So many images favour the same model by chance less than once in twenty times."""
 
 
 def interval(scores: np.ndarray) -> tuple[float, float]:
@@ -18,12 +21,12 @@ def interval(scores: np.ndarray) -> tuple[float, float]:
     Averaged scores vary less than single outcomes, and count as that many more of them.
     """
     count = float(len(scores))
-    mean = float(scores.mean())
+    mean = int(np.count_nonzero(scores)) / count if scores.dtype == bool else float(scores.mean())
     if scores.dtype != bool and (variance := float(scores.var())) > 1e-12:
         count *= mean * (1 - mean) / variance
     spread = Z95**2 / count
     centre = mean + spread / 2
-    half_width = np.sqrt(mean * (1 - mean) * spread + spread**2 / 4)
+    half_width = math.sqrt(mean * (1 - mean) * spread + spread**2 / 4)
     low = max(0.0, float(centre - half_width) / (1 + spread))
     high = min(1.0, float(centre + half_width) / (1 + spread))
     return 100 * low, 100 * high
@@ -39,6 +42,15 @@ class Difference:
     p: float
     standard_error: float
     degrees_of_freedom: float = math.inf
+    counts: tuple[float, float, float] | None = None
+    """For McNemar's test: the wins, the losses and all images."""
+
+    def on_more_images(self, factor: float) -> "Difference":
+        """Its interval if there were so many times the images, and they were like these."""
+        if self.counts:
+            return _bonett_price(*(factor * count for count in self.counts))
+        error = self.standard_error / math.sqrt(factor)
+        return replace(self, low=self.mean - Z95 * error, high=self.mean + Z95 * error, standard_error=error)
 
     def half_width(self, alpha: float) -> float:
         """Of the interval that misses with probability `alpha`."""
@@ -48,18 +60,28 @@ class Difference:
 
 
 def paired_difference(first: np.ndarray, second: np.ndarray) -> Difference:
-    """`first - second` in percentage points, from scores on the same images."""
+    """`first - second` in percentage points, from scores on the same images.
+
+    Where each differs wholly or not at all, that is McNemar's exact test. Otherwise it is the t-test.
+    """
+    count = len(first)
+    if first.dtype == second.dtype == bool:
+        return _mcnemar(int(np.count_nonzero(first > second)), int(np.count_nonzero(first < second)), count)
     differences = first.astype(float) - second
-    count = len(differences)
-    if np.isin(differences, (-1, 0, 1)).all():
+    if (differences == differences.round()).all():
         return _mcnemar(int((differences > 0).sum()), int((differences < 0).sum()), count)
-    if count < 2:
+    if count < FEWEST_TO_AGREE and np.ptp(differences) < 1e-12:  # they show no spread to go by
         return Difference(100 * float(differences.mean()), -100, 100, 1.0, 100 / Z95)
     return mean_difference(100 * first, 100 * second)
 
 
+@lru_cache(maxsize=4096)  # a thousand classes have few different counts
 def _mcnemar(wins: int, losses: int, count: int) -> Difference:
-    """McNemar's exact test, with Bonett and Price's interval, which keeps its coverage when few images differ."""
+    return replace(_bonett_price(wins, losses, count), p=min(1.0, 2 * sign_test(max(wins, losses), min(wins, losses))))
+
+
+def _bonett_price(wins: float, losses: float, count: float) -> Difference:
+    """Their interval keeps its coverage when few images differ. It comes without a p-value."""
     win_rate = (wins + 1) / (count + 2)
     loss_rate = (losses + 1) / (count + 2)
     centre = win_rate - loss_rate
@@ -68,8 +90,9 @@ def _mcnemar(wins: int, losses: int, count: int) -> Difference:
         mean=100 * ((wins - losses) / count),
         low=100 * max(-1, centre - Z95 * error),
         high=100 * min(1, centre + Z95 * error),
-        p=min(1.0, 2 * sign_test(max(wins, losses), min(wins, losses))),
+        p=math.nan,
         standard_error=100 * error,
+        counts=(wins, losses, count),
     )
 
 
@@ -79,7 +102,13 @@ def mean_difference(first: np.ndarray, second: np.ndarray) -> Difference:
     count = len(differences)
     if count < 2:
         return Difference(float(differences.mean()), -math.inf, math.inf, 1.0, math.inf)
-    return _student(float(differences.mean()), float(differences.std(ddof=1)) / np.sqrt(count), count - 1)
+    found = _student(float(differences.mean()), float(differences.std(ddof=1)) / math.sqrt(count), count - 1)
+    return replace(found, p=max(found.p, _surest_p(int(np.count_nonzero(differences)))))
+
+
+def _surest_p(differing: int) -> float:
+    """No test can be surer than if every image that differs had favoured the same model."""
+    return min(1.0, 0.5 ** (differing - 1))
 
 
 def seed_difference(first: np.ndarray, second: np.ndarray) -> Difference | None:
@@ -169,6 +198,4 @@ def bootstrap_difference(estimate: float, resampled: np.ndarray, images: int) ->
     """
     width = bootstrap_half_width(estimate, resampled)
     p = float(2 * special.ndtr(-Z95 * abs(estimate) / width)) if width else float(estimate == 0)
-    # No test can be surer than if every image had favoured the same model.
-    p = max(p, 0.5 ** (images - 1))
-    return Difference(estimate, estimate - width, estimate + width, p, width / Z95)
+    return Difference(estimate, estimate - width, estimate + width, max(p, _surest_p(images)), width / Z95)

@@ -13,6 +13,7 @@ from robench.core.condition import Condition, Settings
 from robench.core.errors import RobenchError, some
 from robench.core.flags import COLLAPSED, UNKNOWN
 from robench.core.keywords import settings_text
+from robench.results.groups import grouped
 from robench.results.measurement import measurement_of
 from robench.results.metadata import Identity
 from robench.results.metric import METRICS
@@ -155,10 +156,9 @@ def accuracy_per_class(results: Iterable[Result]) -> dict[str, pd.DataFrame]:
 
 
 def _per_class(result: Result) -> pd.DataFrame:
-    classes, correct, rows = classes_of(result), result.columns("correct")["correct"], []
-    for name in sorted(set(classes), key=lambda name: name.zfill(12) if name.isdecimal() else name):
-        own = correct[classes == name]
-        rows.append((str(name), len(own), int(own.sum()), 100 * float(own.mean()), *interval(own)))
+    correct = result.columns("correct")["correct"]
+    groups = {name: correct[places] for name, places in grouped(classes_of(result)).items()}
+    rows = [(name, len(own), int(own.sum()), 100 * float(own.mean()), *interval(own)) for name, own in groups.items()]
     return pd.DataFrame(rows, columns=["class", "n", "correct", "accuracy", "ci_low", "ci_high"])
 
 

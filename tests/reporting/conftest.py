@@ -16,6 +16,6 @@ def report(tmp_path_factory):
                 root, name, attack_condition("pgd"), first_right(attacked), data="@data&", flags=["zero gradients"]
             )
     store_result(root, "unmeasured", attack_condition("pgd"), first_right(1), data="@data&")
-    robench_cli("report", "--root", root)
+    robench_cli("report", "--paper", "--root", root)
     (page,) = root.glob("reports/*/index.html")
     return page.parent

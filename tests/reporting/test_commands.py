@@ -13,6 +13,7 @@ import torch
 import robench
 from benchmarks.study_records import unpacked
 from robench.core.workspace import Workspace
+from robench.paper.report import PAPER
 from robench.paper.tables import counterparts
 from robench.reporting.commands import Reproduction, missing_commands
 from robench.results.current import read_all_sets
@@ -86,10 +87,12 @@ def test_no_file_of_the_report_holds_an_absolute_path(measured, photos):
 def test_the_committed_study_fetches_its_data_first(stand_ins, tmp_path, monkeypatch):
     with unpacked() as root:
         (stored_set,) = read_all_sets(workspace := Workspace.at(root))
-        commands = Reproduction(workspace, stored_set.studies).commands(stored_set.current)
+        commands = Reproduction(workspace, stored_set.studies, PAPER.study_times).commands(stored_set.current)
         missing = missing_commands(query(stored_set, Choice()), counterparts, workspace)
     assert missing[0].startswith("robench train fdt-nano --budget 0.2 --tinted --data imagenette --recipe nano")
-    assert commands == ["robench data get imagenette", "robench study imagenette-64"]
+    assert re.match(r"robench audit .*--eps 1.5/255 --fast --limit 300 .*--model fdt-nano-b0.2-seed0", missing[-1])
+    assert "fdt-nano-b0.5" not in missing[-1] and "tinted" not in missing[-1]
+    assert "20 hours" in commands[0] and commands[1:] == ["robench data get imagenette", "robench study imagenette-64"]
     run_in(tmp_path / "empty", commands, tmp_path, monkeypatch)
     assert Path("reports/imagenette/index.html").exists()
 

@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+from base64 import b64decode
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,16 @@ def test_a_tie_has_no_winner_and_a_flagged_model_does_not_win():
     page = robench.report()[0].page.read_text()
     assert "A tie: a, b" in page and "not counting the flagged c" in page and "c is better" not in page
     assert not robench.table().set_index("model")["best"]["c"]
+
+
+def test_a_few_rows_stay_in_one_latex_table_with_each_interval_beside_its_difference():
+    for model, budget in (("deit-nano", None), ("fdt-nano", 0.5)):
+        for seed, condition in product(range(2), (CLEAN, attack_condition("pgd"))):
+            count = 100 if condition is CLEAN else 50
+            correct = first_right(20 + seed + 15 * bool(budget), count)
+            store_result(".", run_info(model, budget, seed), condition, correct, images=str(count))
+    page = robench.report()[0].page
+    latex = b64decode(re.search(r'download="comparison1.tex" href="[^,]*,([^"]*)', page.read_text())[1]).decode()
+    assert latex.count("toprule") == 1 and re.search(r"\$\+15.0\$\\\\{\\scriptsize \$[-+][\d.]+\$ to", latex)
+    sizes = page.with_name("table3.tex").read_text()
+    assert sizes.count("toprule") == 1 and "& -- & --" in sizes and "A dash was not measured" in sizes

@@ -60,5 +60,5 @@ def test_one_table_reads_alike_in_a_terminal_and_in_every_file():
         "longer         7.0†",
     ]
     assert re.search(r"\| 91.3 ± 0.50 \| +\| 50% \\& more \|", to_markdown(table))
-    assert r"$91.3${\scriptsize$\pm0.50$} &  & 50\% \& more" in to_latex(table, "scores")
+    assert r"$91.3${\scriptsize$\pm0.50$} & -- & 50\% \& more" in to_latex(table, "scores")
     assert to_frame(table, "set").iloc[0][["mean", "note"]].tolist() == [91.26, "50% & more"]

@@ -41,7 +41,7 @@ def test_the_corruptions_crop_is_never_called_clean():
         name: {"size": 100, "sum": right} for name, right in {"clean": 58, "fog": 40, "uncorrupted": 61}.items()
     }
     assert robench.table(condition=["clean", "uncorrupted"])["mean"].tolist() == [58, 61]
-    (report,) = robench.report()
+    (report,) = robench.report(paper=True)
     for text in (robench_cli("results", "list").stdout, Path("reports/set/table7.md").read_text()):
         assert re.search(r"uncorrupted.*61\.0", text) and not re.search(r"clean.*61\.0", text)
     assert pd.read_csv(report.page.with_name("results.csv")).query("condition == 'clean'")["correct"].tolist() == [58]
@@ -49,7 +49,7 @@ def test_the_corruptions_crop_is_never_called_clean():
 
 def test_clean_records_hold_each_image_once_after_an_attack_on_a_sample(trained):
     output = robench_cli("corrupt", "fog", "--severity", 1, "--per-class", "--model", "deit-nano").stdout
-    assert output.count("uncorrupted") == 2 and "clean" not in output
+    assert output.count("uncorrupted") == 1 + 4 and "clean" not in output
     robench.attack("deit-nano", attacks="fgsm", limit=4, root=".")
     (whole,) = json_of("evaluate", "--model", "deit-nano")
     rows = robench.records("deit-nano", condition="clean")
@@ -74,9 +74,9 @@ def test_no_curve_lies_above_what_is_known():
 
 def test_the_first_figure_shows_the_attacks_that_ran_or_is_not_drawn():
     store_result(".", "net", CLEAN, first_right(90))
-    assert not robench.report()[0].page.with_name("figure5.png").exists()
+    assert not robench.report(paper=True)[0].page.with_name("figure5.png").exists()
     store_result(".", "net", attack_conditions("pgd", "paper", 0.3, None)[0], first_right(12))
-    page = robench.report()[0].page
+    page = robench.report(paper=True)[0].page
     bars = pd.read_csv(page.with_name("figure5.csv"))
     assert dict(zip(bars["attack"], bars["mean"], strict=True)) == {"clean": 90, "pgd (eps=0.3)": 12}
     for names in (

@@ -14,12 +14,13 @@ import torch
 from playwright.sync_api import sync_playwright
 
 import robench
+from robench.core.flags import Audit
 from robench.core.workspace import Workspace
 from robench.reporting.figure import FIGURES, ModelStyles, styled
 from robench.results.current import read_set
 from robench.results.query import Choice, query
 from tests.helpers import assert_same_records, attack_condition, first_right, records, robench_cli, store_result
-from tests.reporting.made_up import EVIDENCE, FLAG, NAMES, store_partial, store_study
+from tests.reporting.made_up import AUDIT, EVIDENCE, FLAG, NAMES, store_partial, store_study
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -101,20 +102,21 @@ def test_the_verdict_is_that_of_compare(visit, study):
     shown = {row[0]: row for row in rows_of(page, "#comparison1")}
     compared = robench.compare("fdt-nano-b0.5", "deit-nano", root=study.parents[2]).set_index("condition")
     for name, condition in (("Clean", "clean"), ("Attacks", "mean of 13 attacks")):
-        assert shown[name][3:6] == [f"{value:+.1f}" for value in compared.loc[condition, ["difference", "low", "high"]]]
+        expected = compared.loc[condition, ["difference", "low", "high"]]
+        assert shown[name][3] == "{:+.1f}\n{:+.1f} to {:+.1f}".format(*expected)
 
 
 def test_every_verdict_agrees_with_its_interval_and_no_flagged_model_is_better(visit, study):
     page = visit(study)
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
     rows = rows_of(page, ".pair")
-    for name, *_, low, high, p, _, verdict in rows:
-        low, high = (float(end.removesuffix("/255")) for end in (low, high))
+    for name, *_, difference, p, _, verdict in rows:
+        low, high = (float(end.removesuffix("/255")) for end in difference.partition("\n")[2].split(" to "))
         assert verdict.startswith("no clear difference") == (low <= 0 <= high) or 0 in (low, high), name
         assert "is better" not in verdict or float(p.lstrip("<")) < 0.05, name
     verdicts = {row[-1] for row in rows}
     assert "FDT-nano 0.2 leads, but is flagged" in verdicts and "FDT-nano 0.5 is better" in verdicts
-    assert "FDT-nano 0.2 is better" not in verdicts
+    assert all("‡" in row[1] for row in rows if row[-1] == "FDT-nano 0.2 is better")
 
 
 def test_exports_hold_the_values_that_the_page_shows(visit, study):
@@ -125,7 +127,7 @@ def test_exports_hold_the_values_that_the_page_shows(visit, study):
         )
         means = pd.read_csv(downloaded(page, f"#{name} a:text('CSV')"))["mean"].dropna()
         latex = downloaded(page, f"#{name} a:text('LaTeX')").read_text()
-        assert sorted(re.findall(r"& \$(?:\\mathbf{)?([<+-]?[\d./]+)", latex)) == sorted(
+        assert sorted(re.findall(r"(?:& |r@{}})\$(?:\\mathbf{)?([<+-]?[\d./]+)", latex)) == sorted(
             shown
         )  # LaTeX splits wide tables
         values = [
@@ -193,7 +195,7 @@ def test_terms_and_chance_are_explained(visit, study):
 
 def test_a_partial_run_says_what_it_lacks(visit):
     store_partial(".")
-    page = visit(robench.report()[0].page)
+    page = visit(robench.report(paper=True)[0].page)
     limits = page.inner_text("#limits")
     assert all(
         text in limits for text in ("11 of the 13 attacks were not run", "No adaptive attack", "rest on 10 images")
@@ -231,6 +233,31 @@ def test_a_configuration_keeps_its_colour_and_a_flag_marks_its_points_alone(stud
         assert colours["FDT-nano 0.5"] == ModelStyles(grid).line("FDT-nano 0.5")["color"] != colours["DeiT-nano"]
     assert [len(axes.texts) for axes in figures["compute"].axes] == [0, 1, 0]
     assert len(figures["radius"].axes[0].collections) == 3  # a band for each configuration
+
+
+def test_the_leaderboard_fits_a_laptop_and_a_dialog_can_be_closed_on_a_phone(visit, study):
+    page = visit(study)
+    assert page.locator("#leaderboard .scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert "tiny" in page.inner_text("#limits") and "Mean radius" in page.inner_text("#leaderboard")
+    page = visit(study, width=375)
+    page.locator("nav a", has_text="Leaderboard").click()
+    assert 0 <= page.locator("#leaderboard").bounding_box()["y"] < 200
+    page.locator("#leaderboard td[data-origin]").nth(1).click()
+    assert page.locator("#origin").evaluate("box => (box.scrollTop = 9999, box.scrollTop)") > 100
+    assert 0 <= page.locator("#origin button").bounding_box()["y"] < 200
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_worst_case_that_got_round_its_flag_may_lead_on_its_card_and_in_the_sorting(visit):
+    for name, right, repair in (("plain", 30, None), ("adapted", 60, "a smooth stand-in"), ("masked", 90, None)):
+        audit, flags = Audit("linf 2/255", 95, [], [], [], None, repair=repair), ["zero gradients"] * (right > 30)
+        store_result(".", name, AUDIT, first_right(right), flags=flags, more={"audit": audit})
+    page = visit(robench.report()[0].page)
+    page.locator(".sortable th button").nth(1).click()
+    assert [row[0] for row in rows_of(page, ".sortable")] == ["adapted", "plain", "masked"]
+    assert "60.0%‡\nadapted" in page.inner_text(".card") and "‡ may be used" in page.inner_text("#limits")
+    assert page.inner_text("#opening").startswith("adapted holds up best")
+    assert "got round this" in page.inner_text("#flag-0") and "smooth stand-in" in page.inner_text("#flag-1")
 
 
 NET = "from torch import nn\ndef build(): return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 4))"

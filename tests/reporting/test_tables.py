@@ -136,6 +136,7 @@ def test_published_values_stand_beside_measured_ones_and_never_in_their_place():
     assert "published 26.3" in Path("reports/imagenet100/index.html").read_text()
 
 
+@pytest.mark.usefixtures("short_autoattack")
 def test_the_listed_commands_fill_every_empty_cell(trained, monkeypatch):
     assert "no results" in error_of("report", "--root", "elsewhere")
     robench_cli("attack", "fgsm", "--model", "fdt-nano", "--preset", "standard", "--limit", "1")
@@ -143,7 +144,7 @@ def test_the_listed_commands_fill_every_empty_cell(trained, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr("robench.reporting.writer._draw", lambda *_: iter(()))
         listed = [line for line in robench_cli("report").stdout.splitlines() if line.startswith("  robench")]
-    assert len(listed) == 4
+    assert [line.split()[1] for line in listed] == ["train", "train", "attack", "corrupt", "audit", "radius"]
     for arguments in (shlex.split(line)[1:] for line in listed):
         robench_cli(*arguments)
     assert "To fill" not in robench_cli("report").stdout

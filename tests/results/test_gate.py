@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 import torch
 
 import robench
-from robench.core.condition import CLEAN, Condition
+from robench.core.condition import CLEAN, CORRUPTION_SUITE, FAMILIES, SEVERITIES, Condition
 from robench.results.metadata import ModelInfo
 from tests.helpers import (
     Around,
@@ -154,3 +156,69 @@ def test_models_that_share_no_cell_fail_and_an_unasked_clean_result_does_not():
 def test_a_plug_ins_results_count_even_if_it_is_not_loaded():
     store_pair([CLEAN, Condition("shift", "shift")])
     assert "--plugin" in robench_cli("compare", "new", "old", "--fail-if-worse", fails=True).stderr.splitlines()[-2]
+
+
+def store_change(condition, broken, mended, count):
+    places = np.arange(count)
+    store_result(".", "old", condition, places >= mended)
+    store_result(".", "new", condition, (places < mended) | (places >= mended + broken))
+
+
+def test_measuring_more_does_not_let_a_fall_through():
+    store_change(CLEAN, 20, 7, 120)
+    alone = why_it_fails()
+    for name in CORRUPTION_SUITE[::2]:
+        store_change(corruption_condition(name, 1), 5, 5, 120)
+    assert "clean: -10.8 (-19.1 to -2.2" in alone and why_it_fails() == alone
+
+
+def test_a_mean_does_not_hide_a_cell_that_collapsed():
+    for name in FAMILIES["noise"]:
+        for level in SEVERITIES:
+            store_change(
+                corruption_condition(name, level), *((40, 0) if (name, level) == ("shot_noise", 5) else (0, 3)), 100
+            )
+    assert robench.compare("new", "old")["difference"].item() > 0 and "shot_noise 5: -40" in why_it_fails()
+
+
+@pytest.mark.parametrize(("broken", "mended"), [(0, 0), (6, 4), (1, 2)])
+def test_a_tolerance_passes_only_what_is_ruled_out_and_says_how_many_images_that_takes(broken, mended):
+    store_change(CLEAN, broken, mended, 100)
+    robench.compare("new", "old", fail_if_worse=True)
+    with pytest.raises(robench.GateFailed, match="would settle it") as failure:
+        robench.compare("new", "old", tolerance=2.5)
+    hundreds = -(-failure.value.rows["images_needed"].item() // 100)
+    for factor, outcome in ((hundreds, "passed"), (max(1, hundreds * 3 // 4), "open")):
+        shutil.rmtree("reports")
+        store_change(CLEAN, factor * broken, factor * mended, factor * 100)
+        printed = robench_cli("compare", "new", "old", "--tolerance", 2.5, "--json", fails=outcome != "passed").stdout
+        assert json.loads(printed)[0]["gate"] == outcome
+
+
+def test_a_tolerance_allows_a_small_sure_loss_and_follows_the_metrics_direction():
+    store_change(CLEAN, 30, 0, 3000)
+    assert "clean" in why_it_fails()
+    robench.compare("new", "old", fail_if_worse=True, tolerance=2)
+    assert "open" not in why_it_fails(tolerance=0.5)
+    store_result(".", "new", CLEAN, first_right(3000, 3000), macs=np.linspace(1.2e9, 1.4e9, 3000))
+    robench.compare("new", "old", metric="gmacs", tolerance=0.4)
+    assert "+0.3" in why_it_fails(metric="gmacs", tolerance=0.2)
+    for mistake in (-1, float("nan"), "2"):
+        with pytest.raises(robench.RobenchError, match="tolerance"):
+            robench.compare("new", "old", tolerance=mistake)
+
+
+def test_a_result_that_is_too_old_for_top5_does_not_pass():
+    store_pair([attack_condition("pgd")])
+    for name in ("old", "new"):
+        store_result(".", name, CLEAN, first_right(90), label_rank=np.ones(100))
+    assert "pgd of new lacks top5" in why_it_fails(metric="top5")
+
+
+def test_corruptions_can_be_gated_on_their_mean():
+    rows = robench.corrupt("net.py:small_cnn", "set.npz", "contrast", root=".")
+    mean, least = rows["accuracy"][1:].agg(["mean", "min"])
+    assert least < mean - 0.1 and mean < rows["accuracy"].mean()
+    robench_cli("corrupt", "contrast", *OPTIONS, "--fail-under-mean", mean)
+    with pytest.raises(robench.GateFailed, match="mean of 5 cells"):
+        robench.corrupt("net.py:small_cnn", "set.npz", "contrast", fail_under_mean=mean + 0.1, root=".")

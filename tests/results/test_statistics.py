@@ -112,10 +112,10 @@ def test_compare_keeps_seeds_apart_from_images():
 def test_compare_averages_families_and_allows_for_many_comparisons():
     for name in CORRUPTION_SUITE:
         for level in SEVERITIES:
-            store_result(".", "a", corruption_condition(name, level), first_right(55 if "noise" in name else 50))
+            store_result(".", "a", corruption_condition(name, level), first_right(56 if "noise" in name else 50))
             store_result(".", "b", corruption_condition(name, level), first_right(50))
     table = robench.compare("a", "b").set_index("condition")
-    assert table["difference"].tolist() == pytest.approx([0, 0, 5, 0, 1])
+    assert table["difference"].tolist() == pytest.approx([0, 0, 6, 0, 1.2])
     assert (
         table["images_p"]["mean of 75 corruption cells"] < 0.05 < table["images_p_holm"]["mean of 75 corruption cells"]
     )

@@ -1,7 +1,6 @@
 """Figures of accuracy by severity, compute, corruption, class and epoch."""
 
 import textwrap
-from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
 from robench.core.class_names import describe_class
-from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, CORRUPTION_SUITE, SEVERITIES
+from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.reporting.figure import (
     BANDS,
     FIGURES,
@@ -31,8 +30,9 @@ from robench.reporting.figure import (
 from robench.reporting.formats import FLAG
 from robench.reporting.table import omission
 from robench.reporting.tables.built_in import accuracies
-from robench.results.grid import GMACS, Average, Cell, Config, Grid
-from robench.results.statistics import interval
+from robench.reporting.weaknesses import gists
+from robench.results.grid import GMACS, Config, Grid
+from robench.results.groups import grouped
 from robench.results.store import classes_of
 
 
@@ -109,7 +109,8 @@ def compute(grid: Grid) -> Chart | None:
         axes.grid()
     panels[0].set_ylabel("Accuracy (%)")
     add_legend(figure, handles)
-    text = "Accuracy against the cost of a clean image. A line joins one model's budgets. Each panel has its own scale."
+    text = "Accuracy against the cost of a clean image. Each panel has its own scale."
+    text += " A line joins one model's budgets." * bool(data["budget"].notna().any())
     left_out = omission(grid, [config for config in grid.configs() if grid.cell(config, GMACS)], ["clean"])
     return Chart("compute", caption_for(grid, text, data, left_out=left_out), figure, data)
 
@@ -162,21 +163,19 @@ def heat_map(grid: Grid) -> Chart | None:
 FIGURES.add(FigureKind("heat_map", heat_map))
 
 
-QUANTITIES = {"Clean": (ACCURACY,), "Mean under attack": ALL_ATTACKS, "Mean under corruption": ALL_CORRUPTIONS}
 MOST_SHOWN = 20
 
 
 def per_class(grid: Grid) -> Chart | None:
-    points = [
-        ({"model": config.label, "quantity": title, "class": name, "images": cell.images}, cell)
-        for config in grid.featured or grid.configs()
-        for title, keys in QUANTITIES.items()
-        if (average := grid.average(config, *keys))
-        for name, cell in _by_class(average)
-    ]
+    points, quantities = [], list(gists(grid))
+    for config, gist in product(grid.featured or grid.configs(), quantities):
+        if average := grid.average(config, *gist.keys):
+            for name, part in average.by_group(grouped(classes_of(average.sources[0]))).items():
+                labels = {"model": config.label, "quantity": gist.title, "class": name}
+                points.append((labels | {"images": part.scores[0].images}, part.cell()))
     if (data := cell_frame(grid, points)).empty:
         return None
-    titles = [title for title in QUANTITIES if title in set(data["quantity"])]
+    titles = [gist.title for gist in quantities if gist.title in set(data["quantity"])]
     ranked = data[data["quantity"] == titles[0]].groupby("class")["mean"].mean().sort_values(kind="stable")
     shown, models, styles, handles = ranked.index[:MOST_SHOWN], list(data["model"].unique()), ModelStyles(grid), {}
     height = 1 + len(shown) * min(0.4, 0.08 + 0.05 * len(models))
@@ -189,7 +188,7 @@ def per_class(grid: Grid) -> Chart | None:
         )
         handles[model] = drawn.lines[0]
     for axes, title in zip(panels, titles, strict=True):
-        flagged = flagged_label(title, data[data["quantity"] == title])
+        flagged = textwrap.fill(flagged_label(title, data[data["quantity"] == title]), 72 // len(titles))
         axes.set(title=flagged, xlabel="Accuracy (%)", xlim=(-3, 103), ylim=(len(shown) - 0.5, -0.5))
         axes.set_yticks(range(len(shown)), [textwrap.fill(describe_class(name)[:40], 20) for name in shown])
         axes.grid(axis="x")
@@ -198,20 +197,6 @@ def per_class(grid: Grid) -> Chart | None:
     text = f"{which}, the hardest first. A class without a marker had no image in that sample."
     left_out = omission(grid, grid.featured or grid.configs(), ["clean", "attack", "corruption"])
     return Chart("per_class", caption_for(grid, text, data, left_out=left_out), figure, data)
-
-
-def _by_class(average: Average) -> Iterator[tuple[str, Cell]]:
-    if average.per_image is None:
-        return
-    classes = classes_of(average.sources[0])
-    for name in dict.fromkeys(classes):
-        scores = average.per_image[classes == name]
-        yield (
-            str(name),
-            Cell(
-                100 * float(scores.mean()), None, len(average.per_seed), len(scores), *interval(scores), average.flags
-            ),
-        )
 
 
 FIGURES.add(FigureKind("per_class", per_class))

@@ -1,14 +1,16 @@
-"""The tables of every report: the leaderboard that heads it, worst cases, radii, certificates and corruption errors."""
+"""The tables of every report: its leaderboard, and one for each kind of result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
-from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_CORRUPTION, Key
+from robench.core.condition import ACCURACY, ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_ATTACK, BEFORE_CORRUPTION, Key
 from robench.core.flags import Audit
 from robench.core.keywords import group_by
 from robench.reporting.table import TABLES, Table, TableKind
+from robench.reporting.weaknesses import confusion_table, gists
 from robench.results.grid import GMACS, Cell, Config, Grid, number_format_for
 from robench.results.measurement import Measurement, all_measurements
 from robench.results.metric import COST, METRICS, PERCENT, RATIO, THREE_DIGITS, Metric, NumberFormat
@@ -25,10 +27,16 @@ class Headline:
 
     @property
     def metric(self) -> Metric:
-        return METRICS[self.measurement.metric]
+        return headline_metric(self.measurement)
 
     def cell(self, grid: Grid, config: Config) -> Cell | None:
         return grid.cell(config, *self.keys, metric=None if grid.published else self.metric)
+
+
+def headline_metric(measurement: Measurement) -> Metric:
+    """An accuracy, or else what the paired tests compare, lest the leaderboard and a verdict seem to disagree."""
+    is_accuracy = measurement.metric == Measurement.metric
+    return METRICS[measurement.metric if is_accuracy else measurement.tested_metric or measurement.metric]
 
 
 def headlines(grid: Grid) -> Iterator[Headline]:
@@ -39,13 +47,13 @@ def headlines(grid: Grid) -> Iterator[Headline]:
                 measurement.title, measurement, next(iter(measurement.means.values()), ((measurement.kind,),))
             )
         else:
-            title = title_in_metric(measurement.title, METRICS[measurement.metric])
+            title = title_in_metric(measurement.title, headline_metric(measurement))
             for key in grid.keys(measurement.kind):
                 yield Headline(title_with_settings(title, key, grid), measurement, (key,))
 
 
 def title_in_metric(title: str, metric: Metric) -> str:
-    """As in "Worst case", "Median radius" or "Clean GMACs". An accuracy goes without saying."""
+    """As in "Worst case", "Mean radius" or "Clean GMACs". An accuracy goes without saying."""
     if metric.name == Measurement.metric:
         return title
     if title.lower() in metric.title.lower():
@@ -74,7 +82,12 @@ def leaderboard(grid: Grid) -> Table:
     kinds = [measurement.kind for measurement in all_measurements()]
     table = Table.about(grid, "Leaderboard", "Accuracy (%), unless a column names another metric.", ("Model",), *kinds)
     configs = grid.configs()
-    columns = [(each.title, each.metric, [each.cell(grid, config) for config in configs]) for each in headlines(grid)]
+    columns, parts = [], {gist.keys[0][0]: gist for gist in gists(grid)}
+    for each in headlines(grid):
+        title, cells = each.title, [each.cell(grid, config) for config in configs]
+        if not any(cells) and (gist := parts.get(each.measurement.kind)):  # only a part of the suite was run
+            title, cells = gist.title, [grid.cell(config, *gist.keys) for config in configs]
+        columns.append((title, each.metric, cells))
     columns.append(
         ("Tinted training", METRICS["accuracy"], [grid.cell(each.tinted_twin, ACCURACY) for each in configs])
     )
@@ -86,6 +99,45 @@ def leaderboard(grid: Grid) -> Table:
             for config, cell in zip(configs, cells, strict=True):
                 table.set((config.label,), ("", title), cell, number_format_for(metric, cells))
     return table
+
+
+def attack_table(grid: Grid, title: str, models: Mapping[str, Config], rows: Mapping[str, Sequence[Key]]) -> Table:
+    table = Table.about(grid, title, "Accuracy (%) under each attack.", ("Attack",), "attack")
+    if "mean" in rows:
+        table.legend.append("The mean is of the 13 standard attacks at the preset's own settings. It is no worst case.")
+    methods = {}
+    for name, keys in rows.items():
+        for label, config in models.items():
+            table.set((name,), ("", label), cell := grid.cell(config, *keys))
+            if cell and cell.sources and len(keys) == 1:
+                methods[name] = cell.sources[0].method
+    for name, method in methods.items():
+        table.say((name,), "Settings", method)
+    return table
+
+
+def measured_attacks(grid: Grid) -> Table:
+    rows: dict[str, Sequence[Key]] = {str(key[1]): [key] for key in grid.keys("attack") if key != BEFORE_ATTACK}
+    if any(grid.average(config, *ALL_ATTACKS) for config in grid.entries):
+        rows["mean"] = ALL_ATTACKS
+    models = {config.full_label: config for config in grid.all_configs() if grid.keys("attack", [config])}
+    return attack_table(grid, "Attacks", models, rows and {"clean": [BEFORE_ATTACK], **rows})
+
+
+def measured_corruptions(grid: Grid) -> Table:
+    table = Table.about(grid, "Corruptions", "Accuracy (%) at each severity.", ("Corruption", "Model"), "corruption")
+    keys = [key for key in grid.keys("corruption") if key != BEFORE_CORRUPTION]
+    table.columns = {("Severity", str(level)): PERCENT for level in sorted({key[2] for key in keys})}
+    for config, key in product(grid.all_configs(), keys):
+        if cell := grid.cell(config, key):
+            table.set((str(key[1]), config.full_label), ("Severity", str(key[2])), cell)
+    table.rows.sort(key=lambda row: row[0])
+    return table
+
+
+TABLES.add(TableKind("attacks", measured_attacks, "It needs robench attack."))
+TABLES.add(TableKind("corruptions", measured_corruptions, "It needs robench corrupt."))
+TABLES.add(TableKind("confusions", confusion_table, "No stored result has an image that was taken for another class."))
 
 
 COMPUTE_COLUMNS: Sequence[tuple[tuple[str, str], Callable[[Audit], float | None], NumberFormat]] = (

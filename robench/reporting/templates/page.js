@@ -14,7 +14,8 @@ function sortBy(heading) {
     if (column === 0) return sign * x.textContent.localeCompare(y.textContent, "en", {numeric: true});
     // An empty cell is not a zero, and goes last either way.
     if (!x.dataset.value || !y.dataset.value) return !x.dataset.value - !y.dataset.value;
-    return sign * (x.dataset.value - y.dataset.value);
+    // Nor can a number that is not to be trusted lead, as on the cards.
+    return x.matches(".flagged") - y.matches(".flagged") || sign * (x.dataset.value - y.dataset.value);
   }));
 }
 

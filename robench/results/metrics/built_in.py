@@ -43,7 +43,7 @@ class Accuracy(MeanMetric):
         return result.columns("correct").get("correct")
 
     def compute(self, records: Records) -> float:
-        return 100 * int(records["value"].sum()) / len(records["value"])
+        return 100 * float(records["value"].sum()) / len(records["value"])
 
     def interval(self, scores: Sequence[Score]) -> tuple[float, float]:
         return interval(mean_per_image(scores))
@@ -63,6 +63,7 @@ class Top5Accuracy(Accuracy):
         "attack it is no worst case."
     )
     needs = ("label_rank",)
+    every_model_has_it = True
     requirement = "Results of earlier releases lack the true class's rank. Repeat their command with `fresh=True`."
 
     def per_image(self, result: Result) -> np.ndarray | None:
