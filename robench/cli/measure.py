@@ -128,7 +128,7 @@ def visualize(context: click.Context, kind: str, **options: Any) -> None:
         groups = [("class", class_name)] * bool(class_name) + ([tuple(group.split("=", 1))] if group else [])
         paths = draw_failures(groups=groups, **given(options))
     else:
-        from robench.visualization.drawing import draw
+        from robench.visualization.pictures import draw
 
         paths = draw(kind, **given(options))
     for path in paths:

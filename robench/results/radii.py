@@ -1,29 +1,10 @@
 """What each image's radius says, whether an attack found it or randomised smoothing certified it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import special
 
 from robench.core.condition import Settings
 from robench.results.store import Result
-
-
-@dataclass(frozen=True)
-class RadiusSummary:
-    norm: str
-    clean_accuracy: float
-    median_radius: float
-    """Over all images, of which a misclassified one has 0. It is the bound that leaves half of them correct."""
-    median_low: float
-    median_high: float
-    median_radius_of_correct: float | None
-    mean_radius: float
-    unbroken: int
-    curve: list[list[float]]
-    passes: int
-    gradients: list[str]
-    repair: str | None
 
 
 def radii_of(result: Result) -> np.ndarray:
@@ -32,22 +13,32 @@ def radii_of(result: Result) -> np.ndarray:
     return np.minimum(radii, result.details.radii.largest) if result.details.radii else radii
 
 
-def summarize_radii(result: Result) -> RadiusSummary:
+def summarize_radii(result: Result) -> dict[str, object]:
+    """Return the columns that a row of `radius` has beside the usual ones."""
     found, radii, details = result.columns("radius")["radius"], radii_of(result), result.details.radii
     assert details is not None
-    return RadiusSummary(
-        result.identity.condition.settings["norm"],
-        100 * float((found > 0).mean()),
-        float(np.median(radii)),
-        *median_interval(radii, details.largest),
-        float(np.median(radii[radii > 0])) if radii.any() else None,
-        float(radii.mean()),
-        int(np.isinf(found).sum()),
-        curve_of(found),
-        details.passes,
-        details.gradients,
-        details.repair,
-    )
+    return {
+        "norm": result.identity.condition.settings["norm"],
+        "clean_accuracy": 100 * float((found > 0).mean()),
+        **_middle(radii, details.largest),
+        "median_radius_of_correct": float(np.median(radii[radii > 0])) if radii.any() else None,
+        "unbroken": int(np.isinf(found).sum()),
+        "curve": curve_of(found),
+        "passes": details.passes,
+        "gradients": details.gradients,
+        "repair": details.repair,
+    }
+
+
+def _middle(radii: np.ndarray, largest: float) -> dict[str, float]:
+    """Over all images, of which a misclassified one has 0. The median is the bound that leaves half of them correct."""
+    low, high = median_interval(radii, largest)
+    return {
+        "median_radius": float(np.median(radii)),
+        "median_low": low,
+        "median_high": high,
+        "mean_radius": float(radii.mean()),
+    }
 
 
 def curve_of(radii: np.ndarray) -> list[list[float]]:
@@ -75,13 +66,9 @@ def summarize_certificates(result: Result) -> dict[str, object]:
     settings = result.identity.condition.settings
     columns = result.columns("radius", "abstained")
     radii = columns["radius"]
-    low, high = median_interval(radii, largest_radius(settings))
     return {
         "norm": "l2",
-        "median_radius": float(np.median(radii)),
-        "median_low": low,
-        "median_high": high,
-        "mean_radius": float(radii.mean()),
+        **_middle(radii, largest_radius(settings)),
         "largest_radius": largest_radius(settings),
         "abstained": 100 * float(columns["abstained"].mean()),
         "curve": curve_of(radii),

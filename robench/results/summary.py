@@ -144,7 +144,7 @@ def _own_columns(result: Result) -> dict[str, object]:
         own["lowered_by"] = [other.identity.condition.label for other in result.revised_by]
         own["adapted"] = all_answered(result.details.flags, [result])
     if result.details.radii:
-        own |= asdict(summarize_radii(result))
+        own |= summarize_radii(result)
     if result.measurement.radii_shown(result.identity.condition):
         own |= summarize_certificates(result)
     return own

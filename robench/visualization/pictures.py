@@ -1,8 +1,11 @@
-"""The pictures of a model: the FDT paper's Figures 1 and 7 to 9, and an image beside its perturbed versions."""
+"""`robench visualize`: the FDT paper's Figures 1 and 7 to 9, and an image beside its perturbed versions."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -10,21 +13,30 @@ import torch
 from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
+from robench.attacks.conditions import attack_conditions
 from robench.attacks.definition import ATTACKS, Problem
 from robench.core.class_names import describe_class
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
+from robench.core.files import slug
 from robench.core.fonts import cut_to_width
-from robench.corruptions.applying import apply_condition
+from robench.core.hashing import digest
+from robench.core.workspace import PathLike
+from robench.corruptions.applying import apply_condition, corruption_conditions
+from robench.corruptions.definition import fitting_flavor
 from robench.data.batches import batch_ranges, load_batch
 from robench.data.corruptible import crop_for
-from robench.data.images import ImageSet
+from robench.data.images import ImageSet, unlabelled
 from robench.data.preprocessing import resize, to_unit
+from robench.evaluation.fitting import fit
+from robench.evaluation.setup import Options, Setup
 from robench.models.fdt import FDT
+from robench.models.loading import Models
 from robench.models.model import Model
-from robench.reporting.figure import Chart
+from robench.reporting.figure import Chart, styled
 from robench.runtime.classifier import Classifier
 from robench.runtime.devices import Runtime
+from robench.runtime.memory import halving_batches
 from robench.visualization.attention import attention_maps
 from robench.visualization.inversion import invert
 from robench.visualization.panels import (
@@ -38,6 +50,11 @@ from robench.visualization.panels import (
     show_path,
 )
 
+MAX_IMAGES = 16
+"""More images than this would be too small to see in one figure."""
+DEFAULT_COUNTS = {"fixations": 6, "attention": 6, "inversion": 4, "difficulty": 6, "perturbations": 2}
+OF_ALL_MODELS = ("attention", "inversion")
+"""The other kinds draw a picture for each model."""
 DISPLAY_HEIGHT = 224
 FIXATION_SCALE = "Share of blocks that fixate a patch"
 
@@ -246,3 +263,55 @@ def perturbations(pictured: PicturedModel, conditions: Sequence[Condition], seed
     if has_gates:
         add_heat_scale(figure, FIXATION_SCALE)
     return Chart("perturbations", title, figure, pd.DataFrame(data))
+
+
+def draw(
+    kind: str,
+    files: Sequence[str],
+    models: Models,
+    data: PathLike | None = None,
+    *,
+    steps: int,
+    attacks: Sequence[str],
+    corruptions: Sequence[str],
+    severity: int,
+    eps: str | None = None,
+    count: int | None = None,
+    out: Path | None = None,
+    **options: Unpack[Options],
+) -> Iterator[Path]:
+    """Draw `files`, or else the data set's images, and yield each PNG's path. The keywords are the command's flags."""
+    picks_images = kind == "difficulty"  # from the whole sample
+    if max(count or 0, 0 if picks_images else len(files)) > MAX_IMAGES:
+        raise RobenchError(f"One figure shows at most {MAX_IMAGES} images.")
+    conditions = attack_conditions(attacks, "standard", eps, None)
+    count = count or DEFAULT_COUNTS[kind]
+    setup = Setup(models, data, options)
+    if files:
+        images = whole = unlabelled(files, setup.places.shareable)
+        source = "own images"
+    else:
+        whole = setup.dataset.split("val")
+        images = whole.sample(options.get("limit") if picks_images else count, setup.seed)
+        source = setup.dataset.name
+    conditions += corruption_conditions(corruptions, [severity], fitting_flavor(whole.common_size))[1:]
+    kinds: dict[str, Callable[[list[PicturedModel]], Chart]] = {
+        "fixations": lambda group: fixations(group[0]),
+        "attention": attention,
+        "inversion": lambda group: inversion(group, steps, setup.seed),
+        "difficulty": lambda group: halving_batches(partial(difficulty, group[0], count), batch_size=64),
+        "perturbations": lambda group: perturbations(group[0], conditions, setup.seed),
+    }
+    folder = out or setup.workspace.reports / "visualizations"
+    for shown in [setup.models] if kind in OF_ALL_MODELS else [[each] for each in setup.models]:
+        with setup.in_use(shown) as classifiers, styled():
+            group = []
+            for model, classifier in zip(shown, classifiers, strict=True):
+                fitted = replace(model, preprocessing=fit(model, classifier, images, whole, setup.runtime.device)[0])
+                group.append(PicturedModel(fitted, classifier, images, source, setup.runtime))
+            chart = kinds[kind](group)
+        # The name depends on the content, so that a picture of other images or models does not replace this one.
+        contents = digest(images.listing_digest, [each.model.info.digest for each in group], chart.data.to_csv())
+        chart = replace(chart, name=f"{kind}-{slug(group[0].name)}-{contents[:6]}")
+        chart.save(folder)
+        yield folder / f"{chart.name}.png"

@@ -83,15 +83,28 @@ def thresholds_of(grid: Grid, key: Key, read: Callable[..., np.ndarray | None]) 
     return found
 
 
+def new_panels(
+    title: str, count: int, in_a_row: int, margin: float, height: float, y_label: str = "Accuracy (%)"
+) -> tuple[Figure, list[Axes]]:
+    """So many panels for percentages, each `height` inches high."""
+    columns = min(in_a_row, count)
+    rows = -(-count // columns)
+    figure, panels = new_figure(title, margin + height * rows, rows, columns, sharey=True)
+    for place, axes in enumerate(panels[:count]):
+        axes.set(ylim=(-3, 103), ylabel="" if place % columns else y_label)
+        axes.grid()
+    for axes in panels[count:]:
+        axes.remove()
+    return figure, panels[:count]
+
+
 def draw_panels(grid: Grid, title: str, panels: list[Panel], column: str, y_label: str) -> tuple[Figure, pd.DataFrame]:
     """Return the figure, and its points with their values in `column`."""
-    columns = min(2, len(panels))
-    rows = -(-len(panels) // columns)
-    figure, all_axes = new_figure(f"{title} ({grid.source})", 0.6 + 2 * rows, rows, columns, sharey=True)
+    figure, all_axes = new_panels(f"{title} ({grid.source})", len(panels), 2, 0.6, 2, y_label)
     styles = ModelStyles(grid)
     handles = {}
     frames = []
-    for axes, panel in zip(all_axes, panels, strict=False):
+    for axes, panel in zip(all_axes, panels, strict=True):
         for config, thresholds in panel.lines.items():
             labels = {"model": config.full_label, "measured as": panel.key[1]}
             curve = cell_frame(grid, [(labels | {column: value}, thresholds.cell_at(value)) for value in panel.values])
@@ -100,14 +113,9 @@ def draw_panels(grid: Grid, title: str, panels: list[Panel], column: str, y_labe
             handles[flagged_label(config.full_label, curve)] = draw_band(
                 axes, panel.scale * curve[column], curve, style
             )
-        axes.set(title=f"{panel.key[1]}, {thresholds.by_seed.shape[1]} images", xlabel=panel.label, ylim=(-3, 103))
+        axes.set(title=f"{panel.key[1]}, {thresholds.by_seed.shape[1]} images", xlabel=panel.label)
         panel.adjust(axes)
-        axes.grid()
-    for axes in all_axes[len(panels) :]:
-        axes.remove()
-    for axes in all_axes[::columns]:
-        axes.set_ylabel(y_label)
-    add_legend(figure, handles | mark_chance(grid, *all_axes[: len(panels)]))
+    add_legend(figure, handles | mark_chance(grid, *all_axes))
     return figure, pd.concat(frames)
 
 
@@ -258,10 +266,9 @@ def sweep(grid: Grid) -> Chart | None:
     )
     if data.empty:
         return None
-    rows, columns, handles = -(-len(sweeps) // PANELS_IN_A_ROW), min(len(sweeps), PANELS_IN_A_ROW), {}
-    title = f"Accuracy under attack, by the bound ({grid.source})"
-    figure, panels = new_figure(title, 0.7 + 1.7 * rows, rows, columns, sharey=True)
-    for axes, (name, keys) in zip(panels, sweeps.items(), strict=False):
+    title, handles = f"Accuracy under attack, by the bound ({grid.source})", {}
+    figure, panels = new_panels(title, len(sweeps), PANELS_IN_A_ROW, 0.7, 1.7)
+    for axes, (name, keys) in zip(panels, sweeps.items(), strict=True):
         whole_levels = any(format_eps(eps, "linf").endswith("/255") for eps in keys)
         scale = 255 if whole_levels and in_levels(max(keys), "linf") else 1
         for model, curve in data[data["attack"] == name].groupby("model", sort=False):
@@ -271,13 +278,8 @@ def sweep(grid: Grid) -> Chart | None:
             style = ModelStyles(grid).line(config.full_label, linestyle="none", markersize=8, markerfacecolor="none")
             axes.plot(scale * eps, accuracy, **style)
             (handles["audited worst case"],) = axes.plot([], [], "o", markersize=8, markerfacecolor="none", color=GREY)
-        axes.set(title=name, xlabel="Epsilon, in 255ths" if scale > 1 else "Epsilon", ylim=(-3, 103))
-        axes.grid()
-    for axes in panels[len(sweeps) :]:
-        axes.remove()
-    for axes in panels[::columns]:
-        axes.set_ylabel("Accuracy (%)")
-    add_legend(figure, handles | mark_chance(grid, *panels[: len(sweeps)]))
+        axes.set(title=name, xlabel="Epsilon, in 255ths" if scale > 1 else "Epsilon")
+    add_legend(figure, handles | mark_chance(grid, *panels))
     return Chart("sweep", caption_for(grid, "Means over seeds.", data, BANDS), figure, data)
 
 
@@ -308,7 +310,7 @@ def epsilon(grid: Grid) -> Chart | None:
     data.loc[on_line, "accuracy"] = data.groupby(["model", "norm"])["accuracy"].cummin()[on_line]
     data = data.drop_duplicates(["model", "norm", "attack", "eps"])
     norms, handles, styles = sorted(data["norm"].unique()), {}, ModelStyles(grid)
-    figure, panels = new_figure(f"Accuracy against epsilon ({grid.data})", 2.7, 1, len(norms), sharey=True)
+    figure, panels = new_panels(f"Accuracy against epsilon ({grid.data})", len(norms), len(norms), 0.7, 2)
     ring: Style = {"linestyle": "none", "markersize": 8, "markerfacecolor": "none", "clip_on": False}
     for model, own in data.groupby("configuration"):
         for (norm, attack), runs in own.groupby(["norm", "attack"]):
@@ -325,14 +327,8 @@ def epsilon(grid: Grid) -> Chart | None:
         axes.set_xscale("symlog", linthresh=bounds.min(), linscale=0.4)
         axes.set_xlim(-0.2 * bounds.min(), 1.2 * bounds.max())
         axes.set_xticks(ticks, [f"{tick * (255 if norm == 'linf' else 1):.3g}" for tick in ticks])
-        axes.set(
-            xlabel="Epsilon, in 255ths" if norm == "linf" else THREATS[norm].axis_label,
-            title=THREATS[norm].title,
-            ylim=(-3, 103),
-        )
+        axes.set(xlabel="Epsilon, in 255ths" if norm == "linf" else THREATS[norm].axis_label, title=THREATS[norm].title)
         axes.minorticks_off()
-        axes.grid()
-    panels[0].set_ylabel("Accuracy (%)")
     (handles["audited worst case"],) = panels[0].plot([], [], "o", markersize=8, markerfacecolor="none", color=GREY)
     add_legend(figure, handles)
     probed = " or ".join(map(str, sorted(set(data.loc[data["attack"] == AT_MOST, "images"]))))
