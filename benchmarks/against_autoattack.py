@@ -54,7 +54,7 @@ def _audit(
 
 
 def _beside(stick: Yardstick, count: int, keep: Path | None) -> tuple[int, float, float, float]:
-    """Return how many more images the fast audit leaves, and how many times fewer passes, calls and seconds it takes."""
+    """Return how many more images the fast audit leaves, and its lead in passes, calls and seconds."""
     peer, counted = autoattack(stick, count, stick.eps, keep=keep), Counted(stick.network)
     started = time.process_time()
     found, _ = _audit(stick, count, counted)

@@ -32,7 +32,8 @@ WITHOUT_DEPENDENCIES = ("torchattacks", "pyautoattack", "imagecorruptions-imaug"
 WITH_DEPENDENCIES = ("click", "hypothesis", "pydantic", "submitit")
 NOT_NEEDED = ("bin", "robustbench", "pyautoattack/examples")
 PLATFORMS = ("manylinux2014_x86_64", "manylinux_2_28_x86_64")
-YARDSTICKS = ("cifar_resnet2b", "cifar_cnn_a_adv", "mnist_cnn_a_adv")
+YARDSTICKS = ("cifar_resnet2b", "mnist_cnn_a_adv", "mnist_trades")
+RESNET = ("resnets.py", "weights/cifar_resnet20_adv.safetensors")  # a yardstick that models.csv does not list
 PHOTOS = "data/imagenette2-160"
 PHOTOS_PER_CLASS = {"train": 103, "val": 30}
 
@@ -109,7 +110,7 @@ def _add_yardsticks(source: Path, target: Path) -> None:
     with (source / "models.csv").open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["name"] in YARDSTICKS]
     weights = [f"weights/{row['name']}.safetensors" for row in rows]
-    for name in ("README.md", "nets.py", "licences", *weights, *{row["data"] for row in rows}):
+    for name in ("README.md", "nets.py", "licences", *RESNET, *weights, *{row["data"] for row in rows}):
         _copy(source / name, target / name)
     with (target / "models.csv").open("w", newline="") as file:
         table = csv.DictWriter(file, list(rows[0]))
