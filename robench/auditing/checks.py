@@ -5,6 +5,7 @@ Unlike the stages, every probe sees the same images, so that they can be paired.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -16,6 +17,7 @@ from robench.attacks.attacked_model import AttackedModel, gradient_faults, margi
 from robench.attacks.definition import ATTACKS, Problem, Role
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.surrogates.surrogate import Steered
+from robench.attacks.surrogates.tracing import runs_under_no_grad
 from robench.auditing.plan import OWN, Plan
 from robench.auditing.under_test import ModelUnderTest, Rows
 from robench.core.flags import MAX_P, MEANINGS, MIN_GAIN, MISSES, MOST_MISMATCH, NO_GRADIENT, Check
@@ -25,6 +27,7 @@ from robench.runtime.outputs import sum_to_one
 from robench.runtime.seeds import seeded
 
 MUCH_LEFT = 0.1  # of the clean margin
+UNDER_NO_GRAD = "the model runs its network under no_grad or inference_mode; take that out"
 FEWEST_PATHS = 3  # broken images, for a median of what the gradient explains
 
 
@@ -44,15 +47,19 @@ class Evidence:
     def checks(self) -> list[Check]:
         surrogates = self.plan.surrogates
         if self.under_test.is_black_box:
-            return [self._no_gradient(), *self._outputs(), *([self._black_box()] if surrogates.transfers else [])]
+            return [
+                self._with_its_cause(self._no_gradient()),
+                *self._outputs(),
+                *([self._black_box()] if surrogates.transfers else []),
+            ]
         adaptive = [name for name in surrogates.by_name if name not in (OWN, *surrogates.transfers)]
         return [
-            self._zero_gradients(),
+            self._with_its_cause(self._zero_gradients()),
             self._saturated_logits(),
             self._nan_gradients(),
             *self._outputs(),
             self._hard_steps(),
-            self._gradient_misses(),
+            self._with_its_cause(self._gradient_misses()),
             self._one_step(),
             self._black_box(),
             self._surrogates("adaptive beats white-box", adaptive, "no surrogate did better in a trial"),
@@ -94,6 +101,14 @@ class Evidence:
         if not self.count:
             return _not_applicable(name, "no probed image is classified correctly")
         return _verdict(name, flagged, evidence)
+
+    def _with_its_cause(self, check: Check) -> Check:
+        """A missing gradient is often only a wrapper's `no_grad`, which its owner can simply take out."""
+        classifier = self.under_test.classifier
+        is_torch_code = classifier.answers and classifier.answers.are_tensors and not classifier.is_exported
+        if check.verdict == "flag" and is_torch_code and runs_under_no_grad(classifier, self.under_test.probe):
+            return replace(check, evidence=f"{UNDER_NO_GRAD} ({check.evidence})")
+        return check
 
     def _smallest_mismatch(self) -> tuple[float, str]:
         """Return the median mismatch of the model to transfer from that is most like this one, and its name."""

@@ -1,16 +1,20 @@
 """Surrogates that watch every torch operation of a pass, and change its backward pass: BPDA and finite differences."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from robench.attacks.surrogates.surrogate import Surrogate, tied, with_predictions_of
+from robench.core.errors import RobenchError
 from robench.runtime.classifier import Classifier
+from robench.runtime.seeds import seeded
 from robench.threats.dense import to_unit_length
 
 Operation = Callable[..., Any]
@@ -78,6 +82,34 @@ class Tracing(TorchFunctionMode):
 
 LAYERS = ("conv2d", "linear", "matmul", "mm")
 LEAVING = ("numpy", "array")
+
+
+class _GradientSwitch(TorchFunctionMode):
+    """Changes nothing, and notes whether what comes from `images` reaches a layer while gradients are switched off."""
+
+    def __init__(self, images: Tensor) -> None:
+        super().__init__()
+        self.from_images = WeakTensorKeyDictionary({images: True})
+        self.hides_a_layer = False
+
+    def __torch_function__(self, func: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(each, Tensor) and each in self.from_images for each in tree_leaves((args, kwargs))):
+            self.from_images.update({each: True for each in tree_leaves(result) if isinstance(each, Tensor)})
+            self.hides_a_layer |= name_of(func) in LAYERS and not torch.is_grad_enabled()
+        return result
+
+
+def runs_under_no_grad(classifier: Classifier, images: Tensor) -> bool:
+    """Whether the model's own code runs layers under `no_grad` or `inference_mode`, as around a frozen backbone."""
+    images = images.clone().requires_grad_()
+    differentiable, classifier.differentiable = classifier.differentiable, True  # or robench's own would count
+    try:
+        with suppress(RobenchError), torch.enable_grad(), seeded(0, images.device), _GradientSwitch(images) as switch:
+            classifier(images)
+    finally:
+        classifier.differentiable = differentiable
+    return switch.hides_a_layer
 
 
 class IdentityBeforeFirstLayer(Tracing):
