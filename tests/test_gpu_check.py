@@ -65,7 +65,7 @@ def test_a_kit_for_another_python_is_refused():
 
 def test_the_manuals_gpu_table_is_made_from_the_kept_figures():
     kept = run.read_record(table.KEPT) if table.KEPT.exists() else None
-    assert table.BLOCK.search((ROOT / "docs/speed.md").read_text())[0] == table.table(kept)
+    assert table.BLOCK.search((ROOT / "docs/benchmarks.md").read_text())[0] == table.table(kept)
 
 
 def test_the_table_names_the_card_each_miss_and_each_part_that_failed():

@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--pack", type=Path, metavar="DIR", help="gather what a node without a network lacks")
     parser.add_argument("--python", default="3.12", metavar="VERSION", help="the node's, for --pack (default: 3.12)")
-    parser.add_argument("--table", type=Path, metavar="FILE", help="put a finished run's figures into docs/speed.md")
+    parser.add_argument("--table", type=Path, metavar="FILE", help="put a run's figures into docs/benchmarks.md")
     return parser
 
 

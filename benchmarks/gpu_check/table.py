@@ -1,4 +1,4 @@
-"""The GPU table of docs/speed.md, made from a run's JSON file."""
+"""The GPU table of docs/benchmarks.md, made from a run's JSON file."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ from benchmarks.gpu_check import ROOT, Refusal
 from benchmarks.gpu_check.parts import PARTS, Part
 from benchmarks.gpu_check.run import read_record
 
-PAGE, KEPT = ROOT / "docs/speed.md", ROOT / "docs/gpu-check.json"
+PAGE, KEPT = ROOT / "docs/benchmarks.md", ROOT / "docs/gpu-check.json"
 BLOCK = re.compile(r"(?<=<!-- gpu-check -->\n).*(?=<!-- /gpu-check -->)", re.DOTALL)
 UNMEASURED = "**No real GPU has run robench, and every GPU target is unmeasured.**"
 
