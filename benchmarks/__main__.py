@@ -26,6 +26,7 @@ SPEED = {
 ALL = SPEED | {
     "audit": attacks.audit,
     "audit-defended": attacks.fast_audit,
+    "audit-resnet": attacks.fast_audit_of_resnet,
     "corruptions-small": corruptions.small_cells,
     "training-options": training.options,
     "report": scale.report,

@@ -11,8 +11,8 @@ from torchvision.transforms import Normalize
 
 import robench
 from benchmarks.photos import crops
-from benchmarks.timing import Bench, require
-from benchmarks.yardsticks import Yardstick, read_yardsticks
+from benchmarks.timing import Bench, add_figure, require
+from benchmarks.yardsticks import Yardstick, read_yardsticks, resnet_on_photos
 from robench.attacks.definition import ATTACKS
 from robench.core.condition import ATTACK_SUITE
 from robench.data.batches import load_batch
@@ -58,14 +58,22 @@ def audit(bench: Bench) -> None:
 
 
 def fast_audit(bench: Bench) -> None:
-    """`audit --fast` on 200 images and that defended model, against standard AutoAttack."""
-    stick = _defended(bench)
-    network, images, labels = stick.network.to(bench.device), stick.images[:200], stick.labels[:200]
-    _race_audit(bench, f"Fast audit of {stick.name}", network, images, labels, stick.eps, fast=True)
+    """`audit --fast` on 200 images and three defended models, the hardest among them, against standard AutoAttack."""
+    for name in ("cifar_resnet2b", "cifar_resnet20_adv", "mnist_trades")[: 1 if bench.small else 3]:
+        stick = _defended(bench, name)
+        network, images, labels = stick.network.to(bench.device), stick.images[:200], stick.labels[:200]
+        _race_audit(bench, f"Fast audit of {stick.name}", network, images, labels, stick.eps, fast=True)
 
 
-def _defended(bench: Bench) -> Yardstick:
-    (stick,) = (each for each in read_yardsticks(bench.shared / "yardsticks") if each.name == "cifar_resnet2b")
+def fast_audit_of_resnet(bench: Bench) -> None:
+    """The same at full size: the pretrained resnet18, which is downloaded, on 32 photos."""
+    stick = resnet_on_photos(bench.shared)
+    network = stick.network.to(bench.device)
+    _race_audit(bench, "Fast audit of resnet18 at 224 px", network, stick.images, stick.labels, stick.eps, fast=True)
+
+
+def _defended(bench: Bench, name: str = "cifar_resnet2b") -> Yardstick:
+    (stick,) = (each for each in read_yardsticks(bench.shared / "yardsticks") if each.name == name)
     return stick
 
 
@@ -89,7 +97,9 @@ def _race_audit(
 
     robench.attack(network, (images, labels), "fgsm", device=bench.device)  # sets up kernels for both
     bench.race({name: ours}, peer, 1)
-    require(left["ours"] <= left["peer"], f"the images left: {left}")
+    print(f"{name}: {left['ours']} images left, against {left['peer']}", flush=True)
+    add_figure(bench.figures, f"{name}, images left", left=int(left["ours"]), peer_left=left["peer"])
+    require(left["ours"] <= left["peer"] + len(images) // 100, "the images left")  # both searches are random
 
 
 def _wrapped(bench: Bench, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:

@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
+import robench
+from robench.core.class_names import imagenet_classes
 from robench.core.user_code import Imports
 
 
@@ -68,6 +71,15 @@ def read_yardsticks(folder: Path) -> list[Yardstick]:
         found.append(Yardstick(row.name, factories[row.name](), images, labels, row.eps, proven, robust))
     resnet = Imports(folder / "resnets.py").run()["cifar_resnet20_adv"]()
     return [*found, Yardstick("cifar_resnet20_adv", resnet, *read_images(folder / "cifar10_test.npz"), 8 / 255)]
+
+
+def resnet_on_photos(shared: Path) -> Yardstick:
+    """A model of full size on 32 photos, at a bound that leaves it over half of them."""
+    photos, model = shared / "data/photos500", robench.load_model("timm/resnet18.a1_in1k")
+    listed = pd.read_csv(photos / "labels.csv")[:32]
+    images = torch.stack([model.transform(Image.open(photos / name)) for name in listed["file"]])
+    labels = torch.tensor([imagenet_classes().index(name) for name in listed["label"]])
+    return Yardstick("resnet18", model.requires_grad_(False), images, labels, 0.1 / 255)
 
 
 def read_images(file: Path) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ def run_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "_describe_machine", lambda _: MACHINE)
 
     def run_named(*names, seconds=60):
-        parts = [Part(name, "", ("made_up_part", name), needs_yardsticks=name == "lacks") for name in names]
+        parts = [Part(name, "", ("made_up_part", name), needs="yardsticks" * (name == "lacks")) for name in names]
         return run.run_parts(parts, run.Settings(None, tmp_path, False, seconds), Path("out.json"))
 
     return run_named

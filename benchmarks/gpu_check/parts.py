@@ -12,7 +12,8 @@ class Part:
     """Of `python -m`. The module also takes --figures, --shared and --small."""
     targets: Mapping[str, float] = field(default_factory=dict)
     """The least ratio to the peer, by a regular expression for the figure's name."""
-    needs_yardsticks: bool = False
+    needs: str = ""
+    """A folder within `shared`, without which the part is skipped."""
 
 
 def _benchmark(name: str, *options: str) -> tuple[str, ...]:
@@ -45,8 +46,14 @@ PARTS = (
         _benchmark("feeding", "--rounds", "1"),
         {".* from files, .*": 0.8},
     ),
-    Part("attacks", "The 13 attacks against plain torchattacks", _benchmark("attacks-defended"), needs_yardsticks=True),
+    Part("attacks", "The 13 attacks against plain torchattacks", _benchmark("attacks-defended"), needs="yardsticks"),
     Part("audit", "The default audit against AutoAttack", _benchmark("audit"), {"Default audit .*": 1}),
-    Part("fast-audit", "`audit --fast` against AutoAttack", _benchmark("audit-defended"), needs_yardsticks=True),
+    Part("fast-audit", "`audit --fast` against AutoAttack", _benchmark("audit-defended"), needs="yardsticks"),
+    Part(
+        "real-size",
+        "The same on the pretrained resnet18, which is downloaded",
+        _benchmark("audit-resnet"),
+        needs="data/photos500",
+    ),
     Part("compile", "`--compile`, fp32 and plain AdamW against the default step", _benchmark("training-options")),
 )

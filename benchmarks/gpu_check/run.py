@@ -91,8 +91,8 @@ def _describe_machine(settings: Settings) -> dict[str, str]:
 
 def _run_part(part: Part, settings: Settings) -> dict[str, Any]:
     made = {"date": datetime.now(UTC).date().isoformat(), "source": _source_digest()}
-    if part.needs_yardsticks and not (settings.shared / "yardsticks").is_dir():
-        print("Skipped, since there are no yardsticks.")
+    if part.needs and not (settings.shared / part.needs).is_dir():
+        print(f"Skipped, since there is no {part.needs}.")
         return {"status": "skipped", "seconds": 0, "figures": [], **made}
     with tempfile.TemporaryDirectory() as scratch:
         (figures := Path(scratch, "figures")).touch()

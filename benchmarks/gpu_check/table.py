@@ -49,6 +49,8 @@ def _rows(part: Part, outcome: dict[str, Any] | None) -> Iterator[tuple[str, str
     for figure in figures:
         if "differing" in figure:
             yield name, figure["name"], f"{figure['differing']} of {figure['of']}", ""
+        elif "left" in figure:
+            yield name, figure["name"], f"{figure['left']}, against {figure['peer_left']}", ""
         elif "work" in figure:
             yield name, f"`{figure['name']}` {figure['work']}".strip(), f"{figure['seconds']:.0f} s", ""
         # A benchmark fails where its two sides disagree, and then its times cannot be compared.
