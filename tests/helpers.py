@@ -1,5 +1,6 @@
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -33,11 +34,25 @@ def robench_cli(*arguments, fails=False):
     """Run a command in this process. One that `fails` must do so with a short message and no traceback."""
     result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
     assert (result.exit_code != 0) == fails, result.output
+    is_for_a_program = "--json" in arguments or "--format" in arguments
+    assert_fits_a_screen(result.stderr if is_for_a_program else result.output)
     return result
 
 
+def assert_fits_a_screen(output):
+    """Only the path of a file that was written stays in one piece, however long it is."""
+    for line in output.splitlines():
+        columns = len(line) + sum(unicodedata.east_asian_width(each) in "WF" for each in line)
+        assert columns <= 100 or Path(re.sub("^(Report|Weights|Figure): ", "", line)).exists(), line
+
+
+def unwrapped(output):
+    """With each indented line joined to the one that it goes on from."""
+    return re.sub(r"( \\)?\n +", " ", output)
+
+
 def error_of(*arguments):
-    message = robench_cli(*arguments, fails=True).stderr.partition("Error: ")[2].strip()
+    message = unwrapped(robench_cli(*arguments, fails=True).stderr).partition("Error: ")[2].strip()
     assert 1 <= len(message.splitlines()) <= 2, message
     return message
 

@@ -13,6 +13,7 @@ from PIL import Image
 from robench.core import fonts
 from robench.core.condition import ATTACK_SUITE, CORRUPTION_SUITE
 from robench.core.errors import unknown
+from robench.core.terminal import start_of
 from robench.data.build import contact_sheet
 from robench.reporting.figure import Chart, new_figure, styled
 
@@ -93,4 +94,4 @@ def test_chinese_is_drawn_in_an_installed_font_or_else_the_remedy_is_named(draw,
 
 
 def test_wide_characters_count_double_when_a_name_is_cut():
-    assert [fonts.cut_to_width(name, 5) for name in ("tabby cat", "虎斑猫です", "猫")] == ["tabby", "虎斑", "猫"]
+    assert [start_of(name, 5) for name in ("tabby cat", "虎斑猫です", "猫")] == ["tabby", "虎斑", "猫"]

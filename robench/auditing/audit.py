@@ -191,7 +191,7 @@ class Auditor:
 
     def _attack_last(self, role: Role, pool: Pool, places: np.ndarray, probed: np.ndarray) -> int:
         """Return how many of these images the stages of that role break."""
-        log.info(
+        log.debug(
             "The %s attacks get %d of the %d images that are left.", role.value, len(places), len(pool.survivors())
         )
         pool.rows[LAST_STAGES][places] = role.value

@@ -17,6 +17,7 @@ from robench.cli.results import compare, report, results, table
 from robench.cli.train import demo, doctor, study, train
 from robench.core.commands import values_of, with_flags
 from robench.core.errors import GateFailed, RobenchError
+from robench.core.terminal import WIDTH, is_verbose, wrap
 from robench.results.measurement import MEASUREMENTS
 from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import allow_spawned_workers
@@ -31,8 +32,17 @@ READ_AS_TORCH_LOADS = {
 
 
 class _AboveProgressBars(logging.Handler):
+    """It says nothing twice, although several models or bounds may each give cause."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        line = ("Warning: " if record.levelno == logging.WARNING else "") + with_flags(record.getMessage())
+        line = wrap(("Warning: " if record.levelno == logging.WARNING else "") + with_flags(record.getMessage()))
+        if line in self._said and not is_verbose():
+            return
+        self._said.add(line)
         if sys.stderr.isatty():
             tqdm.write(line, file=sys.stderr)
         else:
@@ -54,19 +64,28 @@ def start_process() -> bool:
     return first
 
 
+def _fitted(error: str) -> str:
+    """Wrapped, with room for what click puts in front."""
+    return wrap(f"Error: {error}").removeprefix("Error:").lstrip(" ")
+
+
 @contextmanager
 def short_errors() -> Iterator[None]:
     try:
         yield
     except GateFailed as failure:
-        click.echo(with_flags(str(failure)), err=True)
+        click.echo(wrap(with_flags(str(failure))), err=True)
         raise click.exceptions.Exit(GATE_FAILED) from None
     except RobenchError as error:
-        raise click.ClickException(with_flags(str(error))) from error
+        raise click.ClickException(_fitted(with_flags(str(error)))) from error
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        raise click.UsageError(_fitted(error.format_message()), error.ctx) from error
     except OSError as error:
         if error.filename is None:
             raise
-        raise click.ClickException(f"{error.filename}: {error.strerror}.") from error
+        raise click.ClickException(_fitted(f"{error.filename}: {error.strerror}.")) from error
     except KeyboardInterrupt:
         click.echo("\nInterrupted. Finished work is kept; repeat the same command to go on.", err=True)
         raise click.exceptions.Exit(INTERRUPTED) from None
@@ -93,7 +112,7 @@ class _Commands(click.Group):
             return super().invoke(context)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH})
 @click.version_option(package_name="robench")
 @root_option
 def main(root: str | None) -> None:

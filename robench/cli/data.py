@@ -17,9 +17,11 @@ from robench.cli.options import (
     root_option,
     skip_option,
     tint_strength_option,
+    verbose_option,
 )
 from robench.core.condition import FLAVOR_NAMES
 from robench.core.data_names import BUILD_TARGETS
+from robench.core.terminal import wrap
 from robench.core.workspace import Workspace
 
 
@@ -45,8 +47,8 @@ def add(name: str, path: Path, root: str, **options: Any) -> None:
 
     dataset = named_sets.add(Workspace.at(root), name, path, **options)
     images = dataset.split(split := "val" if "val" in dataset.splits else dataset.splits[0])
-    click.echo(f"{name}: {len(images.classes)} classes, {len(images)} images in {split}.")
-    click.echo(f"Use it with --data {name}, or make it the default: robench data use {name}")
+    click.echo(wrap(f"{name}: {len(images.classes)} classes, {len(images)} images in {split}."))
+    click.echo(wrap(f"Use it with --data {name}, or make it the default: `robench data use {name}`."))
 
 
 @data.command()
@@ -68,7 +70,7 @@ def use(name: str, root: str) -> None:
     from robench.data import named_sets
 
     named_sets.use(Workspace.at(root), name)
-    click.echo(f"The current data set is {name}.")
+    click.echo(wrap(f"The current data set is {name}."))
 
 
 @data.command("list")
@@ -94,22 +96,14 @@ def list_sets(root: str) -> None:
 @data.command()
 @click.argument("name", required=False, metavar="[NAME|PATH]")
 @data_option
+@verbose_option
 @root_option
 def check(name: str | None, data: str | None, root: str) -> None:
     """Count images per class, and list unreadable files and files that are in both splits."""
-    from robench.cli.printing import echo
+    from robench.cli.printing import print_data_check
     from robench.data.named_sets import check, open_data
-    from robench.reporting.table import Table
 
-    found = check(open_data(name or data, Workspace.at(root)))
-    counts = found.counts if len(found.counts.columns) <= 2 else found.counts.agg(["min", "max"], axis=1)
-    echo(Table.listing(["class", *counts.columns], [*counts.itertuples(name=None), ("total", *counts.sum())]))
-    click.echo(f"\nUnreadable files: {len(found.unreadable)}")
-    for problem in found.unreadable:
-        click.echo(f"  {problem.path}: {problem.reason}")
-    click.echo(f"Files in both splits: {len(found.in_both_splits)}")
-    for training, validation in found.in_both_splits:
-        click.echo(f"  {training} = {validation}")
+    print_data_check(found := check(open_data(name or data, Workspace.at(root))))
     if found.unreadable or found.in_both_splits:
         raise SystemExit(1)
 
@@ -138,11 +132,12 @@ def build(plugins: tuple[str, ...], **options: Any) -> None:
     from robench.data.build import build_data
 
     folder, name = build_data(**given(options))
-    click.echo(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}")
+    click.echo(wrap(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}"))
 
 
 @click.group(invoke_without_command=True)
 @click.option("--cards", is_flag=True, help="Instead, write a model card for each trained configuration.")
+@verbose_option
 @root_option
 @click.pass_context
 def models(context: click.Context, cards: bool, root: str) -> None:
@@ -151,7 +146,7 @@ def models(context: click.Context, cards: bool, root: str) -> None:
         return
 
     from robench.api.models import write_model_cards
-    from robench.cli.printing import print_runs, print_saved, print_zoo
+    from robench.cli.printing import print_models
     from robench.core.model_spec import saved_models
     from robench.models.runs import describe_runs
 
@@ -159,9 +154,7 @@ def models(context: click.Context, cards: bool, root: str) -> None:
     if cards:
         click.echo("\n".join(map(str, write_model_cards(workspace))))
     else:
-        print_zoo(workspace)
-        print_saved(saved_models(workspace))
-        print_runs(list(describe_runs(workspace)))
+        print_models(saved_models(workspace), list(describe_runs(workspace)), workspace)
 
 
 @models.command("add", cls=SingleValued)
@@ -177,9 +170,9 @@ def add_saved(name: str, spec: str, checkpoints: tuple[str, ...], replace: bool,
     SPEC is FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME or hf/ORG/NAME. No file is copied.
     """
     from robench.api.saved_models import add_model
-    from robench.cli.printing import print_saved
+    from robench.cli.printing import echo, saved_table
 
-    print_saved([add_model(name, spec, checkpoints, given(options), Workspace.at(root), replace)])
+    echo(saved_table([add_model(name, spec, checkpoints, given(options), Workspace.at(root), replace)]))
 
 
 @models.command()

@@ -19,7 +19,7 @@ from robench.cli.options import (
     option_for,
     root_option,
 )
-from robench.core.errors import GateFailed
+from robench.core.errors import GateFailed, RobenchError
 from robench.core.keywords import settings_of
 from robench.results.measurement import Measurement
 
@@ -114,15 +114,15 @@ def visualize(context: click.Context, kind: str, **options: Any) -> None:
     """
     class_name, group = options.pop("class_name"), options.pop("group")
     if kind != "failures" and (options["condition"] or options["against"] or class_name or group):
-        raise click.ClickException("--condition, --against, --class and --group are for `visualize failures` alone.")
+        raise RobenchError("--condition, --against, --class and --group are for `visualize failures` alone.")
     if group and "=" not in group:
-        raise click.ClickException(f"--group takes COLUMN=VALUE, as in camera=night, and not '{group}'.")
+        raise RobenchError(f"--group takes COLUMN=VALUE, as in camera=night, and not '{group}'.")
     if kind == "failures":
         if any(
             options.pop(key) and context.get_parameter_source(key) != ParameterSource.DEFAULT
             for key in NOT_FOR_FAILURES
         ):
-            raise click.ClickException("`visualize failures` shows the data set's images, under --condition alone.")
+            raise RobenchError("`visualize failures` shows the data set's images, under --condition alone.")
         from robench.visualization.failures import draw_failures
 
         groups = [("class", class_name)] * bool(class_name) + ([tuple(group.split("=", 1))] if group else [])

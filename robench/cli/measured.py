@@ -1,8 +1,8 @@
-"""What the command of each measurement prints of its rows, as lines of text and tables."""
+"""What the command of each measurement prints of its rows: the answer, and then what the user must act on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import click
@@ -11,18 +11,34 @@ import pandas as pd
 
 from robench.attacks.conditions import settings_in_words
 from robench.attacks.definition import ATTACKS
-from robench.cli.printing import echo, print_classes, print_json
-from robench.core.commands import command_line
+from robench.cli.printing import apart, echo, number, print_classes, print_json
+from robench.core.commands import command_line, with_flags
 from robench.core.condition import ALL_ATTACKS, ALL_CORRUPTIONS, BEFORE_CORRUPTION, UNCORRUPTED, Settings
-from robench.core.flags import ANSWERED_BY_ADAPTING, UNKNOWN, meaning_of
+from robench.core.errors import some
+from robench.core.flags import (
+    ADAPTED,
+    ANSWERED_BY_ADAPTING,
+    EXPECTED_LOSS,
+    FLAG,
+    NO_GRADIENT,
+    ON_FRESH_DRAWS,
+    UNKNOWN,
+    VERDICTS,
+    advice_on,
+    meaning_of,
+    most_urgent,
+    plain_flag,
+)
+from robench.core.keywords import group_by
 from robench.core.model_spec import ModelSpec
+from robench.core.terminal import is_verbose, wrap_command
 from robench.core.threat import DEFAULT_KIND, THREATS, exact_eps, in_levels, radius_in_words
 from robench.core.workspace import Workspace
 from robench.reporting.table import NUMERALS, Row, Table
 from robench.results.current import read_all_sets
-from robench.results.grid import Cell, Config, Entry, Grid
+from robench.results.grid import Config, Entry, Grid
 from robench.results.measurement import Measurement, measurement_of
-from robench.results.metric import METRICS, PERCENT, RATIO, THREE_DIGITS, NumberFormat, radius_format
+from robench.results.metric import METRICS, THREE_DIGITS, radius_format
 from robench.results.metrics.built_in import mce_of, why_no_mce
 from robench.results.summary import condition_of
 
@@ -46,22 +62,24 @@ def print_measured(measurement: Measurement, rows: pd.DataFrame, keywords: Setti
     if as_json:
         print_json(rows)
     else:
-        repeated = {name: list(value) if name in LISTS else value for name, value in keywords.items()}
         texts: dict[str, Callable[[pd.DataFrame], Lines]] = {
-            "attack": partial(attack_text, keywords=repeated | {"root": workspace.argument}),
+            "attack": attack_text,
             "corrupt": corruption_text,
             "audit": audit_text,
             "radius": radius_text,
             "certify": certify_text,
         }
-        echo(*texts.get(measurement.name, plain_text)(rows))
+        answer = list(texts.get(measurement.name, plain_text)(rows))
         if "queries" in rows:
-            echo(f"Queries, each of one image: {rows['queries'].sum():,}")
+            answer.append(f"Queries, each of one image: {rows['queries'].sum():,}")
+        echo(*apart([answer, *_flag_sections(rows)]))
         if "per_class" in rows:
             stored_set = next(read_all_sets(workspace, rows["data"].iloc[0]))
             for _, keys in rows.groupby("model", sort=False)["key"]:
-                echo("")
                 print_classes(stored_set, [each for each in stored_set.results if each.identity.key in set(keys)])
+        if measurement.name == "attack":
+            echo("\nAnother attack may leave less. For the worst case, and a check that gradients work:")
+            click.echo(wrap_command(_audit_command(rows, {**keywords, "root": workspace.argument})))
     if name := measurement.figure or _figure_of_attacks(rows):
         from robench.reporting.figure import write_figure  # matplotlib is slow to import
 
@@ -77,6 +95,48 @@ def _figure_of_attacks(rows: pd.DataFrame) -> str | None:
     return "queries" if "median_queries" in rows else None
 
 
+def _mark(row: Any) -> str:
+    """As tables have it: one for a number in doubt, and another for one that an adaptive attack reached."""
+    if not row.flags:
+        return ""
+    is_adapted = getattr(row, "adapted", False) is True and ANSWERED_BY_ADAPTING.issuperset(row.flags)
+    return ADAPTED if is_adapted else FLAG
+
+
+def _flag_sections(rows: pd.DataFrame) -> Iterator[Lines]:
+    """Rows that were flagged alike share one."""
+    flagged = (row for row in rows.itertuples() if row.flags)
+    for same in group_by(flagged, lambda row: (row.model, _mark(row), *_seen(row))).values():
+        yield _flag_section(same, names_rows=len(rows) > 1)
+
+
+def _flag_section(same: Sequence[Any], names_rows: bool) -> Lines:
+    """Whether the number may be used, what was seen, and the one thing to do."""
+    first, mark = same[0], _mark(same[0])
+    where = f": {first.model}, {some(condition_of(row).label for row in same)}" * names_rows
+    yield f"{mark} {'ADAPTED' if mark == ADAPTED else 'FLAGGED'}{where}. {VERDICTS[mark]}."
+    yield from (f"  Seen: {line}" for line in _seen(first))
+    flag = most_urgent(first.flags)
+    if first.kind == "attack" and flag in ANSWERED_BY_ADAPTING - {NO_GRADIENT}:
+        yield "  To do: Run the audit below, and report its worst case in place of this."
+    elif advice := advice_on(flag, is_answered=mark == ADAPTED, is_unknown=getattr(first, "unknown", False) is True):
+        yield f"  To do: {with_flags(advice)}"
+
+
+def _seen(row: Any) -> Iterator[str]:
+    """Each flag with its check's evidence, or else with what raises it."""
+    evidence = {check["name"]: check["evidence"] for check in getattr(row, "checks", ()) if check["verdict"] == "flag"}
+    inherited = [plain_flag(flag) for flag in row.flags if flag != plain_flag(flag)]
+    for flag in row.flags:
+        if flag in evidence:
+            yield f"{evidence[flag]} ({flag})."
+        elif flag == plain_flag(flag):
+            meaning = meaning_of(flag) if ":" not in flag and flag != UNKNOWN else None
+            yield f"{flag}. {meaning.threshold if meaning else ''}".rstrip()
+    if inherited:
+        yield f"in the model's audit, {'; '.join(inherited)}."
+
+
 def plain_text(rows: pd.DataFrame) -> Lines:
     """A line for each row, for a measurement that has no text of its own."""
     metric = METRICS[measurement_of(rows["kind"].iloc[-1]).metric]
@@ -85,34 +145,40 @@ def plain_text(rows: pd.DataFrame) -> Lines:
         name = (row.model, row.data, row.changes, row.key)  # two models may have one name
         if metric.name == Measurement.metric:
             _set_scores(table, name, row)
+            _set_cost(table, name, row)
         else:
             table.say(name, "images", str(row.n), NUMERALS)
-            table.set(name, ("", metric.heading.lower()), _cell(getattr(row, metric.name)), THREE_DIGITS)
-        table.say(name, "", _remark(row))
+            value = getattr(row, metric.name)
+            table.say(
+                name, metric.heading.lower(), "" if pd.isna(value) else THREE_DIGITS.mean(value) + _mark(row), NUMERALS
+            )
     yield table
-    yield from _explained_columns(rows)
+    yield from _notes(rows)
 
 
 def _set_scores(table: Table, name: Row, row: Any) -> None:
     table.say(name, "correct", f"{row.correct}/{row.n}" if row.n else "", NUMERALS)
-    table.set(name, ("", "accuracy"), _cell(row.accuracy))
-    table.say(name, "95% interval", f"{row.ci_low:.1f} to {row.ci_high:.1f}" if row.n else "", NUMERALS)
-    table.set(name, ("", "GMACs"), _cell(row.gmacs), NumberFormat("{:.4g}".format))
-    table.set(name, ("", "fixation"), _cell(row.fixation), RATIO)
+    table.say(name, "accuracy", _accuracy(row) + _mark(row) if row.n else "skipped", NUMERALS)
+    table.say(name, "95% interval", _interval(row) if row.n else "", NUMERALS)
 
 
-def _cell(value: float | None) -> Cell | None:
-    return None if value is None or pd.isna(value) else Cell(value)
+def _accuracy(row: Any) -> str:
+    return f"{'unknown, at most ' if getattr(row, 'unknown', False) is True else ''}{row.accuracy:.1f}"
 
 
-def _remark(row: Any) -> str:
-    if pd.notna(row.skipped_because):
-        return f"skipped: {row.skipped_because}"
-    return f"FLAGGED: {'; '.join(row.flags)}" if row.flags else ""
+def _interval(row: Any) -> str:
+    return f"{row.ci_low:.1f} to {row.ci_high:.1f}"
 
 
-def _explained_columns(rows: pd.DataFrame) -> Lines:
-    """Explain the column that only some models have."""
+def _set_cost(table: Table, name: Row, row: Any) -> None:
+    table.say(name, "GMACs", number(row.gmacs, ".4g"), NUMERALS)
+    table.say(name, "fixation", number(row.fixation, ".2f"), NUMERALS)
+
+
+def _notes(rows: pd.DataFrame) -> Lines:
+    """Why rows were skipped, and the column that only some models have."""
+    for (model, reason), same in rows.groupby(["model", "skipped_because"], sort=False):
+        yield f"Skipped for {model}: {', '.join(map(_name, same.itertuples()))}, as {reason}."
     if rows["fixation"].notna().any():
         yield f"Fixation: {METRICS['fixation'].meaning[0].lower()}{METRICS['fixation'].meaning[1:]}"
 
@@ -126,12 +192,10 @@ def _grid_of(rows: pd.DataFrame) -> Grid:
     return grid
 
 
-def attack_text(rows: pd.DataFrame, keywords: Settings) -> Lines:
-    for model, own in rows.groupby("model", sort=False):
-        yield from _one_model(str(model), own)
-    yield from _transfer_matrices(rows)
-    yield from _explained_columns(rows)
-    yield from _audit_command(rows, keywords)
+def attack_text(rows: pd.DataFrame) -> Lines:
+    tables = (_one_model(str(model), own) for model, own in rows.groupby("model", sort=False))
+    yield from apart([*tables, *([matrix] for matrix in _transfer_matrices(rows))])
+    yield from _notes(rows)
 
 
 def _name(row: Any) -> str:
@@ -152,114 +216,144 @@ def _one_model(model: str, rows: pd.DataFrame) -> Lines:
         queries = f", a success took {median:g} queries (median)" if pd.notna(median) else ""
         return settings_in_words(row.condition, row.settings) + reached + queries
 
-    yield f"\n{model} on {rows['data'].iloc[0]}, with the preset '{rows['variant'].iloc[-1]}'"
-    if len(attacks := _attacks(rows)) > 1:
+    if len(attacks := _attacks(rows)):
         lowest = attacks[attacks["correct"] == attacks["correct"].iloc[0]]
         first = next(lowest.itertuples())
-        ties = f" (as do {len(lowest) - 1} more)" if len(lowest) > 2 else " (as does 1 more)" * (len(lowest) - 1)
-        yield f"The strongest attack, {_name(first)}, leaves {first.accuracy:.1f}%{ties}."
-    table = Table("", "", ("attack",))
+        ties = f", as do {len(lowest) - 1} more" if len(lowest) > 2 else ", as does 1 more" * (len(lowest) - 1)
+        strongest = f"The strongest attack, {_name(first)}," if len(attacks) > 1 else _name(first)
+        yield f"{strongest} leaves {first.accuracy:.1f}%{_mark(first)}{ties}."
+    table = Table(f"{model} on {rows['data'].iloc[0]}, with the preset '{rows['variant'].iloc[-1]}'", "", ("attack",))
     for row in rows.itertuples():
         _set_scores(table, name := (_name(row), row.key), row)
+        if is_verbose() or pd.notna(row.fixation):  # else no attack changes it
+            _set_cost(table, name, row)
         table.say(name, "settings", settings(row))
-        table.say(name, "", _remark(row))
     yield table
     if mean := _grid_of(rows).average(Config(model), *ALL_ATTACKS):
         yield (
-            f"The mean of {len(mean.entries)} is {mean.per_seed[0]:.1f}{' (FLAGGED)' if mean.flags else ''}. That is "
-            "the measure of the Foveated Dynamic Transformer (FDT) paper. It averages weak attacks with strong ones, "
-            "and is no worst case."
+            f"Mean of {len(mean.entries)}: {mean.per_seed[0]:.1f}%{FLAG * bool(mean.flags)}. "
+            "That is the FDT paper's measure, and no worst case."
         )
 
 
-def _transfer_matrices(rows: pd.DataFrame) -> Lines:
+def _transfer_matrices(rows: pd.DataFrame) -> Iterator[Table]:
     """For each attack, the models that it was made on by those that it was scored on."""
     transfers = rows.assign(source=[settings.get("source") for settings in rows["settings"]]).dropna(subset="source")
     if len(transfers[["source", "model"]].drop_duplicates()) < 2:
         return
     attacks = [_name(row).removesuffix(f"from {row.source}").strip() for row in transfers.itertuples()]
     for attack, own in transfers.groupby(pd.Series(attacks, transfers.index), sort=False):
-        table = Table(f"\n{attack}: accuracy (%) of each target", "", ("made on",))
+        table = Table(f"{attack}: accuracy (%) of each target", "", ("made on",))
         for row in own.itertuples():
-            table.set((row.source,), ("", row.model), _cell(row.accuracy))
+            table.say((row.source,), row.model, number(row.accuracy) + _mark(row), NUMERALS)
         yield table
 
 
-def _audit_command(rows: pd.DataFrame, keywords: Settings) -> Lines:
+def _audit_command(rows: pd.DataFrame, keywords: Settings) -> str:
     """At the threat of the strongest bounded attack, in L-infinity if there is one."""
     bounded = [row for row in _attacks(rows).itertuples() if ATTACKS[row.condition].norm and row.settings.get("eps")]
     threats = [(row.settings.get("norm", ATTACKS[row.condition].norm), row.settings["eps"]) for row in bounded]
     norm, eps = min(threats, key=lambda threat: threat[0] != DEFAULT_KIND, default=(DEFAULT_KIND, None))
-    shared = {name: keywords.get(name) for name in SHARED_KEYWORDS}
+    shared = {name: list(keywords.get(name, ())) if name in LISTS else keywords.get(name) for name in SHARED_KEYWORDS}
     threat = {"norm": None if norm == DEFAULT_KIND else norm, "eps": eps and exact_eps(float(eps))}
-    yield "\nAnother attack may leave less. For the worst case, and a check that gradients work:"
-    yield "  " + command_line("audit", fast=True, **threat, **shared)
+    return command_line("audit", fast=True, **threat, **shared)
 
 
 def corruption_text(rows: pd.DataFrame) -> Lines:
-    for model, own in rows.groupby("model", sort=False):
-        last = own.iloc[-1]
-        title = f"\n{model} on {last['data']}: accuracy (%) on {last['n']} images, {last['variant']}"
-        table, corrupted = Table(title, "", ("severity",)), own[own["severity"] > 0]
-        table.columns = {("", str(severity)): PERCENT for severity in sorted(set(corrupted["severity"]))}
-        for row in corrupted.itertuples():
-            table.set((row.condition,), ("", str(row.severity)), _cell(row.accuracy))
-        yield table
-        for row in own[own["severity"] == 0].itertuples():
-            yield f"{UNCORRUPTED.shown_name}: {row.accuracy:.1f} (95% interval {row.ci_low:.1f} to {row.ci_high:.1f})"
-        yield from _means(str(model), own)
-        if flags := dict.fromkeys(flag for flags in own["flags"] for flag in flags):
-            yield f"FLAGGED: {'; '.join(flags)}"
+    yield from apart(_corruptions_of(str(model), own) for model, own in rows.groupby("model", sort=False))
+
+
+def _corruptions_of(model: str, rows: pd.DataFrame) -> Lines:
+    yield from _means(model, rows)
+    for row in rows[rows["severity"] == 0].itertuples():
+        yield f"{UNCORRUPTED.shown_name.capitalize()}: {row.accuracy:.1f}%{_mark(row)} (95% interval {_interval(row)})"
+    last, corrupted = rows.iloc[-1], rows[rows["severity"] > 0]
+    title = f"{model} on {last['data']}: accuracy (%) on {last['n']} images at each severity, {last['variant']}"
+    table = Table(title, "", ("corruption",))
+    table.columns = {("", str(severity)): NUMERALS for severity in sorted(set(corrupted["severity"]))}
+    for row in corrupted.itertuples():
+        table.say((row.condition,), str(row.severity), number(row.accuracy) + _mark(row), NUMERALS)
+    yield table
 
 
 def _means(model: str, rows: pd.DataFrame) -> Lines:
     grid, config, last = _grid_of(rows), Config(model), rows.iloc[-1]
+    mark = FLAG * any(rows["flags"])
     if (mean := grid.cell(config, *ALL_CORRUPTIONS)) is None:
         if len(cells := rows[rows["severity"] > 0]) > 1:
-            yield f"mean of these {len(cells)} cells: {cells['accuracy'].mean():.1f}"
+            yield f"Mean of these {len(cells)} cells: {cells['accuracy'].mean():.1f}%{mark}"
         return
-    yield f"mean of {len(ALL_CORRUPTIONS)} cells: {mean.mean:.1f} (raw error {100 - mean.mean:.1f})"
+    yield f"Mean of {len(ALL_CORRUPTIONS)} cells: {mean.mean:.1f}%{mark} (raw error {100 - mean.mean:.1f})"
     if reason := why_no_mce(last["classes"], last["outputs"], last["variant"]):
-        yield f"mCE: not given, as {reason}"
+        if is_verbose() or last["variant"] == "imagenet-c":  # with small images, nobody expects one
+            yield f"mCE: not given, as {reason}"
         return
     clean = grid.cell(config, BEFORE_CORRUPTION)
     relative = f", relative mCE {mce_of(grid, config, clean):.1f}" if clean else ""
-    yield f"normalised by AlexNet: mCE {mce_of(grid, config):.1f}{relative}"
+    yield f"Normalised by AlexNet: mCE {mce_of(grid, config):.1f}{relative}"
 
 
 def audit_text(rows: pd.DataFrame) -> Lines:
-    for audit in rows.to_dict("records"):
-        yield from _one_audit(audit)
+    audits = list(rows.itertuples())
+    if len(audits) == 1 or is_verbose():
+        yield from apart(map(_one_audit, audits))
+        return
+    table = Table(f"Accuracy (%) on {audits[0].n} images of {audits[0].data}", "", ("model", "threat"))
+    for row in audits:
+        table.say(name := (row.model, row.changes, row.key), "worst case", _accuracy(row) + _mark(row), NUMERALS)
+        table.say(name, "95% interval", _interval(row), NUMERALS)
+        table.say(name, "clean", number(row.clean_accuracy), NUMERALS)
+        table.say(name, "passes an image", number(row.passes and row.passes / row.n, ",.0f"), NUMERALS)
+        verdicts = Counter(check["verdict"] for check in row.checks)
+        table.say(name, "checks passed", f"{verdicts['pass']}/{verdicts['pass'] + verdicts['flag']}", NUMERALS)
+    yield table
+    yield from (f"{row.model}, {row.changes}: {line}" for row in audits for line in _caveats(row))
 
 
-def _one_audit(audit: Mapping[str, Any]) -> Lines:
-    images = audit["n"]
-    yield f"\n{audit['model']} on {audit['data']}, {audit['threat']}\n"
+def _one_audit(row: Any) -> Lines:
+    yield f"Worst case: {_accuracy(row)}%{_mark(row)} ({row.correct} of {row.n}; 95% interval {_interval(row)})"
+    yield f"{row.model} on {row.data}, {row.changes}. Clean accuracy: {row.clean_accuracy:.1f}%."
+    if pd.notna(row.passes):
+        yield _cost(row)
+    verdicts = Counter(check["verdict"] for check in row.checks)
+    counts = (
+        [f"{verdicts['pass']} passed", f"{verdicts['flag']} failed"]
+        if verdicts["flag"]
+        else [f"all {verdicts['pass']} passed"]
+    )
+    yield f"Checks for gradient masking: {', '.join(counts)}." + f" {verdicts['n/a']} more did not apply." * bool(
+        verdicts["n/a"]
+    )
+    if not is_verbose():
+        yield from _caveats(row)
+        return
+    yield from row.remarks
+    if row.compute:
+        yield _compute_attack(row.compute)
     stages = [
-        [stage["stage"], stage["removed"], stage["left"], f"{100 * stage['left'] / images:.1f}"]
-        for stage in audit["stages"]
+        [stage["stage"], stage["removed"], stage["left"], f"{100 * stage['left'] / row.n:.1f}"]
+        for stage in row.stages
         if stage["removed"] or stage["left"]
     ]
-    yield Table.listing(["stage", "removed", "left", "accuracy"], stages)
-    yield ""
-    checks = [[check["name"], check["verdict"].replace("flag", "FLAG"), check["evidence"]] for check in audit["checks"]]
-    yield Table.listing(["check", "verdict", "evidence"], checks, (0, 1, 2))
-    yield ""
-    yield from audit["remarks"]
-    if pd.notna(passes := audit["passes"]):
-        yield f"Passes, forward and backward: {passes:,.0f}, or {passes / images:,.0f} an image."
-    if compute := audit["compute"]:
-        yield _compute_attack(compute)
-    yield (
-        f"Worst case: {'unknown, at most ' if audit['unknown'] else ''}{audit['accuracy']:.1f}% "
-        f"({audit['correct']} of {images}; 95% interval {audit['ci_low']:.1f} to {audit['ci_high']:.1f})"
-    )
-    if audit["adapted"] and all(flag in ANSWERED_BY_ADAPTING for flag in audit["flags"]):
-        yield f"ADAPTED: plain attacks fail on this model ({'; '.join(audit['flags'])}), and these got round that."
-        return
-    for flag in audit["flags"]:
-        meaning = meaning_of(flag)
-        yield f"FLAGGED, {flag}. {meaning.advice if meaning else ''}".rstrip()
+    checks = [[check["name"], check["verdict"].replace("flag", "FLAG"), check["evidence"]] for check in row.checks]
+    yield from ("", Table.listing(["stage", "removed", "left", "accuracy"], stages))
+    yield from ("", Table.listing(["check", "verdict", "evidence"], checks, (0, 1, 2)))
+
+
+def _cost(row: Any) -> str:
+    return f"Cost: {row.passes:,.0f} passes, forward and backward, or {row.passes / row.n:,.0f} an image."
+
+
+def _caveats(row: Any) -> Iterator[str]:
+    """What must be said beside an audit's figure."""
+    if pd.notna(row.repair):
+        yield f"The attacks went through {row.repair}."
+    if any(stage["stage"] == EXPECTED_LOSS for stage in row.stages):
+        yield ON_FRESH_DRAWS
+    if row.lowered_by:
+        yield f"The worst case is lowered by the stored {some(row.lowered_by, 6)}."
+    if row.compute:
+        yield _compute_attack(row.compute)
 
 
 def _compute_attack(compute: Mapping[str, Any]) -> str:
@@ -273,24 +367,21 @@ def _compute_attack(compute: Mapping[str, Any]) -> str:
 
 
 def radius_text(rows: pd.DataFrame) -> Lines:
-    for row in rows.itertuples():
-        yield f"\n{row.model} on {row.data}: smallest adversarial perturbations of {row.n} images, {row.changes}\n"
-        yield _curve_table(np.array(row.curve), row.norm)
-        yield from _median(row)
-        if row.unbroken:
-            yield f"No adversarial perturbation was found for {row.unbroken} of the images."
-        if pd.notna(row.repair):
-            yield f"The attacks went through {row.repair}."
-        yield f"Passes, forward and backward: {row.passes:,}, or {row.passes / row.n:,.0f} an image."
-        if row.flags:
-            yield f"FLAGGED: {'; '.join(row.flags)}"
+    yield from apart(map(_one_radius, rows.itertuples()))
 
 
-def _median(row: Any) -> Lines:
+def _one_radius(row: Any) -> Lines:
     written = radius_format(row.norm, row.median_radius).mean
-    caveat = "unknown, at most " if UNKNOWN in row.flags else ""
-    yield f"\nMedian radius: {caveat}{radius_in_words(row.median_radius, row.norm)}"
-    yield f"95% interval: {written(row.median_low)} to {written(row.median_high)}. A misclassified image counts as 0."
+    median = f"{'unknown, at most ' * (UNKNOWN in row.flags)}{radius_in_words(row.median_radius, row.norm)}{_mark(row)}"
+    yield f"Median radius: {median}, with a 95% interval of {written(row.median_low)} to {written(row.median_high)}"
+    yield f"{row.model} on {row.data}, {row.changes}. Of the {row.n} images, a misclassified one counts as 0."
+    yield _cost(row)
+    if row.unbroken:
+        yield f"No adversarial perturbation was found for {row.unbroken} of the images."
+    if pd.notna(row.repair):
+        yield f"The attacks went through {row.repair}."
+    if is_verbose():
+        yield from ("", _curve_table(np.array(row.curve), row.norm))
 
 
 def _curve_table(curve: np.ndarray, norm: str, headings: tuple[str, str] = ("eps", "accuracy")) -> Table:
@@ -310,17 +401,17 @@ def _curve_table(curve: np.ndarray, norm: str, headings: tuple[str, str] = ("eps
 
 
 def certify_text(rows: pd.DataFrame) -> Lines:
-    for row in rows.itertuples():
-        yield f"\n{row.model} on {row.data}: randomised smoothing of {row.n} images, {row.changes}\n"
-        yield _curve_table(np.array(row.curve), "l2", ("L2 radius", "certified accuracy"))
-        yield (
-            f"\nThe smoothed classifier is right on {row.accuracy:.1f}% (95% interval {row.ci_low:.1f} to "
-            f"{row.ci_high:.1f}), and abstains on {row.abstained:.1f}%."
-        )
-        yield (
-            f"Median radius: {row.median_radius:.3g} (95% interval {row.median_low:.3g} to {row.median_high:.3g}), "
-            f"where a wrong image counts as 0. So many draws can certify at most {row.largest_radius:.3g}."
-        )
-        yield row.guarantee
-        if row.flags:
-            yield f"FLAGGED: {'; '.join(row.flags)}"
+    yield from apart(map(_one_certificate, rows.itertuples()))
+
+
+def _one_certificate(row: Any) -> Lines:
+    yield (
+        f"Median radius: {row.median_radius:.3g}{_mark(row)}, with a 95% interval of {row.median_low:.3g} to "
+        f"{row.median_high:.3g}. So many draws can certify at most {row.largest_radius:.3g}."
+    )
+    yield f"{row.model} on {row.data}, {row.changes}. Of the {row.n} images, a misclassified one counts as 0."
+    yield (
+        f"The smoothed classifier is right on {row.accuracy:.1f}% (95% interval {_interval(row)}), "
+        f"and abstains on {row.abstained:.1f}%."
+    )
+    yield from ("", _curve_table(np.array(row.curve), "l2", ("L2 radius", "certified accuracy")), row.guarantee)

@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,7 +10,7 @@ import click
 
 from robench.core.commands import flag
 from robench.core.condition import Settings
-from robench.core.errors import some
+from robench.core.errors import RobenchError, some
 from robench.core.keywords import Setting
 from robench.core.model_spec import CHANNEL_ORDERS, INPUT_RANGES, INTERPOLATIONS
 from robench.core.user_code import Imports
@@ -42,7 +43,7 @@ class SingleValued(click.Command):
         for option in single:
             found = values.get(str(option.name))
             if option.name not in self.OVERRIDABLE and isinstance(found, list) and len(set(found)) > 1:
-                raise click.ClickException(
+                raise RobenchError(
                     f"{option.opts[0]} takes one value, and got {some(found)}. Run the command once for each."
                 )
         return super().parse_args(context, arguments)
@@ -76,6 +77,12 @@ def _run_plugins(context: click.Context, _: click.Parameter, files: tuple[str, .
     return files
 
 
+def _say_everything(_: click.Context, __: click.Parameter, wanted: bool) -> None:
+    logger = logging.getLogger("robench")
+    if wanted and logger.isEnabledFor(logging.INFO):  # under torchrun, all processes but one stay silent
+        logger.setLevel(logging.DEBUG)
+
+
 def option_for(setting: Setting) -> Decorator:
     """The flag of a measurement's setting."""
     names = (flag(setting.name), setting.name)
@@ -104,6 +111,9 @@ tint_strength_option = click.option(
     "--tint-strength", type=click.FloatRange(0, 3, min_open=True), help="Scales the tint. Default: 1."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+verbose_option = click.option(
+    "--verbose", "-v", is_flag=True, expose_value=False, callback=_say_everything, help="Print every detail."
+)
 device_option = click.option("--device", help="Such as cpu, cuda or cuda:1. Default: CUDA, then MPS, then CPU.")
 workers_option = click.option("--workers", type=click.IntRange(0), help="Processes that load images.")
 skip_option = click.option("--skip-unreadable", is_flag=True, help="Leave out damaged images, and record how many.")
@@ -184,6 +194,7 @@ measurement_options = combine(
     click.option("--fail-under", metavar="PERCENT", help="Exit with 3 if any accuracy is under this, or is unknown."),
     click.option("--fail-on-flag", is_flag=True, help="Exit with 3 if any result is flagged."),
     plugin_option,
+    verbose_option,
     json_option,
     root_option,
 )
@@ -196,6 +207,6 @@ def given(options: Settings) -> dict[str, Any]:
 
 def chosen_names(names: tuple[str, ...], everything: bool, kind: str) -> list[str]:
     if not names and not everything:
-        raise click.ClickException(f"Name some {kind}, or pass --all.")
+        raise RobenchError(f"Name some {kind}, or pass --all.")
     named = [part for name in names for part in name.split(",") if part]
     return ["all", *named] if everything else named

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.options import SingleValued, combine, given, json_option, plugin_option, root_option
+from robench.cli.options import SingleValued, combine, given, json_option, plugin_option, root_option, verbose_option
 from robench.core.condition import FLAVOR_NAMES, PRESETS
+from robench.core.errors import RobenchError
 from robench.core.workspace import Workspace
 
 by_option = click.option("--by", metavar="class|COLUMN", help="Split the images by class, or by a label file's column.")
@@ -25,12 +26,16 @@ by_option = click.option("--by", metavar="class|COLUMN", help="Split the images 
 @click.option("--label", metavar="OLD=NEW", multiple=True, help="Rename a row, a column or a data set. Repeatable.")
 @click.option("--baseline", metavar="MODEL", help="What the others are tested against. Default: the first row.")
 @click.option(
-    "--format", type=click.Choice(["md", "csv", "tex"], case_sensitive=False), default="md", show_default=True
+    "--format",
+    type=click.Choice(["text", "md", "csv", "tex"], case_sensitive=False),
+    default="text",
+    help="Markdown, CSV or LaTeX, for a file. Default: text that fits the screen.",
 )
 @click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), help="Where several were measured.")
 @click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), help="Likewise.")
 @click.option("--limit", type=click.IntRange(1), help="Prefer the results on this many images.")
 @plugin_option
+@verbose_option
 @json_option
 @root_option
 def table(as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
@@ -67,6 +72,7 @@ def table(as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
 @click.option("--fail-if-worse", is_flag=True, help="Exit with 3 if FIRST is significantly worse in any row.")
 @click.option("--tolerance", type=float, metavar="POINTS", help="Exit with 3 unless a larger loss is ruled out.")
 @plugin_option
+@verbose_option
 @json_option
 @root_option
 def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
@@ -97,6 +103,7 @@ def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **
 @click.option("--flavor", type=click.Choice(FLAVOR_NAMES), help="Likewise.")
 @click.option("--limit", type=click.IntRange(1), help="Where several samples were measured, prefer this size.")
 @plugin_option
+@verbose_option
 @root_option
 def report(plugins: tuple[str, ...], **options: Any) -> None:
     """Write a page, tables and figures from stored results."""
@@ -125,6 +132,7 @@ def results(root: str) -> None:
 
 @results.command("list")
 @filter_options
+@verbose_option
 @json_option
 def list_results(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> None:
     """One line for each result."""
@@ -148,7 +156,7 @@ def show(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> 
     from robench.results.summary import accuracy_per_class
 
     if not (found := find_results(Workspace.at(root), **filters)).results:
-        raise click.ClickException("No stored results match.")
+        raise RobenchError("No stored results match.")
     if as_json:
         table, classes = found.frame(), accuracy_per_class(found.results)
         print_json(table.assign(per_class=[classes[key].to_dict("records") for key in table["key"]]))
@@ -170,13 +178,13 @@ def scrub(root: str) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Without a filter, that deletes every result.")
 def rm(root: str, yes: bool, plugins: tuple[str, ...], **filters: Any) -> None:
     """Delete results, after listing them and asking."""
-    from robench.cli.printing import print_listing
+    from robench.cli.printing import echo, print_listing
     from robench.results.listing import find_results
 
     if not (found := find_results(Workspace.at(root), **filters)).results:
-        raise click.ClickException("No stored results match.")
+        raise RobenchError("No stored results match.")
     print_listing(found.frame())
     if not yes:
         click.confirm(f"Delete these {len(found.results)} results?", abort=True)
     found.delete()
-    click.echo(f"Deleted {len(found.results)} results. `robench report` rewrites the reports without them.")
+    echo(f"Deleted {len(found.results)} results. `robench report` rewrites the reports without them.")

@@ -1,5 +1,6 @@
 """The commands that train: `train`, `study`, `demo` and `doctor`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,14 @@ from robench.cli.options import (
     runtime_options,
     skip_option,
     tint_strength_option,
+    verbose_option,
 )
-from robench.core.errors import some
+from robench.core.errors import RobenchError, some
+from robench.core.progress import progress
 from robench.core.workspace import Workspace
 from robench.results.measurement import MEASUREMENTS
+
+log = logging.getLogger(__name__)
 
 
 @click.command(cls=SingleValued)
@@ -56,6 +61,7 @@ from robench.results.measurement import MEASUREMENTS
 @click.option("--compile", is_flag=True, help="Train through torch.compile.")
 @skip_option
 @runtime_options
+@verbose_option
 @json_option
 @root_option
 def train(model: str, data: str | None, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
@@ -87,6 +93,7 @@ def train(model: str, data: str | None, as_json: bool, plugins: tuple[str, ...],
 )
 @click.option("--memory", help="For Slurm, as in 64G.")
 @click.option("--minutes", type=click.IntRange(2), default=1440, show_default=True, help="For Slurm: the time limit.")
+@verbose_option
 @root_option
 def study(name: str, which: str | None, **options: Any) -> None:
     """Train, measure and report a whole grid, skipping what is done. `robench study status` shows its progress."""
@@ -110,6 +117,7 @@ def study(name: str, which: str | None, **options: Any) -> None:
 
 @click.command()
 @device_option
+@verbose_option
 @root_option
 def demo(device: str | None, root: str) -> None:
     """Train, attack, corrupt and report on built-in data, in about five minutes."""
@@ -128,19 +136,23 @@ def demo(device: str | None, root: str) -> None:
 
 @click.command()
 @device_option
+@verbose_option
 def doctor(device: str | None) -> None:
     """Check a device's results against the CPU's, in about a minute. Paste the output into a bug report."""
-    from robench.cli.printing import print_facts, print_findings
+    from robench.cli.printing import print_findings
     from robench.doctor.checks import CHECKS, run_check
     from robench.doctor.machine import describe, throughputs
     from robench.runtime.devices import Runtime
 
     runtime = Runtime.choose(device, training=True, shard=False)
-    print_facts(describe(runtime).items())
-    failed = print_findings(run_check(name, runtime.device) for name in CHECKS)
-    print_facts(throughputs(runtime))
-    if failed:
-        raise click.ClickException(
+    findings = []
+    with progress(len(CHECKS), "checks", "check") as bar:
+        for name in CHECKS:
+            log.debug("Checking %s.", name)  # a device may crash the process
+            findings.append(run_check(name, runtime.device))
+            bar.update()
+    print_findings(str(runtime.device), findings, [*describe(runtime).items(), *throughputs(runtime)])
+    if failed := [each.name for each in findings if not each.passed]:
+        raise RobenchError(
             f"{runtime.device} failed {some(failed)}.\nDo not publish its numbers. Please report this output."
         )
-    click.echo(f"Every check passed on {runtime.device}.")

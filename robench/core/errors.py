@@ -7,8 +7,8 @@ from typing import Any
 
 MAX_WORD_LENGTH = 200
 """A longer word in a message, such as a label file's runaway cell, loses its middle."""
-MAX_MESSAGE_LENGTH = 590
-"""With the command line's "Error: " in front, a message stays under 600 characters."""
+MAX_MESSAGE_LENGTH = 570
+"""With the command line's "Error: " and indents, a message stays under 600 characters."""
 MIN_SIMILARITY = 0.8
 """A name is suggested from this similarity on, which is one wrong letter in five."""
 MIN_ABBREVIATION = 4

@@ -1,5 +1,6 @@
 """What an audit finds, and what each flag on a number means: when it is raised, and what to do about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,15 @@ UNKNOWN = "no gradient works, so this is only an upper bound"
 NO_GRADIENT = "the model gives no gradient"
 EXPECTED_LOSS = "expected loss"
 """The one stage of a random model's audit."""
+ON_FRESH_DRAWS = "The model is random, so this is its expected accuracy, on draws that no attack had seen."
+
+FLAG = "†"
+ADAPTED = "‡"
+VERDICTS = {
+    FLAG: "Not to be trusted",
+    ADAPTED: "Reached by an adaptive attack, and fit to be used. Plain attacks fail on this model",
+}
+"""Whether a number with that mark may be used."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,7 @@ class Audit:
         if self.repair and not self.method:
             found.append(f"The attacks went through {self.repair}.")
         if self.is_of_a_random_model:
-            found.append("The model is random, so this is its expected accuracy, on draws that no attack had seen.")
+            found.append(ON_FRESH_DRAWS)
         if self.self_check:
             found.append(f"Fast audit. {self.self_check}")
         return found
@@ -208,7 +218,7 @@ MEANINGS = {
     ),
     NO_GRADIENT: Meaning(
         "It is a function or an exported file that gives only scores.",
-        "Queries alone overstate robustness; give the model that it was made from to transfer from.",
+        "Queries alone overstate robustness; give the model that it was made from as `transfer_from=`.",
     ),
     UNKNOWN: Meaning(
         "The best gradient fails without a bound on a tenth of the images, queries break a twentieth, or a model "
@@ -231,7 +241,7 @@ MEANINGS = {
     ),
     "the labels look mismatched": Meaning(
         "Another order of the classes would gain at least 10 points, and a sign test rules out luck.",
-        "Give the model's classes in the order of its outputs, and measure again.",
+        "Give the model's classes in the order of its outputs as `class_list=`, and measure again.",
     ),
 }
 
@@ -254,3 +264,34 @@ def plain_flag(flag: str) -> str:
 
 def meaning_of(flag: str) -> Meaning | None:
     return MEANINGS.get(plain_flag(flag).partition(":")[0])
+
+
+def advice_on(flag: str, is_answered: bool = False, is_unknown: bool = False) -> str:
+    """The usual advice is to get round the flag. An audit has tried that already, and succeeded or not."""
+    if is_answered:
+        return f"The audit got round this, so report the worst case ({ADAPTED}) and no plain attack ({FLAG})."
+    if is_unknown and flag in ANSWERED_BY_ADAPTING - {NO_GRADIENT}:
+        return f"The audit could not get round this. {MEANINGS[UNKNOWN].advice}"
+    return meaning.advice if (meaning := meaning_of(flag)) else ""
+
+
+CAUSES_FIRST = (
+    "the labels look mismatched",
+    "non-finite logits",
+    COLLAPSED,
+    "accuracy near chance",
+    NO_GRADIENT,
+    UNKNOWN,
+)
+
+
+def most_urgent(flags: Sequence[str]) -> str:
+    """The flag to act on: a cause before its symptoms, and last those that an audit can get round."""
+
+    def rank(flag: str) -> int:
+        name = plain_flag(flag).partition(":")[0]
+        if name == NO_GRADIENT and UNKNOWN not in flags:  # a model to transfer from may have been given
+            return len(CAUSES_FIRST) + 1
+        return CAUSES_FIRST.index(name) if name in CAUSES_FIRST else len(CAUSES_FIRST) + (name in ANSWERED_BY_ADAPTING)
+
+    return plain_flag(min(flags, key=rank))

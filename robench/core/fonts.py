@@ -1,7 +1,6 @@
 """Finding installed fonts for characters that matplotlib's own font lacks, such as Chinese and Japanese."""
 
 import logging
-import unicodedata
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -77,13 +76,3 @@ def _installed_fonts() -> list[Font]:
             font = Font(Path(path), face.family_name, frozenset(map(chr, face.get_charmap())))
             ranked.append(((not is_regular, not is_sans, path), font))
     return [font for _, font in sorted(ranked, key=lambda pair: pair[0])]
-
-
-def cut_to_width(text: str, letters: int) -> str:
-    """Cut `text` to the width of that many Latin letters. A Chinese or Japanese character is as wide as two."""
-    width = 0
-    for position, character in enumerate(text):
-        width += 2 if unicodedata.east_asian_width(character) in "WF" else 1
-        if width > letters:
-            return text[:position]
-    return text

@@ -1,11 +1,14 @@
 """Progress bars. Like log lines, they show only when the `robench` logger is at INFO."""
 
 import logging
+import shutil
 import sys
 import time
 from collections.abc import Callable
 
 from tqdm import tqdm
+
+from robench.core.terminal import WIDTH
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +45,7 @@ def progress(total: int | None, description: str, unit: str, initial: int = 0) -
         "disable": not log.isEnabledFor(logging.INFO),
     }
     if sys.stderr.isatty():
-        return tqdm(**options, delay=TERMINAL_DELAY_SECONDS)
+        return tqdm(**options, delay=TERMINAL_DELAY_SECONDS, ncols=min(WIDTH, shutil.get_terminal_size().columns - 1))
     return _LoggedProgress(
         **options,
         delay=FIRST_LOG_LINE_SECONDS,

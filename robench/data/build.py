@@ -20,9 +20,10 @@ from robench.core.condition import Condition
 from robench.core.data_names import BUILD_TARGETS
 from robench.core.errors import RobenchError, some, unknown
 from robench.core.files import atomic, exclusively, slug, write_bytes
-from robench.core.fonts import Font, cut_to_width, default_font, fallback_fonts
+from robench.core.fonts import Font, default_font, fallback_fonts
 from robench.core.places import Places
 from robench.core.progress import progress
+from robench.core.terminal import start_of
 from robench.core.workspace import PathLike, Workspace
 from robench.corruptions import jpeg
 from robench.corruptions.applying import apply_condition, corruption_conditions
@@ -345,7 +346,7 @@ def contact_sheet(rows: Mapping[str, Sequence[Image.Image]], columns: Sequence[s
         _draw_text(pen, title, fonts, LABEL_WIDTH + column * pitch, HEADER_HEIGHT - 2 * GAP)
     for row, (title, pictures) in enumerate(rows.items()):
         top = HEADER_HEIGHT + row * pitch
-        _draw_text(pen, cut_to_width(title, 20), fonts, 2 * GAP, top + TILE / 2)
+        _draw_text(pen, start_of(title, 20), fonts, 2 * GAP, top + TILE / 2)
         for column, picture in enumerate(pictures):
             sheet.paste(ImageOps.fit(picture, (TILE, TILE)), (LABEL_WIDTH + column * pitch, top))
     with atomic(path) as temporary:

@@ -20,10 +20,11 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from robench.core.files import write_derived
+from robench.core.flags import FLAG
 from robench.core.fonts import default_font, fallback_fonts
 from robench.core.registry import Registry
 from robench.core.workspace import Workspace
-from robench.reporting.formats import FLAG, safe_csv
+from robench.reporting.formats import safe_csv
 from robench.results.current import read_all_sets
 from robench.results.grid import Cell, Config, Grid
 from robench.results.query import Choice, query

@@ -1,22 +1,26 @@
 """A table as CSV, as Markdown and for a terminal, and the notes that all formats share. Users' names stay text."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from dataclasses import dataclass
+from itertools import groupby, product, zip_longest
 
 import pandas as pd
 
-from robench.core.flags import plain_flag
+from robench.core.flags import ADAPTED, FLAG, VERDICTS, plain_flag
+from robench.core.terminal import INDENT, WIDTH, fold, is_verbose, width_of, wrap
 from robench.reporting.table import WORDS, Column, Row, Table
 from robench.results.grid import Cell
 from robench.results.selector import condition_title
 from robench.results.worst_case import revision_note
 
-FLAG = "†"
-ADAPTED = "‡"
 MARK = "*"
-TERMINAL_WIDTH = 100
+
+# For a table that is too wide for a terminal.
+GAP = 2
+HEADING_WIDTHS = (WIDTH, 24, 16, 12)
+NARROW = 30
+"""Cells are folded to less only where nothing else fits."""
 
 
 def safe_csv(frame: pd.DataFrame) -> str:
@@ -65,11 +69,7 @@ def footnote(table: Table) -> str:
         text += (
             " A row with [n=...] was not measured on the same images throughout, and n is each cell's number of images."
         )
-    meanings = {
-        FLAG: "Not to be trusted",
-        ADAPTED: "Reached by an adaptive attack, and fit to be used. Plain attacks fail on this model",
-    }
-    for mark, meaning in meanings.items():
+    for mark, meaning in VERDICTS.items():
         marked = [cell for cell in table.cells.values() if flag_mark(cell) == mark]
         if flags := dict.fromkeys(plain_flag(flag) for cell in marked for flag in cell.flags):
             text += f" {mark} {meaning}: {'; '.join(flags)}."
@@ -155,13 +155,16 @@ def _cell_text(table: Table, row: Row, column: Column, bold: str = "") -> str:
     return f"{text} ({interval})" if interval else text
 
 
+def _heading(column: Column) -> str:
+    return " ".join(column).strip().removeprefix("Accuracy ")
+
+
 def to_markdown(table: Table) -> str:
     def text(row: Row, column: Column) -> str:
         plain = _cell_text(table, row, column, "**")
         return markdown_text(plain) if table.is_text(column) else plain
 
-    titles = [" ".join(filter(None, column)).removeprefix("Accuracy ") for column in table.columns]
-    header = [*table.row_titles, *map(markdown_text, titles)]
+    header = [*table.row_titles, *(markdown_text(_heading(column)) for column in table.columns)]
     rows = [[*map(markdown_text, row), *(text(row, column) for column in table.columns)] for row in table.rows]
     if table.counts_images:
         rows.append(image_counts(table, table.columns))
@@ -173,16 +176,71 @@ def to_markdown(table: Table) -> str:
 
 
 def to_terminal(table: Table) -> str:
-    """Its title, its columns in plain text, and its legend. A column that is empty in every row is dropped."""
-    columns = [([title, *(row[place] for row in table.rows)], True) for place, title in enumerate(table.row_titles)]
-    for column, digits in table.columns.items():
-        cells = [_cell_text(table, row, column) for row in table.rows]
-        columns.append(([" ".join(column).strip(), *cells], digits is WORDS))
-    padded = []
-    for texts, is_words in columns:
-        if any(texts[1:]) or not table.rows:
-            width = max(map(len, texts))
-            padded.append([text.ljust(width) if is_words else text.rjust(width) for text in texts])
-    lines = ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
-    legend = [textwrap.fill(sentence, TERMINAL_WIDTH) for sentence in table.legend]
-    return "\n".join([*[table.title] * bool(table.title), *lines, *legend])
+    """As plain text that fits a screen. A column that is empty in every row is dropped."""
+    rows = [
+        [*row[: len(table.row_titles)], *(_cell_text(table, row, column) for column in table.columns)]
+        for row in table.rows
+    ]
+    if table.counts_images:
+        rows.append(image_counts(table, table.columns))
+    headings = [(title, True) for title in table.row_titles]
+    headings += [(_heading(column), digits is WORDS) for column, digits in table.columns.items()]
+    columns = [
+        _TextColumn(heading, [" ".join(row[place].split()) for row in rows], is_words)
+        for place, (heading, is_words) in enumerate(headings)
+        if not rows or any(row[place] for row in rows)
+    ]
+    blocks = "\n\n".join(map(_block_text, _fitted(columns, names=len(table.row_titles) or 1)))
+    marks = re.sub(f" (?=[{FLAG}{ADAPTED}] )", "\n", footnote(table)) if table.cells else ""
+    notes = [*table.legend, marks, *table.settings * is_verbose()]
+    return "\n".join(filter(None, [wrap(table.title), wrap(table.caption), blocks, *map(wrap, notes)]))
+
+
+@dataclass(frozen=True)
+class _TextColumn:
+    heading: str
+    cells: Sequence[str]
+    is_words: bool
+
+
+Block = list[tuple[_TextColumn, int]]
+"""Columns that stand side by side, each with its width."""
+
+
+def _fitted(columns: Sequence[_TextColumn], names: int) -> list[Block]:
+    """Fold the headings, and then the cells, no more than it takes. What is still too wide goes on in further blocks,
+    which repeat the first `names` columns."""
+    widest = [max(map(width_of, column.cells), default=1) for column in columns]
+    headings = {
+        most: [max(map(width_of, fold(column.heading, most, ""))) for column in columns] for most in HEADING_WIDTHS
+    }
+    layouts = []
+    for most_for_cells, most in product(range(WIDTH, 10, -1), HEADING_WIDTHS):
+        widths = [max(min(cells, most_for_cells), own) for cells, own in zip(widest, headings[most], strict=True)]
+        sized = list(zip(columns, widths, strict=True))
+        blocks = [sized[: names + 1]]
+        for each in sized[names + 1 :]:
+            if _width([*blocks[-1], each]) > WIDTH:
+                blocks.append(sized[:names])
+            blocks[-1].append(each)
+        layouts.append(((max(WIDTH, *map(_width, blocks)), most_for_cells < NARROW, len(blocks)), blocks))
+    return min(layouts, key=lambda layout: layout[0])[1]
+
+
+def _width(block: Block) -> int:
+    return sum(width + GAP for _, width in block) - GAP
+
+
+def _block_text(block: Block) -> str:
+    def line(texts: Iterable[str]) -> str:
+        padded = []
+        for text, (column, width) in zip(texts, block, strict=True):
+            padding = " " * (width - width_of(text))
+            padded.append(text + padding if column.is_words else padding + text)
+        return (" " * GAP).join(padded).rstrip()
+
+    headings = [fold(column.heading, width, "")[::-1] for column, width in block]  # they end in the same line
+    lines = [texts for texts in zip_longest(*headings, fillvalue="") if any(texts)][::-1]
+    for row in zip(*([fold(cell, width, INDENT) for cell in column.cells] for column, width in block), strict=True):
+        lines += zip_longest(*row, fillvalue="")
+    return "\n".join(map(line, lines))

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby, product
 
-from robench.reporting.formats import ADAPTED, FLAG, MARK, column_groups, footnote, image_counts, suffix
+from robench.core.flags import ADAPTED, FLAG
+from robench.reporting.formats import MARK, column_groups, footnote, image_counts, suffix
 from robench.reporting.table import WORDS, Column, Row, Table
 
 ESCAPES = {character: "\\" + character for character in "&%$#_{}"} | {

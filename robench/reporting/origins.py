@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from robench.core.commands import with_flags
 from robench.core.errors import some
-from robench.core.flags import ANSWERED_BY_ADAPTING, MEANINGS, UNKNOWN, Meaning, meaning_of, plain_flag
+from robench.core.flags import UNKNOWN, Meaning, advice_on, meaning_of, plain_flag
 from robench.core.keywords import group_by
 from robench.reporting.commands import Reproduction
 from robench.results.grid import Cell, Config, Grid
@@ -127,14 +128,11 @@ class FlagEvidence:
 
 
 def _raised(flag: str, results: Sequence[Result]) -> RaisedFlag:
-    """The usual advice is to get round the flag, which an audit has tried already."""
-    meaning = meaning_of(flag)
     audits = [result for result in results if result.details.audit and flag in result.details.flags]
-    if meaning and audits and all(has_answered(result, flag) for result in audits):
-        advice = "The audit got round this, so report the worst case, marked ‡, and no plain attack, marked †."
-        meaning = replace(meaning, advice=advice)
-    elif meaning and flag in ANSWERED_BY_ADAPTING and any(UNKNOWN in result.details.flags for result in audits):
-        meaning = replace(meaning, advice=f"The audit could not get round this. {MEANINGS[UNKNOWN].advice}")
+    if meaning := meaning_of(flag):
+        is_answered = bool(audits) and all(has_answered(result, flag) for result in audits)
+        is_unknown = any(UNKNOWN in result.details.flags for result in audits)
+        meaning = replace(meaning, advice=with_flags(advice_on(flag, is_answered, is_unknown)))
     return RaisedFlag(flag, list(_evidence(flag, results)), meaning)
 
 

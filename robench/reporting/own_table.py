@@ -14,7 +14,7 @@ from robench.core.errors import RobenchError, some, unknown
 from robench.core.keywords import checked_keywords, group_by, one_or_more
 from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
-from robench.reporting.formats import MARK, cell_fields, safe_csv, to_markdown
+from robench.reporting.formats import MARK, cell_fields, safe_csv, to_markdown, to_terminal
 from robench.reporting.latex import to_latex
 from robench.reporting.table import NUMERALS, Column, Row, Table, best_of
 from robench.results.comparison import one_configuration, why_unpaired
@@ -41,7 +41,7 @@ Averages = Mapping[str, Average | None]
 
 Names = str | Iterable[str] | None
 Paths = PathLike | Iterable[PathLike] | None
-FORMATS = ("md", "csv", "tex")
+FORMATS = ("text", "md", "csv", "tex")
 MOST_GROUPS_SHOWN = 20
 WORST_GROUPS_SHOWN = 10
 """Under each condition, where there are more than that."""
@@ -90,9 +90,9 @@ def table(
         condition: The columns, as in "clean", "pgd", "pgd:8/255", "pgd:targeted", "fog:3", "noise", "corruptions",
             "worst_case", "worst_case:union" or "radius". By default all that have the metric.
         data: One or more data sets, each a group of columns. By default all with results.
-        format: "md", "csv" or "tex" for text. By default it returns a DataFrame.
-        by: "class", or a column of the label file, for a row for each group of images. Of many groups, "md" and
-            "tex" show the worst few.
+        format: "md", "csv", "tex", or "text" as for a terminal. By default it returns a DataFrame.
+        by: "class", or a column of the label file, for a row for each group of images. Of many groups, all but
+            "csv" and the DataFrame show the worst few.
         metric: Such as "top5", "ece", "worst_class_accuracy", "mce", "gmacs", "fixation" or "mean_radius". By
             default the accuracy, and for radii their median.
         label: New names for rows, columns and data sets, as in `{"fdt-s-b0.5": "Ours"}`.
@@ -134,6 +134,8 @@ def table(
     built = OwnTable(read_sets(workspace, one_or_more(data)), request)
     if format in (None, "csv"):
         return safe_csv(built.frame()) if format else built.frame()
+    if format == "text":
+        return to_terminal(built.table(has_bold=False)) + "\n"
     return to_markdown(built.table()) if format == "md" else to_latex(built.table(), "robustness")
 
 
@@ -307,7 +309,7 @@ class OwnTable:
                 )
         return pd.DataFrame(lines)
 
-    def table(self) -> Table:
+    def table(self, has_bold: bool = True) -> Table:
         """Models by conditions or, with groups, those by models."""
         what = self._metrics[0].heading if len(self._metrics) == 1 else "Results"
         table = Table(f"{what} on {self._data}", "", ("Model",), always_counts_images=self._by is None)
@@ -315,7 +317,7 @@ class OwnTable:
         if titles := [measurement.title.lower() for measurement in self._unshown]:
             table.legend.append(f"Also measured, but in another metric and not shown here: {', '.join(titles)}.")
         places = self._fill_with_groups(table, self._by) if self._by else self._fill(table)
-        table.best = {place for place, number in places.items() if number.is_best}
+        table.best = {place for place, number in places.items() if number.is_best and has_bold}
         table.significant = {place for place, number in places.items() if number.test and number.test.is_significant}
 
         parts = [f"the best of each {'row' if self._by else 'column'} is in bold"] * bool(table.best)
@@ -382,7 +384,7 @@ def class_table(stored_set: StoredResults, results: Sequence[Result]) -> Table |
     asked = [*map(ConditionSelector, before), *everything_in(conditions, all_measurements())]
     has_accuracy = all("correct" in result.measurement.columns for result in results)
     request = TableRequest((), asked, metric=METRICS["accuracy"] if has_accuracy else None, by=CLASS)
-    return OwnTable([replace(stored_set, results=results, outdated={}, problems=[])], request).table()
+    return OwnTable([replace(stored_set, results=results, outdated={}, problems=[])], request).table(False)
 
 
 def _rows(stored_sets: Sequence[StoredResults], models: Sequence[str]) -> list[str]:

@@ -140,7 +140,7 @@ class TableKind:
     build: Callable[[Grid], Table]
     why_empty: str = "Nothing in it is measured."
     headline: bool = False
-    """Whether the command prints it too."""
+    """Whether `report --verbose` prints it too."""
 
 
 TABLES: Registry[TableKind] = Registry("table", "robench.reporting.tables")

@@ -1,6 +1,5 @@
 """Writing a data set's report to its folder."""
 
-import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -16,7 +15,7 @@ from robench.core.workspace import PathLike, Workspace
 from robench.core.zoo import RunName
 from robench.reporting.commands import Reproduction, missing_commands
 from robench.reporting.figure import FIGURES, Chart, FigureKind, styled
-from robench.reporting.formats import TERMINAL_WIDTH, safe_csv, to_frame
+from robench.reporting.formats import safe_csv, to_frame, to_markdown
 from robench.reporting.page import Exported, Page, Term
 from robench.reporting.pairs import pairs
 from robench.reporting.table import TABLES, Table, TableKind, omission
@@ -69,11 +68,18 @@ class Report:
     """index.html. The tables and figures lie beside it."""
     tables: dict[str, pd.DataFrame]
     """By the name of their files, with one row per cell."""
-    summary: str
-    """The main tables, in Markdown."""
+    opening: str
+    """Which model holds up best, and where each is weakest."""
+    headlines: list[Table]
+    """The leaderboard, and then the other main tables."""
     notes: list[str]
     missing: list[str]
     """The commands that would fill the empty cells."""
+
+    @property
+    def summary(self) -> str:
+        """The opening and the main tables, in Markdown."""
+        return "\n".join([f"{self.opening}\n", *map(to_markdown, self.headlines)])
 
 
 def write_reports(
@@ -184,11 +190,8 @@ def write_report(
         wrong=wrong,
     )
     write_derived(folder / "index.html", page.render())
-    parts = [each.texts["md"] for kind, each in filled if kind.headline]
-    if not supplement.tables:
-        parts[:0] = [textwrap.fill(page.opening, TERMINAL_WIDTH, break_on_hyphens=False) + "\n", page.board.texts["md"]]
-    summary = "\n".join(parts)
-    return Report(grid.data, folder / "index.html", frames, summary, grid.notes, list(missing))
+    headlines = [page.board.table, *(each.table for kind, each in filled if kind.headline)]
+    return Report(grid.data, folder / "index.html", frames, page.opening, headlines, grid.notes, list(missing))
 
 
 def _draw(grid: Grid, folder: Path, kinds: Sequence[FigureKind]) -> Iterator[tuple[FigureKind, Chart | None]]:

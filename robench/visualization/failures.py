@@ -22,9 +22,9 @@ from robench.core.class_names import as_meant, describe_class
 from robench.core.condition import CLEAN, Condition
 from robench.core.errors import RobenchError, unknown
 from robench.core.files import slug
-from robench.core.fonts import cut_to_width
 from robench.core.hashing import digest
 from robench.core.keywords import group_by
+from robench.core.terminal import start_of
 from robench.core.threat import Threat
 from robench.core.workspace import PathLike
 from robench.corruptions.applying import apply_condition, corruption_conditions
@@ -295,14 +295,14 @@ def _chart(
     records = []
     for index, failure in enumerate(found):
         panels = [rows[index // columns * len(sides) + side][index % columns] for side in range(len(sides))]
-        panels[0].set_title(cut_to_width(name_of(failure.label), 20), pad=2, fontsize=7)
+        panels[0].set_title(start_of(name_of(failure.label), 20), pad=2, fontsize=7)
         for panel, pixels, output, confidence in zip(
             panels, failure.pixels, failure.predictions, failure.confidences, strict=False
         ):
             show(panel, as_array(pixels))
             colour = "black" if output == failure.label else WRONG_COLOUR
             panel.set_xlabel(
-                f"{cut_to_width(name_of(output), 20)}\n{confidence:.0%}", fontsize=6.5, labelpad=2, color=colour
+                f"{start_of(name_of(output), 20)}\n{confidence:.0%}", fontsize=6.5, labelpad=2, color=colour
             )
         records.append(
             (

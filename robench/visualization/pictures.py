@@ -19,8 +19,8 @@ from robench.core.class_names import describe_class
 from robench.core.condition import Condition
 from robench.core.errors import RobenchError
 from robench.core.files import slug
-from robench.core.fonts import cut_to_width
 from robench.core.hashing import digest
+from robench.core.terminal import start_of
 from robench.core.workspace import PathLike
 from robench.corruptions.applying import apply_condition, corruption_conditions
 from robench.corruptions.definition import fitting_flavor
@@ -246,7 +246,7 @@ def perturbations(pictured: PicturedModel, conditions: Sequence[Condition], seed
             predicted = pictured.class_name(int(predictions[index]))
             changed = bool(predictions[index] != logits[index].argmax())
             show(panel, as_array(image))
-            caption = f"{cut_to_width(predicted, 22)}\n{confidences[index]:.0%}{', changed' if changed else ''}"
+            caption = f"{start_of(predicted, 22)}\n{confidences[index]:.0%}{', changed' if changed else ''}"
             panel.set_xlabel(caption, fontsize=6.5, labelpad=2, color=WRONG_COLOUR if changed else "black")
             data.append(
                 {

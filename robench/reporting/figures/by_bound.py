@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from robench.core.condition import BEFORE_ATTACK, Key
+from robench.core.flags import FLAG
 from robench.core.threat import THREATS, format_eps, in_levels
 from robench.reporting.figure import (
     BANDS,
@@ -30,7 +31,6 @@ from robench.reporting.figure import (
     mark_chance,
     new_figure,
 )
-from robench.reporting.formats import FLAG
 from robench.results.grid import Cell, Config, Grid
 from robench.results.measurement import measurement_of
 from robench.results.radii import largest_radius, radii_of

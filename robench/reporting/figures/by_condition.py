@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from robench.core.class_names import describe_class
 from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
+from robench.core.flags import FLAG
 from robench.reporting.figure import (
     BANDS,
     FIGURES,
@@ -27,7 +28,6 @@ from robench.reporting.figure import (
     mark_chance,
     new_figure,
 )
-from robench.reporting.formats import FLAG
 from robench.reporting.table import omission
 from robench.reporting.tables.built_in import accuracies
 from robench.reporting.weaknesses import gists
