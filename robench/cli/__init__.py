@@ -3,14 +3,16 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 from tqdm import tqdm
 
+import robench
 from robench.cli.data import data, models
+from robench.cli.help import Group
 from robench.cli.measure import command_for, visualize
 from robench.cli.options import root_option, run_plugins
 from robench.cli.results import compare, report, results, table
@@ -18,12 +20,13 @@ from robench.cli.train import demo, doctor, study, train
 from robench.core.commands import values_of, with_flags
 from robench.core.errors import GateFailed, RobenchError
 from robench.core.terminal import WIDTH, is_verbose, wrap
-from robench.results.measurement import MEASUREMENTS
+from robench.results.measurement import MEASUREMENTS, all_measurements
 from robench.runtime.allocator import reuse_freed_memory
 from robench.runtime.cores import allow_spawned_workers
 
 GATE_FAILED = 3  # click exits with 1 or 2 for a mistake, and Python with 1 for a crash
 INTERRUPTED = 130
+MOST_USED = ("audit", "attack", "corrupt", "table")
 READ_AS_TORCH_LOADS = {
     # By default an idle thread spins for milliseconds, on a core that the thread it waits for may need.
     "GOMP_SPINCOUNT": "300",
@@ -91,11 +94,22 @@ def short_errors() -> Iterator[None]:
         raise click.exceptions.Exit(INTERRUPTED) from None
 
 
-class _Commands(click.Group):
+class _Commands(Group):
     """The fixed commands, and one for each registered measurement."""
 
     def list_commands(self, context: click.Context) -> list[str]:
         return sorted([*self.commands, *(measurement.name for measurement in MEASUREMENTS)])
+
+    def jobs(self, context: click.Context) -> dict[str, Sequence[str]]:
+        others = [each.name for each in all_measurements() if each.name not in MOST_USED]
+        return {
+            "Most used": MOST_USED,
+            "Other measurements": others,
+            "Read stored results": ("report", "compare", "results", "visualize"),
+            "Name your data and models": ("data", "models"),
+            "Train": ("train", "study"),
+            "Try the installation": ("demo", "doctor"),
+        }
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
         if name not in self.commands and name in MEASUREMENTS:
@@ -112,13 +126,17 @@ class _Commands(click.Group):
             return super().invoke(context)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH})
-@click.version_option(package_name="robench")
+@click.group(
+    cls=_Commands,
+    examples=["robench audit --fast --eps 2/255 --model net.py:build --checkpoint best.pt --data photos"],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
+)
+@click.version_option(robench.__version__, prog_name="robench")
 @root_option
 def main(root: str | None) -> None:
     """Measure how much of an image classifier's accuracy survives attacks, corruptions and shortcuts.
 
-    Start with `robench demo`.
+    `robench demo` is a tour that needs no files. `robench COMMAND --help` has examples of each command.
     """
     start_process()
 

@@ -5,15 +5,17 @@ from typing import Any
 
 import click
 
+from robench.cli.help import Group, Whole, section
 from robench.cli.options import (
     SingleValued,
+    class_options,
     data_option,
     device_option,
     eval_seed_option,
     given,
-    input_options,
     limit_option,
     plugin_option,
+    preprocessing_options,
     root_option,
     skip_option,
     tint_strength_option,
@@ -25,20 +27,20 @@ from robench.core.terminal import wrap
 from robench.core.workspace import Workspace
 
 
-@click.group()
+@click.group(cls=Group, examples=["robench data add mine my-photos", "robench data use mine"])
 def data() -> None:
     """Register, fetch, check and build data sets."""
 
 
-@data.command()
+@data.command(examples=["robench data add mine my-photos"])
 @click.argument("name")
 @click.argument("path", type=click.Path(path_type=Path))
 @click.option(
     "--classes", metavar="kaggle|cmc|FILE", help="Use only these classes. For imagenet100, kaggle by default."
 )
 @click.option("--labels", type=click.Path(path_type=Path), help="The label file of flat validation images.")
-@click.option("--first-label", type=click.IntRange(0, 1), help="Whether integer labels count from 0 or from 1.")
-@click.option("--bits", type=click.IntRange(8, 16), help="How many bits the values of 16-bit greyscale files use.")
+@click.option("--first-label", type=Whole(0, 1), help="Whether integer labels count from 0 or from 1.")
+@click.option("--bits", type=Whole(8, 16), help="How many bits the values of 16-bit greyscale files use.")
 @click.option("--replace", is_flag=True, help="Point an existing name at this data.")
 @root_option
 def add(name: str, path: Path, root: str, **options: Any) -> None:
@@ -51,7 +53,7 @@ def add(name: str, path: Path, root: str, **options: Any) -> None:
     click.echo(wrap(f"Use it with --data {name}, or make it the default: `robench data use {name}`."))
 
 
-@data.command()
+@data.command(examples=["robench data get cifar10"])
 @click.argument("name")
 @root_option
 @click.pass_context
@@ -62,7 +64,7 @@ def get(context: click.Context, name: str, root: str) -> None:
     context.invoke(add, name=name, path=download(name, Workspace.at(root).datasets), root=root)
 
 
-@data.command()
+@data.command(examples=["robench data use mine"])
 @click.argument("name")
 @root_option
 def use(name: str, root: str) -> None:
@@ -73,7 +75,7 @@ def use(name: str, root: str) -> None:
     click.echo(wrap(f"The current data set is {name}."))
 
 
-@data.command("list")
+@data.command("list", examples=["robench data list"])
 @root_option
 def list_sets(root: str) -> None:
     """List the registered data sets. A star marks the current one."""
@@ -93,7 +95,7 @@ def list_sets(root: str) -> None:
     echo(Table.listing(["", "name", "place"], rows, (0, 1, 2)))
 
 
-@data.command()
+@data.command(examples=["robench data check my-photos"])
 @click.argument("name", required=False, metavar="[NAME|PATH]")
 @data_option
 @verbose_option
@@ -108,24 +110,33 @@ def check(name: str | None, data: str | None, root: str) -> None:
         raise SystemExit(1)
 
 
-@data.command(epilog=f"Targets: {', '.join(BUILD_TARGETS)}.")
-@click.argument("target")
-@data_option
-@click.option("--out", type=click.Path(path_type=Path), help="Default: datasets/NAME in the workspace.")
-@click.option("--corruption", "corruptions", multiple=True, help="Repeatable. Default: all 15.")
-@click.option("--severity", "severities", type=click.IntRange(1, 5), multiple=True, help="Repeatable. Default: all.")
-@click.option(
-    "--flavor",
-    type=click.Choice(FLAVOR_NAMES, case_sensitive=False),
-    help="Default: the one that fits the images' size.",
+@data.command(
+    epilog=f"Targets: {', '.join(BUILD_TARGETS)}.",
+    examples=["robench data build corrupted --data mine --corruption fog"],
 )
-@tint_strength_option
-@limit_option
+@click.argument("target")
+@section(
+    "What to build",
+    data_option,
+    click.option("--out", type=click.Path(path_type=Path), help="Default: datasets/NAME in the workspace."),
+    limit_option,
+    click.option("--corruption", "corruptions", multiple=True, help="One to write. Repeatable. Default: all 15."),
+    click.option("--severity", "severities", type=Whole(1, 5), multiple=True, help="Repeatable. Default: all."),
+    click.option(
+        "--flavor",
+        type=click.Choice(FLAVOR_NAMES, case_sensitive=False),
+        help="Default: the one that fits the images' size.",
+    ),
+    tint_strength_option,
+)
+@section(
+    "Device",
+    device_option,
+    click.option("--workers", type=Whole(0), help="Processes that write images. Default: one per core."),
+)
 @eval_seed_option
 @skip_option
 @plugin_option
-@device_option
-@click.option("--workers", type=click.IntRange(0), help="Processes that write images. Default: one per core.")
 @root_option
 def build(plugins: tuple[str, ...], **options: Any) -> None:
     """Write a corrupted or tinted data set as ordinary folders, and register it. Repeat the command to resume."""
@@ -135,13 +146,17 @@ def build(plugins: tuple[str, ...], **options: Any) -> None:
     click.echo(wrap(f"Built {folder}; see its contact-sheet.png. Use it with --data {name}"))
 
 
-@click.group(invoke_without_command=True)
+@click.group(
+    invoke_without_command=True,
+    cls=Group,
+    examples=["robench models", "robench models add new net.py:build --checkpoint best.pt"],
+)
 @click.option("--cards", is_flag=True, help="Instead, write a model card for each trained configuration.")
 @verbose_option
 @root_option
 @click.pass_context
 def models(context: click.Context, cards: bool, root: str) -> None:
-    """List the zoo's models, the saved ones and the trained runs, or save a model."""
+    """List your models and the zoo's, or give a model a name."""
     if context.invoked_subcommand:
         return
 
@@ -157,12 +172,23 @@ def models(context: click.Context, cards: bool, root: str) -> None:
         print_models(saved_models(workspace), list(describe_runs(workspace)), workspace)
 
 
-@models.command("add", cls=SingleValued)
+@models.command(
+    "add",
+    cls=SingleValued,
+    examples=[
+        "robench models add new net.py:build --checkpoint best.pt",
+        "robench models add ours net.py:build --checkpoint seed0.pt --checkpoint seed1.pt",
+    ],
+)
 @click.argument("name")
 @click.argument("spec")
-@click.option("--checkpoint", "checkpoints", metavar="FILE", multiple=True, help="Repeat it for each seed.")
-@input_options
-@click.option("--replace", is_flag=True, help="Redefine NAME, and set aside the results that no longer fit it.")
+@section(
+    "The model",
+    click.option("--checkpoint", "checkpoints", metavar="FILE", multiple=True, help="Repeat it for each seed."),
+    click.option("--replace", is_flag=True, help="Redefine NAME, and set aside the results that no longer fit it."),
+)
+@preprocessing_options
+@class_options
 @root_option
 def add_saved(name: str, spec: str, checkpoints: tuple[str, ...], replace: bool, root: str, **options: Any) -> None:
     """Save a model, so that --model NAME stands for it and all its seeds.
@@ -175,7 +201,7 @@ def add_saved(name: str, spec: str, checkpoints: tuple[str, ...], replace: bool,
     echo(saved_table([add_model(name, spec, checkpoints, given(options), Workspace.at(root), replace)]))
 
 
-@models.command()
+@models.command(examples=["robench models rm old"])
 @click.argument("name")
 @root_option
 def rm(name: str, root: str) -> None:

@@ -6,14 +6,15 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from robench.cli.help import Command, Whole, combine, section
 from robench.cli.options import (
+    GATE,
     SingleValued,
     chosen_names,
-    combine,
     device_option,
     eval_seed_option,
+    further_model_options,
     given,
-    limit_option,
     measurement_options,
     model_options,
     option_for,
@@ -47,56 +48,76 @@ def command_for(measurement: Measurement) -> click.Command:
             raise
         show(rows)
 
-    own = [option_for(each) for each in declared if not each.positional]
+    gates = [each for each in declared if each.name.startswith("fail_")]
+    own = [option_for(each) for each in declared if not each.positional and each not in gates]
     if positional:
         everything = click.option("--all", "everything", is_flag=True, help=f"Run all the standard {positional.name}.")
         own = [click.argument(positional.name, nargs=-1), everything, *own]
+    options = combine(
+        model_options, section("What to measure", *own), measurement_options, section(GATE, *map(option_for, gates))
+    )
     return click.command(
         measurement.name,
         cls=SingleValued,
-        help=(measurement.__doc__ or "").partition("Returns:")[0],
+        help=(measurement.__doc__ or "").partition("Returns:")[0].rstrip(),
+        examples=[f"robench {measurement.name} {each}" for each in measurement.examples],
         epilog=measurement.epilog,
-    )(combine(*own, measurement_options)(run))
+    )(options(run))
 
 
 KINDS = ("fixations", "attention", "inversion", "difficulty", "perturbations", "failures")
 NOT_FOR_FAILURES = ("files", "steps", "attacks", "eps", "corruptions", "severity")
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        "robench visualize failures --model net.py:build --data photos --condition fog:3",
+        "robench visualize perturbations photo.jpg --model timm/resnet18",
+    ],
+)
 @click.argument("kind", type=click.Choice(KINDS, case_sensitive=False), metavar="KIND")
 @click.argument("files", metavar="[IMAGE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False))
 @model_options
-@click.option("--count", type=click.IntRange(1), help="How many of the data set's images to show.")
-@click.option(
-    "--steps", type=click.IntRange(1), default=600, show_default=True, help="The optimisation steps of each inversion."
+@section(
+    "The picture",
+    click.option("--count", type=Whole(1), help="How many of the data set's images to show."),
+    click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations."),
+    click.option(
+        "--steps", type=Whole(1), default=600, show_default=True, help="The optimisation steps of each inversion."
+    ),
 )
-@click.option(
-    "--attack",
-    "attacks",
-    multiple=True,
-    default=["fgsm", "pgd"],
-    show_default=True,
-    help="An attack that `perturbations` shows. Repeatable.",
+@section(
+    "For failures",
+    click.option("--condition", help="Such as pgd, pgd:8/255, fog:3 or worst_case. Default: clean."),
+    click.option("--against", metavar="MODEL", help="Only the images that this model got right."),
+    click.option("--class", "class_name", metavar="NAME", help="Only the images of this class."),
+    click.option("--group", metavar="COLUMN=VALUE", help="Only those with this value in the label file."),
 )
-@click.option("--eps", help="The bound of those attacks, which use the standard preset.")
-@click.option(
-    "--corruption",
-    "corruptions",
-    multiple=True,
-    default=["fog", "snow"],
-    show_default=True,
-    help="A corruption that `perturbations` shows. Repeatable.",
+@section(
+    "For perturbations",
+    click.option(
+        "--attack",
+        "attacks",
+        multiple=True,
+        default=["fgsm", "pgd"],
+        show_default=True,
+        help="An attack to show. Repeatable.",
+    ),
+    click.option("--eps", help="The bound of those attacks, which use the standard preset."),
+    click.option(
+        "--corruption",
+        "corruptions",
+        multiple=True,
+        default=["fog", "snow"],
+        show_default=True,
+        help="A corruption to show. Repeatable.",
+    ),
+    click.option(
+        "--severity", type=Whole(1, 5), default=3, show_default=True, help="The severity of those corruptions."
+    ),
 )
-@click.option(
-    "--severity", type=click.IntRange(1, 5), default=3, show_default=True, help="The severity of those corruptions."
-)
-@click.option("--condition", help="For failures: such as pgd, pgd:8/255, fog:3 or worst_case. Default: clean.")
-@click.option("--against", metavar="MODEL", help="For failures: only the images that this model got right.")
-@click.option("--class", "class_name", metavar="NAME", help="For failures: only the images of this class.")
-@click.option("--group", metavar="COLUMN=VALUE", help="For failures: only those with this value in the label file.")
-@click.option("--out", type=click.Path(path_type=Path, file_okay=False), help="Default: reports/visualizations.")
-@limit_option
+@further_model_options
 @eval_seed_option
 @device_option
 @root_option

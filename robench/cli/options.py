@@ -2,32 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from robench.cli.help import Command, Decorator, Whole, combine, section
 from robench.core.commands import flag
 from robench.core.condition import Settings
 from robench.core.errors import RobenchError, some
-from robench.core.keywords import Setting
+from robench.core.keywords import Bound, Setting
 from robench.core.model_spec import CHANNEL_ORDERS, INPUT_RANGES, INTERPOLATIONS
 from robench.core.user_code import Imports
 
-Decorator = Callable[[Any], Any]
 
-
-def combine(*decorators: Decorator) -> Decorator:
-    def apply(function: Any) -> Any:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
-
-
-class SingleValued(click.Command):
+class SingleValued(Command):
     """Refuses a setting that is given two values, of which click would silently keep the last."""
 
     # These change no number, and scripts override them.
@@ -93,14 +83,15 @@ def option_for(setting: Setting) -> Decorator:
     if setting.choices:
         kind = click.Choice(setting.choices, case_sensitive=False)
     elif setting.type is int:
-        kind = int if setting.least is None and setting.most is None else click.IntRange(setting.least, setting.most)
+        kind = Whole(setting.least, setting.most)
     elif setting.type is float:
         kind = float
     text = setting.help + (" Repeatable." if setting.repeatable else "")
     if setting.default not in (None, ()):
         text += f" Default: {setting.default}."
+    metavar = setting.metavar or ("NUMBER" if setting.type in (float, Bound) else None)
     default: dict[str, Any] = {} if setting.repeatable else {"default": setting.default}
-    return click.option(*names, type=kind, multiple=setting.repeatable, metavar=setting.metavar, help=text, **default)
+    return click.option(*names, type=kind, multiple=setting.repeatable, metavar=metavar, help=text, **default)
 
 
 root_option = click.option(
@@ -114,12 +105,14 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 verbose_option = click.option(
     "--verbose", "-v", is_flag=True, expose_value=False, callback=_say_everything, help="Print every detail."
 )
-device_option = click.option("--device", help="Such as cpu, cuda or cuda:1. Default: CUDA, then MPS, then CPU.")
-workers_option = click.option("--workers", type=click.IntRange(0), help="Processes that load images.")
+device_option = click.option(
+    "--device", metavar="NAME", help="Such as cpu, cuda or cuda:1. Default: CUDA, then MPS, then CPU."
+)
+workers_option = click.option("--workers", type=Whole(0), help="Processes that load images.")
 skip_option = click.option("--skip-unreadable", is_flag=True, help="Leave out damaged images, and record how many.")
-limit_option = click.option("--limit", type=click.IntRange(1), help="Use a seeded, class-balanced sample of this size.")
+limit_option = click.option("--limit", type=Whole(1), help="Use a seeded, class-balanced sample of this size.")
 eval_seed_option = click.option(
-    "--eval-seed", type=click.IntRange(0), help="Seeds the sample, random starts and corruptions. Default: 0."
+    "--eval-seed", type=Whole(0), help="Seeds the sample, random starts and corruptions. Default: 0."
 )
 plugin_option = click.option(
     "--plugin",
@@ -129,9 +122,10 @@ plugin_option = click.option(
     callback=_run_plugins,
     help="Run this file first. It may register attacks, corruptions, metrics and measurements. Repeatable.",
 )
-runtime_options = combine(
+runtime_options = section(
+    "Device",
     device_option,
-    click.option("--batch-size", type=click.IntRange(1), help="Images per forward pass."),
+    click.option("--batch-size", type=Whole(1), help="Images per forward pass."),
     click.option(
         "--precision",
         type=click.Choice(["fp32", "tf32", "bf16", "fp16"], case_sensitive=False),
@@ -139,7 +133,8 @@ runtime_options = combine(
     ),
     workers_option,
 )
-input_options = combine(
+class_options = section(
+    "Classes",
     click.option("--class-list", metavar="FILE", help="The class of each of the model's outputs, one a line."),
     click.option(
         "--prompt",
@@ -148,17 +143,30 @@ input_options = combine(
         callback=lambda _, __, texts: list(texts) or None,
         help="For a zero-shot model. Repeatable: several are averaged. Default: 'a photo of a {}.'",
     ),
+)
+preprocessing_options = section(
+    "Preprocessing",
     click.option("--input-size", metavar="SIDE|HxW", help="Override the model's input size, as in 224 or 32x48."),
     click.option("--crop-pct", type=float, help="Override the share of the image that its centre crop keeps."),
-    click.option("--interpolation", type=click.Choice(INTERPOLATIONS), help="Override how pictures are resized."),
-    click.option("--mean", metavar="R,G,B", callback=_three_numbers, help="Override the model's normalisation."),
-    click.option("--std", metavar="R,G,B", callback=_three_numbers, help="Likewise."),
+    click.option(
+        "--interpolation",
+        type=click.Choice(INTERPOLATIONS),
+        metavar="NAME",
+        help=f"Override how pictures are resized: {', '.join(INTERPOLATIONS)}.",
+    ),
+    click.option(
+        "--mean", metavar="R,G,B", callback=_three_numbers, help="Override the mean that is taken from each channel."
+    ),
+    click.option(
+        "--std", metavar="R,G,B", callback=_three_numbers, help="Override what each channel is then divided by."
+    ),
     click.option("--channel-order", type=click.Choice(CHANNEL_ORDERS), help="For a model that reads blue first: bgr."),
     click.option(
         "--input-range", type=click.Choice(list(INPUT_RANGES)), help="The pixels that a .onnx or .pt2 file takes."
     ),
 )
-model_options = combine(
+model_options = section(
+    "Model and data",
     click.option(
         "--model",
         "models",
@@ -168,34 +176,49 @@ model_options = combine(
         help="A saved or zoo name, FILE.onnx, FILE.pt2, file.py:factory, timm/NAME, torchvision/NAME, hf/ORG/NAME "
         "or open_clip/ORG/NAME. Repeatable.",
     ),
-    data_option,
-    click.option("--budget", type=float, help="Only the runs with this budget."),
-    click.option(
-        "--seed", type=click.IntRange(0), help="Only the runs with this seed. With no run named: --eval-seed."
-    ),
-    click.option("--tinted/--plain", default=None, help="Only the runs trained that way."),
     click.option(
         "--checkpoint",
         metavar="FILE",
         help="Weights for a factory or a library's model; the same as MODEL@FILE. FILE#KEY picks a part.",
     ),
     click.option("--name", help="What to call the model in results."),
-    click.option("--restrict-classes", is_flag=True, help="Let only the data set's classes compete."),
-    input_options,
-)
-measurement_options = combine(
-    model_options,
+    data_option,
     limit_option,
+)
+further_model_options = combine(
+    preprocessing_options,
+    class_options,
+    section(
+        "Classes", click.option("--restrict-classes", is_flag=True, help="Let only the data set's classes compete.")
+    ),
+    section(
+        "Of the runs that `train` made",
+        click.option("--budget", type=float, help="Only those with this budget."),
+        click.option("--seed", type=Whole(0), help="Only those with this seed. With no run named: --eval-seed."),
+        click.option("--tinted/--plain", default=None, help="Only those trained that way."),
+    ),
+)
+GATE = "Gate, for CI"
+measurement_options = combine(
+    section(
+        "Output",
+        click.option("--per-class", is_flag=True, help="Also give the accuracy on each class."),
+        verbose_option,
+        json_option,
+    ),
+    section(
+        GATE,
+        click.option(
+            "--fail-under", metavar="PERCENT", help="Exit with 3 if any accuracy is under this, or is unknown."
+        ),
+        click.option("--fail-on-flag", is_flag=True, help="Exit with 3 if any result is flagged."),
+    ),
+    further_model_options,
+    runtime_options,
     eval_seed_option,
     click.option("--fresh", is_flag=True, help="Measure again, whatever is stored."),
     skip_option,
-    runtime_options,
-    click.option("--per-class", is_flag=True, help="Also give the accuracy on each class."),
-    click.option("--fail-under", metavar="PERCENT", help="Exit with 3 if any accuracy is under this, or is unknown."),
-    click.option("--fail-on-flag", is_flag=True, help="Exit with 3 if any result is flagged."),
     plugin_option,
-    verbose_option,
-    json_option,
     root_option,
 )
 

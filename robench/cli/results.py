@@ -5,41 +5,56 @@ from typing import Any
 import click
 
 import robench
-from robench.cli.options import SingleValued, combine, given, json_option, plugin_option, root_option, verbose_option
+from robench.cli.help import Command, Group, Whole, combine, section
+from robench.cli.options import GATE, SingleValued, given, json_option, plugin_option, root_option, verbose_option
 from robench.core.condition import FLAVOR_NAMES, PRESETS
 from robench.core.errors import RobenchError
 from robench.core.workspace import Workspace
 
+FLAVOR_HELP = f"Show the corruptions of this flavor: {', '.join(FLAVOR_NAMES)}."
 by_option = click.option("--by", metavar="class|COLUMN", help="Split the images by class, or by a label file's column.")
 
 
-@click.command(cls=SingleValued)
-@click.option("--model", multiple=True, help="A row: a model with all its seeds, or one run. Default: all.")
-@click.option("--condition", multiple=True, help="A column, as below. Default: all that have the metric.")
-@click.option("--data", metavar="NAME|PATH", multiple=True, help="A group of columns. Default: all with results.")
-@by_option
-@click.option(
-    "--metric",
-    metavar="NAME",
-    help="Such as top5, ece, worst_class_accuracy, mce or mean_radius. Default: accuracy, and the median radius.",
+@click.command(
+    cls=SingleValued, examples=["robench table", "robench table --condition clean --condition worst_case --format tex"]
 )
-@click.option("--label", metavar="OLD=NEW", multiple=True, help="Rename a row, a column or a data set. Repeatable.")
-@click.option("--baseline", metavar="MODEL", help="What the others are tested against. Default: the first row.")
-@click.option(
-    "--format",
-    type=click.Choice(["text", "md", "csv", "tex"], case_sensitive=False),
-    default="text",
-    help="Markdown, CSV or LaTeX, for a file. Default: text that fits the screen.",
+@section(
+    "Rows and columns",
+    click.option("--model", multiple=True, help="A row: a model with all its seeds, or one run. Default: all."),
+    click.option("--condition", multiple=True, help="A column, as above. Default: all that have the metric."),
+    click.option("--data", metavar="NAME|PATH", multiple=True, help="A group of columns. Default: all with results."),
+    by_option,
+    click.option(
+        "--metric",
+        metavar="NAME",
+        help="Such as top5, ece, worst_class_accuracy, mce or mean_radius. Default: accuracy, and the median radius.",
+    ),
+    click.option("--label", metavar="OLD=NEW", multiple=True, help="Rename a row, a column or a data set. Repeatable."),
+    click.option("--baseline", metavar="MODEL", help="What the others are tested against. Default: the first row."),
 )
-@click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), help="Where several were measured.")
-@click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), help="Likewise.")
-@click.option("--limit", type=click.IntRange(1), help="Prefer the results on this many images.")
+@section(
+    "Output",
+    click.option(
+        "--format",
+        type=click.Choice(["text", "md", "csv", "tex"], case_sensitive=False),
+        default="text",
+        help="Markdown, CSV or LaTeX, for a file. Default: text that fits the screen.",
+    ),
+    verbose_option,
+    json_option,
+)
+@section(
+    "Where several were measured",
+    click.option("--preset", type=click.Choice(PRESETS, case_sensitive=False), help="Show the attacks of this preset."),
+    click.option("--flavor", type=click.Choice(FLAVOR_NAMES, case_sensitive=False), metavar="NAME", help=FLAVOR_HELP),
+    click.option("--limit", type=Whole(1), help="Prefer the results on this many images."),
+)
 @plugin_option
-@verbose_option
-@json_option
 @root_option
 def table(as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
-    """Print your own table, from stored results. --model, --condition and --data are repeatable.
+    """Print a table of stored results, as text, Markdown, CSV or LaTeX.
+
+    --model, --condition and --data are repeatable.
 
     \b
     clean                    without attack or corruption
@@ -61,25 +76,32 @@ def table(as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
         click.echo(robench.table(**given(options)), nl=False)
 
 
-@click.command(cls=SingleValued)
+@click.command(
+    cls=SingleValued, examples=["robench compare new old", "robench compare new old --by class --tolerance 2"]
+)
 @click.argument("first")
 @click.argument("second")
-@click.option("--data", metavar="NAME|PATH", help="Needed if both were measured on several data sets.")
-@click.option(
-    "--metric", metavar="NAME", help="What to compare, as for `table`. Default: accuracy, and the mean radius."
+@section(
+    "What to compare",
+    click.option("--data", metavar="NAME|PATH", help="Needed if both were measured on several data sets."),
+    click.option(
+        "--metric", metavar="NAME", help="What to compare, as for `table`. Default: accuracy, and the mean radius."
+    ),
+    by_option,
 )
-@by_option
-@click.option("--fail-if-worse", is_flag=True, help="Exit with 3 if FIRST is significantly worse in any row.")
-@click.option("--tolerance", type=float, metavar="POINTS", help="Exit with 3 unless a larger loss is ruled out.")
+@section("Output", verbose_option, json_option)
+@section(
+    GATE,
+    click.option("--fail-if-worse", is_flag=True, help="Exit with 3 if FIRST is significantly worse in any row."),
+    click.option("--tolerance", type=float, metavar="POINTS", help="Exit with 3 unless a larger loss is ruled out."),
+)
 @plugin_option
-@verbose_option
-@json_option
 @root_option
 def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
-    """Test FIRST against SECOND on the same images, from stored results.
+    """Test one model against another on the same images, from stored results.
 
-    Each is a model (deit-s, timm/resnet50), a configuration with all its seeds (fdt-s-b0.5, deit-s-tinted), or one
-    run (fdt-s-b0.5-seed1).
+    Each of FIRST and SECOND is a model (deit-s, timm/resnet50), a configuration with all its seeds (fdt-s-b0.5,
+    deit-s-tinted), or one run (fdt-s-b0.5-seed1).
     """
     from robench.cli.printing import print_comparison, print_json
     from robench.results.comparison import Compared
@@ -92,16 +114,22 @@ def compare(first: str, second: str, as_json: bool, plugins: tuple[str, ...], **
     compared.enforce()
 
 
-@click.command()
-@click.option("--data", metavar="NAME|PATH", help="Default: every data set with results.")
-@click.option("--images", is_flag=True, help="Put the wrong images on the page, with their file names.")
-@click.option("--paper", is_flag=True, help="Add the FDT paper's tables. Default: only beside DeiT or FDT.")
-@click.option(
-    "--published", is_flag=True, help="Report the numbers that the FDT paper published, and check its arithmetic."
+@click.command(cls=Command, examples=["robench report", "robench report --data photos --images"])
+@section(
+    "What it shows",
+    click.option("--data", metavar="NAME|PATH", help="Default: every data set with results."),
+    click.option("--images", is_flag=True, help="Put the wrong images on the page, with their file names."),
+    click.option("--paper", is_flag=True, help="Add the FDT paper's tables. Default: only beside DeiT or FDT."),
+    click.option(
+        "--published", is_flag=True, help="Report the numbers that the FDT paper published, and check its arithmetic."
+    ),
 )
-@click.option("--preset", type=click.Choice(PRESETS), help="Where both were measured, show this one.")
-@click.option("--flavor", type=click.Choice(FLAVOR_NAMES), help="Likewise.")
-@click.option("--limit", type=click.IntRange(1), help="Where several samples were measured, prefer this size.")
+@section(
+    "Where several were measured",
+    click.option("--preset", type=click.Choice(PRESETS), help="Show the attacks of this preset."),
+    click.option("--flavor", type=click.Choice(FLAVOR_NAMES), metavar="NAME", help=FLAVOR_HELP),
+    click.option("--limit", type=Whole(1), help="Prefer the results on this many images."),
+)
 @plugin_option
 @verbose_option
 @root_option
@@ -114,23 +142,26 @@ def report(plugins: tuple[str, ...], **options: Any) -> None:
 
 filter_options = combine(
     click.argument("keys", metavar="[KEY]...", nargs=-1),
-    click.option("--model", "models", multiple=True, help="A model with all its seeds, or one run. Repeatable."),
-    click.option("--data", metavar="NAME|PATH", multiple=True, help="Repeatable."),
-    click.option(
-        "--condition", "conditions", multiple=True, help="Such as pgd, pgd:8/255, fog:3 or noise. Repeatable."
+    section(
+        "Filters",
+        click.option("--model", "models", multiple=True, help="A model with all its seeds, or one run. Repeatable."),
+        click.option("--data", metavar="NAME|PATH", multiple=True, help="A data set. Repeatable."),
+        click.option(
+            "--condition", "conditions", multiple=True, help="Such as pgd, pgd:8/255, fog:3 or noise. Repeatable."
+        ),
     ),
     plugin_option,
     root_option,
 )
 
 
-@click.group()
+@click.group(cls=Group, examples=["robench results list --model new"])
 @root_option
 def results(root: str) -> None:
     """List, show or delete stored results. Each takes KEYs from the list, and filters."""
 
 
-@results.command("list")
+@results.command("list", examples=["robench results list --model new"])
 @filter_options
 @verbose_option
 @json_option
@@ -146,7 +177,7 @@ def list_results(root: str, as_json: bool, plugins: tuple[str, ...], **filters: 
         click.echo("No stored results match.")
 
 
-@results.command()
+@results.command(examples=["robench results show --model new --condition clean"])
 @filter_options
 @json_option
 def show(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> None:
@@ -164,7 +195,7 @@ def show(root: str, as_json: bool, plugins: tuple[str, ...], **filters: Any) -> 
         print_in_full(found)
 
 
-@results.command()
+@results.command(examples=["robench results scrub"])
 @root_option
 def scrub(root: str) -> None:
     """Take the arguments of calling scripts out of the files that earlier releases stored. No number changes."""
@@ -173,7 +204,7 @@ def scrub(root: str) -> None:
     click.echo(f"Rewrote {len(scrub(Workspace.at(root)))} files. `robench report` rewrites the reports.")
 
 
-@results.command()
+@results.command(examples=["robench results rm --model old --condition fog"])
 @filter_options
 @click.option("--yes", "-y", is_flag=True, help="Do not ask. Without a filter, that deletes every result.")
 def rm(root: str, yes: bool, plugins: tuple[str, ...], **filters: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import robench
+from robench.cli.help import Command, Whole, section
 from robench.cli.options import (
     SingleValued,
     data_option,
@@ -27,45 +28,66 @@ from robench.results.measurement import MEASUREMENTS
 log = logging.getLogger(__name__)
 
 
-@click.command(cls=SingleValued)
+@click.command(
+    cls=SingleValued,
+    examples=[
+        "robench train fdt-s --budget 0.5",
+        "robench train net.py:build --data my-photos --adversarial pgd --eps 4/255",
+    ],
+)
 @click.argument("model")
-@data_option
-@click.option(
-    "--probe", is_flag=True, help="Fit only a linear head on MODEL: timm/NAME, hf/ORG/NAME or open_clip/ORG/NAME."
+@section(
+    "The run",
+    data_option,
+    click.option("--recipe", metavar="NAME|FILE|RUN", help="Default: one that fits the data and the model."),
+    click.option("--epochs", type=Whole(1), help="Override the recipe's; the warm-up scales with it."),
+    click.option("--seed", type=Whole(0), default=0, show_default=True, help="Each seed is a run of its own."),
+    click.option("--name", help="The name of the runs of a file.py:factory or a probe."),
+    click.option(
+        "--init", metavar="FILE|timm/NAME", help="Start from these weights. FDT takes the layers it shares with DeiT."
+    ),
+    click.option(
+        "--probe", is_flag=True, help="Fit only a linear head on MODEL: timm/NAME, hf/ORG/NAME or open_clip/ORG/NAME."
+    ),
+    click.option(
+        "--budget", type=float, help="For FDT models: the share of patches that each block processes. Default: 0.5."
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace an existing run of this name."),
 )
-@click.option(
-    "--budget", type=float, help="For FDT models: the share of patches that each block processes. Default: 0.5."
+@section(
+    "Robust training",
+    click.option("--method", metavar="NAME", help="The loss: pgd, trades, augmix, or one that a --plugin registers."),
+    click.option(
+        "--adversarial", type=click.Choice(["pgd", "trades"], case_sensitive=False), help="Train on attacked images."
+    ),
+    click.option("--eps", help="The bound of that attack, as in 8/255. Default: 4/255."),
+    click.option("--attack-steps", type=Whole(1), help="The steps of that attack. Default: 10."),
+    click.option("--augmix", is_flag=True, help="Train with AugMix and its consistency loss."),
+    click.option(
+        "--noise", type=float, metavar="SIGMA", help="Add Gaussian noise, as in 0.25, to prepare for `robench certify`."
+    ),
 )
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test.")
-@tint_strength_option
-@click.option("--method", metavar="NAME", help="The loss: pgd, trades, augmix, or one that a --plugin registers.")
-@plugin_option
-@click.option(
-    "--adversarial", type=click.Choice(["pgd", "trades"], case_sensitive=False), help="Train on attacked images."
+@section(
+    "The shortcut test",
+    click.option("--tinted", is_flag=True, help="Tint the training images by class, for the shortcut test."),
+    tint_strength_option,
 )
-@click.option("--eps", help="The bound of that attack, as in 8/255. Default: 4/255.")
-@click.option("--attack-steps", type=click.IntRange(1), help="The steps of that attack. Default: 10.")
-@click.option("--augmix", is_flag=True, help="Train with AugMix and its consistency loss.")
-@click.option(
-    "--noise", type=float, metavar="SIGMA", help="Add Gaussian noise, as in 0.25, to prepare for `robench certify`."
+@section(
+    "Output",
+    click.option("--tensorboard", is_flag=True, help="Also log each epoch for TensorBoard, in the run's folder."),
+    verbose_option,
+    json_option,
 )
-@click.option("--name", help="The name of the runs of a file.py:factory or a probe.")
-@click.option("--epochs", type=click.IntRange(1), help="Override the recipe's; the warm-up scales with it.")
-@click.option("--recipe", metavar="NAME|FILE|RUN", help="Default: one that fits the data and the model.")
-@click.option(
-    "--init", metavar="FILE|timm/NAME", help="Start from these weights. FDT takes the layers it shares with DeiT."
-)
-@click.option("--overwrite", is_flag=True, help="Replace an existing run of this name.")
-@click.option("--tensorboard", is_flag=True, help="Also log each epoch for TensorBoard, in the run's folder.")
-@click.option("--compile", is_flag=True, help="Train through torch.compile.")
-@skip_option
 @runtime_options
-@verbose_option
-@json_option
+@section("Device", click.option("--compile", is_flag=True, help="Train through torch.compile."))
+@plugin_option
+@skip_option
 @root_option
 def train(model: str, data: str | None, as_json: bool, plugins: tuple[str, ...], **options: Any) -> None:
-    """Train MODEL: a zoo name such as fdt-s, a timm architecture or file.py:factory. Repeat the command to resume."""
+    """Train a model, plainly or to be robust.
+
+    MODEL is a zoo name such as fdt-s, a timm architecture or file.py:factory. Repeat the command to resume.
+    """
     from robench.api.models import train_and_evaluate
     from robench.cli.measured import print_measured
 
@@ -75,24 +97,28 @@ def train(model: str, data: str | None, as_json: bool, plugins: tuple[str, ...],
     click.echo(f"Weights: {path}", err=as_json)
 
 
-@click.command()
+@click.command(cls=Command, examples=["robench study paper-demo --dry-run", "robench study status"])
 @click.argument("name", metavar="NAME|FILE.toml|status")
 @click.argument("which", required=False, metavar="")
-@click.option("--data", metavar="NAME|PATH", help="Override the study's data set.")
-@click.option("--dry-run", is_flag=True, help="List the jobs, with estimates of time and disk.")
-@click.option("--jobs", type=click.IntRange(1), help="How many run at once here. Default: one per GPU, or per core.")
-@device_option
-@click.option("--slurm", is_flag=True, help="Submit the jobs to Slurm, and return.")
-@click.option("--partition", help="For Slurm.")
-@click.option("--account", help="For Slurm.")
-@click.option("--qos", help="For Slurm.")
-@click.option("--constraint", help="For Slurm.")
-@click.option("--gpus", type=click.IntRange(0), default=1, show_default=True, help="For Slurm: GPUs per training.")
-@click.option(
-    "--cpus", type=click.IntRange(1), default=8, show_default=True, help="For Slurm: cores per GPU, or per job."
+@section(
+    "The study",
+    click.option("--data", metavar="NAME|PATH", help="Override the study's data set."),
+    click.option("--dry-run", is_flag=True, help="List the jobs, with estimates of time and disk."),
+    click.option("--jobs", type=Whole(1), help="How many run at once here. Default: one per GPU, or per core."),
+    device_option,
 )
-@click.option("--memory", help="For Slurm, as in 64G.")
-@click.option("--minutes", type=click.IntRange(2), default=1440, show_default=True, help="For Slurm: the time limit.")
+@section(
+    "Slurm",
+    click.option("--slurm", is_flag=True, help="Submit the jobs to Slurm, and return."),
+    click.option("--partition", help="The partition to submit to."),
+    click.option("--account", help="The account to charge."),
+    click.option("--qos", help="The quality of service."),
+    click.option("--constraint", help="The features that a node must have."),
+    click.option("--gpus", type=Whole(0), default=1, show_default=True, help="GPUs per training."),
+    click.option("--cpus", type=Whole(1), default=8, show_default=True, help="Cores per GPU, or per job."),
+    click.option("--memory", help="Of each job, as in 64G."),
+    click.option("--minutes", type=Whole(2), default=1440, show_default=True, help="The time limit."),
+)
 @verbose_option
 @root_option
 def study(name: str, which: str | None, **options: Any) -> None:
@@ -115,7 +141,7 @@ def study(name: str, which: str | None, **options: Any) -> None:
             raise SystemExit(1)
 
 
-@click.command()
+@click.command(cls=Command, examples=["robench demo"])
 @device_option
 @verbose_option
 @root_option
@@ -134,7 +160,7 @@ def demo(device: str | None, root: str) -> None:
     print_reports(robench.report("demo", root=root))
 
 
-@click.command()
+@click.command(cls=Command, examples=["robench doctor --device cuda"])
 @device_option
 @verbose_option
 def doctor(device: str | None) -> None:

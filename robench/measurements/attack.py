@@ -77,7 +77,7 @@ class AttackSettings:
 
 
 class Attacks(Measurement):
-    """Measure accuracy under adversarial ATTACKS. For a worst case, use `audit`.
+    """Measure accuracy under named attacks, such as PGD. For a worst case, use `audit`.
 
     Returns:
         For each model, a row with the clean accuracy on the same images, and then one for each attack.
@@ -96,6 +96,10 @@ class Attacks(Measurement):
     title = "Attacks"
     settings = AttackSettings
     order = 1
+    examples = (
+        "pgd --eps 8/255 --model net.py:build --checkpoint best.pt --data photos",
+        "--all --model net.py:build --data photos --limit 200",
+    )
     epilog = f"The 13 attacks: {', '.join(ATTACK_SUITE)}. Others: autoattack, square."
     adversarial = True
     meaning = (

@@ -44,7 +44,9 @@ class AuditSettings:
     transfer_from: Any = setting(
         (), "Also attack with this model's gradients.", metavar="MODEL", repeatable=True, in_studies=False
     )
-    fast: bool = setting(False, "Run AutoAttack only if a quick check of the search gives cause.")
+    fast: bool = setting(
+        False, "Use a cheaper search in place of AutoAttack, and widen it where a self-check gives cause."
+    )
     save: PathLike | None = setting(
         None, "Keep each image's worst case there, as float32.", metavar="DIR", in_studies=False
     )
@@ -84,6 +86,10 @@ class Audit(Measurement):
     title = "Worst case"
     settings = AuditSettings
     order = 3
+    examples = (
+        "--fast --eps 2/255 --model net.py:build --checkpoint best.pt --data photos",
+        "--norm l2 --eps 0.5 --model net.onnx --data photos --limit 200",
+    )
     meaning = (
         "The share of images that survive every attack of an audit, and every other stored attack within the same "
         "bound. It is an upper bound: a better attack can only lower it. An audit marked 'fast' is a cheaper search "

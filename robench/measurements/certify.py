@@ -75,6 +75,7 @@ class Certify(Measurement):
     title = "Smoothed classifier"
     settings = CertifySettings
     order = 5
+    examples = ("--sigma 0.25 --model net.py:build --checkpoint best.pt --data photos --limit 100",)
     meaning = (
         "It predicts the class that the model gives most often under Gaussian noise, or abstains, which counts as "
         "wrong. A certificate proves that no change within an L2 radius alters its prediction. That proof is not about "

@@ -67,7 +67,9 @@ class CorruptionSettings:
 
 
 class Corruptions(Measurement):
-    """Measure accuracy under CORRUPTIONS, made on the fly or read from a corrupted set.
+    """Measure accuracy under ImageNet-C's corruptions, such as fog.
+
+    They are made on the fly, or read from a corrupted set.
 
     Returns:
         For each model, a row for severity 0 (the same crop, untouched), and one for each corruption and severity.
@@ -86,6 +88,10 @@ class Corruptions(Measurement):
     title = "Corruptions"
     settings = CorruptionSettings
     order = 2
+    examples = (
+        "--all --model net.py:build --checkpoint best.pt --data photos",
+        "fog noise --severity 3 --model net.py:build --data photos",
+    )
     meaning = (
         "Natural damage such as noise, blur or fog, at a severity from 1 (mild) to 5. The column 'Corruptions' is the "
         "mean accuracy under 15 of them at all five severities."

@@ -43,6 +43,7 @@ class Radius(Measurement):
     title = "Radius"
     settings = RadiusSettings
     order = 4
+    examples = ("--model net.py:build --checkpoint best.pt --data photos --limit 100",)
     meaning = (
         "The size of the smallest change that was found to make the model get an image wrong. Larger is more robust. "
         "It follows gradients that adapt to the model, unless it says 'own gradients'."

@@ -91,6 +91,7 @@ class Spatial(Measurement):
     title = "Rotated and shifted"
     settings = SpatialSettings
     order = 6
+    examples = ("--rotation 15 --model net.py:build --checkpoint best.pt --data photos",)
     meaning = (
         "An image counts only if the model is right on it at every point of a grid of rotations and translations. "
         "What comes into view is black."

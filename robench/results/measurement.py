@@ -56,6 +56,8 @@ class Measurement:
     """Raise it when the numbers are corrected. Results of earlier versions are then not reused."""
     order: ClassVar[int] = 100
     """Its place among the measurements in tables."""
+    examples: ClassVar[tuple[str, ...]] = ("--model net.py:build --checkpoint best.pt --data photos",)
+    """The arguments of the commands that begin its help."""
     epilog: ClassVar[str | None] = None
     """Ends the help of its command."""
     meaning: ClassVar[str] = ""
