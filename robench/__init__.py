@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from robench.training.methods import register_training_method
     from robench.training.run import train
 
+__version__ = "0.4.0"
+"""Results record it. An editable install's metadata would keep the version at which it was installed."""
+
 # Imported on first use, so that `robench --help` does not wait for torch.
 _MODULES = {
     "Measurement": "results.measurement",

@@ -98,9 +98,6 @@ def _add_packages(site: Path, python: str) -> None:
             raise Refusal(f"pip could not fetch {', '.join(names)}: {done.stderr.strip().splitlines()[-1]}")
     for name in NOT_NEEDED:
         shutil.rmtree(site / name, ignore_errors=True)
-    # Results record robench's version, which is read from here.
-    (metadata := site / f"robench-{project['version']}.dist-info").mkdir()
-    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: robench\nVersion: {project['version']}\n")
 
 
 def _add_yardsticks(source: Path, target: Path) -> None:

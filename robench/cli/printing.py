@@ -214,7 +214,7 @@ def print_in_full(found: Listing) -> None:
             "preprocessing": preprocessing_in_words(result.identity),
             "evaluation seed": str(row.eval_seed),
             "measured": f"{row.created[:19].replace('T', ' ')} UTC, on {row.device} in {row.precision}",
-            "release": f"robench {result.details.provenance.versions.get('robench', 'unknown')}",
+            "release": f"robench {row.release}",
             "file": row.file,
         }
         echo(*[""] * bool(place), f"{row.model} on {row.data}: {row.label}", _facts(facts.items()))

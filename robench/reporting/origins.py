@@ -90,7 +90,8 @@ def models(results: Sequence[Result]) -> Iterator[str]:
 def machines(results: Sequence[Result]) -> Iterator[str]:
     made = ((each.details.provenance, each.identity.precision) for each in results)
     for day, device, precision, versions in dict.fromkeys(
-        (p.created[:10], p.device, precision, (*p.versions.items(),)) for p, precision in made
+        (p.created[:10], p.device, precision, (*(p.versions | {"robench": p.release}).items(),))
+        for p, precision in made
     ):
         yield f"{day}, on {device} in {precision}, with {', '.join(' '.join(each) for each in versions)}"
 

@@ -46,7 +46,7 @@ class Listing:
                 vars(summary)
                 | {"label": identity.condition.label, "eval_seed": identity.seed, "precision": identity.precision}
                 | {"created": made.created, "device": made.device, "command": command, "file": str(result.file)}
-                | {"value": _value_in_words(result), "method": result.method}
+                | {"value": _value_in_words(result), "method": result.method, "release": made.release}
             )
         return pd.DataFrame(rows).astype({"severity": "Int64", "accuracy": float}) if rows else pd.DataFrame()
 

@@ -14,6 +14,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Self
 
+import robench
 from robench.core.commands import Call
 from robench.core.data_names import DOWNLOADABLE, NamedSet, read_named_sets
 from robench.core.errors import RobenchError
@@ -23,7 +24,6 @@ from robench.core.places import Places, map_paths
 from robench.core.workspace import Workspace
 
 PACKAGES = (
-    "robench",
     "torch",
     "torchvision",
     "timm",
@@ -47,6 +47,12 @@ class Provenance:
     request: Call | None = None
     """For a result: the call that measured it, narrowed to its model."""
 
+    @property
+    def release(self) -> str:
+        """Of robench. The first three all called themselves 0.1.0."""
+        recorded = self.versions.get("robench", "unknown")
+        return "0.3.0 or earlier" if recorded == "0.1.0" else recorded
+
     def shareable(self, places: Places) -> Self:
         """Without private paths."""
         data = self.data and places.shareable(self.data)
@@ -65,7 +71,9 @@ def now() -> str:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {package: version(package) for package in PACKAGES}
+    return {"python": platform.python_version(), "robench": robench.__version__} | {
+        package: version(package) for package in PACKAGES
+    }
 
 
 def narrowed(request: Call, spec: ModelSpec | None, data: str | None) -> Call:
