@@ -58,7 +58,8 @@ FAULTS = {
 
 @pytest.mark.usefixtures("short_autoattack")
 def test_a_sound_device_passes_without_opencv():
-    output = robench_cli("doctor", "--device", "cpu").stdout
+    output = robench_cli("doctor", "--device", "cpu", "--verbose").stdout
+    assert output.startswith(f"All {len(CHECKS)} checks passed")
     assert output.count("\nok ") == len(CHECKS) and torch.__version__.partition("+")[0] in output
     assert "images/s" in output and "ZeroDivisionError" in output
 

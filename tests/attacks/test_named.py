@@ -54,7 +54,7 @@ def test_transfer_gives_a_table_of_source_by_target():
     for line, source in zip(matrix[:2], networks, strict=True):
         moved = torchattacks.FGSM(source)(images, labels)
         expected = [100 * (target(moved).argmax(dim=1) == labels).float().mean().item() for target in networks]
-        assert [float(value) for value in line.split()[1:]] == pytest.approx(expected, abs=0.06)
+        assert [float(value.rstrip("†")) for value in line.split()[1:]] == pytest.approx(expected, abs=0.06)
     assert len(robench.table(condition="fgsm:transfer")) == 4
     assert "not to apgd" in error_of("attack", "apgd", "--targeted", "--model", "nets.py:a")
 

@@ -322,7 +322,7 @@ def test_a_flag_follows_the_model_into_attacks_comparisons_and_reports():
         "audit: adaptive beats white-box" in robench.attack(masked, data, "pgd", name="masked", **options)["flags"][1]
     )
     assert "masked: audit: adaptive beats white-box" in robench_cli("compare", "masked", "plain").stdout
-    robench_cli("report")
+    robench_cli("report", "--paper")
     for name in ("table5.md", "table5.tex", "table5.csv", "worst_case.md", "index.html", "epsilon.csv"):
         assert "adaptive beats white-box" in Path("reports/tensors", name).read_text()
 

@@ -19,7 +19,7 @@ from robench.core.data_names import DOWNLOADABLE
 from robench.data import named_sets
 from robench.data.decoding import decode
 from robench.data.tint import palette, tint
-from tests.helpers import error_of, labelled_by, robench_cli, small_cnn
+from tests.helpers import error_of, labelled_by, robench_cli, small_cnn, unwrapped
 
 ORANGE = Image.new("RGB", (8, 8), (204, 102, 0))
 
@@ -83,11 +83,10 @@ def test_skipping_is_opt_in_and_counted(damaged):
 def test_check_lists_counts_unreadable_files_and_leaks(damaged):
     Path("damaged/train/ant/empty.jpg").touch()
     shutil.copy("damaged/train/bee/train001.png", "damaged/val/bee/leak.png")
-    lines = [" ".join(line.split()) for line in robench_cli("data", "check", "damaged", fails=True).stdout.splitlines()]
+    printed = robench_cli("data", "check", "damaged", fails=True).stdout
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
     assert {"ant 17 3", "bee 16 4", "total 65 12", "Unreadable files: 2", "Files in both splits: 1"} <= set(lines)
-    assert all(
-        any(name in line for line in lines) for name in ("val007.png", "empty.jpg: the file is empty", "leak.png")
-    )
+    assert all(name in unwrapped(printed) for name in ("val007.png", "empty.jpg: the file is empty", "leak.png"))
 
 
 def test_tensors_and_datasets_give_the_same_result(photos):
@@ -144,6 +143,7 @@ def served(photos, tmp_path, monkeypatch):
     with tarfile.open(site / "set.tgz", "w:gz") as archive:
         archive.add(photos, "imagenette2-160")
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
+    server.handle_error = lambda *_: None  # a client that only looks for a redirect hangs up early
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     md5 = hashlib.md5((site / "set.tgz").read_bytes()).hexdigest()

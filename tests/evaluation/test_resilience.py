@@ -22,7 +22,7 @@ from robench.cli import main
 from robench.evaluation import recorder
 from robench.runtime.devices import Runtime
 from robench.training.objective import Objective
-from tests.helpers import assert_same_records, error_of, labelled_by, records, robench_cli, small_cnn
+from tests.helpers import assert_same_records, error_of, labelled_by, records, robench_cli, small_cnn, unwrapped
 
 # A server that has imported torch forks each process, which saves seconds per start.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -153,8 +153,8 @@ def test_a_damaged_or_newer_result_is_named_and_the_rest_is_reported(trained, pr
         metadata = {key: value.replace(b'"format": 1', b'"format": 2') for key, value in table.schema.metadata.items()}
         pq.write_table(table.replace_schema_metadata(metadata), path)
     assert problem in error_of("evaluate", "--model", "fdt-nano")
-    output = robench_cli("report").stdout
-    assert path.name in output and problem in output and "| DeiT-nano" in output
+    output = unwrapped(robench_cli("report").stdout)
+    assert path.name in output and problem in output and "\nDeiT-nano  " in output
 
 
 def _gradients(share, shard=False):

@@ -15,7 +15,7 @@ import robench
 from robench.core.class_names import imagenet_classes
 from robench.core.errors import RobenchError
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatch_tensors, swatches
-from tests.helpers import Around, as_batch, robench_cli
+from tests.helpers import Around, as_batch, robench_cli, unwrapped
 
 
 def seen_by_the_model(data, accepts=lambda images: True, outputs=3, **options):
@@ -66,7 +66,7 @@ def test_a_network_for_imagenet_gets_224_px():
 
 
 def test_a_run_states_its_weights_and_preprocessing(trained):
-    said = robench_cli("evaluate", "--model", "deit-nano").stderr
+    said = unwrapped(robench_cli("evaluate", "--model", "deit-nano").stderr)
     assert "deit-nano-seed0/model.safetensors. Images: 16x16 px, center crop of 87.5%" in said and "mean 0.485" in said
 
 

@@ -113,4 +113,4 @@ def test_it_reaches_tables_compare_the_page_and_studies(monkeypatch):
 
     monkeypatch.setattr("robench.studies.jobs.Task.run", in_this_process)
     Path("study.toml").write_text('data = "set"\nmodels = ["one"]\n[spatial]\nrotation = 0\ntranslation = 1')
-    assert robench.study("study.toml").done and "0 degrees, 1 px" in robench_cli("table").stdout
+    assert robench.study("study.toml").done and "0 degrees, 1 px" in robench_cli("table", "--format", "md").stdout

@@ -58,6 +58,8 @@ def test_one_table_reads_alike_in_a_terminal_and_in_every_file():
         "Model         Clean  Note",
         "a       91.3 ± 0.50  50% & more",
         "longer         7.0†",
+        "Mean ± standard deviation over 2 seeds.",
+        "† Not to be trusted: non-finite logits.",
     ]
     assert re.search(r"\| 91.3 ± 0.50 \| +\| 50% \\& more \|", to_markdown(table))
     assert r"$91.3${\scriptsize$\pm0.50$} & -- & 50\% \& more" in to_latex(table, "scores")

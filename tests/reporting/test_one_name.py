@@ -49,7 +49,7 @@ def test_the_corruptions_crop_is_never_called_clean():
 
 def test_clean_records_hold_each_image_once_after_an_attack_on_a_sample(trained):
     output = robench_cli("corrupt", "fog", "--severity", 1, "--per-class", "--model", "deit-nano").stdout
-    assert output.count("uncorrupted") == 1 + 4 and "clean" not in output
+    assert output.lower().count("uncorrupted") == 1 + 4 and "clean" not in output
     robench.attack("deit-nano", attacks="fgsm", limit=4, root=".")
     (whole,) = json_of("evaluate", "--model", "deit-nano")
     rows = robench.records("deit-nano", condition="clean")

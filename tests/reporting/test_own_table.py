@@ -92,7 +92,7 @@ def test_cells_and_marks_agree_with_scipy():
     welch = [stats.ttest_ind(counts[name], counts["base"], equal_var=False).pvalue for name in ("better", "lucky")]
     assert cells["seeds_p"].tolist()[1:] == pytest.approx([2 * welch[0], welch[1]])
     assert cells.loc["lucky", "images_p"] < 0.05 and cells["significant"].tolist() == [None, True, False]
-    text = robench_cli("table", "--baseline", "base").stdout
+    text = robench_cli("table", "--baseline", "base", "--format", "md").stdout
     assert "**82.0** ± 2.00 *" in text and "69.7 ± 25.89 |" in text and re.search(r"Images +\| +100", text)
     assert r"$\mathbf{82.0}${\scriptsize$\pm2.00$}{*}" in robench.table(format="tex")
     assert robench.table(baseline="better")["difference"][0] == pytest.approx(-31)

@@ -18,6 +18,7 @@ from tests.helpers import (
     robench_cli,
     run_info,
     store_result,
+    unwrapped,
 )
 
 
@@ -107,7 +108,7 @@ def test_mce_is_labelled_apart_and_given_only_where_valid(classes, columns):
 
 @pytest.mark.usefixtures("no_figures")
 def test_published_tables_1_to_3_follow_from_tables_5_to_8_but_for_the_swap():
-    output = robench_cli("report", "--published").stdout
+    output = unwrapped(robench_cli("report", "--published").stdout)
     checked = pd.read_csv("reports/published/agreement.csv")
     off = checked[(checked["printed"] - checked["derived"]).abs() > 0.1001]
     assert len(checked) == 244
@@ -143,11 +144,13 @@ def test_the_listed_commands_fill_every_empty_cell(trained, monkeypatch):
     robench_cli("corrupt", "fog", "--model", "fdt-nano", "--limit", "1")
     with monkeypatch.context() as patched:
         patched.setattr("robench.reporting.writer._draw", lambda *_: iter(()))
-        listed = [line for line in robench_cli("report").stdout.splitlines() if line.startswith("  robench")]
+        assert "are empty" in robench_cli("report").stdout
+        printed = robench_cli("report", "--verbose").stdout.replace("\\\n", "")
+    listed = [line for line in printed.splitlines() if line.startswith("  robench")]
     assert [line.split()[1] for line in listed] == ["train", "train", "attack", "corrupt", "audit", "radius"]
     for arguments in (shlex.split(line)[1:] for line in listed):
         robench_cli(*arguments)
-    assert "To fill" not in robench_cli("report").stdout
+    assert "are empty" not in robench_cli("report").stdout
     for number in (1, 5, 6, 7, 8):
         assert pd.read_csv(f"reports/photos/table{number}.csv")["mean"].notna().all()
     for name in ("figure5", "figure6", "severity", "compute", "training"):
