@@ -1,4 +1,4 @@
-"""Commands print their answer first. That each line fits a screen, `robench_cli` asserts of every command in every test."""
+"""Commands print their answer first. That each line fits a screen, `robench_cli` asserts in every test."""
 
 import re
 import shlex
