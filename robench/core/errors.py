@@ -145,7 +145,7 @@ DEVICE_FAULT = re.compile(
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the work that raised `error` might succeed on fewer images."""
-    if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
 

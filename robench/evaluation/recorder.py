@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 SECONDS_BETWEEN_PIECES = 20.0
+MOST_LOOSE_BATCHES = 16
+"""Each pins small blocks between its large tensors, whose place the heap then cannot use again."""
 
 
 class Recorder:
@@ -55,6 +57,8 @@ class Recorder:
 
     def add(self, indices: Sequence[int], columns: Rows) -> None:
         self._unsaved.append(pa.table({"index": np.asarray(indices), **columns}))
+        if len(self._unsaved) > MOST_LOOSE_BATCHES:
+            self._unsaved = [_in_one(self._unsaved).combine_chunks()]
         self._done[indices] = True
         if time.monotonic() - self._saved_at > SECONDS_BETWEEN_PIECES:
             self.save()
@@ -93,13 +97,17 @@ class Recorder:
         return result
 
     def _join(self, pieces: list[pa.Table]) -> pa.Table:
-        # Pieces of an earlier release, or of an audit that followed other gradients, may lack some columns.
-        shared = [name for name in pieces[-1].column_names if all(name in each.column_names for each in pieces)]
-        table = pa.concat_tables([piece.select(shared) for piece in pieces])
+        table = _in_one(pieces)
         indices, first = np.unique(table["index"].to_numpy(), return_index=True)
         if len(indices) != self.identity.sample.count:
             raise RobenchError(f"Pieces of {self.path} went missing while it was measured. Repeat the command.")
         return table.take(first).drop_columns("index")
+
+
+def _in_one(pieces: Sequence[pa.Table]) -> pa.Table:
+    # Pieces of an earlier release, or of an audit that followed other gradients, may lack some columns.
+    shared = [name for name in pieces[-1].column_names if all(name in each.column_names for each in pieces)]
+    return pa.concat_tables([piece.select(shared) for piece in pieces])
 
 
 def read_pieces(store: Store, identity: Identity) -> list[Result]:

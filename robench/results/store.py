@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robench.core.errors import RobenchError, first_line
+from robench.core.errors import RobenchError, first_line, is_out_of_memory
 from robench.core.files import atomic, check_format, parse_stored, slug
 from robench.results.measurement import Measurement, measurement_of
 from robench.results.metadata import METADATA_KEY, Details, Identity
@@ -195,6 +195,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):  # which says nothing of the file, and a damaged one may get deleted
+            raise
         raise RobenchError(
             f"{path} is damaged ({first_line(error)[:100]}). Measure it again with `fresh=True`, or delete it."
         ) from error

@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -56,6 +58,26 @@ def test_a_change_that_shows_on_the_pattern_alone_is_found():
     for state.on_stripes in (0, 1):
         robench.attack(model, swatch_tensors(), "fgsm", root=".")
     assert set_aside() == ["clean", "fgsm"]
+
+
+def test_finished_work_outlasts_a_lack_of_memory_while_it_is_read(monkeypatch):
+    def stops(model, images, labels, eps):
+        if len(images) == 12:
+            raise KeyboardInterrupt
+        return images
+
+    def starved(*_, **__):
+        raise pa.ArrowMemoryError("malloc of size 64 failed")
+
+    robench.register_attack("stops", stops, eps=0.1)
+    run = partial(robench.attack, Function(channel_logits), marked_images(), "stops", batch_size=48, root=".")
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    pieces = list(Path().rglob("*.piece"))
+    monkeypatch.setattr(pq.ParquetFile, "read", starved)
+    with pytest.raises(robench.RobenchError, match="Out of memory"):
+        run()
+    assert pieces and all(map(Path.exists, pieces))
 
 
 def test_a_change_drops_the_unfinished_work_of_other_conditions():
