@@ -79,7 +79,10 @@ def _as_indices(numbers: list[int], outputs: int, model: str, all_classes: bool,
         if len(numbers) == 1000 or (min(numbers) == 0 and max(numbers) >= len(numbers)):
             log.info("%s has 1001 outputs. The first is taken for the background, and each label moved up by 1.", model)
             return [number + 1 for number in numbers]
-        log.warning("%s has 1001 outputs. If the first is the background, add 1 to your labels.", model)
+        raise RobenchError(
+            f"{model} has 1001 outputs, and the labels may or may not count the first as the background.\n"
+            "Give each output's label with `class_list=FILE`: 0 to 1000, or 'background' and then 0 to 999."
+        )
     # A few tensors may well have only the first classes. A whole data set would not.
     if all_classes and max(numbers) + 1 == len(numbers) < outputs:
         raise RobenchError(

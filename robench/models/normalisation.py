@@ -1,6 +1,7 @@
 """Stopping before a network gets images that are normalised twice, not at all, or in the wrong order of channels."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
@@ -38,6 +39,13 @@ def check_normalisation(model: Model, classifier: Classifier, probe: Tensor) -> 
         return
     modules = list(classifier.freezer.modules.values())
     if model.preprocessing.normalises:
+        # Its zoo has timm networks that were trained on plain pixels, and still carry timm's configuration.
+        if "robustbench" in sys.modules and not model.overridden & {"mean", "std"}:
+            mean, std = map(_listed, (model.preprocessing.mean, model.preprocessing.std))
+            raise RobenchError(
+                f"{name} has timm's normalisation in its configuration, but RobustBench's models take plain pixels.\n"
+                f"For one of those give `mean=0` `std=1`, and else `mean={mean}` `std={std}`."
+            )
         if any(_is_normaliser(layer) for layer, _ in _up_to_the_first_weights(modules, classifier, probe)):
             raise RobenchError(
                 f"{name} normalises its input itself, and would get normalised images too.\n"

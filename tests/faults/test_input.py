@@ -1,9 +1,11 @@
 """A model gets the pixels and the weights that were meant, and the run says which."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -78,6 +80,14 @@ def test_a_librarys_network_without_normalisation_is_asked_about(wrapped):
     for options in ({"mean": [0.5] * 3}, {"mean": 0, "std": 1}):
         assert robench.evaluate(network, swatch_tensors(2), **options)["n"][0] == 2
     assert robench.evaluate(Around(network, before=lambda x: 2 * x - 1), swatch_tensors(2))["n"][0] == 2
+
+
+def test_beside_robustbench_a_timm_network_is_asked_about(monkeypatch):
+    monkeypatch.setitem(sys.modules, "robustbench", type(sys)("robustbench"))
+    network = timm.create_model("test_resnet", num_classes=3)
+    with pytest.raises(RobenchError, match=r"RobustBench's models take plain pixels"):
+        robench.evaluate(network, swatch_tensors(2))
+    assert robench.evaluate(network, swatch_tensors(2), mean=0, std=1)["preprocessing"][0]["std"] == [1] * 3
 
 
 @pytest.mark.filterwarnings("ignore")

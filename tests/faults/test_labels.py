@@ -17,7 +17,7 @@ from robench.core.class_names import imagenet_classes
 from robench.core.errors import RobenchError
 from robench.results.summary import label_flags
 from tests.faults.colours import NAMES, Function, channel_logits, swatch, swatches
-from tests.helpers import error_of
+from tests.helpers import error_of, robench_cli
 
 
 def by_grey_level(outputs):
@@ -87,6 +87,27 @@ def test_the_devkits_own_ids_are_refused():
         swatch(f"set/ILSVRC2012_val_{number:08}.JPEG", 0)
     Path("set/val.txt").write_text("ILSVRC2012_val_00000001.JPEG 490\nILSVRC2012_val_00000002.JPEG 361\n")
     assert "devkit" in error_of("data", "add", "mine", "set", "--first-label", "1")
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_refused"), [({7: 490, 9: 12}, True), ({1: 66, 9: 12}, False), ({7: 1, 9: 2}, False)]
+)
+def test_imagenets_files_with_labels_from_1_must_show_that_they_are_not_the_devkits(labels, is_refused):
+    files = {f"ILSVRC2012_val_{number:08}.JPEG": label for number, label in labels.items()}
+    for file in files:
+        swatch(f"set/{file}", 0)
+    Path("set/val.txt").write_text("".join(f"{file} {label}\n" for file, label in files.items()))
+    words = "data", "add", "mine", "set", "--first-label", "1"
+    assert "devkit" in error_of(*words) if is_refused else "devkit" not in robench_cli(*words).output
+
+
+def test_it_asks_whether_a_few_labels_count_a_background_output():
+    labels = torch.tensor([3, 40, 200])
+    data = (labels + 1).view(3, 1, 1, 1).expand(3, 3, 8, 8) / 255, labels
+    with pytest.raises(RobenchError, match="background"):
+        robench.evaluate(by_grey_level(1001), data)
+    for names, right in ((["background", *range(1000)], 3), (range(1001), 0)):
+        assert robench.evaluate(by_grey_level(1001), data, class_list=list(map(str, names)))["correct"][0] == right
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.resources import files
@@ -21,6 +21,9 @@ from robench.data.layouts.folders import SplitFolder, find_splits, subfolders
 from robench.data.manifest import MANIFEST_FILE, finished_manifest, read_manifest
 
 log = logging.getLogger(__name__)
+
+FIRST_IMAGES_CLASS = 66
+"""Of ImageNet's first validation image, a sea snake, in the models' order and counted from 1."""
 
 
 RESTRICTED = ("a", "r")
@@ -88,10 +91,8 @@ class FolderSet(DataSet):
                 "from 1. Say which: register it by `robench data add` with `first_label=0` (or 1)."
             )
         first = self._first_label or 0
-        if first and any(
-            "ILSVRC" in name.upper() for folder in numbered.values() for name, _ in folder.files(folder.classes[0])
-        ):
-            log.warning("The labels in %s may be the ids of ImageNet's devkit. %s", label_file, DEVKIT_ADVICE)
+        if first and _may_be_devkit_ids(numbered.values(), numbers):
+            raise RobenchError(f"The labels in {label_file} may be the ids of ImageNet's devkit.\n{DEVKIT_ADVICE}")
         if not known and self._selection and set(self._selection) <= set(imagenet_classes()):
             known = imagenet_classes() if max(numbers) - first >= len(self._selection) else sorted(self._selection)
         if min(numbers) < first or (known and max(numbers) - first >= len(known)):
@@ -152,6 +153,14 @@ class FolderSet(DataSet):
         if not ids:
             raise RobenchError(f"The {split} split of {self.name} has no image of the listed classes.")
         return ImageSet(ids, np.array(labels), self.classes, sources, FileReader(self._bits), self._indexed)
+
+
+def _may_be_devkit_ids(folders: Iterable[SplitFolder], numbers: set[int]) -> bool:
+    """For labels that count from 1. A few classes without a gap are the owner's own numbering."""
+    files = [(name.upper(), label) for each in folders for label in each.classes for name, _ in each.files(label)]
+    if max(numbers) == len(numbers) < len(imagenet_classes()) or not any("ILSVRC" in name for name, _ in files):
+        return False
+    return not any("ILSVRC2012_VAL_00000001." in name and int(label) == FIRST_IMAGES_CLASS for name, label in files)
 
 
 def open_folders(location: Location) -> DataSet | None:
