@@ -97,6 +97,7 @@ class Spatial(Measurement):
         "What comes into view is black."
     )
     accuracy_means = "accuracy under the worst rotation and translation"
+    columns = ("correct", "prediction", "macs", "fixation")  # rank and confidence are not the worst that the grid has
     depends_on_batch = False
     detail_setting = "rotation"
 
