@@ -72,8 +72,8 @@ def test_one_file_adds_any_kind_of_definition(extended):
     assert "Noise (tensors)" in Path("reports/tensors/index.html").read_text()
 
 
-EFFECTS = """
-import numpy as np, robench, torch
+EFFECTS = r"""
+import numpy as np, re, robench, torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from robench.core.workspace import Workspace
@@ -88,6 +88,18 @@ for severity in (1, 3):
 torch.save((white, torch.tensor([4, 1])), "two.tensors")
 images = open_data("two.tensors", Workspace.at()).split("val")
 assert [images.classes[label] for label in images.labels] == ["4", "1"] and torch.equal(images.read(1), white[1])
+
+# Class 0 holds while the mean is under a half. Darkening would break class 1, and brightening never does.
+levels = torch.tensor([0.3, 0.45, 0.55])
+by_mean = lambda images: 20 * (images.mean((1, 2, 3))[:, None] - 0.5) * torch.tensor([-1.0, 1.0])
+data = levels.view(3, 1, 1, 1).expand(3, 3, 4, 4), (levels > 0.5).long()
+(row,) = robench.audit(by_mean, data, norm="brighter", eps=0.1).itertuples()
+assert row.correct == 2 and [stage["stage"] for stage in row.stages][2:] == ["minimum norm", "long random search"]
+assert re.search(r"gradient, then \w.*random search.* on every image that was left", row.method), row.method
+
+# Of a random step of 0.1 in each value, the mean of one pixel's three moves by 0.1 or a third of that.
+data = torch.full((400, 3, 1, 1), 0.45), torch.zeros(400, dtype=torch.long)
+assert abs(robench.attack(by_mean, data, "signs", eps=0.1)["accuracy"].iloc[-1] - 87.5) < 5
 
 assert checks.run_check("sums", torch.device("cpu")).passed
 add, torch.Tensor.sum = torch.Tensor.sum, lambda values: add(values) * (1.01 if values.dtype == torch.float32 else 1)
@@ -106,5 +118,5 @@ assert torch.equal(half, same) and not torch.equal(half, pgd) and not torch.equa
 """
 
 
-def test_the_examples_of_a_corruption_a_layout_a_check_and_a_method_have_their_effect(extended):
+def test_the_examples_that_measure_or_train_have_their_effect(extended):
     subprocess.run([sys.executable, "-c", EFFECTS], check=True)

@@ -76,3 +76,20 @@ def test_the_plug_ins_of_the_manual(data):
     expected = 100 * ((sure > 0.9) & ~right).mean()
     assert expected > 0
     assert robench.table(condition="shift", metric="sure_and_wrong")["mean"].tolist() == [pytest.approx(expected)]
+
+
+@pytest.mark.usefixtures("own_registries")
+def test_the_manuals_attack_and_corruption_change_the_images_as_written():
+    blocks = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/extending.md").read_text(), re.DOTALL)
+    exec(next(block for block in blocks if "register_attack" in block), {})
+    seen = set()
+
+    def model(images):
+        if len(levels := (255 * images).round().unique()) <= 2:  # unlike the patterns that probe a model
+            seen.add(tuple(levels.tolist()))
+        return images.mean(dim=(2, 3))
+
+    data = torch.full((4, 3, 32, 32), 120 / 255), torch.zeros(4, dtype=torch.long)
+    robench.attack(model, data, "signs")
+    robench.corrupt(model, data, "dim", severities=2)
+    assert {(112, 128), (40,)} <= seen
