@@ -18,7 +18,7 @@ from robench.reporting.formats import flag_mark
 from robench.reporting.table import NUMERALS, Table
 from robench.results.grid import Average, Cell, Config, Grid
 from robench.results.groups import ImageFacts, grouped, known_predictions, output_names, predicted_classes
-from robench.results.measurement import Measurement, all_measurements
+from robench.results.measurement import Measurement, all_measurements, measurement_of
 from robench.results.metric import PERCENT
 from robench.results.paired_tests import PairedTest, compare_on_shared_conditions, with_holm
 from robench.results.selector import condition_title
@@ -28,6 +28,7 @@ CLEAN, ATTACKED, CORRUPTED = "clean", "under attack", "under corruption"
 ASPECTS = {"clean": CLEAN, "attack": ATTACKED, "audit": ATTACKED, "corruption": CORRUPTED}
 """By the kind of result. Any other kind is an aspect of its own."""
 MOST_DESCRIBED = 5  # ways in which models are weak
+HARDEST_NAMED = 2  # conditions of one model
 CONFUSIONS_SHOWN = 3
 FAVOURITE_FROM = 0.4  # of the images of other classes
 THUMBNAIL_SIDE = 128
@@ -54,6 +55,9 @@ def _where(grid: Grid, key: Key) -> str:
     condition = grid.condition_at(key)
     if condition.kind == "audit":
         return f"in the worst case at {condition.shown_changes.removesuffix(', fast')}"
+    if condition.kind not in ASPECTS:
+        is_alone = len(grid.keys(condition.kind)) == 1
+        return f"in the test '{measurement_of(condition.kind).title if is_alone else condition_title(condition)}'"
     return f"under {condition_title(condition)}"
 
 
@@ -88,7 +92,7 @@ def gists(grid: Grid) -> Iterator[Gist]:
 
 
 def opening(grid: Grid) -> str:
-    """A sentence on which model holds up best, and one or two on where each is weakest."""
+    """A sentence on which model holds up best, and one or two on where each is weakest. Each has a line."""
     configs = [] if grid.published else grid.configs()
     spots = {config.label: own for config in configs if (own := _weak_spots(grid, config))}
     if len(spots) <= 2:
@@ -103,7 +107,7 @@ def opening(grid: Grid) -> str:
         ]
         rest = ["the tables have the others"] * (len(clauses) > MOST_DESCRIBED)
         weakest = ["; ".join(clauses[:MOST_DESCRIBED] + rest)]
-    return " ".join(f"{sentence}." for sentence in filter(None, [_best(grid, configs), *weakest]))
+    return "\n".join(f"{sentence}." for sentence in filter(None, [_best(grid, configs), *weakest]))
 
 
 def _percent(cell: Cell) -> str:
@@ -155,14 +159,15 @@ def _is_clear(grid: Grid, first: Config, second: Config, keys: tuple[Key, ...]) 
 
 
 def _weak_spots(grid: Grid, config: Config) -> dict[str, str]:
-    """Its hardest condition of each aspect and its hardest class, each with its numbers."""
+    """Its hardest conditions, at most one of each aspect, and its hardest class, each with its numbers."""
+    by_aspect = [_averages(grid, config, keys) for aspect, keys in aspects(grid).items() if aspect != CLEAN]
+    hardest = [min(own.items(), key=lambda item: item[1].per_seed.mean()) for own in by_aspect if own]
     places = {}
-    for keys in aspects(grid).values():
-        if len(averages := _averages(grid, config, keys)) > 1:
-            key = min(averages, key=lambda key: averages[key].per_seed.mean())
-            favourite = _favourite(averages[key].sources)
+    if sum(map(len, by_aspect)) > 1:
+        for key, average in sorted(hardest, key=lambda item: item[1].per_seed.mean())[:HARDEST_NAMED]:
+            favourite = _favourite(average.sources)
             remark = f", where it calls {favourite[0]:.0%} of all images {favourite[1]}" if favourite else ""
-            places[_where(grid, key)] = _percent(averages[key].cell()) + remark
+            places[_where(grid, key)] = _percent(average.cell()) + remark
     if (clean := grid.average(config, ACCURACY)) and len(classes := grouped(classes_of(clean.sources[0]))) > 1:
         parts = clean.by_group(classes)
         name = min(parts, key=lambda name: (parts[name].per_seed.mean(), -len(classes[name])))

@@ -116,9 +116,6 @@ def test_it_reaches_tables_compare_the_page_and_studies(monkeypatch):
     assert robench.study("study.toml").done and "0 degrees, 1 px" in robench_cli("table", "--format", "md").stdout
 
 
-    assert robench.study("study.toml").done and "0 degrees, 1 px" in robench_cli("table").stdout
-
-
 def test_it_has_no_top_5_since_the_search_ends_before_the_worst_rank(data):
     robench.spatial(scores, data, angles=2, shifts=2, root=".")
     with pytest.raises(RobenchError, match="does not apply to spatial"):

@@ -72,6 +72,20 @@ def test_no_curve_lies_above_what_is_known():
     assert steps == [{90}, {78}, {70}]
 
 
+def test_a_sweep_and_a_line_on_own_gradients_are_lowered_too():
+    store_result(".", "net", AUDIT, first_right(30), more={"audit": Audit("linf 2/255", 90, [], [], [], None)})
+    for levels, right in ((1, 80), (4, 60), (8, 20)):
+        (condition,) = attack_conditions("pgd", "standard", levels / 255, None)
+        store_result(".", "net", condition, first_right(right), more={"norm": "linf"})
+    own = Condition("radius", "radius", settings={"norm": "linf", "own_gradients": True}, changes="linf, own gradients")
+    store_result(".", "net", own, first_right(100), radius=np.full(100, 9 / 255), more={"radii": Radii(1, 1, [], None)})
+    robench.report()
+    line = pd.read_csv("reports/set/sweep.csv")
+    assert dict(zip((255 * line["eps"]).round(), line["mean"], strict=True)) == {1: 80, 2: 30, 4: 30, 8: 20}
+    assert line["attack_alone"].dropna().tolist() == [80, 60, 20]
+    assert pd.read_csv("reports/set/radius.csv").query("255 * eps > 2")["mean"].max() == 30
+
+
 def test_the_first_figure_shows_the_attacks_that_ran_or_is_not_drawn():
     store_result(".", "net", CLEAN, first_right(90))
     assert not robench.report(paper=True)[0].page.with_name("figure5.png").exists()

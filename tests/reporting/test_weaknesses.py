@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import robench
-from robench.core.condition import CLEAN
+from robench.core.condition import CLEAN, Condition
 from tests.faults.colours import NAMES, channel_logits, swatch
 from tests.helpers import attack_condition, corruption_condition, first_right, store_result
 
@@ -24,7 +24,8 @@ def store(model, condition, predictions, **options):
 
 
 def opening():
-    return unescape(re.search(r'id="opening">(.*?)</p>', robench.report()[0].page.read_text())[1])
+    paragraphs = re.search(r'id="opening">(.*?)</div>', robench.report()[0].page.read_text())[1]
+    return unescape(re.sub("</?p>", "", paragraphs)).strip()
 
 
 def test_it_opens_with_who_holds_up_and_where_each_is_weak_and_has_the_confusions():
@@ -40,6 +41,13 @@ def test_it_opens_with_who_holds_up_and_where_each_is_weak_and_has_the_confusion
     rows = pd.read_csv("reports/set/confusions.csv").query("model == 'new'").set_index(["condition", "confusion"])
     assert rows["mean"]["clean"].to_dict() == {"bee → dog": 24} and rows["mean"]["under attack", "ant → bee"] == 100
     assert rows.loc[("under corruption", "dog → cat"), ["mean", "most under"]].tolist() == [40, "fog 5"]
+
+
+def test_the_weakest_spot_may_be_the_only_result_of_its_kind():
+    for severity, right in ((1, 180), (5, 120)):
+        store("net", corruption_condition("fog", severity), np.where(first_right(right, 200), LABELS, (LABELS + 1) % 4))
+    store("net", Condition("spatial", "spatial", settings={"angles": 3, "shifts": 3}), (LABELS + 1) % 4)
+    assert "net is weakest in the test 'Rotated and shifted' (0.0%) and under fog 5 (60.0%)." in opening()
 
 
 def test_a_flagged_number_does_not_hold_up_best():

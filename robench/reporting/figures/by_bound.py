@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -130,6 +131,13 @@ def radius(grid: Grid) -> Chart | None:
     norms = {key: grid.condition_at(key).settings["norm"] for key in lines}
     if not lines:
         return None
+    # Lowered to what is known, a line on a model's own gradients would repeat that of its adaptive search.
+    adaptive = {norms[key]: lines[key] for key in lines if not grid.condition_at(key).settings.get("own_gradients")}
+    lines = {
+        key: own
+        for key, own in lines.items()
+        if own is adaptive.get(norms[key]) or not own.keys() <= adaptive.get(norms[key], {}).keys()
+    }
     panels = []
     for key, own in lines.items():
         norm = norms[key]
@@ -151,9 +159,9 @@ def radius(grid: Grid) -> Chart | None:
 
 
 def _least_known_radii(grid: Grid, result: Result) -> np.ndarray:
-    """An audit or an attack may have broken an image within less. 'Own gradients' shows what those alone reach."""
+    """An audit or an attack may have broken an image within less."""
     condition, radii = result.identity.condition, radii_of(result)
-    if not result.measurement.adapts_to_the_model(condition) or is_random(result):
+    if is_random(result):
         return radii
     return np.minimum(radii, smallest_breaks(result, condition.settings["norm"], grid.known))
 
@@ -243,44 +251,59 @@ def _sweeps(grid: Grid) -> dict[str, dict[float, Key]]:
     }
 
 
-def _worst_cases_beside(grid: Grid, largest: float, attack: Key) -> Iterator[tuple[Config, float, float]]:
-    """The bound and the accuracy of each audit on the axis of a sweep, whose one attack may leave far more."""
-    for config, key in product(grid.all_configs(), grid.keys("audit")):
-        if (attacked := grid.average(config, attack)) and (worst := grid.average(config, key)):
-            bound = bound_of(worst.sources[0])
-            if bound and bound.norm == attacked.sources[0].details.norm and bound.eps <= largest:
-                yield config, bound.eps, float(worst.per_seed.mean())
+def _sweep_points(
+    grid: Grid, config: Config, keys: Mapping[float, Key]
+) -> Iterator[tuple[dict[str, float | None], Cell]]:
+    """An attack's accuracy at each bound, lowered to any worst case within that bound. Audits add their own bounds."""
+    attacked = {eps: cell for eps, key in keys.items() if (cell := grid.cell(config, key))}
+    norms = {result.details.norm for eps, cell in attacked.items() if eps for result in cell.sources}
+    audited: dict[float, Cell] = {}
+    for cell in sorted(filter(None, (grid.cell(config, key) for key in grid.keys("audit"))), key=attrgetter("mean")):
+        if cell.sources and (bound := bound_of(cell.sources[0])) and bound.norm in norms:
+            audited.setdefault(bound.eps, cell)
+    for eps in sorted({*attacked, *audited}) if any(attacked) else ():
+        if eps <= max(attacked):
+            own, worst = attacked.get(eps), audited.get(eps)
+            known = [*filter(None, [own]), *(cell for bound, cell in audited.items() if bound <= eps)]
+            labels = {"eps": eps, "attack_alone": own.mean if own else None, "audited": worst.mean if worst else None}
+            yield labels, min(known, key=attrgetter("mean"))
 
 
 def sweep(grid: Grid) -> Chart | None:
-    sweeps, configs = _sweeps(grid), grid.all_configs()
+    sweeps = _sweeps(grid)
     data = cell_frame(
         grid,
         [
-            ({"model": config.full_label, "attack": name, "eps": eps}, grid.cell(config, key))
-            for name, keys in sweeps.items()
-            for config in configs
-            if any(grid.cell(config, key) for key in keys.values() if key != BEFORE_ATTACK)
-            for eps, key in keys.items()
+            ({"model": config.full_label, "attack": name, **labels}, cell)
+            for (name, keys), config in product(sweeps.items(), grid.all_configs())
+            for labels, cell in _sweep_points(grid, config, keys)
         ],
     )
     if data.empty:
         return None
     title, handles = f"Accuracy under attack, by the bound ({grid.source})", {}
     figure, panels = new_panels(title, len(sweeps), PANELS_IN_A_ROW, 0.7, 1.7)
+    is_lowered = data["attack_alone"] > data["mean"]
+    marks = {
+        "audited worst case": ("audited", "o", data["audited"].notna()),
+        "the attack alone": ("attack_alone", "x", is_lowered),
+    }
     for axes, (name, keys) in zip(panels, sweeps.items(), strict=True):
         whole_levels = any(format_eps(eps, "linf").endswith("/255") for eps in keys)
         scale = 255 if whole_levels and in_levels(max(keys), "linf") else 1
         for model, curve in data[data["attack"] == name].groupby("model", sort=False):
-            label = flagged_label(str(model), data[data["model"] == model])
-            handles[label] = draw_band(axes, scale * curve["eps"], curve, ModelStyles(grid).line(model))
-        for config, eps, accuracy in _worst_cases_beside(grid, max(keys), keys[max(keys)]):
-            style = ModelStyles(grid).line(config.full_label, linestyle="none", markersize=8, markerfacecolor="none")
-            axes.plot(scale * eps, accuracy, **style)
-            (handles["audited worst case"],) = axes.plot([], [], "o", markersize=8, markerfacecolor="none", color=GREY)
+            label, style = flagged_label(str(model), data[data["model"] == model]), ModelStyles(grid).line(model)
+            handles[label] = draw_band(axes, scale * curve["eps"], curve, style)
+            for meaning, (column, marker, is_marked) in marks.items():
+                if len(marked := curve[is_marked[curve.index]]):
+                    mark: Style = {"marker": marker, "linestyle": "none", "markersize": 7, "markerfacecolor": "none"}
+                    axes.plot(scale * marked["eps"], marked[column], color=style["color"], **mark)
+                    (handles[meaning],) = axes.plot([], [], color=GREY, **mark)
         axes.set(title=name, xlabel="Epsilon, in 255ths" if scale > 1 else "Epsilon")
+    handles = dict(sorted(handles.items(), key=lambda item: item[0] in marks))
     add_legend(figure, handles | mark_chance(grid, *panels))
-    return Chart("sweep", caption_for(grid, "Means over seeds.", data, BANDS), figure, data)
+    text = "Means over seeds." + " A line is lowered to any worst case that is known." * bool(is_lowered.any())
+    return Chart("sweep", caption_for(grid, text, data, BANDS), figure, data)
 
 
 FIGURES.add(FigureKind("sweep", sweep))

@@ -132,14 +132,16 @@ def heat_map(grid: Grid) -> Chart | None:
     if (data := cell_frame(grid, points)).empty:
         return None
     models, top = data.groupby("model", sort=False), max(1.0, data["mean"].max())
+    names = [name for name in CORRUPTION_SUITE if name in set(data["corruption"])]
     columns = min(PANELS_IN_A_ROW, len(models))
     rows = -(-len(models) // columns)
     title = f"Accuracy (%) by corruption and severity ({grid.source})"
-    figure, panels = new_figure(title, 0.4 + 2.7 * rows, rows, columns, sharey=True)
+    figure, panels = new_figure(title, 0.4 + (0.6 + 0.14 * len(names)) * rows, rows, columns, sharey=True)
     for axes, (model, own) in zip(panels, models, strict=False):
         values = own.pivot(index="corruption", columns="severity", values="mean")
-        values = values.reindex(index=CORRUPTION_SUITE, columns=SEVERITIES).to_numpy()
-        axes.pcolormesh(SEVERITIES, range(len(values)), values, cmap=colormaps["cividis"], vmin=0, vmax=top)
+        values = values.reindex(index=names, columns=SEVERITIES).to_numpy()
+        edges = np.arange(len(SEVERITIES) + 1) + 0.5, np.arange(len(names) + 1) - 0.5
+        axes.pcolormesh(*edges, values, cmap=colormaps["cividis"], vmin=0, vmax=top)
         for (row, column), value in np.ndenumerate(values):
             text, ink = (
                 ("\N{EN DASH}", GREY) if np.isnan(value) else (f"{value:.0f}", ON_LIGHT if value > top / 2 else ON_DARK)
@@ -148,14 +150,14 @@ def heat_map(grid: Grid) -> Chart | None:
         axes.set(
             title=textwrap.fill(flagged_label(str(model), own), 70 // columns), xticks=SEVERITIES, xlabel="Severity"
         )
-        axes.set_yticks(range(len(values)), [name.replace("_", " ") for name in CORRUPTION_SUITE])
+        axes.set_yticks(range(len(values)), [name.replace("_", " ") for name in names])
         axes.set_ylim(len(values) - 0.5, -0.5)
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
     for axes in panels[len(models) :]:
         axes.remove()
     text = "Accuracy under each corruption. Lighter is higher, on one scale for all panels."
-    gaps = "A dash was not run." if len(data) < len(models) * len(CORRUPTION_SUITE) * len(SEVERITIES) else ""
+    gaps = "A dash was not run." if len(data) < len(models) * len(names) * len(SEVERITIES) else ""
     left_out = omission(grid, grid.featured or grid.configs(), ["corruption"])
     return Chart("heat_map", caption_for(grid, text, data, gaps, left_out), figure, data)
 
