@@ -8,7 +8,7 @@ import pytest
 
 from robench.core.zoo import ZOO
 from robench.data import demo, named_sets
-from tests.helpers import REPOSITORY, in_this_process, robench_cli, write_photos
+from tests.helpers import REPOSITORY, assert_fits_a_screen, in_this_process, robench_cli, write_photos
 
 RECIPE = """
 extends = {base!r}
@@ -56,6 +56,7 @@ def run_line(line, *more):
     """A command of robench in this process, and any other line in a shell."""
     words = shlex.split(line, comments=True)
     if words[:1] == ["robench"]:
-        robench_cli(*words[1:], *more)
+        result = robench_cli(*words[1:], *more)
+        assert_fits_a_screen(result.stderr if {"--json", "--format"} & set(words) else result.output)
     else:
         subprocess.run(["sh", "-c", line], check=True)

@@ -1,5 +1,7 @@
 """What the commands print, other than those of the measurements. Tables go through `to_terminal`, like any format."""
 
+import shlex
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -11,7 +13,7 @@ from robench.core.commands import command_line, with_flags
 from robench.core.flags import ADAPTED, FLAG, VERDICTS, advice_on, most_urgent
 from robench.core.keywords import group_by, settings_text
 from robench.core.model_spec import SavedModel
-from robench.core.terminal import is_verbose, wrap, wrap_command
+from robench.core.terminal import INDENT, WIDTH, is_verbose, width_of, wrap, wrap_command
 from robench.core.workspace import Workspace
 from robench.core.zoo import ZOO
 from robench.reporting.formats import to_terminal
@@ -85,10 +87,26 @@ def print_reports(reports: Sequence["Report"]) -> None:
         opening = [written.opening] * bool(written.opening)
         sections: list[Sequence[str | Table]] = [opening, *tables, [with_flags(note) for note in written.notes]]
         echo(*apart(sections))
-        if written.missing and is_verbose():
-            click.echo("\n".join(["\nTo fill the empty cells:", *map(wrap_command, written.missing)]))
-        elif written.missing:
-            echo("\nSome cells of the report are empty. --verbose lists the commands that fill them.")
+        if written.missing:
+            click.echo("\nTo fill the report's empty cells:")
+        for command in written.missing:
+            is_for_a_reader = sys.stdout.isatty() or not command.startswith("robench ")
+            click.echo(wrap_command(command) if is_for_a_reader else "\n".join(_line_by_line(command)))
+
+
+def _line_by_line(command: str) -> list[str]:
+    """A script takes each line as a whole command, so a long one becomes several, for a few of its models each."""
+    words = shlex.split(command)
+    places = [place for place, word in enumerate(words) if word == "--model"]
+    if len(places) < 2 or width_of(INDENT + command) <= WIDTH:
+        return [INDENT + command]
+    start = INDENT + shlex.join(word for place, word in enumerate(words) if not {place, place - 1} & set(places))
+    lines: list[str] = []
+    for model in (" " + shlex.join(words[place : place + 2]) for place in places):
+        if not lines or width_of(lines[-1] + model) > WIDTH:
+            lines.append(start)
+        lines[-1] += model
+    return lines
 
 
 def print_comparison(compared: Compared) -> None:

@@ -112,6 +112,20 @@ def test_long_names_stay_whole_and_apart_in_every_command():
     assert f"{LONG}9" in error_of("compare", f"{LONG}0", f"{LONG}9").replace(" ", "")
 
 
+def test_a_report_suggests_whole_commands_that_each_fit_a_line():
+    names = [f"a-long-name-{number}" for number in range(5)]
+    Path("nets.py").write_text(NETS)
+    images, labels = labelled_by(small_cnn().eval(), 6)
+    np.savez("set.npz", images=images, labels=labels)
+    for name in names:
+        robench_cli("models", "add", name, "nets.py:plain")
+        robench_cli("evaluate", "--model", name, "--data", "set.npz")
+    assert_fits_a_screen(printed := robench_cli("report").stdout)
+    attacks = [shlex.split(line) for line in printed.splitlines() if line.startswith("  robench attack")]
+    assert 1 < len(attacks) < len(names) and all({"--all", "set.npz"} <= set(words) for words in attacks)
+    assert sorted(word for words in attacks for word in words if word in names) == names
+
+
 @pytest.mark.parametrize("stem", ["net", LONG, "模型" * 30, "x" * 150])
 @pytest.mark.parametrize("columns", [1, 4, 30])
 def test_a_table_of_any_size_keeps_every_number_beside_its_row_and_under_its_heading(stem, columns):

@@ -144,13 +144,12 @@ def test_the_listed_commands_fill_every_empty_cell(trained, monkeypatch):
     robench_cli("corrupt", "fog", "--model", "fdt-nano", "--limit", "1")
     with monkeypatch.context() as patched:
         patched.setattr("robench.reporting.writer._draw", lambda *_: iter(()))
-        assert "are empty" in robench_cli("report").stdout
-        printed = robench_cli("report", "--verbose").stdout.replace("\\\n", "")
-    listed = [line for line in printed.splitlines() if line.startswith("  robench")]
-    assert [line.split()[1] for line in listed] == ["train", "train", "attack", "corrupt", "audit", "radius"]
+        listed = [line for line in robench_cli("report").stdout.splitlines() if line.startswith("  robench")]
+    assert [line.split()[1] for line in listed].count("train") == 2
+    assert list(dict.fromkeys(line.split()[1] for line in listed)) == ["train", "attack", "corrupt", "audit", "radius"]
     for arguments in (shlex.split(line)[1:] for line in listed):
         robench_cli(*arguments)
-    assert "are empty" not in robench_cli("report").stdout
+    assert "To fill" not in robench_cli("report").stdout
     for number in (1, 5, 6, 7, 8):
         assert pd.read_csv(f"reports/photos/table{number}.csv")["mean"].notna().all()
     for name in ("figure5", "figure6", "severity", "compute", "training"):
