@@ -1,6 +1,10 @@
 """Short runs that choose how FDT's gates learn, and the learning rate. They never see the validation set.
 
 Usage: python -m benchmarks.gate_trials DATA OUTPUT.csv
+
+Each trial is 3 epochs of the `imagenette` recipe on seven eighths of the training images, with one seed, scored on the
+other 1,184. reports/imagenette/gate-trials.csv has the outcome, in which differences of under 3 points are within the
+noise. The study `imagenette-64` uses the bounded gradient, a gain of 6 and a learning rate of 1.4e-3.
 """
 
 import sys

@@ -1,4 +1,11 @@
-"""Does FDT fixate the demo set's object more than its background? Usage: python -m benchmarks.object_fixation RUN"""
+"""Does FDT fixate the demo set's object more than its background? Usage: python -m benchmarks.object_fixation RUN
+
+On the default runs at budget 0.5, FDT attends to the object, but does not fixate it more than the background. These are
+the means over the 100 validation images' patches, for the object and then the background:
+
+- fdt-s: fixation 0.50 and 0.51, attention 0.065 and 0.053.
+- fdt-nano: fixation 0.48 and 0.54, attention 0.066 and 0.040.
+"""
 
 import sys
 from pathlib import Path

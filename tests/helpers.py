@@ -66,7 +66,7 @@ def json_of(*arguments):
 def published_zoo():
     """By the name of each committed model, its run and how many validation images the docs say it gets right."""
     rows = re.findall(
-        r"^\| `(imagenette-\S+)` \| `(\S+)` \| ([\d,]+) \|", (REPOSITORY / "docs/training.md").read_text(), re.M
+        r"^\| `(imagenette-\S+)` \| `(\S+)` \| ([\d,]+) \|", (REPOSITORY / "docs/findings.md").read_text(), re.M
     )
     return {name: (run, int(correct.replace(",", ""))) for name, run, correct in rows}
 

@@ -1,6 +1,7 @@
-"""The manual's quick commands run as they are written, and its links lead somewhere."""
+"""The manual's quick commands run as they are written, and what it says about the code and about itself holds."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -8,15 +9,25 @@ import pytest
 import torch
 from PIL import Image
 
+import robench
+import robench.models
 from tests.helpers import REPOSITORY, labelled_by, robench_cli
 from tests.models.test_exported import export, quantise, small_cnn
 
-PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+WRITTEN = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = sorted(
+    page for folder in ("", "docs", "docs/reference", "datasets") for page in (REPOSITORY / folder).glob("*.md")
+)
+EXAMPLE = re.compile(r"```(sh|python)\n((?:(?!```).)*)```\n\n```text\n(.*?)```", re.DOTALL)
 pytestmark = pytest.mark.usefixtures("short_autoattack", "no_figures", "own_registries")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text().replace("\\\n", ""), re.DOTALL)
+def blocks(page, language, heading=None):
+    """Those of the whole page, or from that heading to the next of the second level."""
+    text = (REPOSITORY / page).read_text().replace("\\\n", "")
+    if heading:
+        text = text.split(f"# {heading}\n")[1].partition("\n## ")[0]
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def run(line, *more):
@@ -31,13 +42,13 @@ def photos_and_net():
         Path(f"photos/{label}").mkdir(exist_ok=True)
         Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy()).save(f"photos/{label}/{index}.png")
     Path("net.py").write_text("from tests.models.test_exported import small_cnn as build")
+    torch.save(small_cnn().state_dict(), "best.pt")
     return images
 
 
 def test_did_quantising_hurt(photos_and_net):
-    torch.save(small_cnn().state_dict(), "float.pt")
     quantise(export(small_cnn(), "float.onnx"), "int8.onnx", photos_and_net)
-    (commands,), (job,) = blocks("docs/quantisation.md", "sh"), blocks("docs/quantisation.md", "yaml")
+    (commands,), (job,) = (blocks("docs/regressions.md", kind, "Did quantising hurt?") for kind in ("sh", "yaml"))
     outputs = [run(line).stdout for line in commands.splitlines()]
     assert "ADAPTED" in outputs[-2] and "unknown" not in outputs[-2]
     assert "worst_case" in outputs[-1] and "mean of 75" in outputs[-1]
@@ -50,7 +61,6 @@ def test_did_quantising_hurt(photos_and_net):
 
 def test_the_readmes_first_lines(photos_and_net):
     (audit,) = (line for block in blocks("README.md", "sh") for line in block.splitlines() if "net.py:build" in line)
-    torch.save(small_cnn().state_dict(), "best.pt")
     assert "Worst case:" in run(audit).stdout
     exec(
         blocks("README.md", "python")[0],
@@ -65,7 +75,53 @@ def test_the_plugins_of_the_manual(photos_and_net):
             assert run(line).stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ["python.md", "formats.md"])
+def test_a_worked_example_in_python_prints_the_columns_that_the_page_shows(page, photos_and_net, capsys):
+    _, code, shown = EXAMPLE.search((REPOSITORY / "docs" / page).read_text()).groups()
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines()[0].split() == shown.splitlines()[0].split()
+
+
+def test_the_example_files_are_those_that_the_pages_name():
+    runpy.run_path(REPOSITORY / "docs/example_files.py")["main"](train_images=10, photos=10, steps=1)
+    commands = "".join(block for page in WRITTEN for block in blocks(page, "sh"))
+    named = set(re.findall(r"\w+\.(?:pt|onnx)\b|(?<=--data )\S*(?:photos|shots)", commands))
+    assert {name for name in named if not Path(name).exists()} == {"visual.pt"}  # a CLIP tower
+    assert robench.evaluate("net.py:build@best.pt", "shots")["n"].tolist() == [10]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in WRITTEN if page.stem not in ("benchmarks", "findings")], ids=lambda page: page.name
+)
+def test_a_page_begins_with_a_worked_example_and_its_output(page):
+    text = page.read_text()
+    assert EXAMPLE.search(text).start() < 700
+    assert all(output for _, _, output in EXAMPLE.findall(text))
+
+
+def test_the_public_interface_lists_every_public_name():
+    names = set(re.findall(r"robench\.([\w.]+)", (REPOSITORY / "docs/python.md").read_text()))
+    assert {*robench.__all__, *(f"models.{name}" for name in robench.models.__all__), "corruptions.apply"} <= names
+
+
+def test_the_way_of_one_image_names_files_and_functions_that_exist():
+    stops = re.findall(r"\]\(\.\./(\S+\.py)\) \(`(\w+)`\)", (REPOSITORY / "docs/architecture.md").read_text())
+    assert len(stops) > 20
+    for file, name in stops:
+        assert re.search(rf"(def|class) {name}\b", (REPOSITORY / file).read_text()), (file, name)
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("robench", "benchmarks", "model_zoo", "scripts", "tests")
+    files = (path for folder in folders for path in (REPOSITORY / folder).rglob("*"))
+    texts = (
+        path.read_text() for path in files if path.suffix in (".py", ".toml", ".html", ".md", "") and path.is_file()
+    )
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named and not {name for name in named if not (REPOSITORY / name).exists()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(REPOSITORY).as_posix())
 def test_links_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r'(?:\]\(|src=")(?!https?:)([^)#"]*)#?([^)"]*)', page.read_text()):
         path = page.parent / target if target else page

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import timm
 import torch
 from PIL import Image
 
 import robench
 from tests.at_a_tiny_size import run_line
-from tests.helpers import REPOSITORY, error_of, robench_cli, write_photos
+from tests.helpers import REPOSITORY, robench_cli, write_photos
 from tests.models.test_exported import export, small_cnn
 
 pytestmark = pytest.mark.usefixtures("stand_ins", "own_registries")
@@ -31,11 +30,9 @@ TRAINED = ["robench train fdt-s", "robench train deit-s"]
 BEFORE = {
     "CHANGELOG.md": ["robench evaluate --model net.py:build --data photos"],
     "data.md": ["robench data add imagenet100 imagenet"],
-    "report.md": TRAINED,
-    "statistics.md": TRAINED,
+    "tables.md": TRAINED,
     "training.md": [
         "robench data add imagenet100 imagenet",
-        "robench data add mine my-photos",
         "robench data get mnist",
     ],
 }
@@ -50,6 +47,7 @@ SMALLER = {
     "data build imagenet100-o": "--corruption contrast --severity 1 --limit 2 --workers 0",
     "data build tinted": "--workers 0",
     "radius": "--limit 2",
+    "spatial": "--limit 2",
     "visualize inversion": "--steps 1 --count 1",
     "visualize failures": "--count 1",
 }
@@ -58,11 +56,11 @@ SMALLER = {
 def commands_of(page):
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL)
     lines = (re.sub(r"^torchrun .* -m ", "", line) for block in blocks for line in block.splitlines())
-    return [line.partition("  #")[0].strip() for line in lines if line.startswith("robench ")]
+    return [line.partition("  #")[0].removesuffix("&&").strip() for line in lines if line.startswith("robench ")]
 
 
 # Other tests run these, and check what they print.
-CHECKED_ELSEWHERE = ("extending.md", "failures.md", "foundation-models.md", "quantisation.md", "your-table.md")
+CHECKED_ELSEWHERE = ("devices.md", "extending.md", "foundation-models.md", "regressions.md", "tutorial.md")
 PAGES = [
     page
     for page in (*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/*.md")))
@@ -80,9 +78,9 @@ def bring_files(text):
         write_photos(Path("imagenet"), {f"class{number:03}": number % 10 for number in range(100)}, 100, 100)
     Path("net.py").write_text(NETS)
     exec(NETS, nets := {})
+    weights = nets["build"]().state_dict()
     for name in set(re.findall(r"\w+\.pt\b", text)):
-        network = timm.create_model("resnet18", num_classes=4) if "timm/resnet18" in text else nets["build"]()
-        torch.save(network.state_dict(), name)
+        torch.save({key: value * (1 + ord(name[0]) / 100) for key, value in weights.items()}, name)
     if "net.onnx" in text:
         export(small_cnn(), "net.onnx")
     if "imagenette-fdt" in text:  # the page says: from the clone's folder
@@ -92,7 +90,6 @@ def bring_files(text):
 
 def smaller(line):
     more = next((flags for start, flags in SMALLER.items() if line.startswith(f"robench {start}")), "")
-    more += " --input-size 32" * ("timm/" in line)
     for flag in re.findall(r"(--\S+) \d", more):
         line = re.sub(rf" {flag} \d+", "", line)
     return line.replace("/path/to/", ""), *more.split()
@@ -105,9 +102,7 @@ def test_every_command_of_a_page_runs(page):
     for plugin in set(re.findall(r"--plugin (\S+)", " ".join(lines))):
         Path(plugin).write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     for line in lines:
-        if "--device cuda" in line:
-            assert "not usable" in error_of(*line.split()[1:])
-        elif "imagenette-fdt" in line:  # it knows Imagenette's classes, which the stand-in lacks
+        if "imagenette-fdt" in line:  # it knows Imagenette's classes, which the stand-in lacks
             wordnet_ids = robench.load_model("imagenette-fdt").classes
             write_photos(Path("ten"), {name: kind for kind, name in enumerate(wordnet_ids)}, 10, 10)
             run_line(line.replace("--data imagenette", "--data ten"))

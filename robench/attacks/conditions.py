@@ -1,4 +1,23 @@
-"""From the attacks that a user names to conditions with every setting spelled out."""
+"""From the attacks that a user names to conditions with every setting spelled out.
+
+`eps` is an L2 length for pgdl2, and cw and gn have none. It scales the step size too. After `eps` or `steps` the steps
+are enlarged, if need be, to add up to eps, or to 1.75 eps after a random start: PGD at 8/255 with 7 steps takes steps
+of 2/255. `alpha` sets the step size, and one that cannot reach the bound is flagged.
+
+With `eot`, AutoAttack runs its version for random models. `targeted` draws each image's target from `eval_seed` and the
+image's name. It is not for apgd, apgdt, gn, tpgd, autoattack or square. A transferred attack stays within the bound on
+the target's pixels, and several sources give a table of source by target. Square makes 5,000 queries by default, and
+goes on where the true class ties with another and is still predicted.
+
+The audit's stages can be named as attacks too: `search`, `apgd_margin`, `random_search`, `minimum_norm` and
+`expected_loss`.
+
+With `stop_early`, APGD and APGDT leave an image at the first step that misclassifies it, and CW ends once its whole
+batch is broken. The accuracy is the same, so such results share tables with the others, and a stored result without the
+option serves for one with it. What changes is the image that is kept, and with it the wrong class, the distance and the
+fixation on record. On a random model, on one that depends on the batch, or below float32, an image that is only just
+broken might not stay so, and the option does nothing.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,26 @@
-"""The audit: each image's worst case within a threat, and whether that figure can be trusted."""
+"""The audit: each image's worst case within a threat, and whether that figure can be trusted.
+
+First come the checks. Then the images go through the stages a pool at a time: two batches, or in a fast audit 256
+images or more. On a small model the default batch grows up to sixteenfold. Each stage gets the survivors of the last.
+The search runs on each gradient, and the attacks that the user names run with their `standard` settings.
+
+A default audit then gives all survivors the *thorough* stages. In L-infinity, L2 and L1 these are AutoAttack from
+`pyautoattack`: APGD-CE, APGD-T and FAB-T as in its standard version, and then Square. Square gives up on an image that
+it could not break at twice its recent pace, and makes the last 1,000 of its 5,000 queries eight at a time. In L0 and
+for a patch they are the search of `radius`, and 5,000 queries of random search.
+
+A fast audit runs a *self-check* instead, on the survivors with the smallest margins. The library's APGD gets 2% of the
+pool, with its targets and restarts side by side in a batch. A random search without gradients gets 5%, and goes on from
+the search's best images. If either breaks an image, it gets twice as many more, until it breaks none.
+
+If either clearly beats the search, or a check fires, the fast audit *widens*. All survivors get a second and longer
+search, unless they had one on a surrogate already. Then the nearest few get further APGD and a long random search, and
+twice as many more for as long as any breaks. If no gradient works, or the model's outputs depend on its batch, margins
+tell nothing, and all survivors get the thorough stages.
+
+In L1, L0 and a patch, random search gains a little on any model. So there only a check can widen a fast audit, and its
+nearest survivors then get the thorough stages.
+"""
 
 import logging
 import math

@@ -1,4 +1,12 @@
-"""Randomised smoothing: counting a model's predictions under Gaussian noise, as in Cohen et al.'s CERTIFY (2019)."""
+"""Randomised smoothing: counting a model's predictions under Gaussian noise, as in Cohen et al.'s CERTIFY (2019).
+
+1. 100 noisy copies of an image select a class. The noise is added to pixels in [0, 1], and is not clipped.
+2. `samples` further copies give a lower bound p on that class's probability, by Clopper and Pearson's method.
+3. If p is over one half, the radius is sigma times the normal quantile of p. Otherwise the classifier abstains.
+
+So at the default alpha, 100 samples can certify at most 1.50 sigma, 1,000 at most 2.46, 10,000 at most 3.20, and
+100,000 at most 3.81. An image's noise depends on `eval_seed` and its name, and not on the batch size.
+"""
 
 from collections.abc import Iterator, Sequence
 

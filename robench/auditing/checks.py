@@ -1,6 +1,18 @@
 """Signs of gradient masking (after Athalye, Carlini and Wagner, 2018): the probes that gather them, and the verdicts.
 
 Unlike the stages, every probe sees the same images, so that they can be paired.
+
+The evidence comes from 20 steps of PGD on up to 256 images. A fast audit takes one gradient on 40 images, and 10 steps
+on 8 that are classified correctly. It probes all 40 if anything about the model or those 8 is odd.
+`reports/DATA/epsilon.png` plots the probes' accuracy against epsilon.
+
+A model counts as random if any of 12 more passes over the same images differs by more than rounding, or any of 300 if
+it draws random numbers. Every class is tried. A model to transfer from is a close copy if, under an attack on it, the
+change of its logits differs from that of the real ones by at most 35% on the median image.
+
+The four checks on the outputs (random, probabilities, sigmoids, dependence on the batch) also flag every other
+measurement. Without an audit, a gradient attack or a radius on a user's own model is flagged if the gradient is zero,
+is NaN or misses part of the model. Square is flagged by tied logits, and by scores that do not move.
 """
 
 import math

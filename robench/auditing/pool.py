@@ -1,4 +1,10 @@
-"""A pool of images under attack: stages in turn, each run only on the images that survived the ones before."""
+"""A pool of images under attack: stages in turn, each run only on the images that survived the ones before.
+
+For a random model, PGD then climbs the mean loss of 20 draws for 100 steps, or of 8 for 40 in a fast audit. That is
+expectation over transformation (EOT). It starts from the clean image, and from what the stages found. Of all these
+versions, 32 draws choose the worst, and 128 others score it. Each image's row is one of those draws, picked so that the
+count is within 1 of the expected one. Single attacks are also scored on a draw that they have not seen.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,13 @@
-"""Each image's smallest adversarial perturbation, its radius."""
+"""Each image's smallest adversarial perturbation, its radius.
+
+Each is scored again on the real model. The median radius has a distribution-free 95% interval, and `--json` has the
+accuracy at every bound as `curve`. `compare` tests the mean radius, which is the area under that curve. To get the
+radii both with the model's own gradient and with all, run `--own-gradients` first, since the other goes on from it. An
+interruption loses one pool.
+
+A random model is measured by the mean probabilities of 16 fixed draws. A radius is flagged where a hard choice may lie
+nearer than the search can see.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Reading the TOML files that users write: recipes and studies."""
+"""Reading the TOML files that users write: recipes and studies.
+
+A recipe or a study has at most 1 MB of UTF-8. An input size is at most 4,096 px, steps and epochs are at most 100,000,
+and workers at most 256.
+"""
 
 import tomllib
 from collections.abc import Mapping

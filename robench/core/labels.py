@@ -1,4 +1,19 @@
-"""Reading label files and class lists, in the forms in which people save them."""
+"""Reading label files and class lists, in the forms in which people save them.
+
+A label file has two columns, file and label, or a header that names them. The separator, the header's letter case,
+blank rows, a title and a byte order mark make no difference. It has at most 256 MB of UTF-8. Here and in Parquet, a
+column such as `split` or `is_valid` says which images are for validation.
+
+If integer labels could count from 0 or from 1, `data add --first-label` must say which. The ids of ImageNet's devkit
+are in another order than models use, so label by WordNet id instead.
+
+A header may also name a class over each column of ones and zeros, as in Roboflow's `_classes.csv`. If those columns are
+not in alphabetical order, give the model's order with `data add --classes FILE`. The same records may be in JSON or
+JSON Lines, as in Hugging Face's `metadata.jsonl`, or be one object from file names to labels.
+
+Class names that differ only in letter case, Unicode form or invisible characters count as one class across splits and
+class lists. Within one split they are an error, unless they are single letters or `data add --classes FILE` lists both.
+"""
 
 import csv
 import io

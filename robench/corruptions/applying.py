@@ -1,4 +1,22 @@
-"""Corrupting a batch of images: by a corruption's name, or under the conditions of a measurement."""
+"""Corrupting a batch of images: by a corruption's name, or under the conditions of a measurement.
+
+As in ImageNet-C, each image is resized to 256 px (bilinear), cropped to 224, corrupted, truncated to uint8, and saved
+as JPEG at quality 85. A model of another input size gets that image resized, and not cropped again. Arrays are resized
+to 224 px and back. Snow and elastic do not get harder at every step of severity. The flavors differ from that as
+follows:
+
+- `cifar-10-c` is the default for images of one size with a longer side of 16 to 48 px. It corrupts them at their own
+  size, crops others to 32 px first, and has no final JPEG.
+- `tiny-imagenet-c` is likewise for 49 to 80 px, and crops others to 64 px. It has the final JPEG.
+- `imagenet-c` is the default for all others. Its frost uses the first five textures of the `imagecorruptions` package,
+  unscaled.
+- `imagecorruptions` calls that package, on the CPU. It has six enlarged frost textures, another elastic transform, and
+  no final JPEG.
+
+The first three run in torch on the model's device, with the constants of the authors' generators. A greyscale image is
+corrupted as RGB, and keeps its green channel. An image's random numbers depend on `eval_seed`, the cell and its
+`class/file` name, and not on the batch, the workers, the sample or the device.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Sequence

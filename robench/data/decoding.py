@@ -1,4 +1,8 @@
-"""Plain pixels: decoding a file as an image viewer shows it, and checking the range and shape of an array."""
+"""Plain pixels: decoding a file as an image viewer shows it, and checking the range and shape of an array.
+
+EXIF rotation is applied, transparency lies on white, and 16 bits are scaled to 8. If 16-bit files seem to use fewer
+bits, robench asks for `data add --bits`. An image may have 80 megapixels, 256 MB, and sides in a ratio of 200 to 1.
+"""
 
 import io
 import os

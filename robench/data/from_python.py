@@ -2,6 +2,27 @@
 
 What has indices is fetched by a DataLoader like its owner's, one image to a batch. Anything else is run as it is, and
 spooled into a temporary file.
+
+Images are PIL images, or arrays `[C, H, W]`, `[H, W, C]` or `[H, W]`. Labels are class indices or one-hot vectors.
+
+- A `Dataset` is read by index, in this process. Its `classes` are matched to the model's outputs, as folder names are.
+  To read it in several processes, put it in a `DataLoader` with `num_workers`. robench's own `workers=` only read files
+  and torchvision's `ImageFolder`.
+- A `DataLoader` gives the items that its sampler draws, with its `collate_fn`, `worker_init_fn` and `num_workers`. Its
+  batch size, `shuffle` and `drop_last` make no difference. If a `collate_fn` or `__getitems__` makes an image depend on
+  its batch, the loader is read as an iterable.
+- An `IterableDataset`, or any other iterable of pairs or batches, is read a second time to check that it gives the same
+  images. If their order changes, they are sorted by content. An iterator, such as a generator, is read once and cannot
+  be checked.
+
+These are refused:
+
+- A `Normalize` step. Pass its values as `mean=` and `std=`.
+- Random augmentation or random labels. robench first reads 64 items of a Dataset twice, or 2,000 if reading draws
+  random numbers, and later compares each image with its first reading.
+- A sampler that repeats images, or draws others in each epoch. Pass `loader.dataset`, or a `Subset` of it.
+- A `DistributedSampler`. Pass `loader.dataset`, and `shard=True` on every rank.
+- Every image twice, as when each worker reads a whole `IterableDataset`. Use `num_workers=0`.
 """
 
 import hashlib

@@ -1,4 +1,11 @@
-"""The class-specific tint of the shortcut test (Jain et al., Tinted-STL10)."""
+"""The class-specific tint of the shortcut test (Jain et al., Tinted-STL10).
+
+An image x of a class with the RGB colour c becomes `clamp(x + s * c / (3 * sum(c)))`, rounded to 8 bits, before
+augmentation. `tint_strength` is s, and 1 by default. Up to ten classes take that set's colours, here as weights of red,
+green and blue: 210, 120, 110, 021, 012, 011, 102, 201, 101 and 111. For more classes no palette is published, so
+robench takes the coarsest triangular grid over r + g + b = 1 that has enough points, and thins it evenly in class
+order.
+"""
 
 from functools import cache
 

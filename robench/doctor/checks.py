@@ -1,4 +1,12 @@
-"""The checks of a device. Each compares robench's code there with a simpler reference on the CPU."""
+"""The checks of a device. Each compares robench's code there with a simpler reference on the CPU.
+
+- Each corruption on a batch, in three flavors, against one image at a time and libjpeg.
+- The 13 attacks against plain torchattacks.
+- The audit and the radius against the closed form of a linear model.
+- Packed FDT and its gradient against the reference block.
+- An accumulated training step against one pass.
+- An interrupted training and an interrupted attack against unbroken ones.
+"""
 
 import copy
 import itertools

@@ -1,4 +1,19 @@
-"""Fitting a model to a data set: the size and channels in which images reach it, and which output is which class."""
+"""Fitting a model to a data set: the size and channels in which images reach it, and which output is which class.
+
+- Images that all have the model's input size are left as they are, unless `crop_pct` is given.
+- If the model's input size is unknown and it has fewer than 1000 outputs, images that all have one size of up to 224 px
+  are left as they are, if the model runs on them.
+- Any others are resized and cropped as the model says, or if its size is unknown to 224 px of 256.
+
+Whether all images have one size is judged from 24 of them, and a stray one is resized to fit. If several differ and the
+model states no size, robench asks for `input_size`. A greyscale image reaches the model with one channel or three,
+whichever it takes.
+
+A model with 1000 outputs, or 1001 with the background first, is matched to classes by WordNet id. Among several
+outputs, the logits are those called `logits`, or as wide as the classes. A single logit or probability speaks for the
+second of two classes. A module may be quantised to int8 or come from `torch.export`, also with a fixed batch size. Its
+GMACs count matrix products, convolutions and LayerNorm (two per element).
+"""
 
 import logging
 import re

@@ -3,6 +3,11 @@
 A result's key covers the weights, the images and the settings. No digest covers all that a user's code can read, so
 such code is run again: its files must be unchanged, its clean logits must match on all of the result's images, and the
 result's own scorer must give the same on two of them.
+
+The scorer is compared by the logits in the first four calls of its attack, corruption or noise, and in all calls of a
+plug-in's. The model must also give the same logits and gradient on a fixed pattern. If it fails, all its results on
+that data set are set aside. From about 60 images on, repeating a finished `attack --all` or `corrupt --all` takes under
+a twentieth of the first run's passes.
 """
 
 import logging

@@ -1,4 +1,8 @@
-"""The worst case over a grid of rotations and translations (Engstrom et al., 2019)."""
+"""The worst case over a grid of rotations and translations (Engstrom et al., 2019).
+
+The model's cropped input is rotated about its centre and then shifted, in one bilinear step. An image's search starts
+at the grid's corners, and ends at the first transform that breaks it.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

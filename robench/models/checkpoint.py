@@ -1,4 +1,9 @@
-"""Reading the checkpoints that other training code saves, and finding the model's weights in them."""
+"""Reading the checkpoints that other training code saves, and finding the model's weights in them.
+
+A checkpoint is loaded with `weights_only=True`. It may be nested under `model` or `state_dict`, and its keys may carry
+the prefixes of wrappers, such as `module.`, `module.net.` or `_orig_mod.`. Where it also holds averaged (EMA) weights,
+`FILE#KEY` must say which to use, as in `best.pt#model_ema`. One from the `robustness` package brings its normalisation.
+"""
 
 import argparse
 import re

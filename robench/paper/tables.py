@@ -1,4 +1,25 @@
-"""The paper's Tables 1-8, and which models stand in them. docs/protocol.md defines each."""
+"""The paper's Tables 1-8, and which models stand in them.
+
+1. 15 corruptions by 5 severities and their average, for DeiT, FDT at the budget nearest 0.5, and other models.
+2. By budget: Acc., Adv. (the mean of the 13 attacks), Corr. (the mean of the 75 cells), Shct. (the clean accuracy of
+   the tinted run), effective fixation and GMACs. The gain in accuracy is the mean of 100 (FDT / DeiT - 1) over the
+   four, and likewise in GMACs.
+3. By size: GMACs, Acc., Adv., Corr., and the gain over those three accuracies.
+4. Accuracy in thirds by fixations per image. Each row is ranked on its own perturbed images, with severities pooled and
+   ties broken at random. The paper leaves this open, but its contrast row reverses, which suggests it.
+5. Attacks by model, trained plain.
+6. The same, trained tinted.
+7. Corruptions and severities by model, trained plain.
+8. The same, trained tinted.
+
+Tables 1, 2 and 4 use the size that has the most configurations, in place of the paper's S. In a report they take the
+place of `attacks` and `corruptions`. On a data set called `imagenet100`, the page and the CSV files set the published
+value beside each measured one.
+
+`robench report --published` runs the paper's Tables 5-8 through this aggregation, into `reports/published/`. Of the 244
+cells of its Tables 1-3 that follow from them, 240 agree within 0.1. The other four come from one slip: Table 3 swaps
+Corr. for FDT-S and FDT-B, and their gains with it.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,4 +1,10 @@
-"""The commands that make results again in an empty folder, and those that would fill a report's empty cells."""
+"""The commands that make results again in an empty folder, and those that would fill a report's empty cells.
+
+They are printed from the request that each result stores, so a report made from `reports/results/` alone has them too.
+For a study's number the command is `robench study NAME`. What was passed or registered from Python as an object has no
+command. For results of earlier releases they are inferred, and there are none for a plug-in, for an audit with further
+attacks or models, or for a run whose weights are gone.
+"""
 
 import posixpath
 import re

@@ -1,4 +1,8 @@
-"""A table as LaTeX. It is split, and never shrunk, so that no number prints below 7 pt in a 10 pt paper."""
+"""A table as LaTeX. It is split, and never shrunk, so that no number prints below 7 pt in a 10 pt paper.
+
+A comment above it gives the full settings. Greek letters, accents and common symbols in a name are spelt for pdflatex.
+For any other character it prints the number, as in `[U+732B]`, where XeLaTeX and LuaLaTeX set the character.
+"""
 
 # ruff: noqa: RUF001, SIM905 - characters that look like others are this file's subject
 import math

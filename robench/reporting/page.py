@@ -1,4 +1,14 @@
-"""index.html: the whole report in one file that needs no network. The answer, the evidence, then the method."""
+"""index.html: the whole report in one file that needs no network. The answer, the evidence, then the method.
+
+It follows the reader's dark theme, prints every cell on A4, and its tables read without JavaScript. Each table and
+figure has downloads for a paper, and a configuration has one colour, marker and dash in all figures. Each flag links to
+what was found, its threshold and what to do. A ‡ can lead a ranking, and a † sorts last.
+
+Its verdicts are those of `compare`, with adaptive attacks first: each FDT against its DeiT, and other models against
+one another or, from five on, against the first. It shows the accuracy per class and the commonest confusions: clean,
+under attack and under corruption. A list at the top has what is lacking: attacks and cells that were not run, models
+without an audit, samples under 100 images, and single seeds.
+"""
 
 import re
 from base64 import b64encode

@@ -1,4 +1,18 @@
-"""Writing a data set's report to its folder."""
+"""Writing a data set's report to its folder.
+
+- `index.html` is the page.
+- The tables `leaderboard`, `attacks`, `corruptions`, `confusions`, `worst_case`, `radii`, `certified` and
+  `corruption_error` are written where they have anything to show. A table's CSV has a line for each cell, with its
+  mean, standard deviation, seeds, interval and flags. Text that a spreadsheet would run as a formula gets a leading
+  apostrophe.
+- The figures `severity`, `heat_map`, `per_class`, `compute` and `training` show accuracy by severity, corruption,
+  class, GMACs and epoch. `radius`, `sweep`, `epsilon`, `certified` and `queries` are the curves below.
+- `results.csv` lists every stored result, and whether the tables use it.
+- With `images`, `wrong_images.csv` has each model's wrong images: clean, and under its hardest attack and corruption.
+
+Names in Chinese, Japanese or another script that matplotlib's font lacks are drawn in an installed font that has them.
+If there is none, a warning names the characters. On Debian and Ubuntu, install `fonts-noto-cjk`.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,14 @@
-"""Everything that is stored on one data set, and which of it is current."""
+"""Everything that is stored on one data set, and which of it is current.
+
+A result stores a digest of its checkpoint, of the user's source files that were imported or called, of the files that a
+factory's code read, of a class list, of the listing of the data, of the names, labels and splits in its label file, and
+of the images that were scored. A file is read again only if its size or times have changed.
+
+A result is current while every name in it stands for what it did then. A file's name stands for what the file holds
+today. The name of a data set, a model or a plug-in stands for the images and labels, the weights and preprocessing, or
+the code of the last measurement that used it. A result that is not current keeps its file, and has the flag `outdated`
+in `results.csv`. One that `fresh` has replaced is renamed to `*.outdated`.
+"""
 
 import logging
 from collections import Counter

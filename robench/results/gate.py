@@ -1,6 +1,21 @@
 """Requirements on results, for a pipeline to act on.
 
 A gate runs over the cells that were asked for. One that is missing, or whose number cannot be trusted, fails.
+
+- On a measurement, the cells are all that the command names. For `radius`, `fail_under` judges the clean accuracy, and
+  for `certify` that of the smoothed classifier. The audit of a model without a gradient always has a flag.
+- For `compare`, they are all that either model was measured on, for every seed of both. The clean accuracy counts if
+  the second has it. `metric` leaves out the cells to which it does not apply, and `robench results rm` takes out one
+  that should not count.
+- `fail_if_worse` judges each row by its p before adjustment, so that measuring more never lets a row through. It also
+  fails on one cell of a mean, or one group, with p adjusted for those.
+- `tolerance` is in the unit of the metric. Without a metric, a radius is judged as by `fail_if_worse`.
+
+A cell is missing if it was never measured, is outdated or damaged, or if a measurement had to skip it. A flagged number
+cannot be trusted, with two exceptions. An adapted worst case got round its flags. And a flag that only says that plain
+attacks fail, such as "zero gradients", casts no doubt on a clean or a corrupted accuracy.
+
+When a gate fails, the rows are printed and stored as usual.
 """
 
 import logging

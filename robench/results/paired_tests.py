@@ -1,4 +1,16 @@
-"""The paired tests of two models, and their verdicts. `compare`, `table` and the page all use them."""
+"""The paired tests of two models, and their verdicts. `compare`, `table` and the page all use them.
+
+With two seeds a side, Welch's test allows for other trainings, and its half-width adds to that of the images in
+quadrature. `--json` also has each part alone. p is adjusted by Holm's method for the number of rows, or of a table's
+cells, and intervals are not. Over several cells or seeds, `broken` and `mended` are means. Results that differ in
+images, preset, flavor, settings, precision, evaluation seed or the number of competing classes are refused.
+
+A study may name up to ten *primary* comparisons in advance. Their p is not adjusted, and all other rows are then marked
+exploratory.
+
+By group, p is adjusted for all groups under all conditions. In simulations of two equal models with 50 groups of 20 to
+200 images, `compare` called some group different in 1% to 2% of the runs, and a test holds that under 5%.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,10 @@
-"""The one query. It decides which stored results stand side by side, for tables, cards and comparisons alike."""
+"""The one query. It decides which stored results stand side by side, for tables, cards and comparisons alike.
+
+Of several samples, presets, flavors, precisions or evaluation seeds, it uses the one that fills most cells, and then
+the one with most images. If the models of a column share none, `table` fails. Outdated results are left out, and seeds
+that were trained under different recipes get separate rows. Where the columns come from different images, a last row
+counts them. A table or figure that shows only some of the measured models says which it leaves out.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace

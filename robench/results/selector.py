@@ -1,4 +1,19 @@
-"""The conditions that a user names, such as pgd:8/255, fog:3 or noise, and the columns that they stand for."""
+"""The conditions that a user names, such as pgd:8/255, fog:3 or noise, and the columns that they stand for.
+
+- `clean` is without attack or corruption. `uncorrupted` is the crop that the corruptions start from, which `--json` has
+  as `clean` at severity 0.
+- `pgd` is the untargeted white-box attack, with a column for each measured setting, and `pgd:8/255` picks a bound.
+  `pgd:targeted`, `pgd:transfer` and `pgd:from=MODEL` are its targeted runs, those made on any other model, or on that
+  one.
+- `fog` is the mean over the measured severities, and `fog:3` is one of them.
+- `noise`, `blur`, `weather`, `digital` and `corruptions` are the mean over a family or over all 15, also at one
+  severity as in `noise:5`. `attacks` is the mean of the 13.
+- `worst_case` has a column for each audited threat. `:8/255`, `:l2` and `:fast` narrow it, and `worst_case:union`
+  counts the images that survive them all.
+- `radius` is the median radius, also as `radius:l2`.
+- `certified` is the certified accuracy at a few radii, and `certified:0.25` picks one sigma. It also takes the metrics
+  `median_radius` and `mean_radius`.
+"""
 
 import math
 import re

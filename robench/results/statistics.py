@@ -1,4 +1,17 @@
-"""Intervals and tests. A score is one image's outcome from 0 to 1: right or wrong, or a mean over several results."""
+"""Intervals and tests. A score is one image's outcome from 0 to 1: right or wrong, or a mean over several results.
+
+An interval is at 95%, and covers the choice of images. For a mean over conditions or seeds, each image's mean is one
+observation.
+
+- An accuracy, top-1 or top-5, has Wilson's interval. A difference has McNemar's exact test, with Bonett and Price's
+  interval.
+- Other means over images, such as `mce`, `gmacs`, `fixation` and `mean_radius`, have Student's t.
+- The median radius of one run has an interval from order statistics.
+- All else has a bootstrap of 1,000 seeded samples of the images.
+
+In the tests' seeded simulations, the intervals of accuracies and of their differences cover the truth 93% to 97.5% of
+the time.
+"""
 
 import math
 from collections.abc import Iterator

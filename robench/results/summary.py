@@ -35,7 +35,7 @@ COLLAPSED_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Summary:
-    """The columns that every measurement's rows have. docs/own-data-and-models.md describes them."""
+    """The columns that every measurement's rows have. `SHARED_COLUMNS` describes them to users."""
 
     model: str
     data: str

@@ -1,4 +1,22 @@
-"""Choosing the device and the precision, and computing there exactly, whatever torch settings the caller has made."""
+"""Choosing the device and the precision, and computing there exactly, whatever torch settings the caller has made.
+
+A GPU differs from a CPU in these ways:
+
+- Corruptions are computed in true float32 under every precision. Defocus blur, motion blur, snow and elastic go through
+  FFTs or matrix products, whose last bit may depend on the device and the batch size, and can move a pixel by one
+  level. A plug-in corruption gets a generator of the GPU, and its results are kept apart from a CPU's.
+- `tf32` rounds the factors of matrix products and convolutions to 11 bits.
+- A lack of memory includes the errors of cuBLAS, cuDNN and cuFFT. After one, an audit or a radius starts again with a
+  smaller pool of images.
+- An error that only the device has, in a gradient or a surrogate, stops the command, since the model would otherwise
+  look more robust than it is.
+- Where there is little shared memory, as in a container, batches that do not fit come from the workers through a pipe.
+
+To keep it busy, workers decode the next batches. Without workers, a thread loads one batch ahead, unless it would run a
+user's own `Dataset`. Threads draw the random numbers of the next three corruptions in advance. Corruptions and their
+JPEG step take a whole batch at once, and stay on the device. Training does erasing and mixup there, and uses fused
+AdamW.
+"""
 
 import os
 from collections.abc import Iterator

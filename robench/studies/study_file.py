@@ -1,4 +1,21 @@
-"""A study's TOML file: its models, and a section for each measurement, whose keys are that measurement's settings."""
+"""A study's TOML file: its models, and a section for each measurement, whose keys are that measurement's settings.
+
+- At the top stand `data` and `seeds`, and optionally `recipe`, `epochs`, `restrict_classes` and `plugins`.
+- Each `[[models]]` has a `model`, and may have `budgets`, `tinted = [false, true]`, `adversarial`, `eps`, `augmix`,
+  `noise` or a plug-in's `method`. With `pretrained = true` it is not trained. Its jobs then start every time, since
+  each checks the model itself.
+- `[attack]`, `[corrupt]`, `[audit]`, `[radius]`, `[certify]` and the others also take `limit`, `batch_size`, and `only`
+  with a list of models. Several `[[audit]]` sections, or others, may stand side by side.
+  `own_gradients = [false, true]` runs the radius once for each.
+- `together = true` under `[corrupt]` corrupts each image once for all models, which must then all fit in memory. It
+  pays when the models are cheaper than the corruptions, as on a CPU. Its jobs, one for each family of corruptions, wait
+  until every model is trained.
+- Each `[[primary]]` names a comparison in advance, by `first`, `second`, `condition` and optionally `metric`.
+
+Trainings run first. On Slurm, jobs go through submitit, and each measurement depends on its training. Repeating the
+command submits only what is neither done nor queued. The runs of `imagenette` and `imagenette-64` have the same names,
+so give each a workspace of its own.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

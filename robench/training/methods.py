@@ -1,4 +1,22 @@
-"""Methods of training. A method is a loss, and the built-in ones are written as a user's own is."""
+"""Methods of training. A method is a loss, and the built-in ones are written as a user's own is.
+
+- `pgd` (Madry et al., 2018) is cross-entropy on images attacked from a random start.
+- `trades` (Zhang et al., 2019) is cross-entropy on clean images, plus 6 times the KL divergence to attacked ones, which
+  the attack maximises.
+- `augmix` (Hendrycks et al., 2020) is cross-entropy, plus 12 times the Jensen-Shannon divergence from two mixtures. It
+  is timm's, with the paper's nine operations, none of which is a tested corruption. It turns off RandAugment, erasing,
+  mixup and cutmix.
+- `noise` (Cohen et al., 2019) is cross-entropy on images with Gaussian noise, which is added after all other
+  augmentation and is not clipped.
+
+In adversarial training the attack runs in eval mode, and passes FDT's gates with a straight-through gradient. Its bound
+grows from 0 over the first quarter of training. The held-out images choose the epoch under PGD of at least 10 steps.
+
+A user's loss is first tried on a few images. If it calls `attack`, or if `eps` is given, the run is adversarial. Its
+`model` also takes views stacked as `[images, views, C, H, W]`, which pass together, and `model.network` is the bare
+network. After an edit of the plug-in's code, or of a module that it imports, `train` refuses the old run. Comments do
+not count, and measuring a run needs no plug-in.
+"""
 
 import ast
 import inspect

@@ -1,4 +1,17 @@
-"""`robench train --probe`: logistic regression on the features of a frozen backbone."""
+"""`robench train --probe`: logistic regression on the features of a frozen backbone.
+
+The features are what a timm model's head would get, or open_clip's normalised embedding. For `hf/` they are the pooled
+output, or without a trained pooler the class token, or else the mean over the image. They are computed once, without
+augmentation, and kept in `datasets/cache/`. Arrays are attacked at their own size, and enlarged within the model.
+
+The loss is the mean cross-entropy plus half the *strength* times the squared weights, on features scaled to a mean
+variance of 1. The strength is chosen on held-out images, which `seed` draws, and the head is then fitted on the whole
+training split. `metrics.csv` has a row for each strength. The run stores the head alone. It loads the backbone again,
+and stops if that gives other features than it did.
+
+A recipe may set `strengths` (by default 15, from 10 to 1e-6), `held_out_share` (0.2 of each class), `epochs` (at most
+1000 steps of L-BFGS), `img_size` (the backbone's) and `tint_strength` (1).
+"""
 
 import logging
 import re
@@ -65,7 +78,7 @@ STRENGTHS = tuple(float(f"{10 ** (exponent / 2):.1g}") for exponent in range(2, 
 
 
 class ProbeRecipe(Definition):
-    """The settings of a probe. docs/foundation-models.md explains each key."""
+    """The settings of a probe. The top of this file explains each key."""
 
     method: Literal["probe"] = "probe"
     strengths: Annotated[tuple[Positive, ...], Field(min_length=1), PlainSerializer(list)] = STRENGTHS

@@ -1,4 +1,15 @@
-"""Recipes: the TOML files that hold a run's settings, other than its model, budget, tint and seed."""
+"""Recipes: the TOML files that hold a run's settings, other than its model, budget, tint and seed.
+
+The default is `demo` on the demo set. For arrays of up to 64 px it is `mnist` if they are grey, `cifar` (conventional,
+and untuned) if they have colour and 32 px, and else `small`. Otherwise it is `nano` for the nano models, and `paper`
+for all others. The name of a run, as in `--recipe deit-s-seed0`, stands for the recipe that it was trained with.
+
+Training uses AdamW and a cosine schedule. `optimizer = "sgd"` and `schedule = "step"` give the setting of most papers
+on adversarial training. Give SGD its own `lr` and `weight_decay`, such as 0.1 and 5e-4. `presize` decodes and shrinks
+the training images once, into `datasets/cache/`, which can be deleted at any time. When gradients are accumulated, FDT
+needs one more forward pass, as its budget loss is taken over the whole batch. Training ends by measuring and storing
+the clean accuracy, in float32.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -10,16 +10,14 @@ import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
+from PIL import Image
 from scipy import stats
 
 import robench
 from robench.attacks.conditions import attack_conditions
 from robench.cli import main
 from robench.core.condition import CLEAN, FAMILIES, SEVERITIES, Condition
-from robench.data import named_sets
-from tests.data.packed import write_cifar
 from tests.helpers import (
-    REPOSITORY,
     attack_condition,
     corruption_condition,
     error_of,
@@ -29,11 +27,11 @@ from tests.helpers import (
     run_info,
     store_result,
 )
+from tests.test_manual import blocks
 
 NETS = """
 from torch import nn
-def baseline(): return nn.Sequential(nn.Flatten(), nn.Linear(3072, 10))
-def ours(): return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.Flatten(), nn.Linear(1024, 10))
+def build(): return nn.Sequential(nn.Flatten(), nn.Linear(3072, 6))
 """
 
 
@@ -42,28 +40,26 @@ def store_seeds(model, condition, counts, **options):
         store_result(".", run_info(model, seed=seed), condition, first_right(count), **options)
 
 
-def test_the_documented_commands_make_the_table(monkeypatch, short_autoattack):
-    images, labels = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8), np.arange(6)
-    names = [f"class_{index}" for index in range(10)]
-    monkeypatch.setitem(
-        named_sets.DOWNLOADS, "cifar10", lambda staging: write_cifar(staging / "in", images, labels, names)
-    )
-    Path("nets.py").write_text(NETS)
+def test_the_documented_commands_make_the_table(short_autoattack, no_figures):
+    images = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8)
+    for label, image in enumerate(images):
+        Path(f"photos/class_{label}").mkdir(parents=True)
+        Image.fromarray(image).save(f"photos/class_{label}/image.png")
+    Path("net.py").write_text(NETS)
     exec(NETS, factories := {})
-    pixels = (torch.tensor(images).permute(0, 3, 1, 2) / 255 - 0.47) / 0.25
+    pixels = (torch.tensor(images).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     for name in ("baseline", "ours"):
         for seed in range(3):  # each learns some of the images, by a thin margin
             torch.manual_seed(seed)
-            network, count = factories[name](), 2 + seed + (name == "ours")
+            network, count = factories["build"](), 2 + seed + (name == "ours")
             optimizer = torch.optim.SGD(network.parameters(), 0.001)
             while (network(pixels[:count]).argmax(dim=1) != torch.arange(count)).any():
                 torch.nn.functional.cross_entropy(network(pixels[:count]), torch.arange(count)).backward()
                 optimizer.step(), optimizer.zero_grad()
             torch.save(network.state_dict(), f"{name}{seed}.pt")
-    page = (REPOSITORY / "docs/your-table.md").read_text().replace("\\\n", "")
-    first, *others = (block.strip().splitlines() for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    first, to_latex, *others = (block.strip().splitlines() for block in blocks("docs/tutorial.md", "sh"))
     assert len(first) <= 8
-    for line in first:
+    for line in (*first, *to_latex):
         command, _, target = line.partition(" > ")
         output = robench_cli(*shlex.split(command)[1:]).stdout
     Path(target).write_text(output)
@@ -77,7 +73,7 @@ def test_the_documented_commands_make_the_table(monkeypatch, short_autoattack):
 
     for line in (line for block in others for line in block):
         assert CliRunner().invoke(main, shlex.split(line)[1:], input="y", catch_exceptions=False).exit_code == 0, line
-    curve = pd.read_csv("reports/cifar10/sweep.csv")
+    curve = pd.read_csv("reports/photos/sweep.csv")
     assert (255 * curve["eps"]).round().tolist() == [0, 2, 4, 8]
     assert curve["mean"].tolist()[1:] == pytest.approx(robench.table("ours", "pgd")["mean"].tolist(), abs=1e-3)
 

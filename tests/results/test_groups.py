@@ -18,7 +18,6 @@ from robench.results.metric import METRICS, Score
 from robench.results.paired_tests import PairedTest, with_holm
 from tests.faults.colours import NAMES, swatch
 from tests.helpers import (
-    REPOSITORY,
     corruption_condition,
     error_of,
     json_of,
@@ -26,6 +25,7 @@ from tests.helpers import (
     run_info,
     store_result,
 )
+from tests.test_manual import blocks
 
 NET = """
 from torch import nn
@@ -39,9 +39,9 @@ def two_versions():
     rows = []
     for index in range(66):
         camera = ["night", "phone", "night", "dslr", ""][index % 5]
-        swatch(f"photos/IMG_{index}.png", index % 3, (3 if camera == "night" else 90) + index // 3)
+        swatch(f"shots/IMG_{index}.png", index % 3, (3 if camera == "night" else 90) + index // 3)
         rows.append((f"IMG_{index}.png", NAMES[index % 3], camera))
-    (labels := pd.DataFrame(rows, columns=["file", "label", "camera"])).to_csv("photos/labels.csv", index=False)
+    (labels := pd.DataFrame(rows, columns=["file", "label", "camera"])).to_csv("shots/labels.csv", index=False)
     Path("net.py").write_text(NET)
     for name, lean in {"old": 0.0, "new": 2.5}.items():
         torch.save({"2.weight": 20 * torch.eye(3), "2.bias": torch.tensor([lean, 0, 0])}, f"{name}.pt")
@@ -50,9 +50,11 @@ def two_versions():
 
 @pytest.mark.usefixtures("no_figures")
 def test_the_manual_leads_to_the_group_that_fell_its_pictures_and_a_failed_gate(two_versions):
-    blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/failures.md").read_text(), re.DOTALL)
+    page = "docs/regressions.md"
     said = {}
-    for line in "".join(blocks).splitlines():
+    for line in "".join(
+        [*blocks(page, "sh", "What a new version broke"), *blocks(page, "sh", "The gate")]
+    ).splitlines():
         result = robench_cli(*shlex.split(line)[1:], fails="--fail-if-worse" in line or "--tolerance" in line)
         assert result.exit_code in (0, 3), line
         said[line.split()[1]] = said.get(line.split()[1], "") + result.output
@@ -76,7 +78,7 @@ def test_the_manual_leads_to_the_group_that_fell_its_pictures_and_a_failed_gate(
     assert (night["ci_low"], night["ci_high"]) == pytest.approx((100 * wilson.low, 100 * wilson.high))
 
     assert "class, camera" in error_of("table", "--by", "lens")
-    narrowed = "visualize", "failures", "--model", "new", "--against", "old", "--data", "photos"
+    narrowed = "visualize", "failures", "--model", "new", "--against", "old", "--data", "shots"
     picture = Path(robench_cli(*narrowed, "--class", "C-Blue").stdout.strip())
     assert set(pd.read_csv(picture.with_suffix(".csv"))["class"]) == {"c-blue"}
     assert "There is no image" in robench_cli(*narrowed, "--class", "a-red").stderr
@@ -115,8 +117,8 @@ def test_all_corruptions_per_class_fit_a_terminal():
     assert re.search(r"Corruptions +\| b +\| +1 \| +0.0", robench.table(by="class", format="md"))
     Path("net.py").write_text(NET)
     for index in range(3):
-        swatch(f"photos/{NAMES[index]}/0.png", index)
-    printed = robench_cli("corrupt", "noise", "--per-class", "--model", "net.py:build", "--data", "photos").stdout
+        swatch(f"shots/{NAMES[index]}/0.png", index)
+    printed = robench_cli("corrupt", "noise", "--per-class", "--model", "net.py:build", "--data", "shots").stdout
     assert max(map(len, printed.splitlines())) <= 100 and printed.count("c-blue") == 4
 
 

@@ -2,6 +2,25 @@
 
 `settings` are the defaults of its release 3.5.1. The preset `paper` has those of 3.2, which fit the FDT paper's
 Table 5, and that paper's epsilon for PGD.
+
+That paper uses torchattacks' defaults, and names no release. They changed in 3.3.0, and the order of its Table 5 (FGSM
+far weaker than FFGSM and RFGSM) fits the older ones.
+
+Under the same seed each attack returns the images of plain torchattacks, with these exceptions:
+
+- CW there masks logits by multiplying with 0, and fails when the runner-up is negative. Here the margin is exact.
+- APGD and APGDT there reseed the global generator with 0. Here each batch has its own seed, the first being
+  `eval_seed`, and the caller's generators are restored.
+- APGDT there assumes 10 classes. Here it takes min(9, K - 1) targets. Below 4 classes it is skipped, and the mean says
+  so.
+- A zero or NaN gradient flags the result if such an image survives. A model without a gradient counts as having zero.
+- A random model is scored on a draw that the attack has not seen.
+- The model's mode, buffers and `requires_grad` are restored.
+
+Random starts and CW's early stop depend on the batch, so the batch size is part of an attack's identity. Weights are
+frozen, and on a deterministic model EOTPGD takes one sample and the attacks share their pass over the clean images.
+None of that changes an image. Misclassified images are attacked too, since gn and tpgd turn some of them right. On a
+GPU, APGDT pools what is left of four batches, with each image's own start. CW always runs whole batches.
 """
 
 from collections.abc import Callable, Sequence

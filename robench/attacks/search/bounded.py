@@ -3,6 +3,9 @@
 It is PGD on the margin between the true class and one target class. After a short look at every likely target, its
 steps go to the pairs of an image and a target whose margins are the smallest (after Gao et al., 2022, and Liu et al.,
 2022). Targets and restarts are rows of one batch, since a GPU takes as long for a small batch as for a single image.
+
+The short look is one to three steps against each of an image's 19 likeliest classes. Rounds of longer descents follow,
+from several kinds of start, until they stop breaking images. The nearest 3% then get further restarts.
 """
 
 import math

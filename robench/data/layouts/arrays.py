@@ -1,4 +1,13 @@
-"""Data sets that keep all their images in a few files, such as .npz. Images are read one by one, to save memory."""
+"""Data sets that keep all their images in a few files, such as .npz. Images are read one by one, to save memory.
+
+An `.npz` file has `images` and `labels`, or `train_images` and `train_labels` for training and `test_images` and
+`test_labels` for scoring. The names of Keras and MedMNIST work too. So does `X.npy` beside `y.npy`, or their folder,
+with names such as `X_train.npy` and `X_test.npy`.
+
+Arrays have the shape `[N, H, W]`, `[N, C, H, W]` or `[N, H, W, C]` with 1 or 3 channels, and hold bytes or floats in
+[0, 1]. Their labels are numbers, names or one-hot rows. They are taken as the model's finished input, and are never
+cropped. Compressed files are unpacked once into `datasets/cache/`.
+"""
 
 import errno
 import logging

@@ -1,4 +1,21 @@
-"""Data sets of image files: class folders or a label file, trees of corrupted images, and ImageNet's natural shifts."""
+"""Data sets of image files: class folders or a label file, trees of corrupted images, and ImageNet's natural shifts.
+
+- `train/CLASS/` and `val/CLASS/`. `val` may also be called `valid` or `validation`, or `test` if there is no other.
+  Classes are sorted over both splits.
+- `CLASS/` alone, for evaluation only. A class may be called `train` or `valid`.
+- Flat images, or an `images` folder, with `labels.csv`, `val.txt`, `LOC_val_solution.csv`, `val_annotations.txt`, any
+  other file there that labels them, or the one given to `data add --labels`.
+- Flat images with a WordNet id (ImageNet's class id) in each name, as in `n01440764_tench.JPEG`.
+- Kaggle's ImageNet, which is `ILSVRC/Data/CLS-LOC` with `LOC_val_solution.csv`, and Kaggle's ImageNet-100, which is
+  `train.X1` to `train.X4` with `val.X`.
+- `CORRUPTION/SEVERITY/CLASS/`, which is the released ImageNet-C or a built set. `corrupt` scores it without cropping
+  again.
+- ImageNet-A, -R, -Sketch and ImageNetV2, as they unpack. On A and R the prediction is taken among their 200 classes, as
+  their authors prescribe.
+
+Clutter such as `__MACOSX` is ignored. Any other file that is left out is counted in a warning. A loop of links is an
+error.
+"""
 
 import logging
 import re

@@ -1,4 +1,7 @@
-"""Parquet files in the layout of Hugging Face's image data sets."""
+"""Parquet files in the layout of Hugging Face's image data sets.
+
+That is one file, or a folder of `train-*` and `validation-*` or `test-*` files.
+"""
 
 import io
 import json

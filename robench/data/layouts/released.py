@@ -1,4 +1,9 @@
-"""The small standard sets in the files that their authors released: CIFAR, CIFAR-C, MNIST and its kin, and SVHN."""
+"""The small standard sets in the files that their authors released: CIFAR, CIFAR-C, MNIST and its kin, and SVHN.
+
+CIFAR's batches may be the Python or the binary release, and only arrays and plain values are unpickled. The four extra
+corruptions of CIFAR-10-C and CIFAR-100-C can be named, and are in no mean. The idx files of MNIST, Fashion-MNIST and
+KMNIST may have gzip or not. SVHN is `test_32x32.mat` or its folder, and its label 10 is the digit 0.
+"""
 
 import gzip
 import math

@@ -1,4 +1,4 @@
-"""The Foveated Dynamic Transformer. Equation numbers are the paper's; docs/model.md has the open choices.
+"""The Foveated Dynamic Transformer. Equation numbers are the paper's; block.py has the open choices.
 
 Shapes: B images, N = 1 + P tokens (the class token, then P patches), C channels.
 """

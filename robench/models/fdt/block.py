@@ -1,6 +1,29 @@
 """The reference block, to be read beside the paper. It computes every token and masks, and is used in training.
 
 A token is "fixated" in a block if its gate is open. Only fixated tokens take part in attention and the MLP.
+
+Section 2 of the paper leaves these points open:
+
+- Foveation's levels are a linear layer on LN(x), then a depthwise 3x3 and a pointwise step, then a depthwise 5x5 and a
+  pointwise step, with no activation and no bias after the first. A block skips attention, its output projection and the
+  MLP. This reading gives the paper's GMACs.
+- The class token skips the depthwise step, shares the pointwise weights, and is always fixated (Eq. 2; the head needs
+  it).
+- Attention is scaled by the head dimension. Eq. 9's "number of heads" reads as a slip.
+- The Gumbel temperature and the weight of the budget loss are not given. Both are 1, and are keys of the recipe.
+- Depthwise weights start near the identity and pointwise ones orthogonal, since chained small weights would start the
+  widest level near zero.
+- The mask has no gradient, or a bounded one. Eq. 12 taken literally gives one as large as its "large constant".
+
+With `gate_gradient = "blend"`, a gate learns through Eq. 10 alone whether updating its own token helps. Nothing reads
+the last block's patches, so its gates learn only the budget. With `"bounded"`, it also learns what its token is worth
+to the others as a key. An open gate then has DynamicViT's gradient. For a closed one that gradient has no bound, so it
+gets the exact change that opening it would make to the attention's output. The backward pass recomputes the attention
+matrix.
+
+`gate_gain` multiplies the fixation logits. That changes no decision, but in a short run the gates would otherwise still
+be near chance, and the model would lose accuracy once the Gumbel noise is gone. The recipe `paper` keeps `blend` and a
+gain of 1, the plainest reading. Neither alternative has been tried at that scale.
 """
 
 from collections import OrderedDict

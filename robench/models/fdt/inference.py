@@ -5,6 +5,16 @@
 `run_padded` is for a GPU, where small operations on indices cost more than copies do. Each image's fixated tokens move
 to the front of a row of L tokens for attention, and are packed only after it. That takes few kernel launches, one sync
 a block and few shapes of attention.
+
+L is the longest image's count, rounded up to 32 tokens, which makes seven lengths at 224 px. Given the same gates, all
+paths agree in logits and input gradients, and an image's logits do not depend on its batch mates.
+
+Reported GMACs are the paper's count. Inference gives the same logits with less, in two ways that each save about 5% at
+fixation 0.56. The gate reads only one number of the widest level, so that level's pointwise step is folded into the
+gate's weights and run on fixated tokens alone: `(197 - n)*C²` less a block. And the head reads only the class token, so
+the last block spares its patches the projection and the MLP: `9*(n - 1)*C²` less. A hook on the final norm then sees
+one token, while `forward_features` updates and returns them all. A test confirms the remainder with torch's
+`FlopCounterMode`, within 1%.
 """
 
 from typing import NamedTuple, cast

@@ -1,4 +1,17 @@
-"""FDT as a timm vision transformer, in the paper's sizes and as the nano pair that trains on a CPU."""
+"""FDT as a timm vision transformer, in the paper's sizes and as the nano pair that trains on a CPU.
+
+T, S and B follow DeiT: widths 192, 384 and 768, with 12 blocks and patches of 16 px. `fdt_nano_patch8_64` and
+`deit_nano_patch8_64` are 96 wide with 4 blocks. timm has no pretrained weights for any of them.
+
+With n tokens fixated, a block of width C costs `3*197*C² + 36*196*C + 9*n*C² + 2*n²*C` multiply-accumulates. With the
+patch embedding, a head of 100 classes and LayerNorm at two per element, FDT-S has these GMACs. DeiT-T, S and B round to
+the published 1.26, 4.60 and 17.57.
+
+| Fixation | .29 | .37 | .45 | .56 | .68 | .81 | .93 | .99 | 1 |
+|---|---|---|---|---|---|---|---|---|---|
+| Published | 2.09 | 2.36 | 2.63 | 3.01 | 3.47 | 3.93 | 4.36 | 4.59 | 4.63 |
+| robench | 2.091 | 2.359 | 2.633 | 3.016 | 3.444 | 3.919 | 4.368 | 4.597 | 4.635 |
+"""
 
 from functools import partial
 from typing import Any, get_args

@@ -1,4 +1,7 @@
-"""`hf/ORG/NAME`: classifiers and backbones of the transformers library, from the Hugging Face hub or a folder."""
+"""`hf/ORG/NAME`: classifiers and backbones of the transformers library, from the Hugging Face hub or a folder.
+
+It uses the model's own processor, also takes a folder as `hf/./FOLDER`, and runs no code from the hub.
+"""
 
 import re
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""`timm/NAME` and `torchvision/NAME`: their architectures, pretrained or with a checkpoint."""
+"""`timm/NAME` and `torchvision/NAME`: their architectures, pretrained or with a checkpoint.
+
+`timm/NAME` has timm's preprocessing for that name. `torchvision/NAME` has its default weights, or those named as in
+`torchvision/NAME.IMAGENET1K_V1`, with their preprocessing. With a checkpoint it has that of the first released weights.
+"""
 
 import re
 from dataclasses import replace

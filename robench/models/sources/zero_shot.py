@@ -1,4 +1,14 @@
-"""`open_clip/ORG/NAME`: a CLIP model as a classifier of the data set's classes (Radford et al., 2021)."""
+"""`open_clip/ORG/NAME`: a CLIP model as a classifier of the data set's classes (Radford et al., 2021).
+
+The preprocessing and the logit scale are the model's. A class's normalised embeddings are averaged over the prompts, as
+in the CLIP paper. The text tower runs once, and its embeddings are kept in `datasets/cache/`. With `input_size`, images
+are attacked at that size, and enlarged within the model.
+
+An underscore in a class's name becomes a space. ImageNet's WordNet ids get the names that CLIP's authors chose, and
+other ids their first name in WordNet. Numbered classes, such as `7` or `class_7`, need a class list in the order of
+their numbers. A longer list lets other classes compete. A saved model brings its prompts to a study and to
+`transfer_from`.
+"""
 
 import re
 from collections.abc import Sequence
