@@ -1,10 +1,10 @@
 """Figures of accuracy against what an attacker may spend: the size of a change, or queries.
 
 - `radius` counts an image as broken from the least bound at which the radius, an audit or any stored attack broke it. A
-  line on the model's "own gradients" counts those alone. The axis is a square root where one curve is over three times
-  as long as another.
-- `sweep` is one named attack's accuracy, as in the tables. Open markers give the audited worst cases, which may lie far
-  below.
+  line on the model's "own gradients" is lowered likewise, and left out beside an adaptive one. The axis is a square
+  root where one curve is over three times as long as another.
+- `sweep` is one named attack's accuracy, lowered to any audited worst case within the bound. Rings mark the audits, and
+  crosses the attack alone where it leaves more.
 - `epsilon` is the short PGD that an audit's checks run on a few images, lowered to any worst case that is known. It is
   not on the page.
 - `certified` and `queries` are the accuracy against the certified radius, and against Square's queries.
