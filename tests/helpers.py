@@ -42,10 +42,10 @@ def robench_cli(*arguments, fails=False):
 
 
 def assert_fits_a_screen(output):
-    """Only the path of a file that was written stays in one piece, however long it is."""
+    """Only the path of a stored file stays in one piece, however long it is."""
     for line in output.splitlines():
         columns = len(line) + sum(unicodedata.east_asian_width(each) in "WF" for each in line)
-        assert columns <= 100 or Path(re.sub("^(Report|Weights|Figure): ", "", line)).exists(), line
+        assert columns <= 100 or Path(re.sub("^(Report|Weights|Figure|File): ", "", line)).exists(), line
 
 
 def unwrapped(output):

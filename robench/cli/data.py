@@ -209,3 +209,4 @@ def rm(name: str, root: str) -> None:
     from robench.api.saved_models import remove_model
 
     remove_model(name, Workspace.at(root))
+    click.echo(wrap(f"Forgot {name}. Its checkpoints and results stay."))

@@ -1,7 +1,7 @@
 """What the command of each measurement prints of its rows: the answer, and then what the user must act on."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -18,6 +18,7 @@ from robench.core.errors import some
 from robench.core.flags import (
     ADAPTED,
     ANSWERED_BY_ADAPTING,
+    CAUSES_FIRST,
     EXPECTED_LOSS,
     FLAG,
     NO_GRADIENT,
@@ -107,19 +108,20 @@ def _flag_sections(rows: pd.DataFrame) -> Iterator[Lines]:
     """Rows that were flagged alike share one."""
     flagged = (row for row in rows.itertuples() if row.flags)
     for same in group_by(flagged, lambda row: (row.model, _mark(row), *_seen(row))).values():
-        yield _flag_section(same, names_rows=len(rows) > 1)
+        names = [same[0].model] * (rows["model"].nunique() > 1)
+        if len(same) < (rows["model"] == same[0].model).sum():
+            names.append(some(condition_of(row).label for row in same))
+        yield _flag_section(same[0], ", ".join(names))
 
 
-def _flag_section(same: Sequence[Any], names_rows: bool) -> Lines:
+def _flag_section(row: Any, where: str) -> Lines:
     """Whether the number may be used, what was seen, and the one thing to do."""
-    first, mark = same[0], _mark(same[0])
-    where = f": {first.model}, {some(condition_of(row).label for row in same)}" * names_rows
-    yield f"{mark} {'ADAPTED' if mark == ADAPTED else 'FLAGGED'}{where}. {VERDICTS[mark]}."
-    yield from (f"  Seen: {line}" for line in _seen(first))
-    flag = most_urgent(first.flags)
-    if first.kind == "attack" and flag in ANSWERED_BY_ADAPTING - {NO_GRADIENT}:
+    mark, flag = _mark(row), most_urgent(row.flags)
+    yield f"{mark} {'ADAPTED' if mark == ADAPTED else 'FLAGGED'}{where and f': {where}'}. {VERDICTS[mark]}."
+    yield from (f"  Seen: {line}" for line in _seen(row))
+    if row.kind == "attack" and flag in ANSWERED_BY_ADAPTING - {NO_GRADIENT}:
         yield "  To do: Run the audit below, and report its worst case in place of this."
-    elif advice := advice_on(flag, is_answered=mark == ADAPTED, is_unknown=getattr(first, "unknown", False) is True):
+    elif advice := advice_on(flag, is_answered=mark == ADAPTED, is_unknown=getattr(row, "unknown", False) is True):
         yield f"  To do: {with_flags(advice)}"
 
 
@@ -131,7 +133,7 @@ def _seen(row: Any) -> Iterator[str]:
         if flag in evidence:
             yield f"{evidence[flag]} ({flag})."
         elif flag == plain_flag(flag):
-            meaning = meaning_of(flag) if ":" not in flag and flag != UNKNOWN else None
+            meaning = meaning_of(flag) if not flag.startswith(CAUSES_FIRST) else None  # those speak for themselves
             yield f"{flag}. {meaning.threshold if meaning else ''}".rstrip()
     if inherited:
         yield f"in the model's audit, {'; '.join(inherited)}."

@@ -205,16 +205,14 @@ def _listing(results: pd.DataFrame) -> Iterator[str | Table]:
     notes = list(dict.fromkeys("; ".join(flags) for flags in results["flags"] if flags))
     lines = [
         [
-            *(row.key, row.label, row.variant if pd.notna(row.variant) else "", row.n, row.value),
+            *(row.key, f"{row.label}, {row.variant}" if pd.notna(row.variant) else row.label, row.n, row.value),
             row.created[: 16 if is_verbose() else 10].replace("T", " "),
             f"[{notes.index('; '.join(row.flags)) + 1}]" if row.flags else "",
         ]
         for row in results.itertuples()
     ]
     yield f"{results['model'].iloc[0]} on {results['data'].iloc[0]}"
-    yield Table.listing(
-        ["key", "condition", "variant", "images", "result", "measured (UTC)", "flags"], lines, (0, 1, 2, 5, 6)
-    )
+    yield Table.listing(["key", "condition", "images", "result", "measured (UTC)", "flags"], lines, (0, 1, 4, 5))
     yield from (f"[{place}] {with_flags(note)}" for place, note in enumerate(notes, 1))
 
 
@@ -233,9 +231,9 @@ def print_in_full(found: Listing) -> None:
             "evaluation seed": str(row.eval_seed),
             "measured": f"{row.created[:19].replace('T', ' ')} UTC, on {row.device} in {row.precision}",
             "release": f"robench {row.release}",
-            "file": row.file,
         }
         echo(*[""] * bool(place), f"{row.model} on {row.data}: {row.label}", _facts(facts.items()))
+        click.echo(f"File: {row.file}")
         if row.command:
             click.echo(f"To repeat it:\n{wrap_command(row.command)}")
         print_classes(stored_sets[row.data], [result])

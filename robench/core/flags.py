@@ -237,7 +237,7 @@ MEANINGS = {
     ),
     COLLAPSED: Meaning(
         "One class is predicted for 80% of the clean images, and for 80% of those that belong to other classes.",
-        "Its accuracy is that class's share of the data, which no attack lowers; look at the accuracy per class.",
+        "Its accuracy is that class's share of the data, which no attack lowers; look at `per_class=True`.",
     ),
     "the labels look mismatched": Meaning(
         "Another order of the classes would gain at least 10 points, and a sign test rules out luck.",

@@ -88,7 +88,7 @@ class Audit(Measurement):
     order = 3
     examples = (
         "--fast --eps 2/255 --model net.py:build --checkpoint best.pt --data photos",
-        "--norm l2 --eps 0.5 --model net.onnx --data photos --limit 200",
+        "--norm l2 --eps 0.5 --model net.onnx --input-range 0-1 --data photos",
     )
     meaning = (
         "The share of images that survive every attack of an audit, and every other stored attack within the same "

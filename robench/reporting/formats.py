@@ -19,8 +19,8 @@ MARK = "*"
 # For a table that is too wide for a terminal.
 GAP = 2
 HEADING_WIDTHS = (WIDTH, 24, 16, 12)
-NARROW = 30
-"""Cells are folded to less only where nothing else fits."""
+NARROW, NARROWEST = 30, 20
+"""Cells are folded to the first to save a block, and to the second to keep the table in one."""
 
 
 def safe_csv(frame: pd.DataFrame) -> str:
@@ -223,7 +223,8 @@ def _fitted(columns: Sequence[_TextColumn], names: int) -> list[Block]:
             if _width([*blocks[-1], each]) > WIDTH:
                 blocks.append(sized[:names])
             blocks[-1].append(each)
-        layouts.append(((max(WIDTH, *map(_width, blocks)), most_for_cells < NARROW, len(blocks)), blocks))
+        is_cramped = most_for_cells < (NARROW if len(blocks) > 1 else NARROWEST)
+        layouts.append(((max(WIDTH, *map(_width, blocks)), is_cramped, len(blocks)), blocks))
     return min(layouts, key=lambda layout: layout[0])[1]
 
 
