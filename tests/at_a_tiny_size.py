@@ -57,6 +57,7 @@ def run_line(line, *more):
     words = shlex.split(line, comments=True)
     if words[:1] == ["robench"]:
         result = robench_cli(*words[1:], *more)
-        assert_fits_a_screen(result.stderr if {"--json", "--format"} & set(words) else result.output)
+        printed = result.stderr if {"--json", "--format"} & set(words) else result.output
+        assert_fits_a_screen(printed.replace(" --input-size 32", ""))  # which only the tests add
     else:
         subprocess.run(["sh", "-c", line], check=True)
