@@ -79,7 +79,7 @@ def test_the_table_names_the_card_each_miss_and_each_part_that_failed():
     }
     text = table.table({"machine": MACHINE, "parts": parts})
     assert "Test card" in text and "| 1.2 (1 to 99, 3 rounds) | 1.25, missed |" in text and "rounds) | 50 |" in text
-    assert "| Failed | 1 |" in text and "7.5" not in text and "| Not measured | 0.8 |" in text
+    assert "| Failed | 1 |" in text and "7.5" not in text and "Not run: `correctness`, `commands`, " in text
 
 
 @pytest.mark.parametrize(("gpu", "small"), [("CUDA stand-in", False), ("Test card", True)])

@@ -29,21 +29,23 @@ def write_table(file: Path) -> None:
 
 
 def table(record: dict[str, Any] | None) -> str:
-    outcomes = record["parts"] if record else {}
-    rows = [row for part in PARTS for row in _rows(part, outcomes.get(part.name))]
+    if not record:
+        return f"{UNMEASURED}\n"
+    rows = [row for part in PARTS if part.name in record["parts"] for row in _rows(part, record["parts"][part.name])]
     lines = ["| Part | Work | Measured | Target |", "|---|---|---|---|", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join([_caption(record["machine"]) if record else UNMEASURED, "", *lines, ""])
+    absent = ", ".join(f"`{part.name}`" for part in PARTS if part.name not in record["parts"])
+    return "\n".join([_caption(record["machine"]) + f" Not run: {absent}." * bool(absent), "", *lines, ""])
 
 
 def _caption(machine: dict[str, str]) -> str:
     return f"On one {machine['gpu']}, with torch {machine['torch']} and CUDA {machine['cuda']}. CPU: {machine['cpu']}."
 
 
-def _rows(part: Part, outcome: dict[str, Any] | None) -> Iterator[tuple[str, str, str, str]]:
-    name, figures = f"`{part.name}`", outcome["figures"] if outcome else []
-    if not outcome or outcome["status"] != "passed":
+def _rows(part: Part, outcome: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:
+    name, figures = f"`{part.name}`", outcome["figures"]
+    if outcome["status"] != "passed":
         targets = ", ".join(f"{least:g}" for least in part.targets.values())
-        yield name, part.about, outcome["status"].capitalize() if outcome else "Not measured", targets
+        yield name, part.about, outcome["status"].capitalize(), targets
     if tests := Counter(figure["outcome"] for figure in figures if "outcome" in figure):
         yield name, part.about, ", ".join(f"{count} {result}" for result, count in tests.most_common()), ""
     for figure in figures:
@@ -54,7 +56,7 @@ def _rows(part: Part, outcome: dict[str, Any] | None) -> Iterator[tuple[str, str
         elif "work" in figure:
             yield name, f"`{figure['name']}` {figure['work']}".strip(), f"{figure['seconds']:.0f} s", ""
         # A benchmark fails where its two sides disagree, and then its times cannot be compared.
-        elif "ratio" in figure and outcome and outcome["status"] != "failed":
+        elif "ratio" in figure and outcome["status"] != "failed":
             yield name, figure["name"], _ratio(figure), _verdict(part, figure)
 
 
