@@ -32,6 +32,6 @@ nav:
   - Running: [training.md, devices.md, python.md, extending.md]
   - Evidence: [benchmarks.md, fdt.md, findings.md]
   - Reference: [reference/commands.md, reference/python.md, reference/methods.md, reference/inputs.md, formats.md]
-  - The project: [architecture.md, repository/CHANGELOG.md]
+  - The project: [architecture.md, repository/CONTRIBUTING.md, repository/CHANGELOG.md]
 not_in_nav: |
   /repository/

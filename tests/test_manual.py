@@ -68,6 +68,11 @@ def test_the_readmes_first_lines(photos_and_net):
     )
 
 
+def test_the_readmes_command_for_the_tests_is_the_one_that_ci_runs():
+    (command,) = (block.strip() for block in blocks("README.md", "sh") if "pytest" in block)
+    assert f"\n{command} " in (REPOSITORY / ".ci/run").read_text()
+
+
 def test_the_plugins_of_the_manual(photos_and_net):
     Path("mine.py").write_text("\n".join(blocks("docs/extending.md", "python")))
     for block in blocks("docs/extending.md", "sh"):

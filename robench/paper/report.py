@@ -55,7 +55,7 @@ def report(
 
     Returns:
         A `Report` for each data set. `page` is the path of its index.html, `tables` has each table as a DataFrame,
-        and `missing` lists the commands that would fill the empty cells.
+        and `missing` lists the commands that would fill the empty cells. It also has a `summary` and `notes`.
 
     Example:
         >>> import robench, torch

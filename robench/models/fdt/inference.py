@@ -1,6 +1,7 @@
 """Inference: the reference block's values, computed only for the T fixated tokens of a batch.
 
-`run_packed` is for a CPU. It avoids copies, and uses few operations, whose overhead matters on a single image.
+Each gate is the argmax of its logits. `run_packed` is for a CPU, and runs attention image by image. It avoids copies,
+and uses few operations, whose overhead matters on a single image.
 
 `run_padded` is for a GPU, where small operations on indices cost more than copies do. Each image's fixated tokens move
 to the front of a row of L tokens for attention, and are packed only after it. That takes few kernel launches, one sync
