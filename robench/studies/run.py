@@ -81,7 +81,7 @@ def study(
 
     Returns:
         Its status. `jobs` has the state of each job, `done` says whether all succeeded, and `report` is the page.
-        It also has the folder of the `logs`, and after a dry run the `estimates`.
+        It also has their `logs`, and after a dry run the `estimates`.
 
     Example:
         >>> import pathlib, robench
