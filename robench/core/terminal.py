@@ -36,7 +36,8 @@ def fold(text: str, width: int = WIDTH, indent: str = INDENT) -> list[str]:
         spaces = [place for place in range(margin + 1, len(fits) + 1) if text[place] == " "]
         outside_code = [place for place in spaces if text.count("`", 0, place) % 2 == 0]
         joints = [joint.end() for joint in re.finditer(r"[-/_.:@,]", fits) if joint.end() > width // 2]
-        end = (outside_code or spaces or joints or [max(len(fits), margin + 1)])[-1]
+        folders = [place for place in joints if text[place - 1] == "/"]  # a file's name stays whole
+        end = (outside_code or spaces or folders or joints or [max(len(fits), margin + 1)])[-1]
         lines.append(text[:end].rstrip())
         text = indent + text[end:].lstrip(" ")
     return [*lines, text] if text.strip() or not lines else lines

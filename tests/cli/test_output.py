@@ -163,3 +163,9 @@ def test_wrapping_loses_no_word_and_keeps_a_quoted_command_together():
     text = "word " * 18 + "`robench data use mine` and " + "more " * 40
     assert_fits_a_screen(wrapped := wrap(text.strip()))
     assert unwrapped(wrapped) == text.strip() and "`robench data use mine`" in wrapped
+
+
+def test_a_path_that_is_wider_than_a_line_breaks_between_its_folders():
+    assert wrap("/folder" * 12 + "/my-best_model.safetensors is damaged.").endswith(
+        "/\n  my-best_model.safetensors is damaged."
+    )
