@@ -162,7 +162,7 @@ def _parts(table: Table) -> list[list[Column]]:
 
 def _pieces(name: str) -> list[str]:
     """Between which a line may break."""
-    return re.findall(r"\d+/\d+,?\s?|[^\s_/]{12}(?=[^\s_/]{3})|[^\s_/]*[\s_/]|[^\s_/]+", name)
+    return re.findall(r"[\d.]+/\d+,?\s?|[^\s_/]{12}(?=[^\s_/]{3})|[^\s_/]*[\s_/]|[^\s_/]+", name)
 
 
 # What the page's dark theme makes of a figure's neutral colours. Those of the models stay.

@@ -10,8 +10,10 @@ their numbers. A longer list lets other classes compete. A saved model brings it
 `transfer_from`.
 """
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -193,7 +195,7 @@ def _load_clip(request: Request) -> tuple[Model, Any]:
     # A tower's own weights have no such prefix, and `unwrapped` takes off one that all share.
     is_whole = checkpoint is not None and any(key.startswith("visual.") for key in checkpoint.unwrapped)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _without_warnings() if is_whole else nullcontext():
             clip = open_clip.create_model(
                 name, load_weights=not is_whole, require_pretrained=not is_whole, pretrained_text=False
             )
@@ -214,6 +216,17 @@ def _load_clip(request: Request) -> tuple[Model, Any]:
         files=files_of_folder(place),
     )
     return model, tokenizer
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """open_clip would call the weights random, just before a checkpoint replaces them all."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 @dataclass(frozen=True)
