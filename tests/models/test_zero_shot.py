@@ -128,11 +128,12 @@ def test_a_longer_class_list_lets_its_other_classes_compete(clip):
         (lambda tuned: {f"module.model.{key}": value for key, value in tuned.visual.state_dict().items()}, False),
     ],
 )
-def test_a_checkpoint_is_a_whole_model_or_a_vision_tower(clip, save, is_whole):
+def test_a_checkpoint_is_a_whole_model_or_a_vision_tower(clip, save, is_whole, caplog):
     tuned, transform = write_clip("tuned", seed=1)
     torch.save(save(tuned), "tuned.pt")
     clip[0].visual = tuned.visual
     assert_close(our_logits(checkpoint="tuned.pt"), plain_logits((tuned, transform) if is_whole else clip))
+    assert "randomly" not in caplog.text
 
 
 def test_missing_weights_are_never_left_random(clip):
