@@ -42,8 +42,10 @@ def robench_cli(*arguments, fails=False):
 
 
 def assert_fits_a_screen(output):
-    """Only the path of a stored file stays in one piece, however long it is."""
+    """Only the path of a stored file, and one model's command for a script, stay in one piece however long."""
     for line in output.splitlines():
+        if line.startswith("  robench ") and line.count("--model") == 1 and "To fill" in output:
+            continue
         columns = len(line) + sum(unicodedata.east_asian_width(each) in "WF" for each in line)
         assert columns <= 100 or Path(re.sub("^(Report|Weights|Figure|File): ", "", line)).exists(), line
 
