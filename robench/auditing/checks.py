@@ -186,13 +186,10 @@ class Evidence:
 
     def _gradient_misses(self) -> Check:
         misses = MISSES in self.under_test.gradient_flags
-        has_a_gradient = (
-            int(self.glances["zero_margin_gradient"].sum()) < self.glanced
-        )  # or "zero gradients" says it all
+        if misses and self.glanced and self.glances["zero_margin_gradient"].sum() == self.glanced:
+            return _not_applicable(MISSES, "there is no gradient at all")
         how = "falls short of" if misses else "is not seen to miss any of"
-        return self._of_probes(
-            MISSES, misses and has_a_gradient, f"between two images, the gradient {how} the logits' change"
-        )
+        return self._of_probes(MISSES, misses, f"between two images, the gradient {how} the logits' change")
 
     def _one_step(self) -> Check:
         one, many = "survives one step", "survives many steps"

@@ -13,6 +13,8 @@ from robench.core.workspace import PathLike
 from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from robench.evaluation.setup import Setup
     from robench.results.store import Result
 
@@ -118,6 +120,13 @@ class Audit(Measurement):
     def workload(self, settings: AuditSettings) -> Workload:
         count = len(settings.threats())
         return Workload(results=count, gradient_passes=count * (PASSES_IF_FAST if settings.fast else PASSES))
+
+    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+        import numpy as np
+
+        if len(columns := result.columns("broken_by", "prediction", "label")) < 3:
+            return None
+        return np.where(columns["broken_by"] == "clean", columns["prediction"], columns["label"])
 
     def adapts_to_the_model(self, condition: Condition) -> bool:
         return True

@@ -13,6 +13,8 @@ from robench.core.threat import parse_eps
 from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from robench.evaluation.setup import Setup
     from robench.results.store import Result
 
@@ -104,6 +106,9 @@ class Certify(Measurement):
 
     def workload(self, settings: CertifySettings) -> Workload:
         return Workload(forward_passes=settings.samples + SELECTION_SAMPLES)
+
+    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+        return result.columns("prediction").get("prediction")  # the smoothed classifier's
 
     def radii_shown(self, condition: Condition) -> list[float]:
         """The multiples of sigma that so many draws can certify."""

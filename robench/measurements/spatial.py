@@ -18,11 +18,13 @@ from robench.core.keywords import LARGEST_SIDE, setting, whole_number
 from robench.results.measurement import MEASUREMENTS, Measurement, Workload
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
     from robench.auditing.under_test import Rows
     from robench.evaluation.fitting import FittedModel
     from robench.evaluation.trial import Batch
+    from robench.results.store import Result
 
 # These four are Engstrom et al.'s, whose 3 px are about a tenth of CIFAR-10's side.
 ROTATION = 30.0
@@ -130,6 +132,13 @@ class Spatial(Measurement):
     def workload(self, settings: SpatialSettings) -> Workload:
         values = settings.checked()
         return Workload(forward_passes=values["angles"] * values["shifts"] ** 2)  # if every image survives
+
+    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+        import numpy as np
+
+        columns = result.columns(*COLUMNS, "prediction", "label")
+        is_unmoved = np.all([columns[name] == 0 for name in COLUMNS], axis=0)
+        return np.where(is_unmoved, columns["prediction"], columns["label"])
 
     def comparison_rows(
         self, shared: Sequence[Key], stored: Sequence[Key], metric: str

@@ -20,7 +20,10 @@ from robench.core.registry import Registry
 from robench.core.user_code import Origin, origin_of
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
+
+    from robench.results.store import Result
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,11 @@ class Measurement:
     def has_clean_predictions(self, condition: Condition) -> bool:
         """Whether the column `prediction` is that of the untouched images."""
         return False
+
+    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+        """What the model said of each image before any change, if the records tell. It shows mismatched labels."""
+        is_clean = self.has_clean_predictions(result.identity.condition)
+        return result.columns("prediction").get("prediction") if is_clean else None
 
     def adapts_to_the_model(self, condition: Condition) -> bool:
         """Whether it also holds against hidden gradients, and so is better evidence than a fixed attack."""

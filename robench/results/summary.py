@@ -95,7 +95,7 @@ def summarize(result: Result, flags: Sequence[str]) -> Summary:
 def summary_frame(results: Sequence[Result], others: Sequence[Result] = ()) -> pd.DataFrame:
     """The rows that a measurement returns. `others` are further current results of the same models."""
     known = list({result.identity.key: result for result in (*others, *results)}.values())
-    finder = FlagFinder([*(other for other in others if other.is_audit), *results])
+    finder = FlagFinder(known)
     rows = []
     for result in results:
         same_model = [other for other in known if other.identity.model == result.identity.model]
@@ -172,14 +172,14 @@ class FlagFinder:
     def __init__(self, results: Iterable[Result]) -> None:
         self._of_models: dict[str, list[str]] = {}
         self._of_labels: dict[object, list[str]] = {}
-        self._own_label_flags: dict[str, list[str] | None] = {}
+        self._own_label_flags: dict[str, list[str]] = {}
         for result in results:
             identity = result.identity
             if result.is_audit:
                 self._of_models.setdefault(identity.model.digest, []).extend(result.details.flags)
             if result.measurement.has_clean_predictions(identity.condition):
                 with suppress(RobenchError):  # a damaged file is reported where it is read for its own sake
-                    self._of_labels[_same_clean_predictions(identity)] = self._label_flags(result) or []
+                    self._of_labels[_same_clean_predictions(identity)] = self._label_flags(result)
 
     def flags_of(self, result: Result) -> list[str]:
         identity = result.identity
@@ -189,27 +189,21 @@ class FlagFinder:
             for flag in dict.fromkeys(self._of_models.get(identity.model.digest, [])):
                 if flag not in flags and (not is_adaptive or flag in BEYOND_ADAPTIVE_GRADIENTS):
                     flags.append(f"audit: {flag}")
-        own = self._label_flags(result)
-        return flags + (self._of_labels.get(_same_clean_predictions(identity), []) if own is None else own)
+        return flags + (self._label_flags(result) or self._of_labels.get(_same_clean_predictions(identity), []))
 
-    def _label_flags(self, result: Result) -> list[str] | None:
-        """None if the result does not tell the clean predictions."""
+    def _label_flags(self, result: Result) -> list[str]:
         if (key := result.identity.key) not in self._own_label_flags:
             self._own_label_flags[key] = _check_labels(result)
         return self._own_label_flags[key]
 
 
-def _check_labels(result: Result) -> list[str] | None:
-    if not (result.is_audit or result.measurement.has_clean_predictions(result.identity.condition)):
-        return None
-    columns = result.columns("label", "prediction", "broken_by")
-    if not columns.keys() >= {"label", "prediction", *["broken_by"] * result.is_audit}:
-        return None
+def _check_labels(result: Result) -> list[str]:
+    predictions = result.measurement.untouched_predictions(result)
+    if predictions is None or (labels := result.columns("label").get("label")) is None:
+        return []
     if result.identity.model.tinted:  # falling to chance is what the shortcut test shows
         return []
-    labels, predictions = columns["label"].astype(int), columns["prediction"].astype(int)
-    if result.is_audit:  # it keeps the clean prediction only where that was wrong
-        predictions = np.where(columns["broken_by"] == "clean", predictions, labels)
+    labels, predictions = labels.astype(int), predictions.astype(int)
     return label_flags(labels, predictions, result.identity.outputs) + collapse_flags(labels, predictions)
 
 

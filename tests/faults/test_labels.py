@@ -129,6 +129,18 @@ def test_the_repair_of_mismatched_labels_is_named(wrong, repair):
     assert repair in flag and flag.endswith("100.0%")
 
 
+@pytest.mark.parametrize(
+    ("measure", "settings"),
+    [(robench.spatial, {"rotation": 5, "translation": 1}), (robench.certify, {"sigma": 0.001, "samples": 50})],
+)
+def test_mismatched_labels_are_named_without_a_clean_result(measure, settings):
+    labels = torch.arange(48) % 12
+    images = labels.to(torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 4, 4)
+    flag = measure(by_grey_level(12), (images, 11 - labels), **settings)["flags"][0][-1]
+    assert "reverse order" in flag
+    assert measure(by_grey_level(12), (images, labels), **settings)["flags"][0] == []
+
+
 @given(st.sampled_from([2, 10, 100, 1000]), st.sampled_from([30, 500, 3000]), st.floats(0.55, 1), st.integers(0, 99))
 def test_a_model_that_is_merely_imperfect_raises_no_doubt(classes, count, skill, seed):
     random = np.random.default_rng(seed)
