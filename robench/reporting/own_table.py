@@ -244,7 +244,8 @@ class OwnTable:
         empty = []
         for each, title in zip(measured, titles, strict=True):
             column = (renamed[each.data] if len(data) > 1 else "", renamed[title])
-            self._methods.setdefault(each.method, []).append(_name(column))
+            measured_as = f" [{title}]" * (renamed[title] != title)  # a label may drop the bound, or "fast"
+            self._methods.setdefault(each.method, []).append(_name(column) + measured_as)
             averages = {renamed[row]: each.average(row) for row in rows}
             empty += [f"{model} under {_name(column)}" for model, average in averages.items() if average is None]
             for group, own in self._in_groups(averages, facts[each.data]).items():

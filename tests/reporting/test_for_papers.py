@@ -28,6 +28,7 @@ def test_labels_order_and_the_white_box_attack_alone():
     asked = ["--model", "b", "--model", "a", "--condition", "pgd", "--condition", "clean"]
     text = robench_cli("table", *asked, "--label", "b=Ours & co", "--label", "pgd=PGD-40", "--format", "tex").stdout
     assert re.search(r"PGD-40 & Clean .*Ours \\& co & \$80.0\$ & \$90.0\$.*\na & ", text, re.DOTALL)
+    assert re.search(r"^% PGD-40 \[pgd", text, re.MULTILINE)
     (caption,) = re.findall(r"\\caption{(.*)}", text)
     assert caption.count(". ") <= 2 and "steps=40" not in caption and re.search(r"^%.*steps=40", text, re.MULTILINE)
     assert robench.table("a", ["pgd:from=a", "pgd:targeted"])["mean"].tolist() == [60, 70]
