@@ -267,7 +267,7 @@ class Auditor:
             passes=round(rows["passes"].sum()),
             repair=None if unknown else _what_worked(plan, flags),
             unknown=unknown,
-            method=_method_in_words(plan, stages, last, self_check, is_random),
+            method=_method_in_words(plan, stages, last, rows, is_random),
         )
         return audit, (*flags, *[UNKNOWN] * unknown)
 
@@ -281,10 +281,11 @@ def _stage_counts(broken_by: np.ndarray, names: Sequence[str]) -> list[Stage]:
     return counts
 
 
-def _self_check(plan: Plan, last: Sequence[PlannedAttack], rows: Rows) -> SelfCheck:
-    def tried_by(stages: Sequence[PlannedAttack]) -> int:
-        return int(np.any([~np.isnan(rows[stage.gain_column]) for stage in stages], axis=0).sum())
+def _tried_by(stages: Sequence[PlannedAttack], rows: Rows) -> int:
+    return int(np.any([~np.isnan(rows[stage.gain_column]) for stage in stages], axis=0).sum())
 
+
+def _self_check(plan: Plan, last: Sequence[PlannedAttack], rows: Rows) -> SelfCheck:
     def broken_by(stages: Sequence[PlannedAttack]) -> int:
         return int(np.isin(rows["broken_by"], [stage.name for stage in stages]).sum())
 
@@ -292,12 +293,12 @@ def _self_check(plan: Plan, last: Sequence[PlannedAttack], rows: Rows) -> SelfCh
     white_box = [stage for stage in plan.self_check() if stage.attack.uses_gradients]
     reasons = (reason for of_a_pool in dict.fromkeys(rows["widened_because"]) for reason in of_a_pool.splitlines())
     return SelfCheck(
-        square_tried=tried_by(black_box),
+        square_tried=_tried_by(black_box, rows),
         square_broke=broken_by(black_box),
         autoattack_tried=int((rows[LAST_STAGES] != "").sum()),
         autoattack_broke=broken_by(last),
         widened_because=list(dict.fromkeys(reasons)),
-        apgd_tried=tried_by(white_box),
+        apgd_tried=_tried_by(white_box, rows),
         apgd_broke=broken_by(white_box),
     )
 
@@ -327,7 +328,7 @@ def _compute_attack(probes: Rows) -> ComputeAttack | None:
 
 
 def _method_in_words(
-    plan: Plan, stages: Sequence[Stage], last: Sequence[PlannedAttack], self_check: SelfCheck | None, is_random: bool
+    plan: Plan, stages: Sequence[Stage], last: Sequence[PlannedAttack], rows: Rows, is_random: bool
 ) -> str:
     """Name the gradients that broke images and the attacks that followed, in a sentence that could go into a paper."""
     surrogates = plan.surrogates
@@ -343,13 +344,13 @@ def _method_in_words(
         )
     attacks = [f"multi-targeted margin PGD through {gradients}"] if worked else []
     attacks += named
-    if checks := _listed([stage.title for stage in plan.self_check()]):
+    if checks := _listed([stage.title for stage in plan.self_check() if _tried_by([stage], rows)]):
         attacks.append(f"{checks} on the survivors with the smallest margins")
     thorough = _listed([stage.title for stage in last])
-    if self_check is None:
+    if not plan.fast:
         attacks.append(f"{thorough} on every image that was left")
-    elif self_check.autoattack_tried:
-        attacks.append(f"{thorough} on {self_check.autoattack_tried} survivors")
+    elif count := (rows[LAST_STAGES] != "").sum():
+        attacks.append(f"{thorough} on {count} survivors")
     return f"The model was attacked with {', then '.join(attacks)}; the unmodified model scored every image."
 
 

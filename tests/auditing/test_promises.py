@@ -7,6 +7,7 @@ from torch import nn
 import robench
 from robench.attacks.built_in import autoattack
 from robench.auditing.pool import Pool
+from tests.helpers import labelled_by, small_cnn
 
 pytestmark = pytest.mark.usefixtures("short_autoattack")
 
@@ -88,3 +89,12 @@ def test_a_worst_case_is_unknown_where_queries_beat_a_gradient_that_works_withou
     verdicts = {check["name"]: check["verdict"] for check in row["checks"]}
     assert verdicts["unbounded attack fails"] == "pass" and verdicts["black-box beats white-box"] == "flag"
     assert row["unknown"]
+
+
+def test_the_method_names_no_attack_that_got_no_image():
+    network = small_cnn()
+    all_fall, some_stay = (
+        robench.audit(network, labelled_by(network, 8), eps=eps, fast=True).iloc[0] for eps in (0.5, 1e-4)
+    )
+    assert all_fall["correct"] == 0 and "APGD" not in all_fall["method"]
+    assert some_stay["correct"] > 0 and "APGD and random search" in some_stay["method"]
