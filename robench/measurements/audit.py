@@ -10,7 +10,7 @@ from robench.core.condition import Condition
 from robench.core.keywords import Bound, one_or_more, setting
 from robench.core.threat import DEFAULT_KIND, UNION, Threat, threat_names, threats_from
 from robench.core.workspace import PathLike
-from robench.results.measurement import MEASUREMENTS, Measurement, Workload
+from robench.results.measurement import MEASUREMENTS, Measurement, ReadColumns, Workload
 
 if TYPE_CHECKING:
     import numpy as np
@@ -121,10 +121,11 @@ class Audit(Measurement):
         count = len(settings.threats())
         return Workload(results=count, gradient_passes=count * (PASSES_IF_FAST if settings.fast else PASSES))
 
-    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+    def untouched_predictions(self, condition: Condition, read: ReadColumns) -> "np.ndarray | None":
         import numpy as np
 
-        if len(columns := result.columns("broken_by", "prediction", "label")) < 3:
+        names = "broken_by", "prediction", "label"
+        if len(columns := read(*names)) < len(names):
             return None
         return np.where(columns["broken_by"] == "clean", columns["prediction"], columns["label"])
 

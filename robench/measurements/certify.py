@@ -10,7 +10,7 @@ from robench.core.condition import Condition, Key
 from robench.core.errors import RobenchError
 from robench.core.keywords import Bound, setting, whole_number
 from robench.core.threat import parse_eps
-from robench.results.measurement import MEASUREMENTS, Measurement, Workload
+from robench.results.measurement import MEASUREMENTS, Measurement, ReadColumns, Workload
 
 if TYPE_CHECKING:
     import numpy as np
@@ -107,8 +107,8 @@ class Certify(Measurement):
     def workload(self, settings: CertifySettings) -> Workload:
         return Workload(forward_passes=settings.samples + SELECTION_SAMPLES)
 
-    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
-        return result.columns("prediction").get("prediction")  # the smoothed classifier's
+    def untouched_predictions(self, condition: Condition, read: ReadColumns) -> "np.ndarray | None":
+        return read("prediction").get("prediction")  # the smoothed classifier's
 
     def radii_shown(self, condition: Condition) -> list[float]:
         """The multiples of sigma that so many draws can certify."""

@@ -15,7 +15,7 @@ from robench.core.condition import Condition, Key
 from robench.core.errors import RobenchError
 from robench.core.hashing import digest
 from robench.core.keywords import LARGEST_SIDE, setting, whole_number
-from robench.results.measurement import MEASUREMENTS, Measurement, Workload
+from robench.results.measurement import MEASUREMENTS, Measurement, ReadColumns, Workload
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from robench.auditing.under_test import Rows
     from robench.evaluation.fitting import FittedModel
     from robench.evaluation.trial import Batch
-    from robench.results.store import Result
 
 # These four are Engstrom et al.'s, whose 3 px are about a tenth of CIFAR-10's side.
 ROTATION = 30.0
@@ -133,10 +132,12 @@ class Spatial(Measurement):
         values = settings.checked()
         return Workload(forward_passes=values["angles"] * values["shifts"] ** 2)  # if every image survives
 
-    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+    def untouched_predictions(self, condition: Condition, read: ReadColumns) -> "np.ndarray | None":
         import numpy as np
 
-        columns = result.columns(*COLUMNS, "prediction", "label")
+        names = *COLUMNS, "prediction", "label"
+        if len(columns := read(*names)) < len(names):
+            return None
         is_unmoved = np.all([columns[name] == 0 for name in COLUMNS], axis=0)
         return np.where(is_unmoved, columns["prediction"], columns["label"])
 

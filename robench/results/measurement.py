@@ -6,7 +6,7 @@ and torch only when they run.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from robench.results.store import Result
+ReadColumns = Callable[..., "dict[str, np.ndarray]"]
+"""Returns those of the named columns that a result has."""
 
 
 @dataclass(frozen=True)
@@ -148,10 +149,9 @@ class Measurement:
         """Whether the column `prediction` is that of the untouched images."""
         return False
 
-    def untouched_predictions(self, result: "Result") -> "np.ndarray | None":
+    def untouched_predictions(self, condition: Condition, read: ReadColumns) -> "np.ndarray | None":
         """What the model said of each image before any change, if the records tell. It shows mismatched labels."""
-        is_clean = self.has_clean_predictions(result.identity.condition)
-        return result.columns("prediction").get("prediction") if is_clean else None
+        return read("prediction").get("prediction") if self.has_clean_predictions(condition) else None
 
     def adapts_to_the_model(self, condition: Condition) -> bool:
         """Whether it also holds against hidden gradients, and so is better evidence than a fixed attack."""

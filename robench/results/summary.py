@@ -198,7 +198,7 @@ class FlagFinder:
 
 
 def _check_labels(result: Result) -> list[str]:
-    predictions = result.measurement.untouched_predictions(result)
+    predictions = result.measurement.untouched_predictions(result.identity.condition, result.columns)
     if predictions is None or (labels := result.columns("label").get("label")) is None:
         return []
     if result.identity.model.tinted:  # falling to chance is what the shortcut test shows

@@ -232,6 +232,7 @@ def test_a_fast_audit_widens_when_its_search_is_weak(monkeypatch):
     assert result["self_check"]["widened_because"] and result["correct"] <= thorough["correct"] + 1
 
 
+@pytest.mark.usefixtures("short_autoattack")
 @pytest.mark.parametrize("measure", [functools.partial(robench.audit, eps=EPS), robench.radius])
 def test_an_interrupted_search_repeats_no_finished_pool(measure, monkeypatch):
     monkeypatch.setattr("robench.auditing.under_test.FEWEST_POOLED", 8)

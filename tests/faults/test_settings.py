@@ -1,5 +1,6 @@
 """Every setting takes effect or is refused, and every suggested command works."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -61,7 +62,7 @@ def test_a_weak_result_of_an_earlier_release_opens_but_is_marked():
         "attack", "pgd", None, "paper", {"eps": 8 / 255, "alpha": 0.63 / 255, "steps": 7}, "eps=8/255 steps=7"
     )
     store_result(".", "m", weak, first_right(30))
-    (report,) = robench.report()
+    (report,) = robench.report(paper=True)
     assert report.tables["table5"].empty and "too small to reach the bound" in report.notes[0]
     assert pd.read_csv("reports/set/results.csv").loc[0, ["correct", "in_tables"]].tolist() == [30, False]
 
@@ -121,7 +122,7 @@ def test_each_eps_gets_a_row_with_its_settings():
     assert "linf eps=40/255 alpha=10/255 steps=4" in robench_cli(*arguments).stdout
 
 
-@pytest.mark.usefixtures("no_figures")
+@pytest.mark.usefixtures("no_figures", "short_autoattack")
 def test_suggested_commands_keep_the_workspace_the_flags_and_the_sample():
     Path("net.py").write_text(NET)
     Path("order.txt").write_text("\n".join(reversed(NAMES)))
@@ -143,11 +144,12 @@ def test_the_command_for_an_untrained_run_trains_it(photos, recipe):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_a_row_says_when_its_cells_come_from_other_images():
+def test_a_table_says_when_its_cells_come_from_other_images():
     store_result(".", "m", CLEAN, first_right(40))
     store_result(".", "n", CLEAN, first_right(40))
     for name in ATTACK_SUITE:
         store_result(".", "m", attack_condition(name), first_right(7, 10), images="few")
     robench.report()
-    mixed, plain = Path("reports/set/leaderboard.md").read_text().splitlines()[6:8]
-    assert "40.0 [n=100]" in mixed and "70.0 [n=10]" in mixed and "n=" not in plain
+    text = Path("reports/set/leaderboard.md").read_text()
+    assert re.search(r"\| m +\| +40.0 \| +70.0 \|", text) and re.search(r"\| Images \| +100 \| +10 \|", text)
+    assert "not all measured on the same images" in text
