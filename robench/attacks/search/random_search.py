@@ -43,7 +43,8 @@ def random_search(
     the round before, so that little is lost by making them side by side.
 
     With `gives_up`, it leaves an image that even twice its recent pace would not misclassify. It ends early if its
-    first rounds have taken less than the share `least_gain` off every image's clean margin, as on most sound models.
+    first rounds have taken less than the share `least_gain` off every image's clean margin, as on most sound models,
+    but goes on with an image that has less than that left.
     """
     found = starts.clone()
     active = torch.arange(len(images), device=images.device)
@@ -80,7 +81,8 @@ def random_search(
                 (PACE_ALLOWED * pace + LUCK_ALLOWED * taken_off / rounds) * (rounds - done) >= margins
             )
         if least_gain and done == FIRST_ROUNDS and count == len(images):
-            goes_on &= (~has_moved | (taken_off > least_gain * margin(model.logits(images), labels))).any()
+            little = least_gain * margin(model.logits(images), labels)
+            goes_on &= (~has_moved | (taken_off > little)).any() | (margins < little)
         left = goes_on.nonzero()[:, 0]
         if not len(left):
             break
