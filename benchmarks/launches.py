@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from importlib import import_module
-from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -112,21 +111,21 @@ def corruption_cell(batch: int) -> Cost:
 def search_step(kind: str, batch: int) -> Cost:
     """The mean over a whole search, with the small model's passes."""
     network, images, labels = (each.to(GPU) for each in small_task(batch))
-    model, steps = AttackedModel(network.requires_grad_(False), GPU), count()
-    target = SearchModel(model, batch)
+    target, steps = SearchModel(AttackedModel(network.requires_grad_(False), GPU), batch), []
+    network.register_forward_hook(lambda *_: steps.append(1))
 
     def search() -> None:
         torch.manual_seed(0)
         if kind == "audit":
-            searching = BoundedSearch(target, Threat("linf", 1 / 255), images, labels, lambda _: next(steps))
+            searching = BoundedSearch(target, Threat("linf", 1 / 255), images, labels)
             searching.first_look()
             searching.attack_nearest(patience=3)
         else:
-            smallest = SmallestSearch(target, THREATS["linf"], images, labels, lambda _: next(steps))
+            smallest = SmallestSearch(target, THREATS["linf"], images, labels)
             smallest.first_look()
             smallest.refine()
 
-    return counted(search) / next(steps)
+    return counted(search) / len(steps)
 
 
 def inference(name: str, batch: int, side: int = 224) -> Cost:

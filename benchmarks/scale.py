@@ -51,7 +51,7 @@ def report(_: Bench) -> None:
     names = pa.array([f"n{index // 50:08}/ILSVRC2012_val_{index:08}.JPEG" for index in range(count)])
     with tempfile.TemporaryDirectory() as scratch:
         workspace, sample = Workspace.at(scratch), Sample("synthetic", "images", count, count, 100)
-        runs = [chain.run for chain in plan(workspace, read_study(workspace, "paper")[1], "synthetic", "synthetic")]
+        runs = [chain.run for chain in plan(workspace, read_study(workspace, "paper"), "synthetic", "synthetic")]
         for run in runs:
             model = ModelInfo(run.model, run.budget, bool(run.tinted), run.seed, str(run), "synthetic", "recipe")
             for condition in conditions:
