@@ -86,7 +86,7 @@ def audit_progress(under_test: ModelUnderTest, fast: bool) -> AbstractContextMan
     passes = CHECK_PASSES + len(under_test.images) * (SEARCH_PASSES + (0 if fast else THOROUGH_PASSES / 2))
     advice = "Fewer images (`limit=`) shorten it" + (", as does a GPU." if under_test.device.type == "cpu" else ".")
     if not fast:
-        advice = f"That depends on how many images survive; `fast=True` takes about a thirtieth. {advice}"
+        advice = f"That depends on how many images survive; `fast=True` takes about a fortieth. {advice}"
     return showing_progress([under_test], "audit", passes, advice)
 
 
