@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from robench.attacks.attacked_model import likeliest_targets, margin, margin_weights
 from robench.attacks.built_in.from_torchattacks import MAX_TARGETS
 from robench.attacks.definition import ATTACKS, Attack, AuditStage, Problem, Role, threat_in
-from robench.attacks.search.random_search import random_search
+from robench.attacks.search.random_search import most_still_to_gain, random_search
 from robench.core.condition import Settings
 from robench.core.threat import Threat
 from robench.runtime.seeds import seeded
@@ -30,8 +30,6 @@ TILES = 5  # along the height, in the library's start in L2 and L1
 # In an audit, Square gives up on an image that it could not misclassify even if it did far better than of late.
 REVIEWED_EVERY = 250  # queries
 FIRST_REVIEW = 1000
-PACE_ALLOWED = 2  # times its pace over the second half of the queries so far
-LUCK_ALLOWED = 0.2  # of all that it has taken off the margin, over a whole budget, since progress comes in bursts
 # By then few images are left, so it makes the last queries side by side, with the random search.
 SHARE_ONE_BY_ONE = 0.8
 
@@ -68,7 +66,7 @@ class _Queries:
         reviews = len(self._history) // 2
         pace = (self._history[-1 - reviews] - self._smallest) / (reviews * REVIEWED_EVERY)
         taken_off = self._history[0] - self._smallest
-        reach = (PACE_ALLOWED * pace + LUCK_ALLOWED * taken_off / self._budget) * (self._budget - self._count)
+        reach = most_still_to_gain(pace, taken_off, self._count, self._budget)
         return (taken_off > 0) & (self._smallest > reach)
 
 

@@ -77,9 +77,7 @@ def random_search(
         taken_off = history[0, active] - margins
         if gives_up and done >= FIRST_REVIEW * rounds:
             pace = (history[done // 2, active] - margins) / (done - done // 2)
-            goes_on &= ~has_moved | (
-                (PACE_ALLOWED * pace + LUCK_ALLOWED * taken_off / rounds) * (rounds - done) >= margins
-            )
+            goes_on &= ~has_moved | (most_still_to_gain(pace, taken_off, done, rounds) >= margins)
         if least_gain and done == FIRST_ROUNDS and count == len(images):
             little = least_gain * margin(model.logits(images), labels)
             goes_on &= (~has_moved | (taken_off > little)).any() | (margins < little)
@@ -90,6 +88,11 @@ def random_search(
             active, points, joined = active[left], points[left], joined[left]
             margins, has_moved = margins[left], has_moved[left]
     return found
+
+
+def most_still_to_gain(pace: Tensor, taken_off: Tensor, done: int, budget: int) -> Tensor:
+    """Return what a search could yet take off each margin, if it did far better than its recent `pace` a step."""
+    return (PACE_ALLOWED * pace + LUCK_ALLOWED * taken_off / budget) * (budget - done)
 
 
 def _neighbours(threat: Threat, points: Tensor, images: Tensor, largest_shares: Tensor, count: int) -> Tensor:
