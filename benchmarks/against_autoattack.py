@@ -20,12 +20,11 @@ from torch import nn
 
 import robench
 from benchmarks.timing import require
-from benchmarks.yardsticks import Counted, Yardstick, autoattack, read_yardsticks
+from benchmarks.yardsticks import PHOTO_EPS, PHOTOS, Counted, Yardstick, autoattack, read_yardsticks
 from robench.runtime.allocator import reuse_freed_memory
 from tests.auditing.disguises import DISGUISES, disguised
 
 COUNT = 200
-PHOTOS, PHOTO_EPS = 32, 0.1 / 255  # which leaves resnet18 over half of them
 PEERS_SURVIVORS = 2  # AutoAttack takes minutes for each
 
 

@@ -16,6 +16,8 @@ import robench
 from robench.core.class_names import imagenet_classes
 from robench.core.user_code import Imports
 
+PHOTOS, PHOTO_EPS = 32, 0.1 / 255  # which leaves resnet18 over half of them
+
 
 class Counted(nn.Module):
     """Counts a network's work. A pass is one image, forward or backward; a call is one forward of any batch."""
@@ -74,12 +76,12 @@ def read_yardsticks(folder: Path) -> list[Yardstick]:
 
 
 def resnet_on_photos(shared: Path) -> Yardstick:
-    """A model of full size on 32 photos, at a bound that leaves it over half of them."""
+    """A model of full size, on the first photos of the list."""
     photos, model = shared / "data/photos500", robench.load_model("timm/resnet18.a1_in1k")
-    listed = pd.read_csv(photos / "labels.csv")[:32]
+    listed = pd.read_csv(photos / "labels.csv")[:PHOTOS]
     images = torch.stack([model.transform(Image.open(photos / name)) for name in listed["file"]])
     labels = torch.tensor([imagenet_classes().index(name) for name in listed["label"]])
-    return Yardstick("resnet18", model.requires_grad_(False), images, labels, 0.1 / 255)
+    return Yardstick("resnet18", model.requires_grad_(False), images, labels, PHOTO_EPS)
 
 
 def read_images(file: Path) -> tuple[Tensor, Tensor]:
