@@ -99,7 +99,7 @@ def _race_audit(
     bench.race({name: ours}, peer, 1)
     print(f"{name}: {left['ours']} images left, against {left['peer']}", flush=True)
     add_figure(bench.figures, f"{name}, images left", left=int(left["ours"]), peer_left=left["peer"])
-    require(left["ours"] <= left["peer"] + len(images) // 100, "the images left")  # both searches are random
+    require(left["ours"] <= left["peer"], f"the images left: {left}")
 
 
 def _wrapped(bench: Bench, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
