@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Literal
 
 import torch
@@ -14,7 +15,7 @@ from robench.runtime.outputs import sum_to_one
 from robench.runtime.seeds import generator_states, seeded
 
 FEW_CALLS = 12
-"""The passes that look for randomness in any user's model."""
+"""The repeated calls that look for randomness in any user's model."""
 MANY_CALLS = 300
 """The same for a model that is seen to draw random numbers, which may change its output only now and then."""
 BATCH_MATES = 6
@@ -53,20 +54,21 @@ class Traits:
 
 
 @torch.no_grad()
-def examine(classifier: Classifier, probe: Tensor, full_precision: bool) -> Traits:
-    """Find a model's traits from a few images, `probe`. A library's model gets only the cheap tests."""
-    with seeded(0, probe.device):
-        before = generator_states(probe.device)
-        logits = classifier.all_logits(probe)
-        draws = generator_states(probe.device) != before
-        noise = torch.rand(BATCH_MATES, *probe.shape[1:], device=probe.device) ** 3
-    if draws or not classifier.users_code:
+def examine(
+    classifier: Classifier, probe: Tensor, logits: Tensor, repeats_alone: Callable[[], bool], full_precision: bool
+) -> Traits:
+    """Find a model's traits from `probe`, the images that gave its first `logits`.
+
+    A library's model gets only the cheap tests. `repeats_alone` looks for a generator of the model's own.
+    """
+    draws = classifier.drew_at_first
+    if not classifier.users_code:
         rounding = 0 if draws else rounding_of(logits, full_precision)
         deterministic = _gives_again(classifier, probe, logits, MANY_CALLS if draws else 1, rounding)
-    else:  # it can only have a generator of its own
-        deterministic = repeats(classifier, probe[:1], FEW_CALLS, full_precision)
-    if not classifier.users_code:
         return Traits(deterministic=deterministic, outputs=_kind_of_outputs(logits, lambda: logits), draws=draws)
+    deterministic = _gives_again(classifier, probe, logits, MANY_CALLS if draws else 0, 0) and repeats_alone()
+    with seeded(0, probe.device):
+        noise = torch.rand(BATCH_MATES, *probe.shape[1:], device=probe.device) ** 3
 
     def at_extremes() -> Tensor:
         black_and_white = torch.stack([torch.zeros_like(noise[0]), torch.ones_like(noise[0])])
@@ -89,23 +91,25 @@ def _run(classifier: Classifier, images: Tensor, seed: int = 0) -> Tensor:
 def _ignores_batch_mates(
     classifier: Classifier, probe: Tensor, logits: Tensor, noise: Tensor, deterministic: bool, full_precision: bool
 ) -> bool:
-    """Whether `probe` still gets its `logits` when images of `noise` share its batch."""
+    """Whether each image of `probe` still gets its `logits` when images of `noise` share its batch instead."""
     scale = logits.nan_to_num(0, 0, 0).abs().max().item()
     tolerance = (1e-3 if full_precision else 0.05) * scale + 1e-5
 
     def agree(first: Tensor, second: Tensor) -> bool:
         return torch.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True)
 
-    if not deterministic and not agree(logits, _run(classifier, probe)):
-        return True  # it has a generator of its own, so no difference can be put down to the batch
     # A random model's draws repeat only in a batch of the same shape, so try that first.
     same_shape = torch.cat([probe[:1], noise[: len(probe) - 1]])
-    if not agree(logits[:1], _run(classifier, same_shape)[:1]):
+    beside_noise = _run(classifier, same_shape)
+    again = () if deterministic else ((beside_noise, same_shape), (logits, probe))
+    if not all(agree(first, _run(classifier, images)) for first, images in again):
+        return True  # it has a generator of its own, so no difference can be put down to the batch
+    if not agree(logits[:1], beside_noise[:1]):
         return False
     if deterministic:
         for mates in range(BATCH_MATES, 0, -1):
             try:
-                return agree(logits, _run(classifier, torch.cat([noise[:mates], probe]))[mates:])
+                return agree(logits[-1:], _run(classifier, torch.cat([noise[:mates], probe[-1:]]))[-1:])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):  # a batch that does not fit will not be measured either
                     raise
@@ -123,6 +127,24 @@ def repeats(classifier: Classifier, images: Tensor, calls: int, full_precision: 
     return _gives_again(classifier, images, logits, calls, rounding_of(logits, full_precision))
 
 
+@torch.no_grad()
+def repeated_logits(classifier: Classifier, images: Tensor, full_precision: bool) -> Tensor | None:
+    """Return each image's logits in a call of its own, or None if they differ when it is called again.
+
+    The second turn goes backwards, so that neither a cycle of calls nor a change between two of them goes unseen.
+    """
+    with seeded(0, images.device):
+        before = generator_states(images.device)
+        logits = torch.cat([classifier.all_logits(image) for image in images.split(1)])
+        draws = generator_states(images.device) != before
+    rounding = 0 if draws else rounding_of(logits, full_precision)
+    turns = cycle(zip(images.flip(0).split(1), logits.flip(0).split(1), strict=True))
+    for seed, (image, first) in enumerate(islice(turns, FEW_CALLS * (len(images) if draws else 1)), 1):
+        if not _are_same(first, _run(classifier, image, seed), rounding):
+            return None
+    return logits
+
+
 def rounding_of(logits: Tensor, full_precision: bool) -> float:
     """Return how far logits may move between two calls without being random, as when a GPU sums in another order."""
     finite = logits.nan_to_num(0, 0, 0)
@@ -131,10 +153,11 @@ def rounding_of(logits: Tensor, full_precision: bool) -> float:
 
 
 def _gives_again(classifier: Classifier, images: Tensor, logits: Tensor, calls: int, rounding: float) -> bool:
-    for seed in range(1, 1 + calls):
-        if not torch.allclose(logits, _run(classifier, images, seed), rtol=1e-5, atol=1e-6 + rounding, equal_nan=True):
-            return False
-    return True
+    return all(_are_same(logits, _run(classifier, images, seed), rounding) for seed in range(1, 1 + calls))
+
+
+def _are_same(first: Tensor, second: Tensor, rounding: float) -> bool:
+    return torch.allclose(first, second, rtol=1e-5, atol=1e-6 + rounding, equal_nan=True)
 
 
 def _kind_of_outputs(
@@ -167,22 +190,22 @@ COARSE_POINTS = 12
 FINE_POINTS = 96
 
 
-def gradient_misses(model: nn.Module, images: Tensor, batch_size: int) -> bool:
+def gradient_misses(model: nn.Module, images: Tensor, logits: Tensor, batch_size: int) -> bool:
     """Whether the integral is far from the change in logits, on the median path.
 
-    Each path leads from one of `images` to the other one whose logits differ most from its own.
+    Each path leads from one of `images` to the other one whose `logits` differ most from its own.
     """
 
-    def centred_logits(pixels: Tensor) -> Tensor:
-        with torch.no_grad():
-            logits = torch.cat([model(part) for part in pixels.split(batch_size)])
-        return logits - logits.mean(dim=1, keepdim=True)
+    def centred(values: Tensor) -> Tensor:
+        return values - values.mean(dim=1, keepdim=True)
 
-    pool = torch.cat([images, 1 - images[:1]])  # in case the images are all alike
-    logits = centred_logits(pool)
-    distances = torch.cdist(logits[:-1], logits).nan_to_num(0, 0, 0)
-    others = distances[:, :-1].argmax(dim=1).where(distances[:, :-1].amax(dim=1) > 0, len(images))
-    change, paths = logits[others] - logits[:-1], pool[others] - images
+    logits = centred(logits)
+    distances = torch.cdist(logits, logits).nan_to_num(0, 0, 0)
+    others = distances.argmax(dim=1)
+    change, paths = logits[others] - logits, images[others] - images
+    if not distances.any():  # the images are all alike
+        with torch.no_grad():
+            change, paths = centred(model(negative := 1 - images[:1])) - logits, negative - images
     if not (usable := change.isfinite().all(dim=1) & change.any(dim=1)).any():
         return False
     images, paths, change = images[usable], paths[usable], change[usable]

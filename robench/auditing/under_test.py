@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robench.attacks.attacked_model import AttackedModel
-from robench.auditing.traits import FEW_CALLS, Traits, examine, gradient_misses, repeats
+from robench.auditing.traits import FEW_CALLS, Traits, examine, gradient_misses, repeated_logits, repeats
 from robench.core.errors import RobenchError, first_line, is_device_fault, is_out_of_memory
 from robench.core.flags import MISSES
 from robench.core.hashing import digest
@@ -34,7 +34,8 @@ FurtherColumns = Callable[[Tensor], dict[str, Tensor]]
 
 NO_PREDICTION = -1
 """The prediction for an image whose logits are not finite."""
-GRADIENT_CHECK_IMAGES = 8
+CHECKED_IMAGES = 8
+"""These are tested for randomness one by one, and the gradient along paths between them."""
 MOST_CLASSES_PROBED = 1000
 """A user's model is tested for randomness on one image of each class, up to this many."""
 PROBED_AT_ONCE = 16
@@ -103,6 +104,7 @@ class ModelUnderTest:
         self.name = classifier.name
         self.device = probe.device
         self.probe = probe
+        self._probe_logits = logits
         self.size = (probe.shape[2], probe.shape[3])
         self.shape = tuple(probe.shape[1:])
         """Of one image: channels, height and width."""
@@ -230,10 +232,12 @@ class ModelUnderTest:
     @cached_property
     def traits(self) -> Traits:
         """Whether the model is random, depends on the batch or returns probabilities."""
-        traits = examine(self.classifier, self.probe, self.full_precision)
+        traits = examine(
+            self.classifier, self.probe, self._probe_logits, lambda: self._logits_alone is not None, self.full_precision
+        )
         if not (self.classifier.users_code and traits.deterministic):
             return traits
-        one_a_class = np.unique(self.images.targets, return_index=True)[1][:MOST_CLASSES_PROBED].tolist()
+        one_a_class = [index for index in self._one_a_class if index not in self._checked]
 
         def repeats_on_every_class(size: int) -> bool:
             parts = (one_a_class[start : start + size] for start in range(0, len(one_a_class), size))
@@ -242,15 +246,30 @@ class ModelUnderTest:
         return replace(traits, deterministic=halving_batches(repeats_on_every_class, PROBED_AT_ONCE))
 
     @cached_property
+    def _one_a_class(self) -> list[int]:
+        return np.unique(self.images.targets, return_index=True)[1][:MOST_CLASSES_PROBED].tolist()
+
+    @cached_property
+    def _checked(self) -> list[int]:
+        """The indices of a few images, of as many classes as there are."""
+        of_classes = self._one_a_class[:: max(1, len(self._one_a_class) // CHECKED_IMAGES)]
+        return list(dict.fromkeys([*of_classes, *self.images.spread(CHECKED_IMAGES)]))[:CHECKED_IMAGES]
+
+    @cached_property
+    def _logits_alone(self) -> Tensor | None:
+        return repeated_logits(self.classifier, self.images.load(self._checked), self.full_precision)
+
+    @cached_property
     def gradient_flags(self) -> list[str]:
         """The flag for a user's model whose gradient misses part of it. A random model has a flag already."""
         classifier = self.classifier
         if self.is_black_box or not (classifier.users_code and self.traits.per_image and classifier.differentiable):
             return []
-        images = self.images.load(self.images.spread(GRADIENT_CHECK_IMAGES))
-        model = AttackedModel(classifier, self.device)
+        assert self._logits_alone is not None
+        model, images = AttackedModel(classifier, self.device), self.images.load(self._checked)
+        check = partial(gradient_misses, model, images, classifier.competing(self._logits_alone))
         with seeded(0, self.device):
-            misses = halving_batches(partial(gradient_misses, model, images), GRADIENT_CHECK_IMAGES)
+            misses = halving_batches(check, CHECKED_IMAGES)
         return [MISSES] if misses else []
 
     @cached_property
@@ -262,7 +281,7 @@ class ModelUnderTest:
             return None
         reason: str | None = "it returns no torch tensor"
         if classifier.answers.are_tensors or classifier.is_exported:
-            count = GRADIENT_CHECK_IMAGES if classifier.is_exported else len(self.probe)  # a copy is compared on them
+            count = CHECKED_IMAGES if classifier.is_exported else len(self.probe)  # a copy is compared on them
             gradient = self.gradient_on(self.images.load(self.images.spread(count)))[1]
             reason = "its scores are detached from its input" if gradient is None else None
             if isinstance(gradient, Exception):
@@ -294,7 +313,7 @@ class ModelUnderTest:
             )
         if not (self.classifier.users_code and self.classifier.is_module and self.classifier.differentiable):
             return
-        if not isinstance(failure := self.on_a_pattern[1], Exception):
+        if (failure := self._failure_of_backward) is None:
             return
         reason = first_line(failure.__cause__ or failure)[:100]
         if is_device_fault(failure):
@@ -305,11 +324,12 @@ class ModelUnderTest:
         self.classifier.differentiable = False
 
     @cached_property
-    def on_a_pattern(self) -> tuple[Tensor, Tensor | Exception | None]:
-        """`gradient_on` two fixed images, which are the same for all data."""
-        return self.gradient_on(self.pattern())
+    def _failure_of_backward(self) -> Exception | None:
+        gradient = self.gradient_on(self.probe[:1])[1]
+        return gradient if isinstance(gradient, Exception) else None
 
     def pattern(self) -> Tensor:
+        """Return two fixed images, which are the same for all data."""
         places = torch.arange(2 * math.prod(self.shape), device=self.device)
         return places.mul(0.37).sin().add(1).div(2).view(2, *self.shape)
 

@@ -34,7 +34,7 @@ from robench.runtime.outputs import (
     named_parts,
     sum_to_one,
 )
-from robench.runtime.seeds import seeded
+from robench.runtime.seeds import generator_states, seeded
 
 Network = Callable[[Tensor], Any]
 GateMode = Literal["hard", "straight_through", "open"]
@@ -155,6 +155,8 @@ class Classifier(nn.Module):
         self.cost = Cost()
         self.answers: Answers | None = None
         """Set by the first call that works."""
+        self.drew_at_first = False
+        """Whether that call drew from a global generator."""
         self._normalises = normalisation.normalises
         self._layout = torch.preserve_format
         self._draws = 1
@@ -190,7 +192,9 @@ class Classifier(nn.Module):
             self._needs_the_cpu, self.input_dtype, self.channels = way
             try:
                 with seeded(0, probe.device):
+                    before = generator_states(probe.device)
                     logits = self.all_logits(images := probe[:, : self.channels])
+                    self.drew_at_first = generator_states(probe.device) != before
                     if logits.shape[1] == 1:
                         logits = self._with_one_output_as_two(images, logits)
             except RobenchError as error:

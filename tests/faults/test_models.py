@@ -1,5 +1,6 @@
 """A model whose numbers cannot be trusted is flagged, by its real cause."""
 
+import itertools
 import random
 
 import numpy as np
@@ -12,12 +13,9 @@ from robench.core.errors import RobenchError
 from tests.faults.colours import Function, channel_logits, swatch_tensors, swatches
 
 
-class EveryFifthCall(nn.Module):
-    _calls = 0
-
-    def forward(self, images):
-        self._calls += 1
-        return channel_logits(images) + (self._calls % 5 == 0)
+def by_the_call(offset):
+    calls = itertools.count()
+    return Function(lambda images: channel_logits(images) + offset(next(calls)))
 
 
 @pytest.mark.parametrize(
@@ -25,7 +23,8 @@ class EveryFifthCall(nn.Module):
     [
         (Function(lambda x: channel_logits(x.flip(1) if random.random() < 0.03 else x)), ["random outputs"]),
         (Function(lambda x: channel_logits(x * 0.9 if np.random.rand() < 0.1 else x)), ["random outputs"]),
-        (EveryFifthCall(), ["random outputs"]),
+        *[(by_the_call(lambda n, period=period: n % period == 1), ["random outputs"]) for period in (2, 5, 8)],
+        (by_the_call(lambda n: n > 8), ["random outputs"]),
         (Function(lambda x: channel_logits(x + 0 * torch.randn_like(x))), []),
         (Function(lambda x: channel_logits(x / x.amax())), ["outputs depend on the batch"]),
         (

@@ -248,4 +248,4 @@ def test_a_quantised_module_whose_logits_do_not_lead_back_to_its_input_is_flagge
 def test_the_checks_of_a_users_module_take_few_passes():
     counted = Counted(small_cnn(classes=10))
     robench.attack(counted, labelled_by(counted.network, 16), "fgsm", eps=1e-4)
-    assert counted.passes - 16 * 4 < 90
+    assert counted.passes <= 130
