@@ -38,7 +38,7 @@ class SparseMatrix(NamedTuple):
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         # embedding_bag computes this product, and unlike torch.sparse it is fast and deterministic on every device.
-        rows = dense.contiguous().float()
+        rows = dense.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         return F.embedding_bag(self.columns, rows, self.row_starts, mode="sum", per_sample_weights=self.values)
 
 

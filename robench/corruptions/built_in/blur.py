@@ -134,7 +134,7 @@ def zoom_blur(images: Tensor, zoom: Zoom, draws: Draws) -> Tensor:
     height, width = images.shape[-2:]
     planes = images.flatten(0, 1).flatten(1)  # [B * 3, H * W]
     averaged = _zoom_average(zoom, height, width, images.device) @ planes.T
-    return averaged.T.reshape(images.shape) + TRUNCATION_NUDGE
+    return averaged.add_(TRUNCATION_NUDGE).T.reshape(images.shape)
 
 
 @cached_table
