@@ -24,6 +24,7 @@ SPEED = {
     "command": corruptions.command,
 }
 ALL = SPEED | {
+    "attacks-standard": attacks.standard_preset,
     "audit": attacks.audit,
     "audit-defended": attacks.fast_audit,
     "audit-resnet": attacks.fast_audit_of_resnet,

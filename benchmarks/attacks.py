@@ -1,5 +1,5 @@
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import timm
@@ -12,7 +12,7 @@ from torchvision.transforms import Normalize
 import robench
 from benchmarks.photos import crops
 from benchmarks.timing import Bench, add_figure, require
-from benchmarks.yardsticks import Yardstick, read_yardsticks, resnet_on_photos
+from benchmarks.yardsticks import Counted, Yardstick, read_yardsticks, resnet_on_photos
 from robench.attacks.definition import ATTACKS
 from robench.core.condition import ATTACK_SUITE
 from robench.data.batches import load_batch
@@ -29,21 +29,27 @@ class Positive(nn.Module):
         return logits + 30
 
 
-def on_resnet(bench: Bench) -> None:
+def on_resnet(bench: Bench, preset: str = "paper") -> None:
     """The 13 attacks on the pretrained resnet18, which is downloaded, against a plain torchattacks loop."""
     network = timm.create_model("resnet18.a1_in1k", pretrained=True)
     network = _wrapped(bench, network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
     images = to_unit(crops(16))
     with torch.no_grad(), true_float32():
         labels = network(images.to(bench.device)).argmax(dim=1).cpu()
-    _race_presets(bench, "resnet18", network, images, labels)
+    _race_attacks(bench, "resnet18", network, images, labels, preset, rounds=1)
 
 
-def on_defended(bench: Bench) -> None:
+def on_defended(bench: Bench, preset: str = "paper") -> None:
     """The same on 200 images and a published, defended CIFAR-10 model from the yardsticks."""
     stick, count = _defended(bench), 4 if bench.small else 200
     network = nn.Sequential(stick.network, Positive()).eval().to(bench.device)
-    _race_presets(bench, stick.name, network, stick.images[:count], stick.labels[:count])
+    _race_attacks(bench, stick.name, network, stick.images[:count], stick.labels[:count], preset, rounds=6)
+
+
+def standard_preset(bench: Bench) -> None:
+    """Both of those with the `standard` preset, which has fewer steps than `paper`."""
+    on_resnet(bench, "standard")
+    on_defended(bench, "standard")
 
 
 def audit(bench: Bench) -> None:
@@ -106,36 +112,42 @@ def _wrapped(bench: Bench, network: nn.Module, mean: Sequence[float], std: Seque
     return nn.Sequential(Normalize(mean, std), network, Positive()).eval().to(bench.device)
 
 
-def _race_presets(bench: Bench, model: str, network: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
+def _race_attacks(
+    bench: Bench, model: str, network: nn.Module, images: torch.Tensor, labels: torch.Tensor, preset: str, rounds: int
+) -> None:
+    """Also print each side's passes, whose ratio is about the most that the same images allow."""
+    preset = "standard" if bench.small else preset
+    counted = Counted(network).requires_grad_()  # as a model loads
     answers: dict[str, list[int]] = {}
+    passes: dict[str, int] = {}
 
-    def ours(preset: str, stop_early: bool = False) -> None:
-        rows = robench.attack(
-            network, (images, labels), preset=preset, stop_early=stop_early, batch_size=len(images), device=bench.device
-        )
-        answers[f"stop_early={stop_early}"] = rows["correct"].tolist()
+    def ours(stop_early: bool) -> list[int]:
+        options = {"preset": preset, "stop_early": stop_early, "batch_size": len(images), "device": bench.device}
+        return robench.attack(counted, (images, labels), **options)["correct"].tolist()
 
-    def plain(preset: str, frozen: bool = False) -> None:
-        network.requires_grad_(not frozen)
+    @torch.no_grad()
+    def correct(batch: torch.Tensor) -> int:
+        return int((counted(batch.to(bench.device)).argmax(dim=1).cpu() == labels).sum())
 
-        def correct(batch: torch.Tensor) -> int:
-            with torch.no_grad():
-                return int((network(batch.to(bench.device)).argmax(dim=1).cpu() == labels).sum())
+    def attacked(name: str) -> torch.Tensor:
+        torch.manual_seed(0)
+        return getattr(torchattacks, name.upper())(counted, **ATTACKS[name].settings_in(preset))(images, labels)
 
+    def plain() -> list[int]:
         with true_float32():
-            answers["plain"] = [correct(images)]
-            for name in ATTACK_SUITE:
-                settings = ATTACKS[name].settings_in(preset)
-                torch.manual_seed(0)
-                answers["plain"].append(
-                    correct(getattr(torchattacks, name.upper())(network, **settings)(images, labels))
-                )
-        network.zero_grad()
+            return [correct(images), *(correct(attacked(name)) for name in ATTACK_SUITE)]
 
-    robench.attack(network, (images, labels), "fgsm", device=bench.device)  # sets up kernels for both
-    for preset, rounds in [("standard", 3), ("paper", 1)][: 1 if bench.small else 2]:
-        name = f"13 attacks on {model}, {preset} preset"
-        entrants = {name: partial(ours, preset), f"{name}, --stop-early": partial(ours, preset, True)}
-        entrants[f"{name}, the peer with frozen weights"] = partial(plain, preset, True)
-        bench.race(entrants, partial(plain, preset), rounds)
-        require(all(answer == answers["plain"] for answer in answers.values()), f"accuracy: {answers}")
+    def noted(side: str, work: Callable[[], list[int]]) -> None:
+        before = counted.passes
+        answers[side] = work()
+        passes[side] = counted.passes - before
+
+    robench.attack(counted, (images, labels), "fgsm", device=bench.device)  # sets up kernels for both
+    name = f"13 attacks on {model}, {preset} preset"
+    entrants = {
+        name: partial(noted, "robench", partial(ours, False)),
+        f"{name}, --stop-early": partial(noted, "--stop-early", partial(ours, True)),
+    }
+    bench.race(entrants, partial(noted, "plain", plain), rounds)
+    print(f"{name}, passes: {passes}", flush=True)
+    require(all(answer == answers["plain"] for answer in answers.values()), f"accuracy: {answers}")
