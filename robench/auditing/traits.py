@@ -1,6 +1,6 @@
 """Testing a model for what makes its numbers doubtful: randomness, the batch, squashed outputs, a partial gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Literal
@@ -61,7 +61,9 @@ def examine(
 
     A library's model gets only the cheap tests. `repeats_alone` looks for a generator of the model's own.
     """
-    draws = classifier.drew_at_first
+    draws = False
+    if classifier.drew_at_first:  # perhaps only to build its layers
+        logits, draws = _watched(classifier, [probe])
     if not classifier.users_code:
         rounding = 0 if draws else rounding_of(logits, full_precision)
         deterministic = _gives_again(classifier, probe, logits, MANY_CALLS if draws else 1, rounding)
@@ -86,6 +88,13 @@ def examine(
 def _run(classifier: Classifier, images: Tensor, seed: int = 0) -> Tensor:
     with seeded(seed, images.device):
         return classifier.all_logits(images)
+
+
+def _watched(classifier: Classifier, batches: Sequence[Tensor]) -> tuple[Tensor, bool]:
+    """Return the logits of all `batches`, and whether the model drew from a global generator for them."""
+    with seeded(0, device := batches[0].device):
+        before = generator_states(device)
+        return torch.cat([classifier.all_logits(batch) for batch in batches]), generator_states(device) != before
 
 
 def _ignores_batch_mates(
@@ -119,11 +128,9 @@ def _ignores_batch_mates(
 @torch.no_grad()
 def repeats(classifier: Classifier, images: Tensor, calls: int, full_precision: bool) -> bool:
     """Whether `calls` more passes give the same logits. A model that draws random numbers here gets more passes."""
-    with seeded(0, images.device):
-        before = generator_states(images.device)
-        logits = classifier.all_logits(images)
-        if generator_states(images.device) != before:
-            return _gives_again(classifier, images, logits, max(calls, FEW_CALLS), 0)
+    logits, draws = _watched(classifier, [images])
+    if draws:
+        return _gives_again(classifier, images, logits, max(calls, FEW_CALLS), 0)
     return _gives_again(classifier, images, logits, calls, rounding_of(logits, full_precision))
 
 
@@ -133,10 +140,7 @@ def repeated_logits(classifier: Classifier, images: Tensor, full_precision: bool
 
     The second turn goes backwards, so that neither a cycle of calls nor a change between two of them goes unseen.
     """
-    with seeded(0, images.device):
-        before = generator_states(images.device)
-        logits = torch.cat([classifier.all_logits(image) for image in images.split(1)])
-        draws = generator_states(images.device) != before
+    logits, draws = _watched(classifier, images.split(1))
     rounding = 0 if draws else rounding_of(logits, full_precision)
     turns = cycle(zip(images.flip(0).split(1), logits.flip(0).split(1), strict=True))
     for seed, (image, first) in enumerate(islice(turns, FEW_CALLS * (len(images) if draws else 1)), 1):

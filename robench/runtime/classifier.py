@@ -341,8 +341,8 @@ class Classifier(nn.Module):
             assert scores is not None
             if answers is None:
                 answers = self.answers = Answers.like(key, scores, isinstance(parts[key], Tensor), self.is_exported)
-        # A client may answer in the same buffer every time.
-        return answers.to_logits(scores if self.is_module else scores.clone())
+        # A client or an inference engine may answer in the same buffer every time.
+        return answers.to_logits(scores if self.is_module and not self.users_code else scores.clone())
 
 
 @dataclass

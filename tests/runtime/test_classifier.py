@@ -2,6 +2,7 @@
 
 import copy
 import cProfile
+import functools
 import sys
 from functools import partial
 from pathlib import Path
@@ -249,3 +250,17 @@ def test_the_checks_of_a_users_module_take_few_passes():
     counted = Counted(small_cnn(classes=10))
     robench.attack(counted, labelled_by(counted.network, 16), "fgsm", eps=1e-4)
     assert counted.passes <= 130
+
+
+def test_a_module_may_answer_in_the_same_buffer_every_time():
+    buffer = torch.zeros(4096, 3)
+    reusing = Function(lambda images: buffer[: len(images)].copy_(channel_logits(images.detach())))
+    plain = Function(lambda images: channel_logits(images.detach()))
+    ours, expected = (robench.attack(each, swatch_tensors(), "square", queries=50) for each in (reusing, plain))
+    assert ours[["correct", "flags"]].equals(expected[["correct", "flags"]])
+
+
+def test_a_model_that_builds_itself_in_its_first_call_is_not_taken_to_draw():
+    build, calls = functools.cache(lambda: small_cnn().eval()), []
+    rows = robench.evaluate(lambda images: calls.append(len(images)) or build()(images), swatch_tensors(side=32))
+    assert "random outputs" not in rows["flags"][0] and sum(calls) < 100
