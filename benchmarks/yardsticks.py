@@ -27,6 +27,7 @@ class Counted(nn.Module):
         self.network = network.eval().requires_grad_(False)
         self._passes = np.zeros(1, dtype=int)
         self._calls = np.zeros(1, dtype=int)
+        self.training = False  # or torchattacks would leave the whole network in train mode
 
     @property
     def passes(self) -> int:
