@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import click
@@ -80,6 +81,13 @@ def fast(count: int) -> Callable[[Trials], None]:
         )
 
     return run
+
+
+def bounds(trials: Trials) -> None:
+    """At bounds on which the search was not tuned."""
+    for stick, factor in product(trials.sticks, (0.75, 1.25)):
+        print(f"At {factor} times its bound, ", end="")
+        _beside(replace(stick, eps=factor * stick.eps, proven_robust=()), COUNT, trials.keep)
 
 
 def truth(trials: Trials) -> None:
@@ -186,7 +194,7 @@ PARTS = {
     "fast": fast(COUNT),
     "fast-32": fast(32),
     "fast-1000": fast(1000),
-    **{run.__name__: run for run in (truth, default, radius, l2, disguises, resnet, overhead, checks)},
+    **{run.__name__: run for run in (bounds, truth, default, radius, l2, disguises, resnet, overhead, checks)},
 }
 
 
