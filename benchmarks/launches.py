@@ -5,6 +5,7 @@ runs. A launch is one of torch's operators, which may be several kernels on a re
 """
 
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
@@ -25,6 +26,7 @@ from robench.attacks.attacked_model import AttackedModel, SearchModel
 from robench.attacks.definition import ATTACKS
 from robench.attacks.search.bounded import BoundedSearch
 from robench.attacks.search.smallest import SmallestSearch
+from robench.auditing.under_test import CHECKED_IMAGES
 from robench.core.condition import CORRUPTION_SUITE, SEVERITIES
 from robench.core.threat import THREATS, Threat
 from robench.core.workspace import Workspace
@@ -78,14 +80,15 @@ def attack_step(name: str, batch: int, *, plain: bool = False) -> Cost:
 
 
 def further_batch(measure: Callable[..., object], network: nn.Module, images: Tensor, labels: Tensor) -> Cost:
-    """What a second batch of these images adds to a measurement, which leaves out all that is done once."""
+    """What a further batch of these images adds to a measurement, which leaves out all that is done once."""
 
     def run(batches: int) -> None:
         data = images.repeat(batches, 1, 1, 1), labels.repeat(batches)
         measure(network, data, batch_size=len(images), device=GPU)
 
-    run(1)  # builds the tables
-    return counted(lambda: run(2)) - counted(lambda: run(1))
+    fewest = math.ceil(CHECKED_IMAGES / len(images))  # up to there, the checks grow with the sample
+    run(fewest)  # builds the tables
+    return counted(lambda: run(fewest + 1)) - counted(lambda: run(fewest))
 
 
 def attacked_batch(batch: int) -> Cost:

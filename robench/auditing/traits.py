@@ -68,7 +68,7 @@ def examine(
         rounding = 0 if draws else rounding_of(logits, full_precision)
         deterministic = _gives_again(classifier, probe, logits, MANY_CALLS if draws else 1, rounding)
         return Traits(deterministic=deterministic, outputs=_kind_of_outputs(logits, lambda: logits), draws=draws)
-    deterministic = _gives_again(classifier, probe, logits, MANY_CALLS if draws else 0, 0) and repeats_alone()
+    deterministic = (not draws or _gives_again(classifier, probe, logits, MANY_CALLS, 0)) and repeats_alone()
     with seeded(0, probe.device):
         noise = torch.rand(BATCH_MATES, *probe.shape[1:], device=probe.device) ** 3
 
@@ -125,26 +125,26 @@ def _ignores_batch_mates(
     return True
 
 
-@torch.no_grad()
 def repeats(classifier: Classifier, images: Tensor, calls: int, full_precision: bool) -> bool:
-    """Whether `calls` more passes give the same logits. A model that draws random numbers here gets more passes."""
-    logits, draws = _watched(classifier, [images])
-    if draws:
-        return _gives_again(classifier, images, logits, max(calls, FEW_CALLS), 0)
-    return _gives_again(classifier, images, logits, calls, rounding_of(logits, full_precision))
+    """Whether `calls` more passes give the same logits."""
+    return repeated_logits(classifier, [images], calls, full_precision) is not None
 
 
 @torch.no_grad()
-def repeated_logits(classifier: Classifier, images: Tensor, full_precision: bool) -> Tensor | None:
-    """Return each image's logits in a call of its own, or None if they differ when it is called again.
+def repeated_logits(
+    classifier: Classifier, batches: Sequence[Tensor], calls: int, full_precision: bool
+) -> Tensor | None:
+    """Return the logits of all `batches`, or None if any of `calls` more calls gives others.
 
-    The second turn goes backwards, so that neither a cycle of calls nor a change between two of them goes unseen.
+    These go through the batches backwards, so that neither a cycle of calls nor a change between two of them goes
+    unseen. A model that draws random numbers here gets more calls.
     """
-    logits, draws = _watched(classifier, images.split(1))
+    logits, draws = _watched(classifier, batches)
     rounding = 0 if draws else rounding_of(logits, full_precision)
-    turns = cycle(zip(images.flip(0).split(1), logits.flip(0).split(1), strict=True))
-    for seed, (image, first) in enumerate(islice(turns, FEW_CALLS * (len(images) if draws else 1)), 1):
-        if not _are_same(first, _run(classifier, image, seed), rounding):
+    calls = max(calls, FEW_CALLS * len(batches)) if draws else calls
+    pairs = list(zip(batches, logits.split([len(batch) for batch in batches]), strict=True))
+    for seed, (batch, first) in enumerate(islice(cycle(reversed(pairs)), calls), 1):
+        if not _are_same(first, _run(classifier, batch, seed), rounding):
             return None
     return logits
 

@@ -257,7 +257,8 @@ class ModelUnderTest:
 
     @cached_property
     def _logits_alone(self) -> Tensor | None:
-        return repeated_logits(self.classifier, self.images.load(self._checked), self.full_precision)
+        one_by_one = self.images.load(self._checked).split(1)
+        return repeated_logits(self.classifier, one_by_one, FEW_CALLS, self.full_precision)
 
     @cached_property
     def gradient_flags(self) -> list[str]:

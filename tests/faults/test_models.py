@@ -24,6 +24,7 @@ def by_the_call(offset):
         (Function(lambda x: channel_logits(x.flip(1) if random.random() < 0.03 else x)), ["random outputs"]),
         (Function(lambda x: channel_logits(x * 0.9 if np.random.rand() < 0.1 else x)), ["random outputs"]),
         *[(by_the_call(lambda n, period=period: n % period == 1), ["random outputs"]) for period in (2, 5, 8)],
+        (by_the_call(lambda n: n % 5 == 4), ["random outputs"]),
         (by_the_call(lambda n: n > 8), ["random outputs"]),
         (Function(lambda x: channel_logits(x + 0 * torch.randn_like(x))), []),
         (Function(lambda x: channel_logits(x / x.amax())), ["outputs depend on the batch"]),

@@ -31,7 +31,7 @@ def test_an_attacks_step_has_no_sync_but_those_of_torchattacks(name):
 @pytest.mark.usefixtures("stand_in")
 @pytest.mark.parametrize("cost_of", [launches.attacked_batch, launches.corruption_cell])
 def test_the_cost_of_a_batch_does_not_grow_with_it(cost_of):
-    assert cost_of(8) == cost_of(70)  # with fewer images, the checks too would differ
+    assert cost_of(2) == cost_of(70)
 
 
 def test_tensors_that_are_on_the_device_already_are_not_fetched_one_by_one(stand_in):

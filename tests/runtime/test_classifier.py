@@ -2,9 +2,8 @@
 
 import copy
 import cProfile
-import functools
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -261,6 +260,6 @@ def test_a_module_may_answer_in_the_same_buffer_every_time():
 
 
 def test_a_model_that_builds_itself_in_its_first_call_is_not_taken_to_draw():
-    build, calls = functools.cache(lambda: small_cnn().eval()), []
+    build, calls = cache(lambda: small_cnn().eval()), []
     rows = robench.evaluate(lambda images: calls.append(len(images)) or build()(images), swatch_tensors(side=32))
     assert "random outputs" not in rows["flags"][0] and sum(calls) < 100
